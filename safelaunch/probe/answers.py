@@ -1,0 +1,138 @@
+"""The supervisor's questions, a letter each, and their answers."""
+
+from __future__ import annotations
+
+import sys
+
+from . import frames, line
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_COLLECTIVES = frozenset(
+    "all_reduce all_gather all_gather_object all_gather_into_tensor all_to_all all_to_all_single "
+    "barrier broadcast broadcast_object_list gather_object reduce_scatter reduce_scatter_tensor "
+    "isend irecv".split()
+)
+_ALSO_OTHER_THINGS = frozenset(("send", "recv", "reduce", "gather", "scatter"))
+_DEBUGGERS = ("/bdb.py", "/pdb.py")
+_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+
+finished = False  # torch may be torn down from here on
+_last_sequences: list[int] = []
+
+
+def answer(question: str) -> dict[str, object]:
+    try:
+        if question == "r":
+            return {"kind": "recorder", **_recorder()}
+        if question == "f":
+            return {"kind": "frames", "pickles": [dump.hex() for dump in _dumps("").values()]}
+        if question == "e" and sys.__stdout__:
+            sys.__stdout__.flush()  # the job is about to be ended: keep what it printed
+    except Exception:
+        return {"kind": {"r": "recorder", "f": "frames"}.get(question, "flushed")}
+    if question == "e":
+        return {"kind": "flushed"}
+    try:
+        return {"kind": "answer", **_progress(), **(_other_threads() if question == "d" else {})}
+    except Exception:
+        return {"kind": "puzzled"}
+
+
+def _progress() -> dict[str, object]:
+    global _last_sequences
+    before, _last_sequences = _last_sequences, sequences()
+    return {
+        "stack": frames.stack_of(line.main_thread),
+        "sequences": _last_sequences,
+        # The recorder reads this table without a lock, so leave it alone while groups are busy.
+        "status": _status() if before == _last_sequences else None,
+        "handling": frames.describe(frames.exception_in(line.main_thread)),
+        "uncaught": frames.describe(getattr(sys, "last_value", None)),
+    }
+
+
+def _world() -> Any:
+    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+
+
+def _groups() -> list[Any]:
+    return [] if finished else list(getattr(_world(), "pg_map", ()))
+
+
+def sequences() -> list[int]:
+    """A number for each process group, which rises with every call on it."""
+    numbers = []
+    for group in _groups():
+        # A backend written in Python would run its own code here.
+        if type(group).__module__.startswith("torch."):
+            try:
+                numbers.append(int(group._get_sequence_number_for_group()))
+            except Exception:
+                continue
+    return numbers
+
+
+def _dumps(suffix: str, *arguments: bool) -> dict[str, bytes]:
+    # A dump before the first group would fix the recorder's size before the script sets it.
+    native = sys.modules.get("torch._C._distributed_c10d") if _groups() else None
+    found = {backend: getattr(native, name + suffix, None) for backend, name in _RECORDERS.items()}
+    return {backend: dump(*arguments) for backend, dump in found.items() if dump}
+
+
+def _status() -> dict[str, line.Json]:
+    """The recorders' counters. They come with each group's members, which are many, so cut."""
+    status = {}
+    try:
+        for backend, dump in _dumps("_json", False).items():
+            table = dump.partition(b'"pg_status":')[2]
+            if table.startswith(b'{"'):
+                status[backend] = line.Json(table[: table.index(b"}}") + 2])
+    except Exception:
+        return {}
+    return status
+
+
+def _recorder() -> dict[str, object]:
+    world = _world()
+    return {
+        "dumps": {name: line.Json(dump) for name, dump in _dumps("_json", True).items()},
+        "members": {world.pg_names[g]: _runs(sorted(world.pg_group_ranks[g])) for g in _groups()},
+        "main_thread": str(line.main_thread),
+    }
+
+
+def _runs(ranks: list[int]) -> list[list[int]]:
+    """[first, last, step] triples: a group of thousands is usually one."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][0] == runs[-1][1]:
+            runs[-1][1:] = rank, rank - runs[-1][0]
+        elif runs and rank == runs[-1][1] + runs[-1][2]:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank, 1])
+    return runs
+
+
+def _other_threads() -> dict[str, object]:
+    codes = frames.code_of_other_threads(line.main_thread)
+    rpc = getattr(sys.modules.get("torch._C._distributed_rpc"), "_is_current_rpc_agent_set", bool)
+    return {
+        "threaded": bool(not finished and rpc()) or any(map(_may_communicate, codes)),
+        "debugger": any(
+            code.co_filename.endswith(_DEBUGGERS) or code.co_name == "do_wait_suspend"
+            for code in codes
+        ),
+    }
+
+
+def _may_communicate(code: Any) -> bool:
+    names = set(code.co_names)
+    return bool(
+        code.co_filename.endswith("distributed_c10d.py")
+        or names & _COLLECTIVES
+        or (names & _ALSO_OTHER_THINGS and names & {"dist", "distributed"})
+    )

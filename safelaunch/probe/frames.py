@@ -1,0 +1,109 @@
+"""Stacks and exceptions, read without disturbing the threads that own them."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from _functools import partial
+from _operator import attrgetter, methodcaller
+from itertools import chain
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from types import CodeType
+    from typing import Any
+
+    Place = tuple[CodeType, int]
+    Stack = list[tuple[str, int, str]]
+
+_MOST_FRAMES = 120
+_call = methodcaller("__call__")
+_RESTORE = {True: gc.enable, False: bool}
+_SLOT = type(BaseException.__str__)
+
+
+def _without_gc(*steps: Callable[[], object]) -> None:
+    """Run built-in callables with the collector off, and with no bytecode between them.
+
+    A collection inside `sys._current_frames` can deadlock or crash CPython while threads come and
+    go. A plain disable and enable would let the script run in between, and undo its own setting.
+    """
+    restore: list[Any] = []
+    remember = partial(restore.extend, map(_RESTORE.get, map(_call, [gc.isenabled])))
+    try:
+        list(map(_call, (remember, gc.disable, *steps, partial(list, map(_call, restore)))))
+    except BaseException:
+        list(map(_call, restore))
+        raise
+
+
+def _walk(innermost: Iterable[Any]) -> list[Place]:
+    frames: list[Any] = []
+    places: list[Place] = []
+    _without_gc(
+        partial(frames.extend, filter(None, innermost)),
+        partial(frames.extend, filter(None, map(attrgetter("f_back"), frames))),  # feeds itself
+        partial(places.extend, map(attrgetter("f_code", "f_lineno"), frames)),
+        frames.clear,
+    )
+    return places
+
+
+def _named(places: list[Place]) -> Stack:
+    stack = [(code.co_filename, line or 0, code.co_name) for code, line in places]
+    stack = [frame for frame in stack if not frame[0].startswith(_PROBE_FOLDER)]
+    return stack if len(stack) <= _MOST_FRAMES else stack[: _MOST_FRAMES - 20] + stack[-20:]
+
+
+_PROBE_FOLDER = __file__.rpartition("/")[0] + "/"
+
+
+def stack_of(thread: int) -> Stack:
+    """Innermost frame first."""
+    return _named(_walk(map(methodcaller("get", thread), map(_call, [sys._current_frames]))))
+
+
+def stack_here() -> Stack:
+    return _named(_walk([sys._getframe()]))
+
+
+def code_of_other_threads(thread: int) -> list[CodeType]:
+    every = map(methodcaller("values"), map(_call, [sys._current_frames]))
+    codes = [code for code, _ in _walk(chain.from_iterable(every))]
+    for code, _ in _walk(map(methodcaller("get", thread), map(_call, [sys._current_frames]))):
+        if code in codes:
+            codes.remove(code)
+    return [code for code in codes if not code.co_filename.startswith(_PROBE_FOLDER)]
+
+
+def exception_in(thread: int) -> BaseException | None:
+    """What the thread is handling or unwinding from. Python 3.9 cannot tell."""
+    current = getattr(sys, "_current_exceptions", None)
+    if not current:
+        return None
+    found: list[Any] = []
+    _without_gc(partial(found.extend, map(methodcaller("get", thread), map(_call, [current]))))
+    error: BaseException | None = found[0][1] if type(found[0]) is tuple else found[0]
+    return error
+
+
+def describe(error: BaseException | None) -> dict[str, object] | None:
+    """Type, text and traceback, through BaseException's own slots: overrides are user code."""
+    if not issubclass(type(error), BaseException):
+        return None
+    slots = vars(BaseException)
+    places = []
+    traceback = slots["__traceback__"].__get__(error)
+    while traceback:
+        places.append((traceback.tb_frame.f_code, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    arguments = slots["args"].__get__(error)
+    plain = [str(value) for value in arguments if type(value) in (str, int)]
+    lookup = next(vars(c)["__str__"] for c in type.mro(type(error)) if "__str__" in vars(c))
+    harmless = type(lookup) is _SLOT and len(plain) == len(arguments)
+    return {
+        "type": vars(type)["__name__"].__get__(type(error)),
+        "text": (str(error) if harmless else ", ".join(plain))[:1000],
+        "stack": _named(places[::-1]),
+    }

@@ -1,0 +1,165 @@
+"""Moments that polling would miss: a rendezvous, a rank that leaves, a child's exit code."""
+
+from __future__ import annotations
+
+import os
+import sys
+from time import monotonic_ns, time_ns
+
+from . import answers, frames, imports, line
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, NoReturn
+
+_DEBUG = "TORCH_DISTRIBUTED_DEBUG"
+_joined_before = False
+
+
+def quietly(action: Callable[..., object], *arguments: Any) -> Any:
+    """Our own part of a hook: if it fails, the script must not notice."""
+    try:
+        return action(*arguments)
+    except Exception:
+        return None
+
+
+def leaving(how: str, code: object = None) -> None:
+    def tell() -> None:
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        message = {
+            "kind": "leaving",
+            "how": how,
+            "at": monotonic_ns(),
+            "code": code if type(code) is int else None,
+            "stack": frames.stack_here(),
+            "error": frames.describe(error),
+            "sequences": answers.sequences(),
+        }
+        line.tell(message)
+
+    quietly(tell)
+    answers.finished |= how == "atexit"
+
+
+class Exit:
+    """`sys.exit`, which is where Hydra and mp.spawn turn an exception into an exit code.
+
+    An object, because a function would bind `self` where the built-in does not.
+    """
+
+    __name__ = __qualname__ = "exit"
+
+    def __init__(self, original: Callable[..., NoReturn]) -> None:
+        self.__wrapped__ = original
+
+    def __call__(self, status: object = None, /) -> NoReturn:
+        if line.get_ident() == line.main_thread:
+            leaving("exit", status)
+        self.__wrapped__(status)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return eval, ("__import__('sys').exit",)
+
+
+def patch_subprocess(module: Any) -> None:
+    imports.wrap(module.Popen, "_handle_exitstatus", _tell_exit_code)
+
+
+def patch_multiprocessing(module: Any) -> None:
+    imports.wrap(module.Popen, "poll", _tell_exit_code)
+
+
+def _tell_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
+    running = child.returncode is None
+    result = original(child, *args, **kwargs)
+    if running and child.returncode is not None and line is not None:  # None late in shutdown
+        quietly(line.tell, {"kind": "reaped", "pid": child.pid, "status": child.returncode})
+    return result
+
+
+def patch_c10d(module: Any) -> None:
+    imports.wrap(module, "init_process_group", _init_process_group)
+    imports.wrap(module, "destroy_process_group", _destroy_process_group)
+
+
+def _init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    named = dict(zip(("backend", "init_method", "timeout", "world_size", "rank", "store"), args))
+    join = quietly(_begin_join, {**named, **kwargs})
+    state = "failed"
+    try:
+        result = original(*args, **kwargs)
+        state = "done"
+        return result
+    finally:
+        if join:
+            quietly(line.tell, {**join, "state": state}, True)
+
+
+def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
+    if arguments.get("backend") == "fake" or sys.modules["torch.distributed"].is_initialized():
+        return None
+    line.connect(answers.answer)
+    method, _, query = (arguments.get("init_method") or "env://").partition("?")
+    in_url = dict(item.split("=", 1) for item in query.split("&") if "=" in item)
+
+    def number(name: str) -> int:
+        given = int(arguments.get(name, -1))
+        return given if given >= 0 else int(in_url.get(name) or os.environ[name.upper()])
+
+    if arguments.get("store") is not None:
+        method = "a store"
+    elif method == "env://":
+        method = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    join = {
+        "kind": "join",
+        "rank": number("rank"),
+        "world": number("world_size"),
+        "endpoint": method[6:] if method.startswith("tcp://") else method,
+        "backend": str(arguments.get("backend") or ""),
+        "state": "joining",
+        "began": time_ns(),
+        "stack": frames.stack_here(),
+        **_settle_debug_level(),
+    }
+    line.tell(join, standing=True)
+    return join
+
+
+def _settle_debug_level() -> dict[str, str]:
+    """torch reads the level once, at import. Ranks that disagree on DETAIL hang.
+
+    A process that set it later and then started its peers, as Lightning does, must catch up with
+    them. Any other must not: its peers may not have set it.
+    """
+    global _joined_before
+    first, _joined_before = not _joined_before, True
+    dist = sys.modules["torch.distributed"]
+    wanted = os.environ.get(_DEBUG, "OFF").upper()
+    late = ""
+    if first and wanted != dist.get_debug_level().name:
+        late = wanted
+        if _started_its_peers():
+            dist.set_debug_level_from_env()
+    return {"debug": dist.get_debug_level().name, "late_debug": late}
+
+
+def _started_its_peers() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    if "LOCAL_RANK" in line.variables or (multiprocessing and multiprocessing.parent_process()):
+        return False
+    try:
+        if hasattr(os, "waitid"):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _destroy_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    group = args[0] if args else kwargs.get("group")
+    if group is None or group is sys.modules["torch.distributed"].group.WORLD:
+        leaving("destroy")
+    del group
+    return original(*args, **kwargs)

@@ -1,0 +1,67 @@
+"""Patch a module when the script imports it, and never import it ourselves."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_patches: dict[str, Callable[[Any], None]] = {}
+
+
+def after(name: str, patch: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        _apply(patch, sys.modules[name])
+        return
+    if not _patches:
+        sys.meta_path.insert(0, _Finder())
+    _patches[name] = patch
+
+
+def _apply(patch: Callable[[Any], None], module: Any) -> None:
+    try:
+        patch(module)
+    except Exception:
+        return  # a version that we do not know: the job runs as it would without us
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.finding: set[str] = set()  # another hook like this one may ask us in turn
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _patches or name in self.finding:
+            return None
+        self.finding.add(name)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self.finding.discard(name)
+        loader: Any = spec and spec.loader
+        if hasattr(loader, "exec_module") and not isinstance(loader, type):
+            execute = loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                execute(module)
+                if module.__name__ == name:
+                    _apply(_patches[name], module)
+
+            loader.exec_module = exec_module
+        return spec
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Replace a function by `around(original, *args, **kwargs)`, keeping its name and signature."""
+    original = getattr(owner, name)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
+        setattr(wrapper, attribute, getattr(original, attribute))
+    vars(wrapper).update(vars(original), __wrapped__=original)
+    setattr(owner, name, wrapper)

@@ -1,0 +1,106 @@
+"""Give a Trainer or Fabric the launched shape, and tell the supervisor which shape it took.
+
+Lightning's own variables cannot do this: PL_TRAINER_DEVICES misses subclasses and LightningCLI,
+and LT_DEVICES overrides what the script asked for.
+"""
+
+from __future__ import annotations
+
+import os
+
+from . import frames, imports, line
+from .hooks import quietly
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_OWN_ENVIRONMENTS = ("TorchElasticEnvironment", "SLURMEnvironment", "LightningEnvironment")
+_launched: dict[str, int] = {}
+_first: dict[str, Any] = {}  # a later Trainer may well run alone, to test on rank 0
+
+
+def install(config: dict[str, str]) -> None:
+    _launched.update({key: int(config[key]) for key in ("devices", "num_nodes") if key in config})
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        imports.after(f"{package}.trainer.trainer", lambda module: _patch(module.Trainer, "fit"))
+        if "slurm_lone" in config:
+            imports.after(f"{package}.trainer.connectors.accelerator_connector", _patch_connector)
+    for package in ("lightning.fabric", "lightning_fabric"):
+        imports.after(f"{package}.fabric", lambda m: _patch(m.Fabric, "setup", "setup_module"))
+        if "slurm_lone" in config:
+            imports.after(f"{package}.connector", _patch_connector)
+
+
+def _patch(cls: Any, *training_methods: str) -> None:
+    def construct(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not args:  # only Lightning 1 takes positional arguments; those we leave alone
+            kwargs.update(quietly(_defaults, cls.__name__, kwargs) or {})
+        try:
+            original(self, *args, **kwargs)
+        finally:
+            if not _first:
+                quietly(_tell_shape, cls.__name__, self, kwargs)
+
+    imports.wrap(cls, "__init__", construct)
+    for method in training_methods:
+        imports.wrap(cls, method, _train)
+
+
+def _defaults(kind: str, given: dict[str, Any]) -> dict[str, int]:
+    # LightningCLI passes every argument, also those that the user did not name.
+    from_cli = any(frame[2] == "_instantiate_trainer" for frame in frames.stack_here()[:3])
+    unnamed = {
+        "devices": given.get("devices") in (None, "auto"),
+        "num_nodes": "num_nodes" not in given or (from_cli and given["num_nodes"] == 1),
+    }
+    if given.get("gpus") or given.get("num_processes"):  # Lightning 1's names for devices
+        unnamed["devices"] = False
+    prefix = "PL_TRAINER_" if kind == "Trainer" else "LT_"
+    return {
+        key: value
+        for key, value in _launched.items()
+        if unnamed[key] and prefix + key.upper() not in os.environ
+    }
+
+
+def _tell_shape(kind: str, self: Any, given: dict[str, Any]) -> None:
+    connector = getattr(self, "_accelerator_connector", None) or getattr(self, "_connector", None)
+    if connector:
+        parallel = getattr(connector.strategy, "parallel_devices", None)
+        devices, nodes = len(parallel or [0]), connector._num_nodes_flag
+        environment = type(connector.cluster_environment).__name__
+    else:  # the constructor failed, perhaps because it wants more GPUs than there are
+        parallel, devices, nodes = True, given["devices"], given.get("num_nodes", 1)
+        environment = "unknown"
+    shape = {
+        "kind": "shape",
+        "maker": kind,
+        "devices": int(devices),
+        "nodes": int(nodes),
+        "distributed": bool(parallel),
+        "environment": environment,
+        "stack": frames.stack_here(),
+    }
+    _first.update(owner=id(self), shape=shape)
+    if environment in (*_OWN_ENVIRONMENTS, "unknown"):  # a custom one has rules of its own
+        line.tell(shape, standing=True)
+
+
+def _train(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _first.get("owner") == id(self) and not _first["shape"]["distributed"]:
+        line.tell({**_first["shape"], "trains_alone": True}, standing=True)
+    return original(self, *args, **kwargs)
+
+
+def _patch_connector(module: Any) -> None:
+    def choose(original: Any, connector: Any) -> Any:
+        # Seeing Slurm's one task, Lightning would train on one device with a share of the data.
+        # With one device it may go on seeing Slurm, and so keeps its auto-requeue.
+        if len(getattr(connector, "_parallel_devices", ())) > 1:
+            os.environ.pop("SLURM_NTASKS", None)
+        return original(connector)
+
+    for name in ("_AcceleratorConnector", "AcceleratorConnector", "_Connector"):
+        if hasattr(module, name):
+            imports.wrap(getattr(module, name), "_choose_and_init_cluster_environment", choose)

@@ -1,0 +1,57 @@
+"""What the probe does when a Python process starts, forks and exits."""
+
+from __future__ import annotations
+
+import _warnings
+import atexit
+import os
+import sys
+
+from . import answers, arguments, hooks, imports, lightning, line
+
+
+def start() -> None:
+    config = dict(item.split("=", 1) for item in os.environ["SAFELAUNCH_PROBE"].split())
+    line.address = config.get("socket", "")
+    # With nobody listening, our variables have leaked out of their job, into sbatch say.
+    if line.address and not line.connect(answers.answer):
+        return
+    if line.address:
+        os.register_at_fork(after_in_child=_after_fork)
+        atexit.register(hooks.leaving, "atexit")
+        sys.exit = hooks.Exit(sys.exit)
+        if sys.version_info >= (3, 12):
+            _hide_fork_warning()
+    imports.after("subprocess", hooks.patch_subprocess)
+    imports.after("multiprocessing.popen_fork", hooks.patch_multiprocessing)
+    if "agent" in config:  # --no-probe under torchrun: we are here only for the exit codes
+        del os.environ["SAFELAUNCH_PROBE"]
+        return
+    imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
+    lightning.install(config)
+    if "flag" in config:
+        arguments.install(config["flag"].split(","))
+
+
+def _after_fork() -> None:
+    line.forget()
+    # A worker or a rank gets a probe of its own. Any other child, such as one that is about to
+    # exec, stays single-threaded unless it joins a process group.
+    caller = sys._getframe().f_back
+    if caller and caller.f_code.co_filename.endswith(("popen_fork.py", "forkserver.py")):
+        line.connect(answers.answer)
+
+
+class _ForkWarning:
+    """Stands where a filter has its regular expression, since `re` is not ours to import."""
+
+    pattern = "is multi-threaded, use of fork()"
+
+    def match(self, text: str) -> bool:
+        return self.pattern in text
+
+
+def _hide_fork_warning() -> None:
+    """Python 3.12 warns of a fork beside any thread, and ours is not the script's concern."""
+    filters = getattr(sys.modules.get("warnings"), "filters", _warnings.filters)
+    filters.insert(0, ("ignore", _ForkWarning(), DeprecationWarning, None, 0))

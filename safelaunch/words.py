@@ -1,0 +1,47 @@
+"""Numbers, ranks and durations as a reader would write them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+_MOST_RUNS = 5
+
+
+def count(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{number} {noun}{'' if number == 1 else plural}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """`rank 3`, `ranks 0-2, 5`; a long list is cut short."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    shown = ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else f"{r[0]}" for r in runs[:_MOST_RUNS])
+    more = sum(map(len, runs[_MOST_RUNS:]))
+    noun = "rank" if sum(map(len, runs)) == 1 else "ranks"
+    return f"{noun} {shown}" + (f" and {more} more" if more else "")
+
+
+def ranks_that(numbers: Iterable[int], singular: str, plural: str) -> str:
+    numbers = list(numbers)
+    return f"{ranks(numbers)} {singular if len(numbers) == 1 else plural}"
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    unique = list(dict.fromkeys(names))
+    more = len(unique) - most
+    return ", ".join(unique[:most]) + (f" and {more} more" if more > 0 else "")
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
