@@ -32,7 +32,9 @@ class Command(NamedTuple):
 
 def which(program: str, path: str | None = None) -> str | None:
     """`shutil.which`, without the 8 ms that importing shutil takes."""
-    folders = [""] if os.sep in program else (path or os.pathsep.join(os.get_exec_path())).split(":")
+    folders = (
+        [""] if os.sep in program else (path or os.pathsep.join(os.get_exec_path())).split(":")
+    )
     for folder in folders:
         candidate = os.path.join(folder, program)
         if os.path.isfile(candidate) and os.access(candidate, os.X_OK):

@@ -47,3 +47,9 @@ def say(message: str) -> None:
 
 def wants_colour(fd: int) -> bool:
     return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def show(text: str) -> int:
+    """The answer of a command that starts no job."""
+    stdout.write(text.encode(errors="backslashreplace") + b"\n")
+    return 0

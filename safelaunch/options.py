@@ -142,6 +142,7 @@ class Option(NamedTuple):
     value: str  # as shown in the help; empty for a switch
     parse: Callable[[str], object]
     help: str
+    default: str = ""
 
     def read(self, text: str, origin: str) -> object:
         try:
@@ -159,25 +160,25 @@ OPTIONS = {option.name: option for option in (
     Option("master-addr", "HOST", name, "where rank 0 runs (default: worked out and tested)"),
     Option("master-port", "PORT", whole(1, 65535), "its port (default: a free one)"),
     Option("via", "auto|local|srun|torchrun", choice("auto", "local", "srun", "torchrun"),
-           "what starts the ranks; local ignores any scheduler"),
+           "what starts the ranks; local ignores any scheduler", "auto"),
     Option("srun-args", '"..."', word_list, "passed on to srun"),
     Option("python", "PATH", name,
            "the interpreter (default: safelaunch's own if it has torch, else python on PATH)"),
-    Option("stall-timeout", "5m|off", timeout, "how long the whole job may sit idle"),
+    Option("stall-timeout", "5m|off", timeout, "how long the whole job may sit idle", "5m"),
     Option("progress-timeout", "off|30m", timeout,
-           "how long ranks may wait for a peer that is busy"),
+           "how long ranks may wait for a peer that is busy", "off"),
     Option("on-stall", "kill|warn", choice("kill", "warn"),
-           "warn reports a stall and leaves the job running"),
+           "warn reports a stall and leaves the job running", "kill"),
     Option("grace", "30s", seconds,
-           "after a forwarded signal, how long ranks may do no work before SIGKILL"),
+           "after a forwarded signal, how long ranks may do no work before SIGKILL", "30s"),
     Option("restarts", "0", whole(0, 10_000),
-           "how often to start the group again after a stall or crash"),
+           "how often to start the group again after a stall or crash", "0"),
     Option("debug", "", switch, "turn on NCCL's and torch.distributed's logs in every rank"),
     Option("env", "NAME=VALUE", variable, "export a variable to every rank; may be repeated"),
     Option("run-dir", "DIR", name, "where report.json, report.txt and logs go"),
     Option("log-ranks", "", switch, "prefix output with its rank, and keep a file per rank"),
     Option("preflight", "auto|full|off", choice("auto", "full", "off"),
-           "how much of doctor runs before the job"),
+           "how much of doctor runs before the job", "auto"),
     Option("no-probe", "", switch, "put nothing inside the ranks; stalls are only noted"),
     Option("dry-run", "", switch,
            "print what was detected, the commands and the variables; start nothing"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from . import frames, line
@@ -18,6 +19,7 @@ _COLLECTIVES = frozenset(
 _ALSO_OTHER_THINGS = frozenset(("send", "recv", "reduce", "gather", "scatter"))
 _DEBUGGERS = ("/bdb.py", "/pdb.py")
 _RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 finished = False  # torch may be torn down from here on
 _last_sequences: list[int] = []
@@ -79,6 +81,8 @@ def _dumps(suffix: str, *arguments: bool) -> dict[str, bytes]:
     # A dump before the first group would fix the recorder's size before the script sets it.
     native = sys.modules.get("torch._C._distributed_c10d") if _groups() else None
     found = {backend: getattr(native, name + suffix, None) for backend, name in _RECORDERS.items()}
+    if any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT):
+        del found["nccl"]  # nothing retires then, so every call would look pending
     return {backend: dump(*arguments) for backend, dump in found.items() if dump}
 
 
@@ -97,10 +101,13 @@ def _status() -> dict[str, line.Json]:
 
 def _recorder() -> dict[str, object]:
     world = _world()
+    configs = list(getattr(world, "pg_backend_config", {}).values())
     return {
         "dumps": {name: line.Json(dump) for name, dump in _dumps("_json", True).items()},
         "members": {world.pg_names[g]: _runs(sorted(world.pg_group_ranks[g])) for g in _groups()},
-        "main_thread": str(line.main_thread),
+        "groups_made": world.group_count,
+        "backends": sorted({part.rpartition(":")[2] for c in configs for part in c.split(",")}),
+        "used": any(sequences()),
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from _functools import partial
+from _functools import partial  # type: ignore[import-not-found]
 from _operator import attrgetter, methodcaller
 from itertools import chain
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from _thread import get_ident
 from time import monotonic_ns, time_ns
 
 from . import answers, frames, imports, line
@@ -55,7 +56,7 @@ class Exit:
         self.__wrapped__ = original
 
     def __call__(self, status: object = None, /) -> NoReturn:
-        if line.get_ident() == line.main_thread:
+        if get_ident() == line.main_thread:
             leaving("exit", status)
         self.__wrapped__(status)
 
@@ -77,6 +78,14 @@ def _tell_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> 
     if running and child.returncode is not None and line is not None:  # None late in shutdown
         quietly(line.tell, {"kind": "reaped", "pid": child.pid, "status": child.returncode})
     return result
+
+
+def patch_spawn(module: Any) -> None:
+    def run(original: Any, function: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
+        quietly(line.tell, {"kind": "spawned", "index": index}, True)
+        return original(function, index, *args, **kwargs)
+
+    imports.wrap(module, "_wrap", run)
 
 
 def patch_c10d(module: Any) -> None:
@@ -117,7 +126,6 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
         "rank": number("rank"),
         "world": number("world_size"),
         "endpoint": method[6:] if method.startswith("tcp://") else method,
-        "backend": str(arguments.get("backend") or ""),
         "state": "joining",
         "began": time_ns(),
         "stack": frames.stack_here(),

@@ -22,6 +22,8 @@ _first: dict[str, Any] = {}  # a later Trainer may well run alone, to test on ra
 
 def install(config: dict[str, str]) -> None:
     _launched.update({key: int(config[key]) for key in ("devices", "num_nodes") if key in config})
+    if "elastic" in config and "GROUP_WORLD_SIZE" in os.environ:  # as many nodes as have come
+        _launched["num_nodes"] = int(os.environ["GROUP_WORLD_SIZE"])
     for package in ("lightning.pytorch", "pytorch_lightning"):
         imports.after(f"{package}.trainer.trainer", lambda module: _patch(module.Trainer, "fit"))
         if "slurm_lone" in config:

@@ -28,6 +28,7 @@ def start() -> None:
         del os.environ["SAFELAUNCH_PROBE"]
         return
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
+    imports.after("torch.multiprocessing.spawn", hooks.patch_spawn)
     lightning.install(config)
     if "flag" in config:
         arguments.install(config["flag"].split(","))

@@ -126,8 +126,7 @@ def by_hand(environ: Environ) -> Site | None:
     row = Launcher("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     local_tasks = environ["WORLD_SIZE"] if "LOCAL_RANK" in environ else "1"
     known = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": local_tasks, **environ}
-    site = row._replace(node="NODE_RANK", job=_MASTER, needs=_MASTER)(known)
-    return site if site and site.tasks > 1 else None
+    return row._replace(node="NODE_RANK", job=_MASTER, needs=_MASTER)(known)
 
 
 def batch_shell(environ: Environ, machine: Machine) -> Site | None:

@@ -1,0 +1,161 @@
+"""From samples of one rank to its state. Where they can be read two ways, it is working."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+from . import stacks
+from .evidence import DEBUGGER, IDLE, NOW, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Stack
+
+_WINDOW = 30  # seconds over which bursts are averaged
+_STARVED = 3  # samples in a row in which a thread wanted a CPU
+_MOST_PLACES = 500
+
+
+class Usage(NamedTuple):
+    """Running totals."""
+
+    cpu: float = 0
+    read: float = 0
+    written: float = 0  # and sent or received over TCP
+    runnable: frozenset[int] = frozenset()
+
+
+# Per second. Above a logger's ticking, and above a system monitor's reading of /proc.
+FLOORS = Usage(cpu=0.05, read=64 * 1024, written=8 * 1024)
+
+
+class Sample(NamedTuple):
+    now: float
+    stack: Stack | None = None  # None: its probe has not answered
+    advanced: bool = False  # its collective counters have changed
+    pending: str = ""  # the backend of a pending collective; "?" if there is no recorder
+    queued: bool = False  # that collective waits behind other GPU work
+    status: str = "S"  # the main thread's, as /proc has it; empty if unreadable
+    cpu: float = 0  # of the main thread, and of those that run its backward pass
+    moved: int = 0  # bytes, by the main thread
+    wakeups: int = 0
+    network: int | None = None  # bytes over the process's TCP sockets
+    delegated: int | None = None  # bytes, by the processes that the main thread waits for
+    helpers: Usage | None = None  # other threads and processes; None if they were not read
+    attended: bool = False  # a person can make it go on
+    opaque: bool = False  # it may work out of our sight
+
+
+class Meter:
+    """Tells steady or bursty work from ticking."""
+
+    def __init__(self) -> None:
+        self.quiet: deque[tuple[float, Usage]] = deque()  # the samples since the last work
+
+    def works(self, now: float, usage: Usage | None) -> bool:
+        if usage is None:
+            self.quiet.clear()
+            return False
+        while len(self.quiet) > 3 and now - self.quiet[0][0] > _WINDOW:
+            self.quiet.popleft()
+        self.quiet.append((now, usage))
+        last = list(self.quiet)[-_STARVED:]
+        working = len(last) > 1 and _above_floor(self.quiet[0], last[-1])
+        if len(last) == _STARVED:
+            working |= _above_floor(last[0], last[1]) and _above_floor(last[1], last[2])
+            working |= bool(frozenset.intersection(*(usage.runnable for _, usage in last)))
+        if working:
+            self.quiet = deque([(now, usage)])
+        return working
+
+    @property
+    def unsure(self) -> bool:
+        return len(self.quiet) < 2
+
+
+def _above_floor(before: tuple[float, Usage], after: tuple[float, Usage]) -> bool:
+    (start, old), (end, new) = before, after
+    used = (new.cpu - old.cpu, new.read - old.read, new.written - old.written)
+    return any(amount > floor * (end - start) for amount, floor in zip(used, FLOORS[:3]))
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.state, self.inside, self.helped, self.busy = WORKING, "", False, False
+        self.progressed = self.active = NOW
+        self._last: Sample | None = None
+        self._places: set[int] = set()  # the stacks seen since the counters last changed
+        self._runnable = 0
+        self._meter = Meter()
+
+    def update(self, sample: Sample) -> None:
+        last, self._last = self._last, sample
+        if not last:
+            return
+        self._runnable = self._runnable + 1 if sample.status == "R" else 0
+        self.busy = sample.cpu - last.cpu > FLOORS.cpu * (sample.now - last.now)
+        self.busy |= self._runnable >= _STARVED
+        helpers_work = self._meter.works(sample.now, sample.helpers)
+        self.inside = self._waits_in(sample, last)
+        if sample.status == "T":
+            self.state = STOPPED
+        elif sample.attended or sample.status == "t" or stacks.in_debugger(sample.stack or ()):
+            self.state = DEBUGGER
+        elif self._goes_on(sample, last) or (helpers_work and not self.inside):
+            self.state = WORKING
+        elif self.inside:
+            self.state = WAITING
+        elif self.busy:
+            self.state = SPINNING
+        elif sample.opaque or not sample.status:
+            self.state = UNKNOWN
+        else:
+            self.state = STOPPED if sample.status == "D" else IDLE
+        self.helped = self.state in (WAITING, IDLE) and self._meter.unsure
+        self.inside = self.inside if self.state == WAITING else ""
+        self.progressed = NOW if self.state == WORKING else min(self.progressed, last.now)
+        still = self.state in (WAITING, IDLE, STOPPED) and not self.helped
+        self.active = min(self.active, last.now) if still else NOW
+
+    def _waits_in(self, sample: Sample, last: Sample) -> str:
+        stack = sample.stack or ()
+        if call := stacks.distributed_call(stack):
+            return call
+        place = stacks.possible_wait(stack)
+        if not sample.pending:
+            unrecorded = place == stacks.WAIT and "sends" in stack[0].marks
+            return place if unrecorded and not self.busy else ""
+        if place == stacks.POLL or sample.pending == "?":
+            return place if sample.pending != "?" or not self.busy else ""
+        if not stack or stacks.parked(stack) or sample.queued:
+            return ""
+        # A gloo wait sleeps. An NCCL wait spins, at whichever line next needs the GPU.
+        if not self.busy or (sample.pending == "nccl" and stack == last.stack):
+            return place or "a later call"
+        return ""
+
+    def _goes_on(self, sample: Sample, last: Sample) -> bool:
+        if sample.advanced or len(self._places) > _MOST_PLACES:
+            self._places.clear()
+        place = hash(tuple(frame[:2] for frame in sample.stack or ()))
+        new_place = sample.stack is not None and place not in self._places
+        self._places.add(place)
+        if sample.advanced:
+            return True
+        if self.inside in (stacks.POLL, stacks.AGENT):
+            return False
+        # A rendezvous that retries reads /etc/hosts and logs warnings.
+        return new_place or (self.inside != stacks.RENDEZVOUS and _moves_bytes(sample, last))
+
+
+def _moves_bytes(sample: Sample, last: Sample) -> bool:
+    def changed(after: int | None, before: int | None) -> bool:
+        return None not in (after, before) and after != before
+
+    if sample.moved != last.moved or changed(sample.delegated, last.delegated):
+        return True
+    if sample.wakeups == last.wakeups or sample.pending == "nccl":
+        return False
+    # No counter has a thread's bytes on a socket, so infer them from where it keeps waking up.
+    stack = sample.stack or ()
+    if sample.status == "D" or (stack and ".recv" in stack[0].text):
+        return True
+    talks = not stacks.napping(stack) or any("talks" in frame.marks for frame in stack[:3])
+    return talks and changed(sample.network, last.network)

@@ -1,0 +1,246 @@
+"""Rules about ranks that wait in collectives: can they pair up, and who strayed."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from .. import words
+from . import recorder, stacks
+from .evidence import GONE, SPINNING, WAITING, Call, Evidence, Group, Rank
+from .verdict import Verdict, blame, numbers
+
+# On NCCL only these hold up the host until the peers arrive. Any other call returns once it is
+# queued, so a rank that sits in it may be waiting for its own GPU.
+_BLOCK_THE_HOST = ("barrier", "broadcast_object_list", "all_gather_object", "gather_object")
+_NEED_EVERY_MEMBER = ("allreduce", "allgather", "reducescatter", "alltoall", "barrier")
+_Key = tuple[str, str]  # backend, group
+
+
+class Ledger:
+    """Who has issued what, across the ranks."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.ranks = {rank.number: rank for rank in evidence.ranks}
+        self.groups: dict[str, Group] = {}
+        self.issued: dict[_Key, dict[int, int]] = defaultdict(dict)
+        self.pending: dict[_Key, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
+        for rank in evidence.ranks:
+            for group in rank.record.groups if rank.record else ():
+                self.groups[group.name] = group
+                for backend, sequence in group.issued:
+                    self.issued[backend, group.name][rank.number] = sequence
+            for call in rank.record.pending if rank.record else ():
+                self.pending[call.backend, call.group][rank.number].append(call)
+
+    def members(self, key: _Key) -> list[int]:
+        return list(self.groups[key[1]].members()) if key[1] in self.groups else []
+
+    def clash(self) -> dict[int, Call]:
+        """Each member's call, at a sequence number where a group's calls cannot pair up."""
+        for key, by_rank in self.pending.items():
+            if len(by_rank) < len(self.members(key)):
+                continue
+            by_sequence: dict[int, dict[int, Call]] = defaultdict(dict)
+            unclear = set()
+            for number, calls in by_rank.items():
+                for call in calls:
+                    if not recorder.family(call) or number in by_sequence[call.sequence]:
+                        unclear.add(call.sequence)  # coalesced, or point to point
+                    by_sequence[call.sequence][number] = call
+            for sequence in sorted(by_sequence.keys() - unclear):
+                if len({_terms(call) for call in by_sequence[sequence].values()}) > 1:
+                    return by_sequence[sequence]
+        return {}
+
+    def absent(self, key: _Key) -> list[int]:
+        """The members that keep a group's oldest pending call from finishing."""
+        oldest = min((calls[0] for calls in self.pending[key].values()), key=lambda c: c.sequence)
+        if not recorder.family(oldest):
+            return []
+        # A root may send and go on, or leave, before its peers have received.
+        needs_all = key[0] != "nccl" or recorder.family(oldest) in _NEED_EVERY_MEMBER
+        absent = []
+        for number in self.members(key):
+            rank = self.ranks.get(number)
+            if rank and has_left(rank) and number not in self.pending[key]:
+                absent += [number] if needs_all else []
+            elif rank and rank.record and self.issued[key].get(number, 0) < oldest.sequence:
+                absent.append(number)
+        return absent
+
+
+def has_left(rank: Rank) -> bool:
+    return rank.state == GONE or rank.condition.inside == "destroy_process_group"
+
+
+def _terms(call: Call) -> tuple[str, int]:
+    family = recorder.family(call)
+    return family, call.size if family in ("allreduce", "broadcast") else 0
+
+
+def deadlock(evidence: Evidence) -> Verdict | None:
+    """Proof that the waiting will never end."""
+    live, ledger = evidence.live, Ledger(evidence)
+    joins = [rank.condition.join for rank in live]
+    if len(ledger.ranks) < len(evidence.ranks):
+        return None  # several jobs under one driver, and no telling whose rank 0 is whose
+    if not all(join and join.done and not join.offset for join in joins):
+        return None
+    if not all(rank.record or has_left(rank) for rank in live):
+        return None
+    if all(rank.state in (WAITING, SPINNING) for rank in live) and ledger.clash():
+        return explain(evidence, ledger)
+    if not evidence.shared_fate and any(rank.condition.code for rank in evidence.ranks):
+        return None  # their launcher may be about to replace them
+    waiting = [rank for rank in live if not has_left(rank)]
+    if not waiting or any(rank.state != WAITING or rank.condition.uncertain for rank in live):
+        return None
+    absent = {key: ledger.absent(key) for key in ledger.pending}
+    if not all(absent.values()):
+        return None  # that call may yet finish
+    deserted = {key for key in absent if any(has_left(ledger.ranks[n]) for n in absent[key])}
+    most_groups = max(rank.record.groups_made for rank in waiting if rank.record)
+    makers = [r for r in waiting if r.record and r.record.groups_made == most_groups]
+    ahead = len(makers) < len(waiting) and all(r.condition.inside == "new_group" for r in makers)
+    if all(_blocked(rank, deserted, ahead) for rank in waiting):
+        return explain(evidence, ledger)
+    return None
+
+
+def _blocked(rank: Rank, deserted: set[_Key], new_group_is_ahead: bool) -> bool:
+    assert rank.record
+    inside, pending = rank.condition.inside, rank.record.pending
+    if any((call.backend, call.group) in deserted for call in pending):
+        return inside != stacks.POLL or len(pending) == 1
+    if not pending:  # on NCCL, perhaps the slow set-up of a communicator
+        unrecorded = inside in ("send", "recv", stacks.WAIT)
+        makes_group = inside == "new_group" and new_group_is_ahead
+        return rank.record.only_gloo and (unrecorded or makes_group)
+    if any(call.backend == "nccl" for call in pending):
+        return inside in _BLOCK_THE_HOST
+    return inside not in ("a later call", "monitored_barrier", "new_group")
+
+
+def explain(evidence: Evidence, ledger: Ledger | None = None) -> Verdict | None:
+    ledger = ledger or Ledger(evidence)
+    waiting = [rank for rank in evidence.having(WAITING, SPINNING) if not has_left(rank)]
+    if not waiting:
+        return None
+    if clash := ledger.clash():
+        return _mismatch(evidence, [ledger.ranks[number] for number in clash], clash)
+    absent = {key: ledger.absent(key) for key in ledger.pending}
+    needed = [ledger.ranks[n] for n in sorted({n for group in absent.values() for n in group})]
+    if left := [rank for rank in needed or evidence.ranks if has_left(rank)]:
+        return ranks_left(left, waiting)
+    oldest = {rank.number: call for rank in waiting if (call := oldest_call(rank))}
+    recorded = any(recorder.family(call) for call in oldest.values())
+    if needed and all(absent.values()):
+        unrecorded = [rank for rank in waiting if rank.number not in oldest]
+        return _mismatch(evidence, needed + unrecorded, oldest)
+    if _issued_in_different_orders(waiting):
+        return _mismatch(evidence, waiting, oldest)
+    calls = {rank.condition.inside for rank in waiting}
+    if not recorded and (len(calls) > 1 or calls <= {"send", "recv", stacks.WAIT}):
+        return _mismatch(evidence, waiting, oldest)
+    stuck = [r for r in waiting if (c := oldest.get(r.number)) and not absent[c.backend, c.group]]
+    stuck = stuck or waiting
+    entered = words.ranks_that(numbers(stuck), "has", "have all")
+    summary = f"{entered} entered {call_of(stuck[0])}, and it does not finish"
+    condition = stuck[0].condition
+    return blame("transport-stuck", summary, [], condition.issued_at, condition.stack)
+
+
+def _issued_in_different_orders(ranks: Sequence[Rank]) -> bool:
+    """NCCL runs a GPU's collectives in turn, also across groups."""
+    orders = {
+        tuple((call.group, call.sequence) for call in rank.record.pending if call.backend == "nccl")
+        for rank in ranks
+        if rank.record
+    }
+    return len(orders) > len(set(map(frozenset, orders)))
+
+
+def oldest_call(rank: Rank) -> Call | None:
+    unrecorded = rank.condition.inside in ("send", "recv", "new_group")
+    return (
+        rank.record.pending[0] if rank.record and rank.record.pending and not unrecorded else None
+    )
+
+
+def call_of(rank: Rank) -> str:
+    call = oldest_call(rank)
+    return recorder.label(call) if call else rank.condition.inside or "a collective"
+
+
+def ranks_left(left: Sequence[Rank], waiting: Sequence[Rank]) -> Verdict:
+    how = "exited with code 0" if all(rank.state == GONE for rank in left) else "left the group"
+    who = words.ranks(numbers(waiting))
+    summary = f"{words.ranks(numbers(left))} {how} while {who} still needed "
+    summary += "it" if len(left) == 1 else "them"
+    return blame(
+        "rank-left", summary, left, left[0].condition.left_from, waiting[0].condition.stack
+    )
+
+
+def _mismatch(evidence: Evidence, suspects: Sequence[Rank], calls: dict[int, Call]) -> Verdict:
+    culprits = _strays(evidence.live, list({r.number: r for r in suspects}.values()), calls)
+    blamed = set(numbers(culprits))
+    sides: dict[str, list[int]] = defaultdict(list)
+    shown = culprits + [rank for rank in evidence.live if rank.number not in blamed]
+    for rank, text in zip(shown, _told_apart(shown, calls)):
+        sides[text].append(rank.number)
+    (first, ranks), *others = sides.items()
+    parts = [f"{words.ranks_that(ranks, 'waits', 'wait')} in {first}"]
+    parts += [f"{words.ranks(ranks)} in {text}" for text, ranks in others[:2]]
+    summary = ", ".join(parts) + (", and others elsewhere" if others[2:] else "")
+    # With no odd one out, a barrier is more often where a loop's end is awaited than the fault.
+    shown_first = min(culprits, key=lambda rank: call_of(rank) == "barrier").condition
+    return blame("collective-mismatch", summary, culprits, shown_first.issued_at, shown_first.stack)
+
+
+def _told_apart(ranks: Sequence[Rank], calls: dict[int, Call]) -> list[str]:
+    """Each rank's call, with no more detail than it takes to show that they differ."""
+    texts = []
+    for detail in ("", " of {0.size} bytes", " on group {0.group}", " #{0.sequence}"):
+        found = [calls.get(rank.number) or oldest_call(rank) for rank in ranks]
+        texts = [
+            recorder.label(call) + detail.format(call) if call else call_of(rank)
+            for rank, call in zip(ranks, found)
+        ]
+        if len(set(texts)) > 1:
+            return texts
+    return [call_of(rank) for rank in ranks]
+
+
+def _strays(live: Sequence[Rank], suspects: Sequence[Rank], calls: dict[int, Call]) -> list[Rank]:
+    """The fewest that do alike; among equals, those on a line that only some ranks reach."""
+    paths: dict[int, tuple[int, bool]] = {}  # by condition, since thousands of ranks share one
+
+    def path(rank: Rank) -> tuple[int, bool]:
+        if id(rank.condition) not in paths:
+            frames = [frame for frame in rank.condition.stack if "polls" not in frame.marks]
+            paths[id(rank.condition)] = (
+                hash(tuple(frames)),
+                any("guarded" in f.marks for f in frames),
+            )
+        return paths[id(rank.condition)]
+
+    def doing(rank: Rank) -> object:
+        call = calls.get(rank.number)
+        return _terms(call) if call else rank.condition.inside
+
+    def group(rank: Rank) -> object:
+        return call.group if (call := oldest_call(rank)) else None
+
+    alike = Counter(map(doing, suspects))
+    on_path, in_group = Counter(path(rank)[0] for rank in live), Counter(map(group, live))
+
+    def oddness(rank: Rank) -> tuple[int, int, bool, int]:
+        place, guarded = path(rank)
+        return alike[doing(rank)], on_path[place], not guarded, in_group[group(rank)]
+
+    scores = list(map(oddness, suspects))
+    oddest = min(scores)
+    return [rank for rank, score in zip(suspects, scores) if score == oddest]

@@ -1,0 +1,155 @@
+"""What is known of a job at one moment. Times are seconds on the watching supervisor's clock."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Optional
+
+WORKING = "working"
+WAITING = "waiting"  # for peers
+SPINNING = "spinning"
+IDLE = "idle"
+STOPPED = "stopped"
+DEBUGGER = "debugger"  # or a prompt that somebody can answer
+GONE = "gone"
+UNKNOWN = "unknown"
+LOST = "lost"  # its supervisor has fallen silent
+
+NOW = math.inf  # a time that keeps up with the clock, so that a working rank's evidence is constant
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    text: str = ""
+    marks: tuple[str, ...] = ()  # what the code around it does; see source.py
+
+
+Stack = tuple[Frame, ...]  # innermost first
+
+
+class Error(NamedTuple):
+    type: str
+    text: str
+    stack: Stack = ()
+
+
+class Call(NamedTuple):
+    backend: str
+    group: str
+    sequence: int
+    operation: str
+    size: int = 0  # in bytes; 0 if not known
+    queued: bool = False  # known not to have started on the GPU
+    record: int = 0
+
+
+class Group(NamedTuple):
+    name: str
+    runs: tuple[tuple[int, int, int], ...]  # first, last, step
+    issued: tuple[tuple[str, int], ...] = ()  # this rank's last sequence number, by backend
+
+    def members(self) -> Iterator[int]:
+        for first, last, step in self.runs:
+            yield from range(first, last + 1, max(step, 1))
+
+
+class Record(NamedTuple):
+    """What torch's Flight Recorder says of one rank."""
+
+    pending: tuple[Call, ...] = ()  # oldest first
+    groups: tuple[Group, ...] = ()
+    groups_made: int = 0
+    only_gloo: bool = True
+
+
+class Join(NamedTuple):
+    """A call of init_process_group."""
+
+    world: int
+    endpoint: str = ""
+    done: bool = True
+    offset: int = 0  # the rank that it claims, less the one that it was launched as
+    debug: str = "OFF"
+    late_debug: str = ""  # a level that was set after torch had read it
+    stack: Stack = ()
+    unreachable: str = ""  # why this node cannot connect to the endpoint
+
+
+class Shape(NamedTuple):
+    """The first Trainer or Fabric."""
+
+    maker: str
+    devices: int
+    nodes: int
+    distributed: bool = True
+    environment: str = ""
+    stack: Stack = ()
+    trains_alone: bool = False
+
+
+class Condition(NamedTuple):
+    """What like ranks have in common."""
+
+    state: str
+    stack: Stack = ()
+    inside: str = ""  # the distributed call that it waits in
+    fresh: bool = True  # its probe has just answered
+    helped: bool = False  # it waits, but other threads or processes work
+    uncertain: bool = False  # another thread may issue collectives, or bytes are in flight
+    uninterruptible: bool = False
+    join: Optional[Join] = None
+    shape: Optional[Shape] = None
+    own_group: Stack = ()  # where processes below it joined a group of their own
+    left: str = ""  # "destroy", "exit" or "atexit", once it has begun to leave
+    left_from: Stack = ()
+    error: Optional[Error] = None  # that it is dying of
+    code: Optional[int] = None  # negative for a signal
+    out_of_memory: bool = False
+    worker: Stack = ()  # of the DataLoader worker that it waits for
+    issued_at: Stack = ()  # of its pending collective
+
+
+class Rank(NamedTuple):
+    number: int
+    condition: Condition
+    host: str = ""
+    pid: int = 0
+    progressed: float = NOW
+    active: float = NOW  # when it, or anything that may be working for it, last was
+    left_at: float = NOW
+    record: Optional[Record] = None
+
+    @property
+    def state(self) -> str:
+        return self.condition.state
+
+
+class Launch(NamedTuple):
+    world: int = 0  # 0: one process, which may start ranks of its own
+    devices: int = 0
+    nodes: int = 0  # 0: the launcher does not tell
+    endpoint: str = ""
+    ours: bool = False  # safelaunch chose to start this many ranks
+    slurm: bool = False
+    gpus: int = 0  # on each node, by the scheduler
+    probed: bool = True
+
+
+class Evidence(NamedTuple):
+    now: float
+    ranks: tuple[Rank, ...]
+    launch: Launch = Launch()
+    shared_fate: bool = True  # one rank's failure ends them all
+
+    def having(self, *states: str) -> list[Rank]:
+        return [rank for rank in self.ranks if rank.condition.state in states]
+
+    @property
+    def live(self) -> list[Rank]:
+        return [rank for rank in self.ranks if rank.condition.state != GONE]
+
+    def age(self, time: float) -> float:
+        return max(0.0, self.now - time)

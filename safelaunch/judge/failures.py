@@ -1,0 +1,119 @@
+"""Which rank a failure began with. The first to die is often one that was only waiting."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from .. import words
+from . import stalls
+from .collectives import ranks_left
+from .evidence import GONE, NOW, Evidence, Rank
+from .verdict import Verdict, blame, exit_code, numbers
+
+_FROM_A_PEER = (
+    r"(?i)gloo/transport|connection (closed|reset)|broken pipe|socket closed|failed to (recv|send)"
+    r"|remote process exited|ncclRemoteError|communicator was aborted|watchdog caught"
+    r"|timed out|wait timeout|socket timeout|monitoredBarrier"
+)
+_NOTICED_LATE = 1  # seconds by which news of an exit may trail the connection that it broke
+_TORCH_ERRORS = (
+    "RuntimeError",
+    "DistError",
+    "DistBackendError",
+    "DistNetworkError",
+    "DistStoreError",
+)
+
+
+def failed(evidence: Evidence) -> list[Rank]:
+    return [rank for rank in evidence.ranks if rank.condition.code]
+
+
+def _follows_from_a_peer(rank: Rank) -> bool:
+    condition = rank.condition
+    if condition.code == -signal.SIGABRT and condition.inside:
+        return True  # NCCL's watchdog aborts a rank whose collective fails or times out
+    error = condition.error
+    return bool(error and error.type in _TORCH_ERRORS and re.search(_FROM_A_PEER, error.text))
+
+
+def origins(evidence: Evidence) -> list[Rank]:
+    """The ranks that failed by themselves, earliest first; some may still be cleaning up."""
+    ranks = [
+        r for r in evidence.ranks if r.condition.code or (r.condition.error and r.state != GONE)
+    ]
+    ranks = [rank for rank in ranks if not _follows_from_a_peer(rank)]
+    if any(rank.condition.code or rank.condition.left for rank in ranks):
+        ranks = [rank for rank in ranks if rank.condition.code or rank.condition.left]
+    victims = filter(_follows_from_a_peer, failed(evidence))
+    first_victim = min((rank.left_at for rank in victims), default=NOW)
+    # A launcher of the script's own kills the rest once it sees a victim die.
+    killed_by = first_victim + (0 if _quitters(evidence, first_victim) else _NOTICED_LATE)
+    ended = (-signal.SIGTERM, -signal.SIGKILL)
+    ranks = [
+        rank for rank in ranks if rank.condition.code not in ended or rank.left_at <= killed_by
+    ]
+    return sorted(ranks, key=lambda rank: rank.left_at)
+
+
+def _quitters(evidence: Evidence, before: float) -> list[Rank]:
+    return [
+        rank
+        for rank in evidence.ranks
+        if (rank.state == GONE or rank.condition.left)
+        and not (rank.condition.code or rank.condition.error)
+        and rank.left_at <= before
+    ]
+
+
+def explain(evidence: Evidence) -> Verdict:
+    """There must be a rank that has failed."""
+    own, victims = origins(evidence), sorted(failed(evidence), key=lambda rank: rank.left_at)
+    first = (own or victims)[0]
+    if own:
+        verdict = _crashed(own)
+    elif lost := stalls.node_lost(evidence):
+        verdict = lost
+    elif left := (
+        _quitters(evidence, first.left_at) or _quitters(evidence, first.left_at + _NOTICED_LATE)
+    ):
+        verdict = ranks_left(left, victims)
+    else:  # the backend's own timeout, perhaps, for a rank that is still stuck
+        rules = (stalls.rank_stopped, stalls.loader_stuck, stalls.rank_blocked)
+        verdict = next(filter(None, (rule(evidence) for rule in rules)), None) or _crashed(victims)
+    return verdict._replace(outcome="failed", exit_code=_code(first))
+
+
+def _code(rank: Rank) -> int:
+    """Or the one that it would have had, if it has not finished dying."""
+    error = rank.condition.error
+    if not rank.condition.code and error and error.type == "SystemExit" and error.text.isdecimal():
+        return int(error.text) % 256 or 1
+    return exit_code(rank.condition.code or 1)
+
+
+def _crashed(ranks: list[Rank]) -> Verdict:
+    first = ranks[0].condition
+    alike = [rank for rank in ranks if _manner(rank) == _manner(ranks[0])]
+    summary = f"{words.ranks(numbers(alike))} {ending(ranks[0], len(alike) > 1)}"
+    raised_at = first.error.stack if first.error else ()
+    return blame("rank-crashed", summary, alike, raised_at, first.left_from)
+
+
+def _manner(rank: Rank) -> object:
+    error = rank.condition.error
+    return (error.type, error.stack[:1]) if error else rank.condition.code
+
+
+def ending(rank: Rank, plural: bool = False) -> str:
+    condition = rank.condition
+    if condition.error and condition.error.type:
+        text = words.shorten(condition.error.text.strip().partition("\n")[0], 200)
+        return f"raised {condition.error.type}" + (f": {text}" if text else "")
+    if condition.code is None:
+        return "exited"
+    if condition.code >= 0:
+        return f"exited with code {condition.code}"
+    memory = " when memory ran out" if condition.out_of_memory else ""
+    return f"{'were' if plural else 'was'} killed by {words.signal(-condition.code)}{memory}"

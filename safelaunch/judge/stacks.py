@@ -1,0 +1,122 @@
+"""What a Python stack says about the thread that it belongs to."""
+
+from __future__ import annotations
+
+import re
+
+from .evidence import Frame, Stack
+
+RENDEZVOUS = "init_process_group"
+AGENT = "torchrun's rendezvous"
+BACKWARD, WAIT, POLL, DDP = "backward", "wait", "a polling loop", "DDP's own collective"
+
+_STANDARD = r"^<|/lib(64)?/python3[.0-9]*t?/(?!site-packages|dist-packages)"
+_FRAMEWORK = r"/(torch|lightning|pytorch_lightning|lightning_fabric|accelerate|torchmetrics)/"
+_CALLS = (
+    r"_?(all_|broadcast|gather|scatter|reduce|i?send|i?recv)\w*|(monitored_)?barrier"
+    r"|batch_isend_irecv|(new|split|init_process|destroy_process)_group"
+)
+_LOCAL_WORK = ("_object_to_tensor", "_tensor_to_object")
+_DDP_CALLS = (
+    *("_verify_param_shape_across_processes", "_sync_params_and_buffers"),
+    "_distributed_broadcast_coalesced",
+)
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/api.py")
+
+
+def is_standard(frame: Frame) -> bool:
+    return bool(re.search(_STANDARD, frame.file))
+
+
+def is_users(frame: Frame) -> bool:
+    return not is_standard(frame) and not re.search("/(site|dist)-packages/", frame.file)
+
+
+def users_frame(stack: Stack) -> Frame | None:
+    """The innermost line of the user's code; for an installed program, of that program's."""
+    ours = [frame for frame in stack if not is_standard(frame)]
+    ours = [frame for frame in ours if is_users(frame) or not re.search(_FRAMEWORK, frame.file)]
+    mine = [frame for frame in ours if is_users(frame) and "/bin/" not in frame.file]
+    typed = [frame for frame in stack[:-1] or stack if frame.file in ("<string>", "<stdin>")]
+    return next(iter(mine or ours or typed), None)
+
+
+def distributed_call(stack: Stack) -> str:
+    """The call that certainly waits for peers, whatever CPU it burns."""
+    if any("torch/distributed/elastic/" in f.file and "rendezvous" in f.file for f in stack[:8]):
+        return AGENT
+    if stack and stack[0].function in _DDP_CALLS:
+        return DDP
+    names = [frame.function for frame in stack if frame.file.endswith("/distributed_c10d.py")]
+    if any(name in _LOCAL_WORK for name in names):
+        return ""
+    return next((name for name in reversed(names) if re.fullmatch(_CALLS, name)), "")
+
+
+def possible_wait(stack: Stack) -> str:
+    """A place that waits for a collective, if one is pending."""
+    if any("polls" in frame.marks for frame in stack[:3]):
+        return POLL
+    if not stack or is_standard(stack[0]):
+        return ""
+    if "torch/autograd/" in stack[0].file:
+        return BACKWARD
+    if re.search(r"torch/(nn/parallel|distributed/(fsdp|algorithms))/", stack[0].file):
+        return DDP
+    return WAIT if re.search(r"(?<!store)(?<!\bos)\.wait\(", stack[0].text) else ""
+
+
+def parked(stack: Stack) -> bool:
+    """In a wait that has nothing to do with collectives."""
+    waits = r"\b(sleep|input|acquire|flock|lockf|recv|accept|read\w*)\(|^with .*(lock|mutex)"
+    return bool(stack) and (is_standard(stack[0]) or bool(re.search(waits, stack[0].text, re.I)))
+
+
+def napping(stack: Stack) -> bool:
+    """Woken by a timer rather than by data."""
+    return bool(stack) and ("sleep(" in stack[0].text or stack[0].file.endswith("/threading.py"))
+
+
+def in_debugger(stack: Stack) -> bool:
+    # A debugger that only runs the script has its frames below the script's, not above them.
+    for frame in stack:
+        if frame.file.endswith(_DEBUGGERS):
+            return True
+        if is_users(frame):
+            return False
+    return False
+
+
+def at_prompt(stack: Stack) -> bool:
+    return bool(stack) and bool(re.search(r"\b(input|getpass|\w*prompt_func)\(", stack[0].text))
+
+
+def waits_for_loader(stack: Stack) -> bool:
+    return any(frame.function == "_try_get_data" for frame in stack)
+
+
+def waits_for_subprocess(stack: Stack) -> bool:
+    return any(f.file.endswith("/subprocess.py") or "os.system(" in f.text for f in stack[:3])
+
+
+def is_loader_worker(stack: Stack) -> bool:
+    return any(frame.function == "_worker_loop" for frame in stack)
+
+
+def awaits_an_index(stack: Stack) -> bool:
+    """A DataLoader worker that has nothing to do."""
+    calls = zip(stack, stack[1:])
+    return any(a.file.endswith("/queues.py") and b.function == "_worker_loop" for a, b in calls)
+
+
+def shutting_down(stack: Stack) -> bool:
+    """The script has ended, and Python joins threads or runs exit handlers."""
+    outermost = stack[-1].function if stack else "<module>"
+    if outermost not in ("<module>", "_run_module_as_main"):
+        return True
+    return any(is_standard(f) and f.function in ("_shutdown", "_exit_function") for f in stack)
+
+
+def unwinding(stack: Stack) -> bool:
+    """Given that an exception is being handled: it will go on, rather than be swallowed."""
+    return any("cleans" in frame.marks or frame.function == "__exit__" for frame in stack)

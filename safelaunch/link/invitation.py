@@ -1,0 +1,92 @@
+"""How a supervisor finds its leader, and how each proves to the other that it is of the job."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import os
+import socket
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .. import wire
+from ..limited import within
+
+TOKEN = "SAFELAUNCH_TOKEN"
+MEND = (
+    f"give all nodes the same secret in {TOKEN}, or a home folder that they share, "
+    "and let them connect to each other"
+)
+_DEAD_AFTER_MS = 10_000
+
+
+class Invitation(NamedTuple):
+    hosts: tuple[str, ...]
+    ports: tuple[int, ...]
+    token: str
+    job: str = ""  # so that one token may serve many jobs
+
+    def proof(self, role: str, leaders_nonce: bytes, members_nonce: bytes) -> bytes:
+        text = b"\0".join([role.encode(), leaders_nonce, members_nonce, os.fsencode(self.job)])
+        return hmac.new(os.fsencode(self.token), text, "sha256").hexdigest().encode()
+
+
+def nonce() -> bytes:
+    return os.urandom(16).hex().encode()
+
+
+def digest(job: str) -> str:
+    return hashlib.sha256(os.fsencode(job)).hexdigest()
+
+
+def known_ports(job: str) -> tuple[int, ...]:
+    """Where a leader listens when no file can tell the others."""
+    first = 30000 + int(digest(job), 16) % 2700
+    return first, first + 1, first + 2
+
+
+def _path(environ: Mapping[str, str], job: str) -> str:
+    cache = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(cache, "safelaunch", f"link-{digest(job)[:32]}.json")
+
+
+def publish(environ: Mapping[str, str], invitation: Invitation) -> None:
+    path = _path(environ, invitation.job)
+
+    def write() -> None:
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        draft = f"{path}.{nonce().decode()}"
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(wire.encode(invitation))
+        os.replace(draft, path)
+
+    within(5, write)
+
+
+def withdraw(environ: Mapping[str, str], job: str) -> None:
+    within(1, lambda: os.unlink(_path(environ, job)))
+
+
+def look_up(environ: Mapping[str, str], job: str, master: str) -> list[Invitation]:
+    found = []
+    path = _path(environ, job)
+    try:
+        os.listdir(os.path.dirname(path))  # or NFS goes on saying that there is no such file
+        with open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+                found.append(
+                    wire.decode(Invitation, wire.parse(file.read(1 << 16)))._replace(job=job)
+                )
+    except (OSError, wire.Malformed):
+        pass
+    if environ.get(TOKEN) and master:
+        found.append(Invitation((master,), known_ports(job), environ[TOKEN], job))
+    return found
+
+
+def tune(line: socket.socket) -> None:
+    """A peer that is stopped still acknowledges; one that is cut off closes the line in 10 s."""
+    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_AFTER_MS)

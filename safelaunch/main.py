@@ -1,0 +1,70 @@
+"""The entry point: which command, and what becomes of a refusal."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from . import __version__, console
+from .cli import Line, help_text
+from .errors import Refusal
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words, line = list(sys.argv[1:] if argv is None else argv), Line()
+    _fill_closed_streams()
+    try:
+        return _run(words, line)
+    except Refusal as refusal:
+        from .report.files import write_refusal
+
+        console.say(str(refusal))
+        flags = [flag.text for flag in line.flags if flag.option == "run-dir"]
+        if folder := flags[-1] if flags else os.environ.get("SAFELAUNCH_RUN_DIR"):
+            write_refusal(folder, refusal)
+        return refusal.code
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        console.stdout.flush(None)
+        console.stderr.flush(1)
+
+
+def _run(words: list[str], line: Line) -> int:
+    if words[:1] == ["doctor"]:
+        from .doctor.doctor import doctor
+
+        return doctor(words[1:])
+    if words[:1] == ["status"]:
+        from .status import status
+
+        return status(words[1:])
+    if words[:1] == ["explain"]:
+        from .report.explain import explain
+
+        return console.show(explain(words[1:]))
+    line.parse(words)
+    if line.asks:
+        return console.show(help_text() if line.asks == "help" else f"safelaunch {__version__}")
+    from .request import understand
+
+    request = understand(words, line, dict(os.environ))
+    if request.settings.dry_run:
+        from .plan.dry_run import describe
+
+        return console.show(describe(request))
+    from . import job
+    from .supervise import guard
+
+    # Inside another safelaunch's job, that one must not take our quiet waiting for a stall.
+    if outer := sys.modules.get("_safelaunch_probe.line"):
+        outer.tell({"kind": "nested"}, standing=True)
+    return guard.run(lambda from_guard: job.run(request, from_guard))
+
+
+def _fill_closed_streams() -> None:
+    """Or one of our sockets would take the number, and the ranks would print into it."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)

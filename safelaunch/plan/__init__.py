@@ -1,0 +1,1 @@
+"""Settings and a site to a plan, its commands and its variables. Nothing here acts."""

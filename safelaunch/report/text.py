@@ -1,0 +1,185 @@
+"""The report as it is read: like ranks folded, the user's line first."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+
+from .. import words
+from ..console import printable
+from ..judge import collectives, failures, stacks
+from ..judge.evidence import (
+    DEBUGGER,
+    GONE,
+    IDLE,
+    LOST,
+    SPINNING,
+    STOPPED,
+    WAITING,
+    WORKING,
+    Evidence,
+    Frame,
+    Rank,
+    Stack,
+)
+from ..judge.verdict import Verdict
+
+_MOST_LINES = 14  # of ranks, so that the whole report fits one screen
+_WIDTH = 100
+_BOLD, _RED, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[0m"
+_DOING = {
+    SPINNING: "busy in one place",
+    DEBUGGER: "in a debugger, or at a prompt",
+    LOST: "not heard from",
+}
+
+
+def headline(verdict: Verdict, warning: bool = False) -> str:
+    kind = (
+        "deadlock" if verdict.proven else {"stalled": "stall"}.get(verdict.outcome, verdict.outcome)
+    )
+    kind = f"warning: {'possible ' * (not verdict.proven)}{kind}" if warning else kind
+    return f"{kind}{f' [{verdict.cause}]' if verdict.cause else ''}: {verdict.summary}"
+
+
+def screen(
+    head: str, verdict: Verdict, evidence: Evidence, advice: Sequence[str], foot: str, colour: bool
+) -> str:
+    parts = [[head], ranks(evidence, verdict), _advice(advice), [foot] if foot else []]
+    lines = [printable(line) for part in parts if part for line in (*part, "")][:-1]
+    if colour:
+        kind, colon, summary = lines[0].partition(": ")
+        lines[0] = f"{_RED}{kind}{colon}{_PLAIN}{_BOLD}{summary}{_PLAIN}"
+    return "safelaunch: " + "\n".join(lines) + "\n"
+
+
+def _advice(advice: Sequence[str]) -> list[str]:
+    import textwrap
+
+    lines = []
+    for item in advice:
+        label, _, text = item.partition(": ")
+        first, *verbatim = text.split("\n")
+        indent = f"  {label}:".ljust(10)
+        lines += textwrap.wrap(
+            first,
+            _WIDTH,
+            initial_indent=indent,
+            subsequent_indent=" " * 10,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+        lines += [" " * 12 + line for line in verbatim]
+    return lines
+
+
+def fold(every: Sequence[Rank], key: Callable[[Rank], Hashable]) -> list[list[Rank]]:
+    folds: dict[Hashable, list[Rank]] = {}
+    known: dict[tuple[int, object], list[Rank]] = {}  # thousands of ranks share one condition
+    for rank in every:
+        call = collectives.oldest_call(rank)
+        alike = id(rank.condition), call and (call.operation, call.sequence)
+        if alike not in known:
+            known[alike] = folds.setdefault(key(rank), [])
+        known[alike].append(rank)
+    return list(folds.values())
+
+
+def ranks(evidence: Evidence, verdict: Verdict | None = None) -> list[str]:
+    culprits = set(verdict.culprits if verdict else ())
+    blamed = [rank for rank in evidence.ranks if rank.number in culprits]
+    others = [rank for rank in evidence.ranks if rank.number not in culprits]
+    folds = [*fold(blamed, _look), *sorted(fold(others, _look), key=len, reverse=True)]
+    lines: list[str] = []
+    for at, group in enumerate(folds):
+        entry = [_header(evidence, group), *_places(group[0])]
+        if lines and len(lines) + len(entry) > _MOST_LINES:
+            return [*lines, f"  and {words.count(sum(map(len, folds[at:])), 'other rank')}"]
+        lines += entry
+    return lines
+
+
+def _look(rank: Rank) -> Hashable:
+    return doing(rank), tuple(_places(rank))
+
+
+def _header(evidence: Evidence, group: Sequence[Rank]) -> str:
+    who = (
+        f"{words.ranks(rank.number for rank in group)} ({words.some(rank.host for rank in group)})"
+    )
+    age = evidence.age(max(rank.progressed for rank in group))
+    timed = group[0].state not in (GONE, LOST, WORKING) and age >= 1
+    return f"  {who:20} {doing(group[0])}" + (f", for {words.duration(age)}" if timed else "")
+
+
+def doing(rank: Rank) -> str:
+    condition = rank.condition
+    if rank.state == GONE:
+        return words.shorten(failures.ending(rank), 120)
+    if rank.state == WAITING:
+        call = collectives.oldest_call(rank)
+        return f"waits in {collectives.call_of(rank)}" + (f" #{call.sequence}" if call else "")
+    if rank.state == STOPPED and condition.uninterruptible:
+        return "in uninterruptible sleep"
+    if rank.state == IDLE and not condition.fresh and condition.stack:
+        return "idle, holding the GIL"
+    return _DOING.get(rank.state, rank.state)
+
+
+def _places(rank: Rank) -> list[str]:
+    condition, error = rank.condition, rank.condition.error
+    lines = []
+    if error and rank.state != GONE:
+        lines.append(f"    {words.shorten(failures.ending(rank), 120)}")
+    if error:
+        lines += _place(error.stack, "at " if rank.state != GONE else "")
+    if rank.state == GONE:
+        return lines or _place(condition.left_from)
+    lines += _place(condition.stack, "now at " if error else "")
+    innermost = condition.stack[0] if condition.stack else None
+    if innermost and rank.state != WAITING and innermost != stacks.users_frame(condition.stack):
+        lines.append(f"      inside {_name(innermost)}")
+    if stacks.users_frame(condition.issued_at) != stacks.users_frame(condition.stack):
+        lines += _place(condition.issued_at, "issued at ")
+    return lines + _place(condition.worker, "its worker: ")
+
+
+def _place(stack: Stack, label: str = "") -> list[str]:
+    frame = stacks.users_frame(stack)
+    return (
+        [words.shorten(f"    {label + _name(frame):36} {frame.text}".rstrip(), 140)]
+        if frame
+        else []
+    )
+
+
+def _name(frame: Frame) -> str:
+    return f"{os.path.basename(frame.file)}:{frame.line} in {frame.function}"
+
+
+def full_stacks(evidence: Evidence) -> list[str]:
+    lines = []
+    for group in fold(evidence.ranks, lambda rank: (doing(rank), tuple(_stacks(rank)))):
+        pids = f", pid {words.some(str(rank.pid) for rank in group)}"
+        lines += ["", _header(evidence, group).strip() + pids]
+        for title, stack in _stacks(group[0]):
+            lines += [f"  {part}" for part in title.split("\n")]
+            for frame in reversed(stack):
+                lines.append(f'    File "{frame.file}", line {frame.line}, in {frame.function}')
+                lines += [f"      {frame.text}"] if frame.text else []
+    return lines
+
+
+def _stacks(rank: Rank) -> list[tuple[str, Stack]]:
+    condition, error = rank.condition, rank.condition.error
+    titled = [
+        ("main thread, most recent call last:", condition.stack),
+        ("its pending collective was issued at:", condition.issued_at),
+        ("its DataLoader worker:", condition.worker),
+        ("it began to leave at:", condition.left_from if not error else ()),
+    ]
+    if error:
+        titled.insert(
+            0, (f"{error.type}: {error.text}" if error.type else "it died at:", error.stack)
+        )
+    return [(title, stack) for title, stack in titled if stack]

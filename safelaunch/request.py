@@ -1,0 +1,71 @@
+"""The user's words and surroundings, worked out as far as they can be before anything starts."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from . import sites
+from .cli import AFTER_SCRIPT, Line
+from .command import Command, resolve
+from .errors import Refusal
+from .machine import Machine, survey
+from .plan.plan import Plan, check_gpus, decide
+from .plan.variables import Environment, Run, build
+from .settings import Given, Settings, load
+from .sites.site import TASK, Site
+
+
+class Request(NamedTuple):
+    argv: tuple[str, ...]
+    environ: Mapping[str, str]
+    line: Line
+    settings: Settings
+    machine: Machine
+    site: Site
+    command: Command
+    plan: Plan
+    fault: Refusal | None = None  # of this copy alone, which the job's other copies must hear of
+
+    def environment(self, run: Run) -> Environment:
+        return build(
+            self.environ, self.settings, self.command, self.site, self.machine, self.plan, run
+        )
+
+    def variable(self, name: str) -> str:
+        """As the ranks would get it."""
+        return self.settings.env.get(name, self.environ.get(name, ""))
+
+
+def understand(argv: Sequence[str], line: Line, environ: Mapping[str, str]) -> Request:
+    settings = load(line.flags, environ)
+    machine = survey({**environ, **settings.env})
+    site = sites.detect(environ, machine)
+    if settings.via == "local" and not site.owns_rendezvous:
+        site = Site()
+    has_peers, fault = site.kind == TASK and site.tasks > 1, None
+    try:
+        command = resolve(line, settings.python, settings.env.get("PATH"))
+    except Refusal as refusal:
+        if not has_peers:
+            raise
+        command, fault = Command((), devices_words=tuple(line.devices_after_script())), refusal
+    if command.devices_words:
+        number = "=".join(command.devices_words).partition("=")[2]
+        settings = load([*line.flags, Given("devices", number, AFTER_SCRIPT)], environ)
+    plan = decide(settings, line, command, site, machine)
+    try:
+        check_gpus(settings, plan, site, machine)
+    except Refusal as refusal:
+        if not has_peers:
+            raise
+        fault = refusal
+    return Request(tuple(argv), environ, line, settings, machine, site, command, plan, fault)
+
+
+def own_command(request: Request) -> list[str]:
+    """This very launch, for srun to run on each node."""
+    entry = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
+    return [sys.executable, entry, *request.argv]

@@ -1,0 +1,1 @@
+"""Start, watch, signal and end this supervisor's processes."""

@@ -1,0 +1,30 @@
+"""What a supervisor has to work with in one attempt, and how that attempt ends."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..judge.evidence import Evidence
+from ..judge.verdict import Verdict
+
+if TYPE_CHECKING:
+    from ..link.team import Team
+    from ..request import Request
+    from .group import Group
+    from .loop import Loop
+    from .signals import Signals
+
+
+class Post(NamedTuple):
+    request: Request
+    loop: Loop
+    signals: Signals
+    group: Group
+    team: Team
+
+
+class Ending(NamedTuple):
+    code: int
+    verdict: Verdict | None = None  # None: it is for another supervisor to report
+    evidence: Evidence = Evidence(0, ())
+    again: bool = False
