@@ -74,7 +74,7 @@ def _attempts(request: Request, loop: Loop, signals: Signals, reporter: Reporter
             say(
                 "only Linux shows what ranks do: here exits and signals are handled, stalls are not"
             )
-    cures = preflight.run(request)
+    cures = _preflight(request, loop, signals, speaks)
     while True:
         group = Group(loop, request.plan, request.machine.host, request.command.is_launcher)
         signals.on_child = group.reap
@@ -87,6 +87,16 @@ def _attempts(request: Request, loop: Loop, signals: Signals, reporter: Reporter
         if not ending.again or signals.stopping:
             return 128 + signals.stopping if ending.again else ending.code
         restarts.begin_next(speaks and not post.team.uplink)
+
+
+def _preflight(request: Request, loop: Loop, signals: Signals, speaks: bool) -> dict[str, str]:
+    try:
+        return preflight.run(request, speaks, lambda: loop.until(lambda: signals.stopping, 0))
+    except Refusal:
+        raise
+    except Exception as error:
+        watch.apologise(error, "the job starts without its preflight")
+        return {}
 
 
 def _attempt(post: Post, reporter: Reporter, restarts: Restarts, run: Run) -> Ending:

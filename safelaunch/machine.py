@@ -43,6 +43,12 @@ def survey(environ: Mapping[str, str]) -> Machine:
     return machine
 
 
+def cache_folder(environ: Mapping[str, str]) -> str:
+    return os.path.join(
+        environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "safelaunch"
+    )
+
+
 def ask(argv: Sequence[str], limit: float = 5) -> str:
     """A program's output, or nothing if it is missing, fails or hangs."""
     if not which(argv[0]):

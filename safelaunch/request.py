@@ -17,6 +17,8 @@ from .plan.variables import Environment, Run, build
 from .settings import Given, Settings, load
 from .sites.site import TASK, Site
 
+ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
+
 
 class Request(NamedTuple):
     argv: tuple[str, ...]
@@ -67,5 +69,4 @@ def understand(argv: Sequence[str], line: Line, environ: Mapping[str, str]) -> R
 
 def own_command(request: Request) -> list[str]:
     """This very launch, for srun to run on each node."""
-    entry = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
-    return [sys.executable, entry, *request.argv]
+    return [sys.executable, ENTRY, *request.argv]

@@ -1,2 +1,68 @@
-def run(request):
-    return {}
+"""The part of doctor that runs before every job, and says only what is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..console import say
+from ..errors import Refusal
+from ..plan.plan import SRUN
+from ..request import Request
+from ..sites.site import TASK
+from . import environment, packages
+from .finding import FAILED, WARNING, Finding
+
+
+def run(request: Request, speaks: bool, stop: Callable[[], object]) -> dict[str, str]:
+    """Gives the variables that the job needs on this host."""
+    level, environ = request.settings.preflight, {**request.environ, **request.settings.env}
+    if level == "off" or request.fault:
+        return {}
+    gpus = request.machine.gpus
+    if level == "full" and request.site.kind != TASK:
+        return _full(request, environ, stop)
+    if speaks:
+        versions = packages.installed(request.command.python, may_ask=False)
+        # A missing torch is the script's to report: it may need none.
+        _tell([f for f in packages.check(versions, len(gpus)) if f.status == WARNING])
+        _tell(list(environment.risky(environ)))
+    if len(gpus) < 2 or request.plan.via == SRUN or request.plan.launch.devices == 1:
+        return {}
+    from . import hardware, risk
+
+    _tell([hardware.shared_memory()] * (not request.plan.first_local_rank))
+    if _has_chosen(environ):
+        return {}
+    finding = risk.assess(request.command.python, gpus, environ, stop)
+    _tell([finding] * (not request.plan.first_local_rank))
+    return _cures([finding], environ, not request.plan.first_local_rank)
+
+
+def _full(request: Request, environ: dict[str, str], stop: Callable[[], object]) -> dict[str, str]:
+    from .doctor import examine
+
+    found = list(examine(request, stop))
+    _tell(found)
+    if (failed := [finding.check for finding in found if finding.status == FAILED]) and not stop():
+        raise Refusal(
+            f"the preflight failed ({', '.join(failed)}); mend that, or use --preflight auto"
+        )
+    return _cures(found, environ, True)
+
+
+def _tell(findings: list[Finding]) -> None:
+    for finding in findings:
+        if finding.is_wrong:
+            say(f"warning: {finding.in_a_line()}")
+
+
+def _has_chosen(environ: dict[str, str]) -> bool:
+    return "NCCL_P2P_DISABLE" in environ or "NCCL_P2P_LEVEL" in environ
+
+
+def _cures(findings: list[Finding], environ: dict[str, str], speaks: bool) -> dict[str, str]:
+    if _has_chosen(environ) or not any(f[:2] == ("peer-to-peer", WARNING) for f in findings):
+        return {}
+    if speaks:
+        say("exporting NCCL_P2P_DISABLE=1")
+    return {"NCCL_P2P_DISABLE": "1"}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from .. import wire
 from ..limited import within
+from ..machine import cache_folder
 
 TOKEN = "SAFELAUNCH_TOKEN"
 MEND = (
@@ -46,8 +47,7 @@ def known_ports(job: str) -> tuple[int, ...]:
 
 
 def _path(environ: Mapping[str, str], job: str) -> str:
-    cache = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(cache, "safelaunch", f"link-{digest(job)[:32]}.json")
+    return os.path.join(cache_folder(environ), f"link-{digest(job)[:32]}.json")
 
 
 def publish(environ: Mapping[str, str], invitation: Invitation) -> None:

@@ -30,7 +30,7 @@ def answer(question: str) -> dict[str, object]:
         if question == "r":
             return {"kind": "recorder", **_recorder()}
         if question == "f":
-            return {"kind": "frames", "pickles": [dump.hex() for dump in _dumps("").values()]}
+            return {"kind": "frames", "pickles": _with_frames()}
         if question == "e" and sys.__stdout__:
             sys.__stdout__.flush()  # the job is about to be ended: keep what it printed
     except Exception:
@@ -84,6 +84,18 @@ def _dumps(suffix: str, *arguments: bool) -> dict[str, bytes]:
     if any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT):
         del found["nccl"]  # nothing retires then, so every call would look pending
     return {backend: dump(*arguments) for backend, dump in found.items() if dump}
+
+
+def _with_frames() -> list[str]:
+    """Only of a job that is about to be ended."""
+    # To name the frames, torch would first import its compiler, which takes seconds.
+    torch = vars(sys.modules["torch"])
+    torch.setdefault("_inductor", None)
+    try:
+        return [dump.hex() for dump in _dumps("").values()]
+    finally:
+        if torch["_inductor"] is None:
+            del torch["_inductor"]
 
 
 def _status() -> dict[str, line.Json]:

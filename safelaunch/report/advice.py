@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import words
 from ..judge import collectives, stacks
-from ..judge.evidence import WAITING, Evidence, Rank, Stack
+from ..judge.evidence import WAITING, Evidence, Rank
 from ..judge.verdict import Verdict
+from . import hints
 
 
 class Case(NamedTuple):
@@ -38,65 +39,10 @@ class Case(NamedTuple):
         return " ".join(filter(None, ("safelaunch", options, shlex.join(typed)))).replace("\n", " ")
 
 
-def _sketch(*stacks_: Stack) -> str:
-    """Stacks as text to search: `file:function` for each frame, and the user's own line."""
-    frames = [frame for stack in stacks_ for frame in stack]
-    texts = [frame.text for frame in map(stacks.users_frame, stacks_) if frame]
-    return "\n".join(
-        [*(f"{f.file}:{f.function}" for f in frames if not stacks.is_users(f)), *texts]
-    )
-
-
-def _first(table: Sequence[tuple[str, str, str]], sketch: str) -> list[str]:
-    for pattern, likely, fix in table:
-        if re.search(pattern, sketch, re.M):
-            return [f"likely: {likely}", f"fix: {fix}"]
-    return []
-
-
-# fmt: off
-_HIDDEN_COLLECTIVES = (
-    (r"/fabric\.py:(save|load)$", "fabric.save() and load() end in a barrier, and only some ranks call them.",
-     "call them on every rank: Fabric itself lets only rank 0 write."),
-    (r"lightning.*:(save_checkpoint|_save_checkpoint)$",
-     "save_checkpoint() ends in a barrier, and only some ranks call it.",
-     "call it on every rank: Lightning itself lets only rank 0 write."),
-    (r"lightning.*:log_dir$", "trainer.log_dir is a broadcast, and only some ranks read it.",
-     "read it on every rank, outside the rank test, and keep the value."),
-    (r"logger_connector/result\.py:", "self.log(..., sync_dist=True) is a collective, and only some ranks log that key.",
-     "log it on every rank; or pass rank_zero_only=True and leave out sync_dist."),
-    (r"/torchmetrics/", "a metric's compute() gathers from all ranks, and only some call it.",
-     "call compute() on every rank, or build the metric with sync_on_compute=False."),
-    (r":(full_tensor|state_dict|get_state_dict|save_state|save_model)$",
-     "saving gathers from all ranks, and only some call it.",
-     "gather on every rank, and only write on one."),
-)
-_BLOCKERS = (
-    (r"\b(input|getpass)\b|stdin|:prompt$|:_?login$", "it waits at a prompt that nobody can answer.",
-     "give the answer beforehand, in a variable (WANDB_API_KEY, HF_TOKEN) or a file."),
-    (r"file_baton|filelock|\b(flock|lockf)\(|lock\w*\.(exists|is_file)|exists\(.*lock",
-     "it waits for a lock file, perhaps one that a killed run left behind.",
-     "check that nothing holds the lock, then delete the file (for extensions, under ~/.cache/torch_extensions)."),
-    (r"/queues?\.py:(get|put|join)$", "the thread or process at the other end of a queue has ended or is stuck.",
-     "let that side always send an end marker, and give get() a timeout."),
-    (r"/subprocess\.py:|os\.system\(", "a subprocess waits, for input or on a full pipe.",
-     "give it stdin=DEVNULL and a timeout, and read its output with communicate()."),
-    (r"/(socket|ssl)\.py:|\.(recv|accept|connect)\w*\(", "a network peer does not answer; compute nodes often have no internet.",
-     "set a timeout on the call, or fetch beforehand and run offline (HF_HUB_OFFLINE=1, WANDB_MODE=offline)."),
-    (r"\bsleep\(", "it polls for something that does not come, such as a stale lock file's removal.",
-     "see what the loop waits for, and give it a deadline. If the wait is meant, raise --stall-timeout."),
-    (r"/multiprocessing/|/concurrent/", "a worker process or thread is stuck; a fork while a lock is held does that.",
-     "start pools with the spawn method, and wait for results with a timeout."),
-    (r"(?i)lock|mutex|acquire|/threading\.py:", "it waits for a lock, event or thread that nothing will release.",
-     "find who holds it, and wait with a timeout."),
-)
-# fmt: on
-
-
 def _mismatch(case: Case) -> list[str]:
     culprit = case.culprits[0]
     stack, waiting = culprit.condition.stack, case.evidence.having(WAITING)
-    if known := _first(_HIDDEN_COLLECTIVES, _sketch(stack, culprit.condition.issued_at)):
+    if known := hints.find(hints.HIDDEN_COLLECTIVES, stack, culprit.condition.issued_at):
         return known
     if " bytes" in case.verdict.summary:
         return [
@@ -155,20 +101,20 @@ def _transport(case: Case) -> list[str]:
 
 
 def _blocked(case: Case) -> list[str]:
-    return _first(_BLOCKERS, _sketch(case.culprits[0].condition.stack)) or [
+    return hints.find(hints.BLOCKERS, case.culprits[0].condition.stack) or [
         "fix: see what that line waits for. If the wait is meant, raise --stall-timeout."
     ]
 
 
 def _loader(case: Case) -> list[str]:
-    worker = _sketch(case.culprits[0].condition.worker)
-    if not worker or re.search("(?i)lock|mutex|acquire|logging", worker):
+    worker = case.culprits[0].condition.worker
+    if not worker or re.search("(?i)lock|mutex|acquire|logging", hints.sketch(worker)):
         return [
             "likely: the worker was forked while a lock was held, and its copy is never released.",
             'fix: pass multiprocessing_context="spawn" to the DataLoader, or create the lock in the '
             "worker. num_workers=0 tells whether that is the cause.",
         ]
-    return _first(_BLOCKERS, worker) or [
+    return hints.find(hints.BLOCKERS, worker) or [
         "fix: see what the worker's line waits for; give the DataLoader a timeout."
     ]
 

@@ -37,8 +37,8 @@ def gather(
     silent += [worker for worker in workers.values() if worker.owes_an_answer]
     spied = {process.pid: _spy(process.pid, ending) for process in silent[:_MOST_ASKED]}
     issuers = [(p, rank) for p, rank in live if rank.number in culprits and _is_past_its_call(rank)]
-    sampler.probes.ask([process for process, _ in issuers[:_MOST_ASKED]], FRAMES, 2.5)
     if ending:
+        sampler.probes.ask([process for process, _ in issuers[:_MOST_ASKED]], FRAMES, 2)
         _signal_for_stacks(sampler, [process for process in silent if not spied.get(process.pid)])
     stack = {process.pid: spied.get(process.pid) or process.dumped for process in silent}
     issued = {rank.pid: _issued_at(process, rank) for process, rank in issuers}

@@ -1,0 +1,8 @@
+#!/bin/bash
+# Submit from the project's root, with its environment active. No srun is needed.
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=2
+#SBATCH --gpus-per-node=2
+#SBATCH --cpus-per-task=4
+
+safelaunch examples/train.py "$@"

@@ -1,0 +1,109 @@
+"""The rendezvous, the host's name, proxies, and the interfaces that the backends would pick."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from .. import meeting, network, rendezvous
+from ..addresses import is_loopback
+from ..errors import Refusal
+from ..hiding import hide
+from ..limited import within
+from ..plan.plan import TORCHRUN
+from ..request import Request
+from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
+
+_MENDED = "a job started with plain python may hang or fail; safelaunch mends it"
+
+
+def check(request: Request, environ: Mapping[str, str]) -> Iterator[Finding]:
+    yield _rendezvous(request, environ)
+    host = request.machine.host
+    ips = within(network.PATIENCE, lambda: network.resolve(host))
+    spread = request.plan.launch.nodes > 1
+    if not ips or (spread and all(map(is_loopback, ips))):
+        saw = f"{host} resolves to {', '.join(ips or ['nothing'])}"
+        consequence = "gloo listens on loopback, where other nodes cannot reach it"
+        yield Finding(
+            "hostname", WARNING, saw, consequence, "give it its real address in /etc/hosts"
+        )
+    else:
+        yield Finding("hostname", OK, f"{host} resolves to {', '.join(ips)}")
+    proxies = [
+        f"{n}={hide(n, v)}"
+        for n, v in environ.items()
+        if n.lower() in ("http_proxy", "https_proxy", "all_proxy")
+    ]
+    saw = (
+        f"{', '.join(proxies)}; the job's hosts are added to no_proxy" if proxies else "none is set"
+    )
+    yield Finding("proxies", OK, saw)
+    interfaces = network.interfaces()
+    yield _gloo(environ, interfaces)
+    yield (
+        _nccl(environ, list(interfaces))
+        if request.machine.gpus
+        else Finding("nccl interface", NOT_APPLICABLE, "no GPUs")
+    )
+
+
+def _rendezvous(request: Request, environ: Mapping[str, str]) -> Finding:
+    try:
+        if request.plan.via == TORCHRUN:
+            found = meeting.arrange(request)
+        elif request.plan.copies > 1 or request.site.owns_rendezvous:
+            return Finding(
+                "rendezvous", NOT_APPLICABLE, "the all-reduce below tests it on every node"
+            )
+        else:
+            found = rendezvous.on_this_machine(meeting.wish(request), environ)
+    except Refusal as refusal:
+        saw, _, fix = str(refusal).partition("; ")
+        return Finding("rendezvous", FAILED, saw, "the job would be refused", fix)
+    if found.notes:
+        fix = "unset MASTER_ADDR and MASTER_PORT, or mend the firewall"
+        return Finding("rendezvous", WARNING, "; ".join(found.notes), _MENDED, fix)
+    return Finding("rendezvous", OK, f"{found.address}, port {found.port}")
+
+
+def _gloo(environ: Mapping[str, str], interfaces: Mapping[str, Sequence[str]]) -> Finding:
+    if named := environ.get("GLOO_SOCKET_IFNAME"):
+        if set(named.split(",")) <= interfaces.keys():
+            return Finding("gloo interface", OK, f"{named}, from GLOO_SOCKET_IFNAME")
+        saw = f"GLOO_SOCKET_IFNAME={named} is not among {', '.join(interfaces)}"
+        return Finding(
+            "gloo interface", FAILED, saw, "gloo cannot start", "name one of those, in full"
+        )
+    ip = rendezvous.gloo_address()
+    name = next((name for name, ips in interfaces.items() if ip in ips), "lo")
+    return Finding("gloo interface", OK, f"{name} ({ip})")
+
+
+def nccl_choice(setting: str, names: Sequence[str]) -> list[str]:
+    """By the rules of NCCL's socket.cc, which never tests whether an interface leads anywhere."""
+    if setting:
+        excludes, rest = setting.startswith("^"), setting.removeprefix("^")
+        patterns = tuple(rest.removeprefix("=").split(","))
+        return [
+            n
+            for n in names
+            if (n in patterns if rest[:1] == "=" else n.startswith(patterns)) != excludes
+        ]
+    orders = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
+    return next(filter(None, (nccl_choice(order, names) for order in orders)), [])
+
+
+def _nccl(environ: Mapping[str, str], names: Sequence[str]) -> Finding:
+    setting = environ.get("NCCL_SOCKET_IFNAME", "")
+    fix = "set NCCL_SOCKET_IFNAME to the interface that joins the nodes"
+    if not (chosen := nccl_choice(setting, names)):
+        saw = f"NCCL_SOCKET_IFNAME={setting} matches none of {', '.join(names)}"
+        return Finding("nccl interface", FAILED, saw, "NCCL cannot start", fix)
+    if not setting and any(
+        name.startswith(("br-", "veth", "tun", "wg", "tailscale")) for name in chosen
+    ):
+        consequence = "a bridge or VPN may win, and a job of several nodes then hangs"
+        return Finding(
+            "nccl interface", WARNING, f"NCCL would use {', '.join(chosen)}", consequence, fix
+        )
+    return Finding("nccl interface", OK, ", ".join(chosen))

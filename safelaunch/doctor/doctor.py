@@ -1,0 +1,101 @@
+"""`safelaunch doctor`: every check, in order."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+from .. import __version__, console
+from ..cli import Line
+from ..errors import Refusal
+from ..plan.plan import announce
+from ..request import Request, understand
+from . import connections, environment, gpus, hardware, packages, trials
+from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
+
+_USAGE = "usage: safelaunch doctor [--json] [OPTIONS], with the options of the launch to be checked"
+
+
+def doctor(words: Sequence[str]) -> int:
+    as_json, line = "--json" in words, Line()
+    line.parse([word for word in words if word != "--json"])
+    if line.asks:
+        return console.show(_USAGE)
+    if line.target:
+        raise Refusal(f"doctor takes no script\n{_USAGE}")
+    line.form, line.target = "code", ["pass"]
+    found = []
+    for finding in _examine_launch(words, line):
+        found.append(finding)
+        if not as_json:
+            console.show(render(finding))
+    failures = sum(finding.status == FAILED for finding in found)
+    if as_json:
+        checks = [finding._asdict() for finding in found]
+        console.show(json.dumps({"schema": 1, "ok": not failures, "checks": checks}, indent=1))
+    else:
+        warnings = sum(finding.status == WARNING for finding in found)
+        console.show(f"\n{failures} failed, {warnings} with a warning")
+    return 1 if failures else 0
+
+
+def render(finding: Finding) -> str:
+    lines = [f"{finding.status:15}{finding.check:17}{finding.saw}"]
+    lines += [f"{'':32}so: {finding.consequence}", f"{'':32}fix: {finding.fix}"] * finding.is_wrong
+    return "\n".join(map(console.printable, lines))
+
+
+def _examine_launch(words: Sequence[str], line: Line) -> Iterator[Finding]:
+    system = f"{os.uname().sysname} {os.uname().release}"
+    yield Finding("safelaunch", OK, f"{__version__}, Python {sys.version.split()[0]}, {system}")
+    try:
+        request = understand(words, line, dict(os.environ))
+    except Refusal as refusal:
+        saw = " ".join(str(refusal).split())
+        yield Finding(
+            "plan", FAILED, saw, "the job would be refused", "as it says; checking this host alone"
+        )
+        environ = {
+            name: value for name, value in os.environ.items() if not name.startswith("SAFELAUNCH_")
+        }
+        alone = Line()
+        alone.parse(["--via=local", "--nodes=1", "--node-rank=0", "--devices=auto", "-c", "pass"])
+        request = understand([], alone, environ)
+    else:
+        plan = "; ".join([announce(request.plan, request.site), *request.plan.notes])
+        yield Finding("site", OK, f"{request.site.name}, on {request.machine.host}")
+        yield Finding("plan", OK, " ".join(plan.split()))
+    yield from examine(request)
+
+
+def examine(request: Request, stop: Callable[[], object] = bool) -> Iterator[Finding]:
+    environ, visible = {**request.environ, **request.settings.env}, request.machine.gpus
+    yield from connections.check(request, environ)
+    versions = packages.installed(request.command.python, may_ask=True)
+    yield from packages.check(versions, len(visible))
+    yield from environment.check(environ)
+    drivers = list(gpus.check())
+    yield from drivers
+    is_wedged = any(finding.status == FAILED for finding in drivers)
+    yield from hardware.check(not is_wedged and gpus.some_lack_nvlink(visible))
+    yield hardware.shared_memory()
+    yield from hardware.limits()
+    if "torch" not in versions:
+        return
+    yield trials.all_reduce(request, "gloo", {}, stop)
+    has_cuda = not versions["torch"].endswith("+cpu") and not is_wedged
+    cures = {}
+    if len(visible) > 1 and has_cuda:
+        finding = trials.peer_to_peer(
+            [request.command.python, trials.EXERCISE, "pairs"], environ, stop
+        )
+        cures = {"NCCL_P2P_DISABLE": "1"} if finding.status == WARNING else {}
+        yield finding
+    else:
+        yield Finding("peer-to-peer", NOT_APPLICABLE, "it needs two GPUs that torch can use")
+    if (visible or request.site.gpus) and has_cuda:
+        yield trials.all_reduce(request, "nccl", cures, stop)
+    else:
+        yield Finding("nccl all-reduce", NOT_APPLICABLE, "it needs a GPU that torch can use")

@@ -1,0 +1,57 @@
+"""Run by the job's own Python, never imported by the launcher: move data, and check it.
+
+exercise.py gloo|nccl    as a rank: an all-reduce
+exercise.py pairs        alone: a copy between each pair of GPUs, then NCCL across them all
+"""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import os
+import sys
+from typing import Any
+
+CANNOT_TEST = 3
+_SIZE = 1 << 20
+
+
+def all_reduce(torch: Any, backend: str) -> None:
+    dist, device = torch.distributed, "cpu"
+    if backend == "nccl":
+        device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend)
+    world, pattern = dist.get_world_size(), torch.arange(_SIZE, device=device)
+    data = pattern + dist.get_rank()
+    dist.all_reduce(data)
+    if not torch.equal(data, pattern * world + world * (world - 1) // 2):
+        raise ValueError("the all-reduce gave a wrong sum")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def pairs(torch: Any) -> None:
+    gpus, pattern = range(torch.cuda.device_count()), torch.arange(_SIZE)
+    if len(gpus) < 2:
+        print("torch sees fewer than two GPUs", flush=True)
+        sys.exit(CANNOT_TEST)
+    # The variable is NCCL's alone, so for our own copies we do what it does: go by the host.
+    by_host = os.environ.get("NCCL_P2P_DISABLE") == "1"
+    for source, target in itertools.permutations(gpus, 2):
+        print(f"a copy from GPU {source} to GPU {target}", flush=True)
+        data = (pattern + source).to(f"cuda:{source}")
+        copy = (data.cpu() if by_host else data).to(f"cuda:{target}")
+        if not torch.equal(copy.cpu(), pattern + source):
+            sys.exit(1)
+    print("an NCCL all-reduce across the GPUs", flush=True)
+    parts = [pattern.to(f"cuda:{gpu}") for gpu in gpus]
+    importlib.import_module("torch.cuda.nccl").all_reduce(parts)
+    if not all(torch.equal(part.cpu(), pattern * len(gpus)) for part in parts):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # this folder, whose `packages` and `environment` are not for torch to find
+    library = importlib.import_module("torch")
+    pairs(library) if sys.argv[1] == "pairs" else all_reduce(library, sys.argv[1])

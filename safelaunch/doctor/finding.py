@@ -1,0 +1,22 @@
+"""The result of one check."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+OK, WARNING, FAILED, NOT_APPLICABLE = "ok", "warning", "failed", "not applicable"
+
+
+class Finding(NamedTuple):
+    check: str
+    status: str
+    saw: str
+    consequence: str = ""
+    fix: str = ""
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.status in (WARNING, FAILED)
+
+    def in_a_line(self) -> str:
+        return f"{self.saw}: {self.consequence}. Fix: {self.fix}."

@@ -1,0 +1,130 @@
+"""The IOMMU, ACS, the CPU and the limits, from /sys and /proc. `root` is for fixtures."""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+import struct
+from collections.abc import Iterator
+
+from ..supervise.procfs import read
+from .finding import NOT_APPLICABLE, OK, WARNING, Finding
+
+LASTING_FIX = (
+    "turn the IOMMU off in the BIOS or boot with iommu=pt, and turn ACS off on the PCIe switches"
+)
+_NVIDIA, _DISPLAY = b"0x10de", b"0x03"
+_ACS, _REDIRECTS = 0x000D, 0b1101  # source validation, request and completion redirect
+_LEAST_SHM, _LEAST_FILES, _LEAST_MEMLOCK = 1 << 30, 4096, 1 << 30
+
+
+def _entries(folder: str) -> list[str]:
+    try:
+        return [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+def _gpu_folders(root: str) -> list[str]:
+    devices = _entries(f"{root}/sys/bus/pci/devices")
+    ours = [d for d in devices if read(f"{d}/vendor").startswith(_NVIDIA)]
+    return [os.path.realpath(d) for d in ours if read(f"{d}/class").startswith(_DISPLAY)]
+
+
+def iommu_mode(root: str = "") -> str:
+    """off, passthrough or translating, for the GPUs if there are any."""
+    groups = [f"{gpu}/iommu_group" for gpu in _gpu_folders(root)]
+    groups = [g for g in groups or _entries(f"{root}/sys/kernel/iommu_groups") if os.path.isdir(g)]
+    kinds = {read(f"{group}/type").strip() for group in groups}
+    if not groups:
+        return "off"
+    if kinds == {b""}:  # Linux tells the type from 5.11 on
+        asked = re.search(rb"\biommu(=pt|\.passthrough=(1|on))\b", read(f"{root}/proc/cmdline"))
+        return "passthrough" if asked else "translating"
+    return "translating" if any(kind.startswith(b"DMA") for kind in kinds) else "passthrough"
+
+
+def acs_bridges(root: str = "") -> list[str] | None:
+    """The bridges above GPUs that send peer-to-peer traffic by the CPU. None if only root can tell."""
+    bridges = set()
+    for folder in _gpu_folders(root):
+        while os.path.exists((folder := os.path.dirname(folder)) + "/config"):
+            bridges.add(folder)
+    spaces = {os.path.basename(bridge): read(f"{bridge}/config") for bridge in bridges}
+    if any(len(space) < 256 for space in spaces.values()):
+        return None
+    return sorted(name for name, space in spaces.items() if _acs_control(space) & _REDIRECTS)
+
+
+def _acs_control(space: bytes) -> int:
+    at, seen = 0x100, set()
+    while 0x100 <= at <= len(space) - 8 and at not in seen:
+        seen.add(at)
+        header, _, control = struct.unpack_from("<IHH", space, at)
+        if header & 0xFFFF == _ACS:
+            return int(control)
+        at = header >> 20 & 0xFFC
+    return 0
+
+
+def check(pcie_gpus: bool, root: str = "") -> Iterator[Finding]:
+    """`pcie_gpus`: several GPUs, some with no NVLink between them."""
+    cpu = read(f"{root}/proc/cpuinfo").decode(errors="replace")
+    vendor = re.search(r"(?m)^vendor_id\s*: (\S+)", cpu)
+    virtual = bool(re.search(r"(?m)^flags.* hypervisor\b", cpu))
+    yield Finding("cpu", OK, (vendor[1] if vendor else os.uname().machine) + ", virtual" * virtual)
+    mode, bridges = iommu_mode(root), acs_bridges(root)
+    hangs = "peer-to-peer copies between the GPUs may hang or corrupt data"
+    if not pcie_gpus or virtual:
+        why = "a virtual machine needs it" if pcie_gpus else "no GPUs talk over PCIe"
+        yield Finding("iommu", NOT_APPLICABLE, f"{mode}; {why}")
+        yield Finding("acs", NOT_APPLICABLE, why)
+        return
+    if mode == "translating":
+        yield Finding(
+            "iommu", WARNING, "the IOMMU translates the GPUs' addresses", hangs, LASTING_FIX
+        )
+    else:
+        yield Finding("iommu", OK, mode)
+    if bridges:
+        yield Finding("acs", WARNING, f"ACS is on at {', '.join(bridges)}", hangs, LASTING_FIX)
+    else:
+        yield Finding(
+            "acs", *((OK, "off") if bridges == [] else (NOT_APPLICABLE, "only root can read it"))
+        )
+
+
+def shared_memory(path: str = "/dev/shm") -> Finding:
+    if not os.path.isdir(path):
+        return Finding("shm", NOT_APPLICABLE, f"there is no {path}")
+    usage = os.statvfs(path)
+    free = usage.f_bavail * usage.f_frsize
+    saw = f"{path} has {free >> 20} MiB free"
+    if free >= _LEAST_SHM or not usage.f_blocks:  # no size is no limit
+        return Finding("shm", OK, saw)
+    consequence = "NCCL and DataLoader workers may run out, and fail or hang"
+    return Finding(
+        "shm", WARNING, saw, consequence, "start the container with --shm-size=1g or more"
+    )
+
+
+def limits(root: str = "") -> Iterator[Finding]:
+    files, locked = (
+        resource.getrlimit(n)[0] for n in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK)
+    )
+    if 0 <= files < _LEAST_FILES:
+        consequence = "loader workers and large groups may run out"
+        yield Finding(
+            "open files", WARNING, f"the limit is {files}", consequence, "ulimit -n 65536"
+        )
+    else:
+        yield Finding("open files", OK, f"the limit is {files}")
+    saw = "unlimited" if locked < 0 else f"the limit is {locked >> 10} KiB"
+    if not _entries(f"{root}/sys/class/infiniband"):
+        yield Finding("memlock", NOT_APPLICABLE, f"{saw}; there is no InfiniBand")
+    elif 0 <= locked < _LEAST_MEMLOCK:
+        fix = "ulimit -l unlimited; in Docker, --ulimit memlock=-1"
+        yield Finding("memlock", WARNING, saw, "NCCL cannot register memory for InfiniBand", fix)
+    else:
+        yield Finding("memlock", OK, saw)

@@ -1,0 +1,17 @@
+"""The script starts its own ranks, and rank 1 strays."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+
+def train(rank):
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=3)
+    if rank == 1:
+        dist.barrier()  # <- here
+    dist.all_reduce(torch.ones(4))
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(train, nprocs=3, start_method="fork")

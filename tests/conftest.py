@@ -1,0 +1,59 @@
+import contextlib
+import textwrap
+
+import hypothesis
+import pytest
+from harness import Job, wait_for
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Write a file in the test's folder, and give its name."""
+
+    def write(text, name="train.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        path.chmod(0o755 if text.lstrip().startswith("#!") else 0o644)
+        return name
+
+    return write
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Start safelaunch. Every job that has ended must have left no process and no excuse."""
+    with contextlib.ExitStack() as stack:
+        jobs = []
+
+        def start(*words, breaks=False, **options):
+            job = stack.enter_context(Job(words, options.pop("cwd", tmp_path), **options))
+            jobs.append((job, breaks))
+            return job
+
+        yield start
+        for job, breaks in jobs:
+            assert breaks or "internal error" not in job.err, job
+            if not job.is_running and not breaks:
+                wait_for(lambda job=job: not job.survivors(), f"processes are left{job}", 30)
