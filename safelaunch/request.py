@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from . import sites
+from .addresses import clean
 from .cli import AFTER_SCRIPT, Line
 from .command import Command, resolve
 from .errors import Refusal
 from .machine import Machine, survey
-from .plan.plan import Plan, check_gpus, decide
+from .plan.commands import rdzv_endpoint
+from .plan.plan import TORCHRUN, Plan, check_gpus, decide
 from .plan.variables import Environment, Run, build
 from .settings import Given, Settings, load
 from .sites.site import TASK, Site
@@ -58,6 +60,13 @@ def understand(argv: Sequence[str], line: Line, environ: Mapping[str, str]) -> R
         number = "=".join(command.devices_words).partition("=")[2]
         settings = load([*line.flags, Given("devices", number, AFTER_SCRIPT)], environ)
     plan = decide(settings, line, command, site, machine)
+    told = (settings.master_addr, site.master_addr, {**environ, **settings.env}.get("MASTER_ADDR"))
+    is_placed = any(clean(text or "")[0] for text in told) or rdzv_endpoint(environ, line)
+    if plan.via == TORCHRUN and plan.launch.nodes > 1 and not is_placed:
+        raise Refusal(
+            f"a job of {plan.launch.nodes} nodes needs --master-addr: the name or address of the "
+            "node that has --node-rank 0, the same on every node"
+        )
     try:
         check_gpus(settings, plan, site, machine)
     except Refusal as refusal:

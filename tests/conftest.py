@@ -4,6 +4,7 @@ import textwrap
 import hypothesis
 import pytest
 from harness import Job, wait_for
+from lab import Batch, Lab, is_possible
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -57,3 +58,22 @@ def launch(tmp_path):
             assert breaks or "internal error" not in job.err, job
             if not job.is_running and not breaks:
                 wait_for(lambda job=job: not job.survivors(), f"processes are left{job}", 30)
+
+
+@pytest.fixture
+def lab():
+    if not is_possible():
+        pytest.skip("needs root, Slurm, iproute2 and nftables")
+    with Lab(4) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def sbatch(lab, script, tmp_path):
+    def submit(header, command, env=None):
+        lines = [f"#SBATCH {option}" for option in header.split()]
+        return Batch(
+            lab, tmp_path, script("\n".join(["#!/bin/bash", *lines, command]), "job.sh"), env=env
+        )
+
+    return submit

@@ -16,11 +16,11 @@ SAFELAUNCH = str(BIN / "safelaunch")
 _LEAKY = ("SLURM_", "SAFELAUNCH_", "MASTER_", "PYTHONUNBUFFERED", "OMP_", "PYTEST_", "NO_COLOR")
 
 
-def wait_for(condition, what="", seconds=120):
+def wait_for(condition, what="", seconds=120, every=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited in vain: {what() if callable(what) else what}"
-        time.sleep(0.05)
+        time.sleep(every)
     return result
 
 

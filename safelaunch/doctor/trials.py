@@ -82,7 +82,7 @@ def peer_to_peer(
     env: Mapping[str, str],
     stop: Callable[[], object] = bool,
     patience: Patience = Patience(),
-) -> Finding:  # noqa: B008
+) -> Finding:
     """A warning means that turning peer-to-peer off is the cure."""
     say("testing copies between the GPUs")
     first = run(argv, {**env, "NCCL_P2P_DISABLE": "0"}, patience, stop)

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from . import collectives, failures, joining, shapes, stacks, stalls
-from .evidence import DEBUGGER, LOST, STOPPED, WAITING, WORKING, Evidence
+from .evidence import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING, Evidence
 from .verdict import Verdict
 
 EXPLAIN_AFTER = 30
@@ -40,7 +40,7 @@ class Judge:
         self._now: float | None = None
         self._proven_at: float | None = None
         self._explain_after: float = EXPLAIN_AFTER
-        self._said = ""
+        self._said, self._was_proven = "", False
 
     def consider(self, evidence: Evidence) -> Decision | None:
         self.advance(evidence)
@@ -100,7 +100,9 @@ class Judge:
         return self._once(WARN, verdict)
 
     def _remark(self, evidence: Evidence) -> Decision | None:
-        if self._said and not self.quiet and not self.waited and evidence.having(WORKING):
+        # Ranks in a proven deadlock may spin, so for them only real work counts.
+        goes_on = evidence.having(WORKING) or (evidence.having(SPINNING) and not self._was_proven)
+        if self._said and not self.quiet and not self.waited and goes_on:
             self._said = ""
             self._explain_after *= 2  # a job that pauses every epoch need not hear of it each time
             return Decision(RECOVERED)
@@ -111,7 +113,7 @@ class Judge:
         return None
 
     def _once(self, action: str, verdict: Verdict) -> Decision | None:
-        said, self._said = self._said, action
+        said, self._said, self._was_proven = self._said, action, verdict.proven
         return None if said == action else Decision(action, verdict)
 
     def may_end(self, evidence: Evidence) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 from ..cli import Line
 from ..command import Command
-from ..errors import Refusal
 from ..rendezvous import Meeting
 from ..settings import Settings
 from ..sites.site import Site, number
@@ -78,11 +77,6 @@ def torchrun(
     backend = "PET_RDZV_BACKEND" in environ or any("--rdzv_backend=" in w for w in line.torchrun)
     if rdzv_endpoint(environ, line):
         options += ["--rdzv_backend=c10d"] if elastic and not backend else []
-    elif not meeting.address:
-        raise Refusal(
-            f"a job of {plan.launch.nodes} nodes needs --master-addr: the name or address of the "
-            "node that has --node-rank 0, the same on every node"
-        )
     elif elastic or backend:
         host = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
         options += [f"--rdzv_endpoint={host}:{meeting.port}"]

@@ -28,7 +28,7 @@ _MOST_LINES = 14  # of ranks, so that the whole report fits one screen
 _WIDTH = 100
 _BOLD, _RED, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[0m"
 _DOING = {
-    SPINNING: "busy in one place",
+    SPINNING: "busy",
     DEBUGGER: "in a debugger, or at a prompt",
     LOST: "not heard from",
 }
@@ -147,14 +147,15 @@ def _places(rank: Rank) -> list[str]:
 def _place(stack: Stack, label: str = "") -> list[str]:
     frame = stacks.users_frame(stack)
     return (
-        [words.shorten(f"    {label + _name(frame):36} {frame.text}".rstrip(), 140)]
+        [words.shorten(f"    {label + _name(frame):34}   {frame.text}".rstrip(), 140)]
         if frame
         else []
     )
 
 
 def _name(frame: Frame) -> str:
-    return f"{os.path.basename(frame.file)}:{frame.line} in {frame.function}"
+    line = f":{frame.line}" if frame.line else ""
+    return f"{os.path.basename(frame.file)}{line} in {frame.function}"
 
 
 def full_stacks(evidence: Evidence) -> list[str]:

@@ -8,13 +8,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Optional
 
 from ..errors import Refusal
+from ..judge import stacks
 from ..judge.evidence import GONE, SPINNING, UNKNOWN, WORKING, Condition, Error, Rank
 from ..judge.verdict import exit_code
 from ..plan.plan import ALONE, SRUN, TORCHRUN, Plan
 from . import children, ending, procfs, streams
 from .loop import Loop
 from .observer import Observer
-from .probes import Probes
+from .probes import POLL, Probes
 from .roster import Member, Roster
 from .sampler import Sampler
 from .signals import EVERYBODY, NOBODY, Arrival
@@ -148,6 +149,15 @@ class Group:
         return state._replace(
             ranks=last_words.gather(self.sampler, members, ranks, culprits, is_ending)
         )
+
+    def is_being_debugged(self) -> bool:
+        """Or at Python's own prompt, where no frame is running."""
+        processes = [m.process for m in self.roster.ranks if m.process and m.is_alive]
+        self.probes.ask(processes, POLL, 0.3)
+        answers = [
+            p.answer for p in processes if p.answer and not p.owes_an_answer and not p.leaving
+        ]
+        return any(not answer.stack or stacks.in_debugger(answer.stack) for answer in answers)
 
     def _addressees(self, number: int) -> list[int]:
         return ending.addressees(self.roster, number, self.plan.via == TORCHRUN)

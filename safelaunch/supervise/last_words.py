@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
 import pickle
 import signal
@@ -84,7 +85,10 @@ def _spy(pid: int, native: bool) -> Stack:
         frames = tuple(map(_spied_frame, main[0]["frames"]))
     except (ValueError, LookupError, TypeError, AttributeError):
         return ()
-    return frames if stacks.users_frame(frames) else ()
+    # Of the native frames, only those above Python's tell what it waits for.
+    native_frames = tuple(itertools.takewhile(lambda f: f.file.startswith("<native"), frames))
+    python_frames = tuple(frame for frame in frames if not frame.file.startswith("<native"))
+    return native_frames + python_frames if stacks.users_frame(python_frames) else ()
 
 
 def _spied_frame(frame: dict[str, Any]) -> Frame:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from signal import SIGINT
 from typing import TYPE_CHECKING
 
 from .. import wire, words
 from ..judge import failures, stalls
-from ..judge.evidence import DEBUGGER, Evidence, Launch
+from ..judge.evidence import Evidence, Launch
 from ..judge.judge import END, WARN, Decision, Judge, Limits, reconsider
 from ..judge.verdict import Verdict
 from ..link.messages import Describe, End, Hello, Snapshot, Start, Status, Watch, encode
@@ -127,9 +126,7 @@ class Leader:
         signals, states = self.post.signals, self._states
         if signals.undecided:
             return None
-        if any(state.busy for state in states) or (
-            evidence.having(DEBUGGER) and signals.stopping == SIGINT
-        ):
+        if any(state.busy for state in states):
             self._worked_at = evidence.now
         launcher_is_done = self._own.code is not None or self.post.group.roster.top_is_launcher
         has_ended = not evidence.live and (self.post.request.plan.via == SRUN or launcher_is_done)

@@ -63,6 +63,8 @@ class Signals:
             self._on_orphaned()
         for byte in data:
             self._hear(byte & ~FROM_SLURM, _GUARD)
+            if byte == signal.SIGINT:
+                self._interrupts.append(self._loop.now())
             if byte & FROM_SLURM:
                 self._hear(byte & ~FROM_SLURM, _SLURM)
 
@@ -74,21 +76,15 @@ class Signals:
         if number in STOPPING and not self.stopping:
             self.stopping = number
 
-    def count_interrupt(self, at_a_prompt: bool) -> None:
-        self._interrupts = [*self._interrupts[-1:], self._loop.now()]
-        if at_a_prompt:  # where Ctrl-C only clears the line
-            del self._interrupts[:-1]
-
     @property
     def insists(self) -> bool:
         """A second Ctrl-C, which the ranks have had a moment to act on."""
-        return len(self._interrupts) > 1 and self._loop.now() - self._interrupts[-1] > 0.5
+        return len(self._interrupts) > 1 and self._loop.now() - self._interrupts[1] > 1
 
-    def forgive(self, at_a_prompt: bool) -> None:
-        """A Ctrl-C that a debugger took was not meant for the job."""
-        taken = self._interrupts and self._loop.now() - self._interrupts[-1] > 1.5
-        if at_a_prompt and taken and self.stopping == signal.SIGINT:
-            self.stopping, self._interrupts = 0, []
+    def forgive_interrupt(self) -> None:
+        """A Ctrl-C that a debugger takes is not meant for the job."""
+        self._interrupts.clear()
+        self.stopping = 0 if self.stopping == signal.SIGINT else self.stopping
 
     @property
     def undecided(self) -> bool:

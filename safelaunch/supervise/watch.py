@@ -5,7 +5,6 @@ from __future__ import annotations
 import signal
 
 from ..console import say
-from ..judge.evidence import DEBUGGER, GONE
 from ..judge.verdict import Verdict
 from ..link.messages import End, Signal, StandOff
 from ..plan.plan import SRUN
@@ -67,8 +66,6 @@ def _pause(post: Post, leader: Leader) -> None:
 
 def _pass_on_signals(post: Post) -> None:
     hub, plan, signals = post.team.hub, post.request.plan, post.signals
-    ranks = post.group.latest.ranks
-    in_debugger = any(rank.state == DEBUGGER for rank in ranks)
     for arrival in signals.take():
         linked = hub and sum(member.is_linked or member.is_done for member in hub.members.values())
         if (
@@ -81,9 +78,8 @@ def _pass_on_signals(post: Post) -> None:
             hub.order(Signal(arrival.number), standing=False)
         if hub and plan.via != SRUN and arrival.number in STOPPING and post.group.latest.bound:
             hub.order(Signal(arrival.number), standing=False)
-        if arrival.number == signal.SIGINT:
-            signals.count_interrupt(at_a_prompt=in_debugger)
-    signals.forgive(in_debugger and not any(rank.state == GONE for rank in ranks))
+        if arrival.number == signal.SIGINT and post.group.is_being_debugged():
+            signals.forgive_interrupt()
 
 
 def stand_by(post: Post) -> Ending:

@@ -1,0 +1,87 @@
+"""Nothing is left behind, and nothing outside the job is touched."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import wait_for
+
+STUBBORN = """
+    import ctypes, multiprocessing, os, signal, subprocess, time
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    multiprocessing.Process(target=time.sleep, args=(9999,)).start()
+    subprocess.run(["setsid", "sh", "-c", "sleep 9999 &"])
+    print("up", flush=True)
+    ctypes.PyDLL(None).sleep(9999)
+"""
+
+
+@pytest.mark.parametrize("victim", ["guard", "supervisor", "guard, the supervisor being stopped"])
+def test_nothing_survives_kill_9(launch, script, victim):
+    job = launch("--devices", 2, script(STUBBORN)).prints("up", 2)
+    assert len(job.survivors()) == 8
+    if "stopped" in victim:
+        os.kill(job.supervisor, signal.SIGSTOP)
+    os.kill(job.supervisor if victim == "supervisor" else job.pid, signal.SIGKILL)
+    wait_for(lambda: not job.survivors(), "for every process to end")
+
+
+def test_a_stall_ends_them_all_too(launch, script):
+    job = launch("--devices", 2, "--stall-timeout", 2, script(STUBBORN)).ends_with(124)
+    assert not job.survivors()
+
+
+def test_what_the_script_leaves_may_finish_its_work_and_is_then_ended(launch, script, tmp_path):
+    script("""
+        import os, subprocess, time
+        subprocess.Popen(["sleep", "9999"], start_new_session=True)
+        if not os.fork():
+            deadline = time.monotonic() + 7
+            while time.monotonic() < deadline:
+                pass
+            open("uploaded", "w")
+    """)
+    job = launch("train.py").ends_with(0)
+    assert (tmp_path / "uploaded").exists()
+    assert "ending what the script left idle: sleep (pid" in job.err
+
+
+@pytest.mark.parametrize("ending", ["stall", "supervisor killed"])
+def test_a_child_of_the_shell_that_execd_us_is_spared(launch, script, tmp_path, ending):
+    shell = ["sh", "-c", 'env -u TEST_JOB sleep 9999 & echo $! > bystander; exec "$@"', "sh"]
+    job = launch("--stall-timeout", 3, script(STUBBORN), before=shell).prints("up")
+    bystander = int((tmp_path / "bystander").read_text())
+    try:
+        if ending != "stall":
+            children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+            os.kill(next(int(pid) for pid in children if int(pid) != bystander), signal.SIGKILL)
+        job.wait()
+        assert " S " in Path(f"/proc/{bystander}/stat").read_text()
+    finally:
+        os.kill(bystander, signal.SIGKILL)
+
+
+@pytest.mark.cluster
+def test_a_process_that_cannot_be_killed_is_named_and_left(launch, script, tmp_path):
+    """A frozen file system holds SIGKILL back, as a wedged driver does."""
+    if os.geteuid():
+        pytest.skip("needs root")
+    image, mount = tmp_path / "image", tmp_path / "mount"
+    mount.mkdir()
+    subprocess.run(["truncate", "-s", "8M", image], check=True)
+    subprocess.run(["mkfs.ext4", "-q", image], check=True)
+    subprocess.run(["mount", "-o", "loop", image, mount], check=True)
+    try:
+        subprocess.run(["fsfreeze", "--freeze", mount], check=True)
+        script(
+            "import os, time\nopen('mount/x', 'w') if os.environ['RANK'] == '1' else time.sleep(999)"
+        )
+        job = launch("--devices", 2, "--stall-timeout", 2, "--run-dir", "run", "train.py")
+        job.ends_with(124)
+        assert "cannot be killed, and is left" in job.err
+        assert job.report["summary"] == "rank 1 is in uninterruptible sleep"
+    finally:
+        subprocess.run(["fsfreeze", "--unfreeze", mount])
+        subprocess.run(["umount", "--lazy", mount], check=True)

@@ -1,0 +1,104 @@
+"""When a rank fails, the group ends, and with that rank's code."""
+
+import os
+import signal
+
+import pytest
+
+PRELUDE = """
+import os, pathlib, signal, sys, time
+rank = int(os.environ["RANK"])
+def after(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "code", "says"),
+    [
+        ("sys.exit(42)", 42, "rank 1 exited with code 42"),
+        ("1 / 0", 1, "rank 1 raised ZeroDivisionError: division by zero"),
+        ("os.kill(os.getpid(), 9)", 137, "rank 1 was killed by SIGKILL"),
+        ("os.abort()", 134, "rank 1 was killed by SIGABRT"),
+    ],
+)
+def test_peers_that_ignore_sigterm_are_ended(launch, script, failure, code, says):
+    script(f"""{PRELUDE}
+if rank == 1:
+    after("deaf")
+    {failure}
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+print("kept in a buffer")
+open("deaf", "w")
+time.sleep(9999)
+""")
+    job = launch("--devices", 2, "--grace", "1h", "--run-dir", "run", "train.py").ends_with(code)
+    report = job.report
+    assert (report["outcome"], report["cause"], report["culprits"]) == (
+        "failed",
+        "rank-crashed",
+        [1],
+    )
+    assert report["summary"] == says
+    assert job.out == "kept in a buffer\n"
+
+
+def test_the_first_failure_gives_the_code(launch, script):
+    script(f"""{PRELUDE}
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(9))
+open(f"up{{rank}}", "w")
+if rank == 2:
+    after("up0"), after("up1")
+    sys.exit(3)
+time.sleep(9999)
+""")
+    assert launch("--devices", 3, "train.py").wait() == 3
+
+
+def test_a_peer_that_is_writing_gets_its_grace(launch, script, tmp_path):
+    script(f"""{PRELUDE}
+if rank == 1:
+    after("model.ckpt")
+    time.sleep(1)
+    sys.exit(5)
+with open("model.ckpt", "wb", buffering=0) as file:
+    for _ in range(50):
+        file.write(bytes(100))
+        time.sleep(0.2)
+time.sleep(9999)
+""")
+    launch("--devices", 2, "train.py").ends_with(5)
+    assert (tmp_path / "model.ckpt").stat().st_size == 5000
+
+
+def test_a_peer_that_writes_for_ever_gets_no_more_than_its_grace(launch, script):
+    script(f"""{PRELUDE}
+if rank == 1:
+    after("model.ckpt")
+    sys.exit(5)
+with open("model.ckpt", "wb", buffering=0) as file:
+    while file.write(bytes(100)):
+        time.sleep(0.1)
+""")
+    assert launch("--devices", 2, "--grace", 6, "train.py").wait() == 5
+
+
+def test_a_rank_that_the_script_started_gives_its_own_code(launch, script):
+    script(
+        """
+        import os, subprocess, sys
+        if "RANK" in os.environ:
+            sys.exit(17)
+        rank = {**os.environ, "RANK": "1", "LOCAL_RANK": "1"}
+        sys.exit(bool(subprocess.run([sys.executable, __file__], env=rank).returncode))
+    """,
+        "torchrun",
+    )
+    assert launch("--run-dir", "run", "./torchrun").ends_with(17).report["culprits"] == [1]
+
+
+def test_killing_the_supervisor_ends_the_job_with_that_signals_code(launch, script):
+    job = launch(script("import time\nprint('up', flush=True)\ntime.sleep(9999)")).prints("up")
+    os.kill(job.supervisor, signal.SIGKILL)
+    assert "the supervisor was killed" in job.ends_with(137).err

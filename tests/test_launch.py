@@ -1,0 +1,212 @@
+"""It is `python`: the words, streams, variables and exit codes of a script."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+SHOW = """
+    import json, os, sys
+    seen = {"argv": sys.argv, "env": dict(os.environ), "path": sys.path, "name": __name__}
+    with open(f"seen{os.environ.get('RANK', '')}.json", "w") as file:
+        json.dump(seen, file)
+"""
+
+
+@pytest.fixture
+def seen(script, tmp_path):
+    script(SHOW)
+    return lambda rank="": json.loads((tmp_path / f"seen{rank}.json").read_text())
+
+
+def test_words_reach_the_script_verbatim(launch, seen):
+    words = ["--config", "c.yaml", "--gpu", "0,1,2,3", "prompt=a b c", "", "$HOME; `x`", "--help"]
+    job = launch("train.py", *words).ends_with(0)
+    assert seen()["argv"] == ["train.py", *words]
+    assert job.err == "safelaunch: starting 1 process (no --devices)\n"
+
+
+def test_a_lone_script_sees_what_it_sees_under_python(launch, seen):
+    launch("train.py", program=[sys.executable]).ends_with(0)
+    plain = seen()
+    launch("train.py").ends_with(0)
+    assert (seen()["path"], seen()["name"]) == (plain["path"], "__main__")
+    added = seen()["env"].keys() - plain["env"].keys()
+    ours = {f"SAFELAUNCH_{name}" for name in ("RUN_ID", "RESTART_COUNT", "PROBE")}
+    assert added - {"PYTHONPATH"} == {*ours, "NCCL_SET_THREAD_NAME"}
+
+
+def test_a_traceback_is_pythons_own_and_nothing_is_added(launch, script, tmp_path):
+    script("def main():\n    raise KeyError('x')\nmain()")
+    plain = launch("train.py", program=[sys.executable]).ends_with(1)
+    job = launch("train.py").ends_with(1)
+    assert job.err.partition("\n")[2] == plain.err
+    assert not (tmp_path / "safelaunch-runs").exists()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["-m", "train"],
+        ["-u", "-X", "utf8", "-Wignore", "train.py"],
+        ["--", "python", "train.py"],
+        ["bash", "-c", "python train.py"],
+        ["-c", "import train"],
+        ["safelaunch", "train.py"],
+        ["-m", "safelaunch", "train.py"],
+    ],
+    ids=" ".join,
+)
+def test_each_form_runs_once_per_rank(launch, seen, words):
+    launch("--devices", 2, *words).ends_with(0)
+    assert [seen(rank)["env"]["WORLD_SIZE"] for rank in (0, 1)] == ["2", "2"]
+
+
+def test_python_dash_m_safelaunch_ignores_the_users_modules(launch, seen, script):
+    script("raise SystemExit('shadowed')", "selectors.py")
+    launch("train.py", program=[sys.executable, "-m", "safelaunch"]).ends_with(0)
+    assert seen()["argv"] == ["train.py"]
+
+
+def test_ranks_get_torchruns_variables(launch, seen):
+    job = launch("--debug", "--env", "A=b c=d", "train.py", "--devices", 3).ends_with(0)
+    envs = [seen(rank)["env"] for rank in range(3)]
+    assert [env["LOCAL_RANK"] for env in envs] == ["0", "1", "2"]
+    for name in ("SAFELAUNCH_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"):
+        assert len({env[name] for env in envs}) == 1
+    threads = str(max(1, len(os.sched_getaffinity(0)) // 3))
+    wanted = {"A": "b c=d", "NODE_RANK": "0", "LOCAL_WORLD_SIZE": "3", "OMP_NUM_THREADS": threads}
+    wanted.update(NCCL_DEBUG="INFO", TORCH_DISTRIBUTED_DEBUG="INFO")
+    assert wanted.items() <= envs[2].items()
+    assert job.err == "safelaunch: starting 3 ranks (from --devices after the script)\n"
+
+
+@pytest.mark.parametrize("value", ["0", "0,1", "cuda:0", "auto", "-1"])
+def test_other_devices_values_are_the_scripts_alone(launch, seen, value):
+    launch("train.py", "--devices", value).ends_with(0)
+    assert seen()["argv"][1:] == ["--devices", value]
+
+
+def test_a_list_picks_among_the_visible_gpus(launch, seen):
+    launch("--devices", "0,2", "train.py", env={"CUDA_VISIBLE_DEVICES": "4,5,7"}).ends_with(0)
+    assert seen(1)["env"]["CUDA_VISIBLE_DEVICES"] == "4,7"
+
+
+def test_stray_rank_variables_are_dropped(launch, seen):
+    job = launch("train.py", env={"LOCAL_RANK": 0, "WORLD_SIZE": 4}).ends_with(0)
+    assert not {"LOCAL_RANK", "WORLD_SIZE", "RANK"} & seen()["env"].keys()
+    assert "dropped LOCAL_RANK, WORLD_SIZE" in job.err
+
+
+@pytest.mark.parametrize(
+    ("parser", "printed"),
+    [
+        ("print(parser.parse_args())", "Namespace(rate='2')"),
+        ("print(parser.parse_known_args()[1])", "[]"),
+        ("parser.add_argument('--devices'); print(parser.parse_args().devices)", "2"),
+    ],
+)
+def test_argparse_gets_devices_only_if_it_has_that_option(launch, script, parser, printed):
+    script(
+        f"import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--rate')\n{parser}"
+    )
+    assert launch("train.py", "--devices", 2, "--rate", 2).ends_with(0).out == f"{printed}\n" * 2
+
+
+def test_another_parser_that_fails_on_devices_gets_the_line_to_use(launch, script):
+    script("import getopt, sys\ngetopt.getopt(sys.argv[1:], 'v')")
+    job = launch("train.py", "-v", "--devices", 2).ends_with(1)
+    assert "safelaunch --devices 2 train.py -v\n" in job.err
+
+
+def test_only_rank_0_gets_standard_input_and_output_is_untouched(launch, script):
+    script(
+        "import os, sys\nsys.stdout.buffer.write(os.environb[b'RANK'] + sys.stdin.buffer.read())"
+    )
+    job = launch("--devices", 2, "train.py", stdin=subprocess.PIPE)
+    job.process.communicate(b"\xff\x00")
+    assert job.ends_with(0).out_bytes in (b"0\xff\x001", b"10\xff\x00")
+
+
+def test_closed_streams_do_not_become_our_sockets(launch, script, tmp_path):
+    script(
+        "import os\nopen('fds', 'w').write(' '.join(os.readlink(f'/proc/self/fd/{n}') for n in (0, 1)))"
+    )
+    launch("train.py", before=["sh", "-c", 'exec "$@" <&- >&-', "sh"]).ends_with(0)
+    assert (tmp_path / "fds").read_text() == "/dev/null /dev/null"
+
+
+def test_success_leaves_no_file_unless_asked(launch, script, tmp_path):
+    launch("--devices", 2, script("")).ends_with(0)
+    assert not (tmp_path / "safelaunch-runs").exists()
+    report = launch("--devices", 2, "--run-dir", "run", "train.py").ends_with(0).report
+    assert (report["outcome"], report["cause"], len(report["ranks"])) == ("succeeded", None, 2)
+
+
+def test_another_interpreter_can_be_named(launch, script):
+    script('#!/bin/sh\necho "mine: $*"', "bin/mypython")
+    assert (
+        launch("--python", "bin/mypython", script(""), "x").ends_with(0).out == "mine: train.py x\n"
+    )
+
+
+def test_no_probe_puts_nothing_inside(launch, script):
+    script(
+        "import os, sys\nprint(len(os.listdir('/proc/self/task')), '_safelaunch_probe' in sys.modules)"
+    )
+    assert launch("--no-probe", "train.py").ends_with(0).out == "1 False\n"
+    assert launch("train.py").ends_with(0).out == "2 True\n"
+
+
+def test_dry_run_starts_nothing_and_tells_where_values_came_from(launch, script, tmp_path):
+    script('grace = "1m"\n[env]\nHF_TOKEN = "hunter2"', "safelaunch.toml")
+    words = ["--dry-run", "--devices", 2, script("open('ran', 'w')")]
+    out = launch(*words, env={"SAFELAUNCH_ON_STALL": "warn"}).ends_with(0).out
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert "grace = 1m (from safelaunch.toml: grace)" in lines
+    assert "on-stall = warn (from SAFELAUNCH_ON_STALL)" in lines
+    assert "stall-timeout = 5m (default)" in lines
+    assert "rank 1: LOCAL_RANK=1 RANK=1 ROLE_RANK=1" in lines
+    assert "hunter2" not in out
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "says"),
+    [
+        (["absent.py"], 127, "absent.py was not found"),
+        (["."], 126, "is a folder"),
+        (["tool.sh"], 126, "chmod +x"),
+        (["--python", "/no/python", "train.py"], 127, "--python /no/python was not found"),
+        (["--devices", "0", "train.py"], 125, "a number of ranks from 1"),
+        (["--devices", "3", "train.py"], 125, "needs 3 GPUs"),
+        (["--stall-timeout", "soon\x1b[2J", "train.py"], 125, "a duration"),
+        (["--stal-timeout", "5", "train.py"], 125, "did you mean --stall-timeout"),
+        (["--env", "NOEQUALS", "train.py"], 125, "NAME=VALUE"),
+        (["--via", "srun", "train.py"], 125, "needs a Slurm job"),
+        (["--nodes", "2", "train.py"], 125, "needs --master-addr"),
+        (["--grace"], 125, "needs a value"),
+    ],
+)
+def test_bad_input_gets_one_line_and_starts_nothing(launch, script, tmp_path, words, code, says):
+    script("open('ran', 'w')")
+    script("echo", "tool.sh")
+    job = launch("--run-dir", "run", *words, env={"CUDA_VISIBLE_DEVICES": "0,1"}).ends_with(code)
+    assert says in job.err
+    assert job.err.count("\n") == 1 and job.err[:-1].isprintable()
+    assert (job.report["outcome"], job.report["exit_code"]) == ("refused", code)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_program_with_a_dead_interpreter_is_not_found(launch, script):
+    assert "cannot be run" in launch("./" + script("#!/no/shell", "tool")).ends_with(127).err
+
+
+def test_without_proc_it_launches_and_says_what_it_cannot_do(launch, script):
+    """As on macOS, which is only simulated here."""
+    as_mac = "import sys, psutil; sys.platform = 'darwin'; from safelaunch.main import main; exit(main())"
+    script("import os\nprint('ran')\nexit(int(os.environ['RANK']) * 7)")
+    job = launch("--devices", 2, "train.py", program=[sys.executable, "-c", as_mac]).ends_with(7)
+    assert "ran" in job.out and "stalls are not" in job.err

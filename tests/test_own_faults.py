@@ -1,0 +1,75 @@
+"""safelaunch's own troubles never end a job or change its exit code."""
+
+import signal
+import sys
+
+import pytest
+
+WAITS = """
+    import os, signal, sys, time
+    signal.signal(signal.SIGUSR1, lambda *_: sys.exit(int(sys.argv[1])))
+    print("up", flush=True)
+    time.sleep(9999)
+"""
+
+
+def broken(module, name):
+    return [
+        sys.executable,
+        "-c",
+        f"import safelaunch.{module} as m, safelaunch.main\n"
+        f"m.{name} = lambda *a, **k: 1 / 0\n"
+        "exit(safelaunch.main.main())",
+    ]
+
+
+@pytest.mark.parametrize("code", [0, 7])
+@pytest.mark.parametrize(
+    "part", ["supervise.procfs io", "judge.judge Judge.consider", "supervise.probes Probes._take"]
+)
+def test_after_a_fault_it_only_waits_and_forwards(launch, script, part, code):
+    words = ["--devices", 2, "--stall-timeout", 1, script(WAITS), code]
+    job = launch(*words, program=broken(*part.split()), breaks=True).prints("up", 2)
+    job.prints("internal error (ZeroDivisionError").send(signal.SIGUSR1)
+    assert "Traceback" not in job.ends_with(code).err
+    assert not job.survivors()
+
+
+def test_a_fault_in_the_report_keeps_the_exit_code(launch, script):
+    program = broken("report.text", "screen")
+    job = launch("--devices", 2, script("exit(6)"), program=program, breaks=True).ends_with(6)
+    assert "the report is incomplete" in job.err
+
+
+def test_a_fault_in_the_preflight_starts_the_job(launch, script):
+    program = broken("doctor.packages", "check")
+    assert launch(script("print(1)"), program=program, breaks=True).ends_with(0).out == "1\n"
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_an_unwritable_run_folder(launch, script, code):
+    script(f"print('ran')\nexit({code})")
+    job = launch("--devices", 1, "--log-ranks", "--run-dir", "train.py/run", "train.py")
+    assert "could not be written to train.py/run" in job.ends_with(code).err
+    assert job.out == "[rank 0] ran\n"
+
+
+def test_a_full_disk(launch, script, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "rank0.log").symlink_to("/dev/full")
+    no_room = ["sh", "-c", 'ulimit -f 0; exec "$@" 2>/dev/full >/dev/null', "sh"]
+    launch(
+        "--log-ranks", "--run-dir", "run", script("print(1)\nexit(4)"), before=no_room
+    ).ends_with(4)
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["rank0.log"]
+
+
+def test_garbage_from_a_probe(launch, script):
+    script("""
+        import sys, time
+        line = sys.modules["_safelaunch_probe.line"]._line
+        for text in (b'{"kind": "join"}', b'{"kind": "answer", "stack": 5}', b"{" * 9999, b"\\xff"):
+            line.sendall(text + b"\\n")
+        time.sleep(1.5)
+    """)
+    assert launch("train.py").wait() == 0

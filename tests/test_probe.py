@@ -1,0 +1,249 @@
+"""Each harm that a careless probe does to a healthy job, provoked by polling without pause."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import uuid
+
+import pytest
+from harness import clean_environment
+
+from safelaunch.probe import BOOT_FOLDER
+
+
+class Pester:
+    """A supervisor that asks its next question as soon as it has an answer."""
+
+    def __init__(self, questions):
+        self.name, self.questions, self.heard = uuid.uuid4().hex, questions, []
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.listener.bind("\0" + self.name)
+        self.listener.listen(512)
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        try:
+            while True:
+                line = self.listener.accept()[0]
+                threading.Thread(target=self.ask, args=(line,), daemon=True).start()
+        except OSError:
+            return
+
+    def ask(self, line):
+        with line, line.makefile("rb") as replies:
+            try:
+                line.sendall(self.questions)
+                for text in replies:
+                    self.heard.append(message := json.loads(text))
+                    if "thread" in message:
+                        asked = {"recorder": b"r"}.get(message["kind"], b"d")
+                        line.sendall(asked)
+            except OSError:
+                return
+
+    def answers(self):
+        return [message for message in self.heard if message["kind"] == "answer"]
+
+
+@pytest.fixture
+def pestered(tmp_path):
+    def run(text, *flags, questions=b"d", path=()):
+        (tmp_path / "train.py").write_text(textwrap.dedent(text))
+        pester = Pester(questions)
+        env = clean_environment(tmp_path)
+        env.update(
+            PYTHONPATH=os.pathsep.join([BOOT_FOLDER, *path]),
+            SAFELAUNCH_PROBE=f"socket={pester.name}",
+        )
+        argv = [sys.executable, *flags, "train.py"]
+        try:
+            done = subprocess.run(
+                argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120
+            )
+        finally:
+            pester.listener.shutdown(socket.SHUT_RDWR)
+            pester.listener.close()
+        assert (done.returncode, done.stderr) == (0, "")
+        assert pester.answers()
+        pester.out = done.stdout
+        return pester
+
+    return run
+
+
+def test_it_gives_the_main_stack_and_none_of_its_own_frames(pestered):
+    pester = pestered("import time\ndef nap():\n    time.sleep(1)\nnap()")
+    stacks = [
+        [(os.path.basename(f), n, name) for f, n, name in a["stack"]] for a in pester.answers()
+    ]
+    assert [("train.py", 3, "nap"), ("train.py", 4, "<module>")] in stacks
+
+
+def test_collections_while_threads_come_and_go(pestered):
+    pester = pestered("""
+        import gc, sys, threading, time
+        gc.set_threshold(1)
+        sys.setswitchinterval(1e-5)
+        class Cycle:
+            def __init__(self):
+                self.me, self.local = self, threading.local()
+            def __del__(self):
+                time.sleep(0)
+        def churn():
+            try:
+                raise ValueError([Cycle() for _ in range(5)])
+            except ValueError:
+                time.sleep(0)
+        deadline = time.monotonic() + 3
+        while time.monotonic() < deadline:
+            threads = [threading.Thread(target=churn) for _ in range(8)]
+            [thread.start() for thread in threads], [thread.join() for thread in threads]
+        print("survived")
+    """)
+    assert pester.out == "survived\n"
+
+
+def test_the_scripts_own_gc_setting_stands(pestered):
+    pester = pestered("""
+        import gc, sys, time
+        sys.setswitchinterval(1e-5)
+        deadline, wrong = time.monotonic() + 2, 0
+        while time.monotonic() < deadline:
+            for switch, wanted in ((gc.disable, False), (gc.enable, True)):
+                switch()
+                time.sleep(0)
+                wrong += gc.isenabled() != wanted
+        print(wrong)
+    """)
+    assert pester.out == "0\n"
+
+
+def test_it_imports_nothing_after_boot_and_none_of_the_users_modules(pestered, script, tmp_path):
+    for name in ("json", "socket", "threading", "re", "typing", "functools"):
+        script("raise SystemExit('the user has a module of this name')", f"{name}.py")
+    pester = pestered(
+        "import sys, time\nbefore = set(sys.modules)\ntime.sleep(0.5)\nprint(set(sys.modules) - before)",
+        questions=b"drfe",
+    )
+    assert pester.out == "set()\n"
+
+
+def test_forked_children_do_not_deadlock(pestered):
+    pester = pestered("""
+        import os
+        for _ in range(200):
+            if not (pid := os.fork()):
+                import colorsys
+                os._exit(0)
+            assert os.waitpid(pid, 0)[1] == 0
+        print("forked")
+    """, "-W", "default")  # fmt: skip
+    assert pester.out == "forked\n"
+
+
+def test_its_thread_takes_no_signal_that_the_script_waits_for(pestered):
+    pester = pestered("""
+        import os, signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        for _ in range(100):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.002)
+            signal.sigwait({signal.SIGTERM})
+        print("got all")
+    """)
+    assert pester.out == "got all\n"
+
+
+def test_a_script_that_closes_every_descriptor_keeps_its_own_bytes(pestered):
+    pester = pestered("""
+        import os, socket, time
+        time.sleep(0.3)
+        os.closerange(3, 2000)
+        ours, theirs = socket.socketpair()
+        for fd in (900, 901):
+            os.dup2(ours.fileno(), fd)
+        theirs.sendall(b"pppp")
+        time.sleep(0.5)
+        print(ours.recv(100))
+    """)
+    assert pester.out == "b'pppp'\n"
+
+
+def test_patched_threading_and_then_a_fork(pestered):
+    pester = pestered("""
+        import _thread, multiprocessing, os, threading, time
+        def patched(*_):
+            os._exit(9)
+        _thread.start_new_thread = _thread.get_native_id = patched
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(0.5,))
+        child.start(), child.join()
+        print(child.exitcode)
+    """)
+    assert pester.out == "0\n"
+    assert sum(message["kind"] == "hello" for message in pester.heard) == 2
+
+
+def test_an_exceptions_own_code_is_never_run(pestered):
+    pester = pestered("""
+        import time
+        class Loud(Exception):
+            def __repr__(self):
+                print("user code ran")
+            __str__ = __repr__
+            args = property(__repr__)
+        try:
+            raise Loud("why", Loud())
+        except Loud:
+            time.sleep(0.5)
+    """)
+    assert pester.out == ""
+    handled = {answer["handling"]["type"] for answer in pester.answers() if answer["handling"]}
+    assert ("Loud" in handled) == (sys.version_info >= (3, 10))
+
+
+def test_the_users_sitecustomize_still_runs(pestered, script, tmp_path):
+    script("import builtins\nbuiltins.CUSTOM = __file__", "site/sitecustomize.py")
+    text = "import sitecustomize, time\ntime.sleep(0.3)\nprint(CUSTOM == sitecustomize.__file__)"
+    assert pestered(text, path=[str(tmp_path / "site")]).out == "True\n"
+
+
+@pytest.mark.torch
+def test_the_recorders_size_is_the_scripts_to_set(pestered):
+    pester = pestered("""
+        import json, os, time, warnings
+        warnings.simplefilter("ignore")
+        import torch, torch.distributed as dist
+        time.sleep(0.3)
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "7"
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        for _ in range(20):
+            dist.all_reduce(torch.ones(1))
+        time.sleep(0.3)
+        print(len(json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]))
+    """, questions=b"dr")  # fmt: skip
+    assert pester.out == "7\n"
+    assert [20] in [answer["sequences"] for answer in pester.answers()]
+
+
+@pytest.mark.cluster
+def test_its_socket_admits_only_the_same_user(launch, script, tmp_path):
+    if os.geteuid():
+        pytest.skip("needs root")
+    script("""
+        import os, socket
+        name = os.environ["SAFELAUNCH_PROBE"].split()[0].partition("=")[2]
+        for user in (0, 65534):
+            os.seteuid(user)
+            line = socket.socket(socket.AF_UNIX)
+            line.connect("\\0" + name)
+            try:
+                line.sendall(b'{"kind": "identify"}\\n')
+                print(b"train.py" in line.recv(999))
+            except ConnectionError:
+                print(False)
+    """)
+    assert launch("train.py").ends_with(0).out == "True\nFalse\n"

@@ -1,0 +1,66 @@
+"""--restarts."""
+
+import json
+import re
+import signal
+
+import pytest
+from harness import ROOT
+
+
+def test_each_attempt_is_fresh_and_keeps_its_report(launch, script, tmp_path):
+    script("""
+        import fcntl, os, time
+        rank, attempt = os.environ["RANK"], int(os.environ["SAFELAUNCH_RESTART_COUNT"])
+        fcntl.flock(lock := open(f"lock{rank}", "w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if rank == "1":
+            print(attempt, os.environ["MASTER_PORT"], flush=True)
+        if (rank, attempt) == ("1", 0):
+            exit(3)
+        time.sleep(9999 if attempt < 2 else 0)
+    """)
+    words = ["--devices", 2, "--restarts", 5, "--stall-timeout", 2, "--run-dir", "run", "train.py"]
+    job = launch(*words).ends_with(0)
+    attempts, ports = zip(*map(str.split, job.out.splitlines()))
+    assert attempts == ("0", "1", "2") and len(set(ports)) == 3
+    kept = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("run/*/report.json"))]
+    assert [report["outcome"] for report in (*kept, job.report)] == [
+        "failed",
+        "stalled",
+        "succeeded",
+    ]
+
+
+def test_the_same_fault_with_no_progress_is_not_retried(launch, script):
+    job = launch("--restarts", 5, script("print('ran')\n1 / 0")).ends_with(1)
+    assert job.out == "ran\n" * 2 and "not restarting" in job.err
+
+
+def test_the_same_fault_after_a_new_checkpoint_is_retried_until_the_count_is_spent(launch, script):
+    script("import time\ntime.sleep(0.1)\nopen('last.ckpt', 'w')\nprint('ran')\n1 / 0")
+    assert launch("--restarts", 3, "train.py").ends_with(1).out == "ran\n" * 4
+
+
+def test_a_users_signal_is_not_retried(launch, script):
+    script(
+        "import signal, time\nsignal.signal(15, lambda *_: exit(1))\nprint('up', flush=True)\ntime.sleep(999)"
+    )
+    job = launch("--devices", 1, "--restarts", 5, "train.py").prints("up")
+    job.send(signal.SIGTERM)
+    assert job.ends_with(143).out == "up\n"
+
+
+@pytest.mark.torch
+def test_under_our_torchrun(launch, script):
+    script("import os\nprint('ran')\nexit(os.environ['SAFELAUNCH_RESTART_COUNT'] == '0' and 8)")
+    assert launch("--via", "torchrun", "--restarts", 1, "train.py").ends_with(0).out == "ran\n" * 2
+
+
+@pytest.mark.torch
+def test_the_example_resumes_and_ends_with_the_weights_of_an_unbroken_run(launch):
+    words = ["--devices", 2, "--restarts", 1, ROOT / "examples/resume.py"]
+    unbroken = launch(*words, "--folder", "a").ends_with(0)
+    broken = launch(*words, "--folder", "b", "--hang-in-epoch", 2).ends_with(0)
+    assert "[collective-mismatch]" in broken.err and "Restoring states" in broken.err
+    weights = [re.search("weights: .*", job.out)[0] for job in (unbroken, broken)]
+    assert weights[0] == weights[1]

@@ -1,0 +1,42 @@
+"""`safelaunch status`. Other tests' jobs are on this host too, so each names its own."""
+
+import json
+
+from harness import wait_for
+
+MIXED = """
+    import os, time
+    print("up", flush=True)
+    if os.environ["RANK"] == "0":
+        while not os.path.exists("stop"): pass
+    while not os.path.exists("stop"): time.sleep(0.2)
+"""
+
+
+def test_it_shows_each_ranks_state_and_line_and_disturbs_nothing(launch, script, tmp_path):
+    job = launch("--devices", 3, script(MIXED)).prints("up", 3)
+
+    def settled():
+        reply = json.loads(launch("status", "--json", job.pid).ends_with(0).out)
+        return [rank["state"] for rank in reply.get("ranks", [])][1:] == ["idle", "idle"] and reply
+
+    reply = wait_for(settled)
+    assert reply["jobs"] == [{"run": reply["run"], "pid": job.pid, "command": ["train.py"]}]
+    assert [rank["where"]["line"] for rank in reply["ranks"]] == [4, 5, 5]
+    assert reply["ranks"][1]["seconds_since_progress"] > 0
+    text = launch("status", reply["run"]).ends_with(0).out
+    assert "\nworking\n" in text and "train.py:5 in <module>" in text
+    (tmp_path / "stop").touch()
+    assert job.ends_with(0).err.count("\n") == 1
+
+
+def test_it_lists_several_jobs_and_calls_an_idle_one_possibly_hung(launch, script):
+    script("import time\nprint('up', flush=True)\ntime.sleep(9999)")
+    jobs = [launch("train.py", name).prints("up") for name in ("first", "second one")]
+    wanted = [f"pid {jobs[0].pid}  train.py first", f"pid {jobs[1].pid}  train.py 'second one'"]
+    wait_for(lambda: all(line in launch("status").ends_with(0).out for line in wanted))
+    wait_for(lambda: "possibly hung" in launch("status", jobs[0].pid).ends_with(0).out)
+
+
+def test_an_unknown_job_is_refused(launch):
+    assert "you have no job 'nope'" in launch("status", "nope").ends_with(125).err

@@ -1,0 +1,84 @@
+"""On a real terminal, under an interactive shell."""
+
+import pytest
+from harness import marked
+from terminal import Terminal
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    terminal = Terminal(tmp_path).shows("ready> ")
+    yield terminal
+    assert not terminal.close()
+
+
+def test_ctrl_c_interrupts_each_rank_once(terminal, script):
+    script("""
+        import time
+        try:
+            print("up", flush=True)
+            time.sleep(9999)
+        except KeyboardInterrupt:
+            time.sleep(2)  # in which a second one would raise again
+            print("cleaned")
+    """)
+    terminal.type("safelaunch --devices 2 train.py\n").shows("up").shows("up").type("\x03")
+    terminal.shows("cleaned").shows("cleaned").exit_code_is(130)
+    assert "Traceback" not in terminal.seen
+
+
+def test_a_second_ctrl_c_cuts_the_grace_short(terminal, script):
+    script("""
+        import signal
+        signal.signal(signal.SIGINT, lambda *_: print("no", flush=True))
+        print("up", flush=True)
+        while True:
+            pass
+    """)
+    terminal.type("safelaunch --grace 1h train.py\n").shows("up").type("\x03").shows("no\r")
+    terminal.type("\x03").shows("a second Ctrl-C").exit_code_is(130)
+
+
+def test_ctrl_z_and_fg(terminal, script):
+    script("print('up', flush=True)\nprint('hello', input())")
+    terminal.type("safelaunch train.py\n").shows("up").type("\x1a").shows("Stopped")
+    states = {
+        open(f"/proc/{pid}/stat").read().split()[2]
+        for pid in marked(terminal.mark)
+        if pid != terminal.shell
+    }
+    assert "T" in states
+    terminal.shows("ready> ").type("fg\n").shows("train.py").type("world\n").shows("hello world")
+    terminal.exit_code_is(0)
+
+
+@pytest.mark.parametrize(
+    ("pause", "prompt"), [("breakpoint()", "(Pdb) "), ("input('key? ')", "key? ")]
+)
+def test_the_clocks_stand_still_at_a_prompt(terminal, script, pause, prompt):
+    script(f"""
+        import os, time
+        if os.environ["RANK"] == "0":
+            {pause}
+        else:
+            time.sleep(7)
+            print("lull over")
+    """)
+    terminal.type("safelaunch --devices 2 --stall-timeout 2 train.py\n").shows(prompt)
+    terminal.shows("lull over").type("continue\n").exit_code_is(0)
+
+
+def test_ctrl_c_in_the_debugger_is_the_debuggers(terminal, script):
+    script("import time\nbreakpoint()\nprint('went on')")
+    terminal.type("safelaunch train.py\n").shows("(Pdb) ").type("\x03").shows("KeyboardInterrupt")
+    terminal.type("time.sleep(2)\ncontinue\n").shows("went on").exit_code_is(0)
+
+
+def test_ranks_see_the_terminal_and_the_report_is_in_colour(terminal, script):
+    script(
+        "import sys, time\nprint('tty', sys.stderr.isatty(), end='\\r', flush=True)\ntime.sleep(999)"
+    )
+    terminal.type("safelaunch --stall-timeout 1 train.py\n").shows("tty True\r")
+    terminal.shows("\x1b[1;31mstall").exit_code_is(124)
+    terminal.type("NO_COLOR=1 safelaunch --stall-timeout 1 train.py\n")
+    terminal.shows("safelaunch: stall [").exit_code_is(124)
