@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import os
 
-from . import console, meeting, wire
+from . import console, start
 from .console import say
 from .doctor import preflight
 from .errors import REFUSED, Refusal
 from .link.team import Team
-from .plan import commands
-from .plan.plan import RANKS, SRUN, TORCHRUN, announce
+from .plan.plan import SRUN, announce
 from .plan.variables import LEADER, Run
-from .rendezvous import Meeting
 from .report.reporter import Reporter
-from .request import Request, own_command
+from .request import Request
 from .restarts import Restarts
-from .supervise import children, procfs, watch
+from .supervise import children, procfs
 from .supervise.group import Group
 from .supervise.leader import Leader
 from .supervise.loop import Loop
 from .supervise.post import Ending, Post
 from .supervise.signals import Signals
+from .supervise.standby import apologise, stand_by
+from .supervise.watch import watch
+
+_ONLY_LINUX = "only Linux shows what ranks do: here exits and signals are handled, stalls are not"
 
 
 def run(request: Request, from_guard: int) -> int:
@@ -34,7 +36,7 @@ def run(request: Request, from_guard: int) -> int:
     except Refusal as refusal:
         code = reporter.refuse(refusal)
     except Exception as error:
-        watch.apologise(error, "the job could not be started")
+        apologise(error, "the job could not be started")
     finally:
         children.kill_all()
     _flush(loop, signals, patient=not code)
@@ -63,17 +65,10 @@ def _attempts(request: Request, loop: Loop, signals: Signals, reporter: Reporter
     restarts = Restarts(request)
     speaks = request.plan.copy == 0 and LEADER not in request.environ
     if speaks:
-        for line in (
-            announce(request.plan, request.site),
-            *request.line.notes,
-            *request.plan.notes,
-        ):
+        lines = [announce(request.plan, request.site), *request.line.notes, *request.plan.notes]
+        lines += [_ONLY_LINUX] * (not procfs.AVAILABLE)
+        for line in (*lines, *restarts.notes):
             say(line)
-        restarts.say_if_ignored()
-        if not procfs.AVAILABLE:
-            say(
-                "only Linux shows what ranks do: here exits and signals are handled, stalls are not"
-            )
     cures = _preflight(request, loop, signals, speaks)
     while True:
         group = Group(loop, request.plan, request.machine.host, request.command.is_launcher)
@@ -95,105 +90,32 @@ def _preflight(request: Request, loop: Loop, signals: Signals, speaks: bool) -> 
     except Refusal:
         raise
     except Exception as error:
-        watch.apologise(error, "the job starts without its preflight")
+        apologise(error, "the job starts without its preflight")
         return {}
 
 
 def _attempt(post: Post, reporter: Reporter, restarts: Restarts, run: Run) -> Ending:
-    request, group = post.request, post.group
-    if request.plan.via == SRUN:
-        from .steps import Step
+    def run_once(post: Post) -> Ending:
+        prepared = start.prepare(post, reporter, run)
+        post.loop.step()
+        if post.signals.stopping:
+            return Ending(128 + post.signals.stopping)
+        endpoint = start.start(post, reporter, prepared)
+        try:
+            return watch(post, Leader(post, reporter, endpoint, restarts.allows))
+        except Exception as error:
+            apologise(error, "from now on it only waits for the job and forwards signals")
+            return stand_by(post)
 
-        step = Step(request)
-        ending = _start_and_watch(post, reporter, restarts, run)
-        if step.found_no_room(post):
-            post.team.reopen()
-            group.roster.slots.clear()
-            overlapping = post._replace(
-                request=request._replace(site=request.site._replace(overlap=True))
-            )
-            ending = _start_and_watch(overlapping, reporter, restarts, run)
-            step.found_no_room(overlapping)
+    if post.request.plan.via == SRUN:
+        from .steps import in_a_step
+
+        ending = in_a_step(post, run_once)
     else:
-        ending = _start_and_watch(post, reporter, restarts, run)
-    group.close()  # so that the report comes after all that the ranks wrote
+        ending = run_once(post)
+    post.group.close()  # so that the report comes after all that the ranks wrote
     try:
         reporter.final(ending, restarts.attempt, leads=not post.team.uplink)
     except Exception as error:
-        watch.apologise(error, "the report is incomplete")
+        apologise(error, "the report is incomplete")
     return ending
-
-
-def _start_and_watch(post: Post, reporter: Reporter, restarts: Restarts, run: Run) -> Ending:
-    request = post.request
-    found = Meeting() if request.plan.via == SRUN else _meet(post, reporter)
-    run = run._replace(id=reporter.run_id, socket=post.group.probes.name, meeting=found)
-    post.group.probes.identity = {
-        "run": run.id,
-        "pid": os.getppid(),
-        "command": request.command.typed,
-    }
-    post.loop.step()
-    if post.signals.stopping:
-        return Ending(128 + post.signals.stopping)
-    endpoint = _start(post, reporter, run)
-    try:
-        return watch.watch(post, Leader(post, reporter, endpoint, restarts.allows))
-    except Exception as error:
-        watch.apologise(error, "from now on it only waits for the job and forwards signals")
-        return watch.stand_by(post)
-
-
-def _meet(post: Post, reporter: Reporter) -> Meeting:
-    request, link = post.request, post.team.hub or post.team.uplink
-    if not link or request.plan.via != RANKS or request.site.owns_rendezvous:
-        return meeting.arrange(request)
-    from .link import muster
-
-    chair = (
-        muster.Chair(post.team.hub, reporter.run_id, request.plan.copies) if post.team.hub else None
-    )
-    found, run_id = muster.attend(post.loop, request, link, chair, lambda: post.signals.stopping)
-    reporter.agree_on(run_id)
-    return found
-
-
-def _start(post: Post, reporter: Reporter, run: Run) -> str:
-    """Gives the endpoint at which the ranks are to meet."""
-    request, group, team = post.request, post.group, post.team
-    settings, plan = request.settings, request.plan
-    if plan.via == SRUN:
-        from .link.muster import Chair
-
-        assert team.hub
-        team.chair = Chair(team.hub, run.id, plan.copies)
-        argv, env = commands.srun(
-            request.environ, settings, request.site, plan, own_command(request)
-        )
-        env[LEADER] = wire.encode(team.hub.invitation).decode().strip()
-        env.update(SAFELAUNCH_RUN_ID=run.id, SAFELAUNCH_RESTART_COUNT=str(run.attempt))
-        group.start(argv, [env], None)
-        return ""
-    if team.under_our_srun:
-        run = run._replace(attempt=int(request.environ["SAFELAUNCH_RESTART_COUNT"]))
-    each, notes = request.environment(run)
-    argv = list(request.command.argv)
-    if plan.via == TORCHRUN:
-        logs = reporter.folder if settings.log_ranks else ""
-        argv = commands.torchrun(
-            request.environ, settings, request.line, request.command, plan, run.meeting, logs
-        )
-        rdzv = commands.rdzv_endpoint(request.environ, request.line)
-        group.observer.agent_endpoint = rdzv or f"{run.meeting.address}:{run.meeting.port}"
-    if not run.attempt:
-        for note in (
-            *(run.meeting.notes if not plan.first_local_rank else ()),
-            *(notes if not plan.copy else ()),
-        ):
-            say(note)
-    reporter.variables = each[0]
-    if request.fault:
-        group.fail_to_start(request.fault)
-    else:
-        group.start(argv, each, reporter.folder if settings.log_ranks else None)
-    return f"{each[0].get('MASTER_ADDR')}:{each[0].get('MASTER_PORT')}" if plan.launch.world else ""

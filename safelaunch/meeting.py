@@ -45,7 +45,7 @@ def arrange(request: Request) -> Meeting:
 def _for_one_process(request: Request, environ: dict[str, str]) -> Meeting:
     """It may start ranks, or be one of several started by hand. Change only what cannot work."""
     wanted = wish(request)
-    if request.command.is_launcher or "submitit.core._submit" in request.command.typed:
+    if request.command.is_launcher:
         return Meeting()
     if environ.get("NODE_RANK", "0") != "0" or _is_another_host(wanted):
         route = rendezvous.toward(wanted.address, environ) if wanted.address else Meeting()

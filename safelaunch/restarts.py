@@ -9,35 +9,33 @@ import time
 from .console import say
 from .judge.verdict import Verdict
 from .limited import within
-from .plan.commands import SRUN_BUSY, SRUN_FAILED, is_elastic
+from .plan.commands import SRUN_FAILED, is_elastic
 from .plan.variables import LEADER
 from .request import Request
 from .sites.site import TASK
 
 _CHECKPOINT = r"(?i)\.(ckpt|pth?|safetensors|distcp|bin|pkl|npz)$|checkpoint|ckpt|state|step"
 _MOST_FOLDERS = 2000
+_IGNORED = "--restarts is ignored: another launcher started these copies; leave that one out"
 
 
 class Restarts:
     def __init__(self, request: Request) -> None:
         self.attempt = 0
-        self._wrapped = request.site.kind == TASK and LEADER not in request.environ
-        self._asked = request.settings.restarts
+        wrapped = request.site.kind == TASK and LEADER not in request.environ
+        asked = request.settings.restarts
         # Under an elastic torchrun they are torchrun's; under our srun, the outer safelaunch's.
         ours = request.site.kind != TASK and not is_elastic(request.environ, request.settings)
-        alone = self._wrapped and request.plan.copies == 1 and not request.site.owns_rendezvous
-        self._most = self._asked if ours or alone else 0
+        alone = wrapped and request.plan.copies == 1 and not request.site.owns_rendezvous
+        self._most = asked if ours or alone else 0
+        self.notes = [_IGNORED] * bool(wrapped and asked and not self._most)
         self._began = time.time()
         self._last: tuple[object, int] | None = None
-
-    def say_if_ignored(self) -> None:
-        if self._wrapped and self._asked and not self._most:
-            say("--restarts is ignored: another launcher started these copies; leave that one out")
 
     def allows(self, verdict: Verdict, collectives: int) -> bool:
         if self.attempt >= self._most or verdict.outcome not in ("failed", "stalled"):
             return False
-        if not verdict.cause and verdict.exit_code in (SRUN_BUSY, SRUN_FAILED):
+        if not verdict.cause and verdict.exit_code == SRUN_FAILED:
             return False
         fault = verdict.cause, verdict.where and verdict.where[:2], verdict.exit_code
         last, self._last = self._last, (fault, collectives)

@@ -63,7 +63,7 @@ print("world", LightningCLI(Model).trainer.world_size)
 """)
     job = launch("train.py", "fit", "--devices", 2, "--trainer.max_epochs", 1).ends_with(0)
     assert job.out.count("world 2") == 2
-    script("import hydra\nhydra.main(version_base=None)(print)()")
+    script("import hydra\n@hydra.main(version_base=None)\ndef main(config): print(config)\nmain()")
     assert launch("train.py", "--devices", 2, "+a=1").ends_with(0).out == "{'a': 1}\n" * 2
 
 

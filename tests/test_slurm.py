@@ -57,7 +57,7 @@ def test_the_case_that_started_this_project(sbatch, script):
 def test_each_header_makes_one_group(sbatch, script, srun, header, options, hosts):
     job = sbatch(header, f"{srun} {SAFELAUNCH} {options} {script(PLACE)}").ends_with(0)
     assert is_one_group(places(job.out), hosts.split())
-    assert job.out.count("safelaunch:") == 1, job
+    assert job.out.count(f" {len(hosts.split())} ranks ") == 1 and "linked" not in job.out, job
 
 
 @torch
@@ -117,7 +117,10 @@ MEETS += "while len(glob.glob('atn*')) < 4: time.sleep(0.1)"
     ("header", "line"),
     [
         ("-N2 --array=0-1", "safelaunch train.py"),
-        ("-N2 -n4", "for _ in 1 2; do srun -n2 --exact safelaunch train.py & done; wait"),
+        (
+            "-N2 --ntasks-per-node=2",
+            "for _ in 1 2; do srun -n2 --ntasks-per-node=1 --exact safelaunch train.py & done; wait",
+        ),
         ("-N2", "for _ in 1 2; do safelaunch train.py & done; wait"),
     ],
     ids=["an array", "two steps", "two steps of ours"],
@@ -238,15 +241,21 @@ def test_slurms_signals_reach_each_rank_once(lab, sbatch, script, tmp_path, line
 
 
 @torch
-def test_lightnings_auto_requeue(lab, tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    job = Batch(lab, tmp_path, "examples/requeue.sbatch", "--epochs", 100_000).prints("Epoch 1")
-    lab.run("scancel", "--batch", "--signal=USR1", job.id)  # as --signal=B:USR1 would, in hours
+@pytest.mark.parametrize("to", [["--batch"], []], ids=["B: and exec", "to the step"])
+def test_lightnings_auto_requeue(lab, script, tmp_path, to):
+    """scancel sends what --signal would, hours later."""
+    pauses = (
+        "import time; Model.on_train_batch_end = lambda self, *_: self.global_step == 3 and "
+        "'SLURM_RESTART_COUNT' not in os.environ and (os.write(1, b'paused'), time.sleep(999))"
+    )
+    script(lightning(before=pauses), "examples/train.py")
+    job = Batch(lab, tmp_path, ROOT / "examples/requeue.sbatch").prints("paused", 2)
+    lab.run("scancel", *to, "--signal=USR1", job.id)
     wait_for(lambda: job.field("JobState") == "PENDING", lambda: job, every=0.5)
     assert [path.name for path in tmp_path.glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
-    assert job.out.count("Handling auto-requeue signal") == 2
     lab.run("scontrol", "update", f"job={job.id}", "StartTime=now")
-    job.prints("Restored all states from the checkpoint")
+    assert "Restored all states" in job.ends_with(0).out
+    assert job.out.count("Handling auto-requeue") == 1 and job.out.count("as one of 2 SLURM") == 2
 
 
 @pytest.mark.parametrize("line", ["safelaunch --devices 2", "srun safelaunch"])
@@ -325,7 +334,5 @@ def test_submitit(lab, launch, script):
         executor.update_parameters(nodes=2, ntasks_per_node=1, time=10)
         print(executor.submit(task).results())
     """)
-    assert (
-        launch("train.py", before=lab.on("login"), program=["python"]).ends_with(0).out
-        == "[2, 2]\n"
-    )
+    job = launch("train.py", before=lab.on("login"), program=["python"]).ends_with(0)
+    assert job.out.splitlines()[-1] == "[2, 2]"

@@ -48,19 +48,20 @@ class Meter:
 
     def __init__(self) -> None:
         self.quiet: deque[tuple[float, Usage]] = deque()  # the samples since the last work
+        self._runnable: deque[frozenset[int]] = deque([frozenset()], _STARVED)
 
     def works(self, now: float, usage: Usage | None) -> bool:
+        self._runnable.append(usage.runnable if usage else frozenset())
         if usage is None:
             self.quiet.clear()
             return False
         while len(self.quiet) > 3 and now - self.quiet[0][0] > _WINDOW:
             self.quiet.popleft()
         self.quiet.append((now, usage))
-        last = list(self.quiet)[-_STARVED:]
+        last = list(self.quiet)[-3:]
         working = len(last) > 1 and _above_floor(self.quiet[0], last[-1])
-        if len(last) == _STARVED:
-            working |= _above_floor(last[0], last[1]) and _above_floor(last[1], last[2])
-            working |= bool(frozenset.intersection(*(usage.runnable for _, usage in last)))
+        working |= len(last) == 3 and all(map(_above_floor, last, last[1:]))
+        working |= bool(frozenset.intersection(*self._runnable))
         if working:
             self.quiet = deque([(now, usage)])
         return working
@@ -108,7 +109,8 @@ class Activity:
             self.state = UNKNOWN
         else:
             self.state = STOPPED if sample.status == "D" else IDLE
-        self.helped = self.state in (WAITING, IDLE) and self._meter.unsure
+        polls_its_store = self.inside == stacks.AGENT  # torchrun does, a hundred times a second
+        self.helped = self.state in (WAITING, IDLE) and self._meter.unsure and not polls_its_store
         self.inside = self.inside if self.state == WAITING else ""
         self.progressed = NOW if self.state == WORKING else min(self.progressed, last.now)
         still = self.state in (WAITING, IDLE, STOPPED) and not self.helped

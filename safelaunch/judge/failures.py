@@ -111,6 +111,8 @@ def ending(rank: Rank, plural: bool = False) -> str:
     if condition.error and condition.error.type:
         text = words.shorten(condition.error.text.strip().partition("\n")[0], 200)
         return f"raised {condition.error.type}" + (f": {text}" if text else "")
+    if condition.error and condition.error.text:
+        return f"could not start: {' '.join(condition.error.text.split())}"
     if condition.code is None:
         return "exited"
     if condition.code >= 0:

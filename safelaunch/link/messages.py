@@ -82,6 +82,7 @@ class Watch(NamedTuple):
 
 class Signal(NamedTuple):
     number: int
+    only_the_leader_got_it: bool = False
 
 
 class Describe(NamedTuple):

@@ -23,7 +23,7 @@ class Uplink:
         self.loop, self._find = loop, find
         self.channel: Channel | None = None
         self.orders: dict[type, Any] = {}
-        self.signals: list[int] = []
+        self.signals: list[Signal] = []
         self.news = self.is_asking = False
         self._standing: dict[type, object] = {Hello: hello}
         self._last: Snapshot | None = None
@@ -70,7 +70,7 @@ class Uplink:
             return
         self.orders[type(message)], self.news = message, True
         if isinstance(message, Signal):
-            self.signals.append(message.number)
+            self.signals.append(message)
 
     def say(self, message: object, standing: bool = True) -> None:
         if standing:

@@ -11,7 +11,8 @@ from ..settings import Settings
 from ..sites.site import Site, number
 from .plan import Plan
 
-SRUN_BUSY, SRUN_FAILED = 117, 118  # the exit codes that we ask srun to give for its own faults
+SRUN_FAILED = 118  # the exit code that we ask srun to give for a fault of its own
+SRUN_WAITS = 4  # seconds, for resources that another step holds
 _PER_TASK = (
     *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_NTASKS_PER_GPU"),
     *("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK"),
@@ -39,8 +40,8 @@ def srun(
     argv += [f"--cpus-per-task={cpus}"] if cpus else []  # Slurm 22.05 and 23.02 do not inherit it
     argv += ["--overlap"] if site.overlap else []
     # We end the step ourselves, once the verdict is in; and never queue for it in silence.
-    argv += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--immediate=5"]
-    env.update(SLURM_EXIT_IMMEDIATE=str(SRUN_BUSY), SLURM_EXIT_ERROR=str(SRUN_FAILED))
+    argv += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0", f"--immediate={SRUN_WAITS}"]
+    env["SLURM_EXIT_ERROR"] = str(SRUN_FAILED)
     return [*argv, *settings.srun_args, *inner], env
 
 

@@ -88,6 +88,15 @@ def patch_spawn(module: Any) -> None:
     imports.wrap(module, "_wrap", run)
 
 
+def patch_submitit(module: Any) -> None:
+    """Its helper refuses to set the rank variables if anybody else has."""
+
+    def export(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(self, *args[:1], **{**kwargs, "overwrite": True})
+
+    imports.wrap(module.TorchDistributedEnvironment, "export", export)
+
+
 def patch_c10d(module: Any) -> None:
     imports.wrap(module, "init_process_group", _init_process_group)
     imports.wrap(module, "destroy_process_group", _destroy_process_group)

@@ -29,6 +29,7 @@ def start() -> None:
         return
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
     imports.after("torch.multiprocessing.spawn", hooks.patch_spawn)
+    imports.after("submitit.helpers", hooks.patch_submitit)
     lightning.install(config)
     if "flag" in config:
         arguments.install(config["flag"].split(","))

@@ -31,6 +31,12 @@ def find(hints: Sequence[Hint], *several: Stack) -> list[str]:
 
 HIDDEN_COLLECTIVES = (
     Hint(
+        r"lightning.*/signal_connector\.py:",
+        "Lightning's signal handler makes a collective call, and the signal found the ranks at "
+        "different points of a step.",
+        "save checkpoints at intervals, and resume from the last (--restarts).",
+    ),
+    Hint(
         r"/fabric\.py:(save|load)$",
         "fabric.save() and load() end in a barrier, and only some ranks call them.",
         "call them on every rank: Fabric itself lets only rank 0 write.",

@@ -31,8 +31,8 @@ class Reporter:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.variables: Mapping[str, str] = request.environ
-        self._stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getppid()}"
-        self.run_id = self._stamp
+        self.stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getppid()}"
+        self.run_id = self.stamp
         self._warned = self._told_debug_level = False
         plan = request.plan
         if LEADER in request.environ:
@@ -53,11 +53,11 @@ class Reporter:
 
     def agree_on(self, run_id: str) -> None:
         if run_id:
-            self.run_id = self._stamp = run_id
+            self.run_id = self.stamp = run_id
 
     @property
     def folder(self) -> str:
-        return self.request.settings.run_dir or os.path.join(_RUNS, self._stamp)
+        return self.request.settings.run_dir or os.path.join(_RUNS, self.stamp)
 
     def refuse(self, refusal: Refusal) -> int:
         from .files import write_refusal

@@ -20,8 +20,6 @@ def report(post: Post, uplink: Uplink) -> State:
     """Tell the leader how things stand, and answer what it has asked."""
     group, host = post.group, post.request.machine.host
     uplink.news = False
-    while uplink.signals:
-        post.signals.from_leader(uplink.signals.pop(0))
     asked: Describe | None = uplink.orders.pop(Describe, None)
     if asked:  # no new sample: the states must be those that the leader has judged
         state = group.last_words(group.latest, asked.culprits, asked.ending)

@@ -48,9 +48,7 @@ class Group:
         self._fault: Refusal | None = None
         self._leftovers: ending.Leftovers | None = None
 
-    def start(
-        self, argv: Sequence[str], envs: Sequence[Mapping[str, str]], logs: str | None
-    ) -> None:
+    def start(self, argv: Sequence[str], envs: Sequence[Mapping[str, str]], logs: str) -> None:
         is_launcher = self.plan.via in (SRUN, TORCHRUN)
         for number, env in enumerate(envs, self.plan.first_rank):
             outputs = streams.capture(self.loop, number, logs) if logs and not is_launcher else {}

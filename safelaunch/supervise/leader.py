@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from .. import wire, words
 from ..judge import failures, stalls
-from ..judge.evidence import Evidence, Launch
+from ..judge.evidence import DEBUGGER, LOST, Condition, Evidence, Launch, Rank
 from ..judge.judge import END, WARN, Decision, Judge, Limits, reconsider
 from ..judge.verdict import Verdict
 from ..link.messages import Describe, End, Hello, Snapshot, Start, Status, Watch, encode
@@ -64,9 +64,9 @@ class Leader:
         self._serve_status()
         evidence = self._evidence()
         self.reporter.remark_on(evidence)
-        if number := next((state.stopping for state in self._states if state.stopping), 0):
-            if not post.signals.stopping:
-                post.signals.from_leader(number)
+        number = next((state.stopping for state in self._states if state.stopping), 0)
+        if number and not post.signals.stopping and not evidence.having(DEBUGGER):
+            post.signals.from_leader(number)  # to one of the job's supervisors is to all
         if post.signals.stopping:
             return self._wind_down(evidence)
         self._worked_at = evidence.now
@@ -93,6 +93,8 @@ class Leader:
             )
         states = self._states
         launch = launch._replace(world=max(state.world for state in states) or launch.world)
+        if (uplink := self.post.team.uplink) and uplink.was_linked:  # and is no longer
+            ranks += _cut_off(ranks, launch)
         ranks.sort(key=lambda rank: rank.number)
         return Evidence(
             now, tuple(ranks), launch, not any(state.script_decides for state in states)
@@ -126,6 +128,10 @@ class Leader:
         signals, states = self.post.signals, self._states
         if signals.undecided:
             return None
+        if evidence.having(DEBUGGER) and self.post.request.plan.via == SRUN:
+            signals.forgive_interrupt()  # as that rank's own supervisor has
+            if not signals.stopping:
+                return None
         if any(state.busy for state in states):
             self._worked_at = evidence.now
         launcher_is_done = self._own.code is not None or self.post.group.roster.top_is_launcher
@@ -208,3 +214,9 @@ class Leader:
             while askers:
                 if channel := askers.pop().channel:
                     channel.send(encode(Status(reply)))
+
+
+def _cut_off(ours: list[Rank], launch: Launch) -> list[Rank]:
+    world = max([launch.world, *(r.condition.join.world for r in ours if r.condition.join)])
+    lost, known = Condition(LOST, fresh=False), {rank.number for rank in ours}
+    return [Rank(n, lost, "the rest of the job") for n in range(world) if n not in known]

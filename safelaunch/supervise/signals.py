@@ -17,7 +17,7 @@ from .loop import Loop, pipe
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 FROM_SLURM = 0x80  # a flag beside the number that the guard writes
 NOBODY, OUR_GROUP, EVERYBODY = "nobody", "our process group", "everybody"
-_GUARD, _WITNESS, _LEADER, _SLURM = "guard", "witness", "leader", "slurm"
+_GUARD, _WITNESS, _LEADER, _SLURM, _NO_OTHER = "guard", "witness", "leader", "slurm", "no other"
 _SAME_SIGNAL_WITHIN = 4  # seconds between Slurm's signal here and the leader's word of it
 
 
@@ -36,6 +36,7 @@ class Arrival(NamedTuple):
 class Signals:
     def __init__(self, loop: Loop, from_guard: int, on_orphaned: Callable[[], object]) -> None:
         self.stopping = 0  # the first signal that asked the job to stop
+        self.last_taken = 0
         self.on_child: Callable[[], object] = bool
         self._loop, self._from_guard, self._on_orphaned = loop, from_guard, on_orphaned
         self._heard: dict[int, tuple[float, set[str]]] = {}
@@ -68,8 +69,10 @@ class Signals:
             if byte & FROM_SLURM:
                 self._hear(byte & ~FROM_SLURM, _SLURM)
 
-    def from_leader(self, number: int) -> None:
+    def from_leader(self, number: int, only_it_got_it: bool = False) -> None:
         self._hear(number, _LEADER)
+        if only_it_got_it:  # no waiting, then: Lightning's handlers must begin close together
+            self._hear(number, _NO_OTHER)
 
     def _hear(self, number: int, source: str) -> None:
         self._heard.setdefault(number, (self._loop.now(), set()))[1].add(source)
@@ -92,17 +95,19 @@ class Signals:
 
     def take(self) -> list[Arrival]:
         """The signals whose other copies have had time to arrive."""
-        now, arrivals = self._loop.now(), []
+        now, arrivals, self.last_taken = self._loop.now(), [], 0
         for number, (first, sources) in list(self._heard.items()):
-            if now - first < (0.15 if _GUARD in sources else 1):
+            if _NO_OTHER not in sources and now - first < (0.15 if _GUARD in sources else 1):
                 continue
             del self._heard[number]
             reached = NOBODY
             if {_GUARD, _WITNESS} <= sources:
                 reached = EVERYBODY if _SLURM in sources else OUR_GROUP
             earlier, was_leaders = self._delivered.pop(number, (-1e9, False))
-            if was_leaders != (_LEADER in sources) and now - earlier < _SAME_SIGNAL_WITHIN:
+            is_echo = was_leaders != (_LEADER in sources) and now - earlier < _SAME_SIGNAL_WITHIN
+            if is_echo and _NO_OTHER not in sources:
                 continue
+            self.last_taken = number
             self._delivered[number] = now, _LEADER in sources
             arrivals.append(Arrival(number, reached, _LEADER in sources))
         return arrivals

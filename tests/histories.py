@@ -1,0 +1,123 @@
+"""Evidence written as data, and replayed against a fake clock."""
+
+import functools
+
+from safelaunch.judge.evidence import (
+    GONE,
+    IDLE,
+    NOW,
+    WAITING,
+    WORKING,
+    Call,
+    Condition,
+    Error,
+    Evidence,
+    Frame,
+    Group,
+    Join,
+    Launch,
+    Rank,
+    Record,
+)
+from safelaunch.judge.judge import END, Judge, Limits
+
+LIBRARY = "/env/lib/python3.11/site-packages"
+ENDPOINT = "n1:29500"
+
+
+def at(line, text="", *marks):
+    return (
+        Frame("/home/u/train.py", line, "main", text, marks),
+        Frame("/home/u/train.py", 99, "<module>"),
+    )
+
+
+def inside(function, line):
+    return (Frame(f"{LIBRARY}/torch/distributed/distributed_c10d.py", 1, function), *at(line))
+
+
+def group(name, members, issued, backend="gloo"):
+    return Group(name, ((members[0], members[-1], members.step),), ((backend, issued),))
+
+
+def rank(number, state, world=3, since=0.0, record=None, left_at=NOW, **condition):
+    condition.setdefault("join", Join(world, ENDPOINT))
+    progressed = NOW if state == WORKING else since
+    active = NOW if state in (WORKING, "spinning", "unknown") or condition.get("helped") else since
+    return Rank(
+        number,
+        Condition(state, **condition),
+        f"n{number // 8 + 1}",
+        100 + number,
+        progressed,
+        active,
+        left_at,
+        record,
+    )
+
+
+def waits(number, operation, sequence=5, line=10, size=16, backend="gloo", world=3, **more):
+    call = Call(backend, "0", sequence, operation, size)
+    record = Record((call,), (group("0", range(world), sequence, backend),), 1, backend == "gloo")
+    more = {"stack": inside(operation, line), "inside": operation, "record": record, **more}
+    return rank(number, WAITING, world, **more)
+
+
+def idle(number, line=20, world=3, **more):
+    record = Record((), (group("0", range(world), 4),), 1)
+    return rank(number, IDLE, world, **{"stack": at(line), "record": record, **more})
+
+
+def joining(number, world=3, **join):
+    join = Join(**{"world": world, "endpoint": ENDPOINT, "done": False, "stack": at(3), **join})
+    return rank(number, WAITING, join=join, inside="init_process_group", stack=at(3))
+
+
+def gone(number, code=0, left_at=0.0, error=None, **more):
+    error = error and Error(*error.split(": ", 1), at(30 + number))
+    return rank(number, GONE, code=code, error=error, left_at=left_at, **more)
+
+
+def evidence(ranks, now=0.0, **launch):
+    launch = {"world": len(ranks), "devices": len(ranks), "nodes": 1, "ours": True, **launch}
+    return Evidence(now, tuple(ranks), Launch(endpoint=ENDPOINT, **launch))
+
+
+def replay(*phases, **limits):
+    """Each phase is (seconds, evidence). Gives (time, action, verdict) for each decision."""
+    judge, now, decisions = Judge(Limits(**limits)), 0.0, []
+    for seconds, seen in phases:
+        for _ in range(int(seconds * 2)):
+            now += 0.5
+            if decision := judge.consider(seen._replace(now=now)):
+                decisions.append((now, *decision))
+                if decision.action == END:
+                    return decisions
+    return decisions
+
+
+def ending(ranks, launch=None, **limits):
+    """When and why a job that stays as it is gets ended; None if not within 400 s."""
+    decisions = replay((400, evidence(ranks, **launch or {})), **limits)
+    return next(((now, verdict) for now, action, verdict in decisions if action == END), None)
+
+
+@functools.cache
+def crowd(world, strays):
+    """A large job in groups of 8, as its supervisors would fold it. The last ranks stray."""
+    conditions = {
+        op: waits(0, op, line=len(op), world=world).condition for op in ("all_reduce", "barrier")
+    }
+    deep = tuple(Frame(f"{LIBRARY}/lightning/loop{n}.py", n, "run") for n in range(40))
+    conditions = {
+        op: c._replace(stack=(c.stack[0], *deep, *c.stack[1:])) for op, c in conditions.items()
+    }
+    ranks = []
+    for number in range(world):
+        operation, first = "barrier" if number >= world - strays else "all_reduce", number // 8 * 8
+        groups = group("0", range(world), 5), group(str(1 + first), range(first, first + 8), 77)
+        record = Record((Call("gloo", "0", 5, operation, 16),), groups, world // 8)
+        ranks.append(
+            Rank(number, conditions[operation], f"n{number // 16}", number, 0, 0, NOW, record)
+        )
+    return evidence(ranks, now=10)

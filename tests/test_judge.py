@@ -1,0 +1,225 @@
+"""The design's table of what happens to a job, and a rule for each cause."""
+
+import math
+
+import pytest
+from histories import LIBRARY, at, ending, evidence, gone, group, idle, joining, rank, replay, waits
+
+from safelaunch.judge.evidence import (
+    DEBUGGER,
+    LOST,
+    SPINNING,
+    STOPPED,
+    UNKNOWN,
+    WORKING,
+    Error,
+    Frame,
+    Join,
+    Record,
+    Shape,
+)
+
+PEERS = [waits(0, "all_reduce"), waits(2, "all_reduce")]
+PEER_ERROR = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
+LOADER = (Frame(f"{LIBRARY}/torch/utils/data/dataloader.py", 1, "_try_get_data"), *at(20))
+NOTHING_PENDING = Record((), (group("0", range(3), 4),), 1)
+
+
+def but(one):
+    return [PEERS[0], one, PEERS[1]]
+
+
+PROVEN = {
+    "another operation": (but(waits(1, "barrier", line=11)), "collective-mismatch", (1,), 11),
+    "other bytes": (but(waits(1, "all_reduce", size=8)), "collective-mismatch", (1,), 10),
+    "a recv": (
+        but(waits(1, "recv", line=12, record=NOTHING_PENDING)),
+        "collective-mismatch",
+        (1,),
+        12,
+    ),
+    "left": (but(gone(1, left_from=at(7))), "rank-left", (1,), 7),
+    "left before joining": ([joining(0), gone(1, join=None), joining(2)], "rank-left", (1,), 3),
+    "too few": ([joining(0, 4), joining(1, 4)], "missing-ranks", (), 3),
+    "world sizes": ([joining(0), joining(1, 4), joining(2)], "settings-differ", (1,), 3),
+    "debug levels": ([joining(0, 2), joining(1, 2, debug="DETAIL")], "settings-differ", (1,), 3),
+    "one number twice": ([joining(0, 2), joining(1, 2, offset=-1)], "settings-differ", (1,), 3),
+    "a barrier in finally": (
+        but(waits(1, "barrier", error=Error("KeyError", "x", at(8)))),
+        "stuck-exiting",
+        (1,),
+        8,
+    ),
+}
+UNPROVEN = {
+    "idle": (but(idle(1)), "rank-blocked", (1,), 20),
+    "loader": (but(idle(1, stack=LOADER, worker=at(21))), "loader-stuck", (1,), 21),
+    "stopped": (but(rank(1, STOPPED, fresh=False)), "rank-stopped", (1,), None),
+    "finished": (but(idle(1, left="atexit")), "stuck-exiting", (1,), 20),
+    "lost": (but(rank(1, LOST, fresh=False)), "node-lost", (1,), None),
+    "all alike": (but(waits(1, "all_reduce")), "transport-stuck", (), 10),
+    "most poll for one": ([idle(0), idle(1, 25), idle(2)], "rank-blocked", (1,), 25),
+    "a stale answer": (but(waits(1, "barrier", fresh=False)), "collective-mismatch", (1,), 10),
+    "another thread": (
+        but(waits(1, "recv", record=NOTHING_PENDING, uncertain=True)),
+        "collective-mismatch",
+        (1,),
+        10,
+    ),
+    "no recorder": (
+        [waits(n, op, record=None) for n, op in enumerate(["barrier", "all_reduce", "barrier"])],
+        "collective-mismatch",
+        (1,),
+        10,
+    ),
+    "no route": (
+        [joining(0, 2), joining(1, 2, unreachable="timed out")],
+        "unreachable-master",
+        (1,),
+        3,
+    ),
+    "rank 0 is late": (
+        [idle(0, join=None), joining(1, 2, unreachable="connection refused")],
+        "rank-blocked",
+        (0,),
+        20,
+    ),
+}
+
+
+def essence(verdict):
+    return verdict.cause, verdict.culprits, verdict.where and verdict.where.line
+
+
+@pytest.mark.parametrize("name", PROVEN)
+def test_what_is_proven_is_ended_in_5_s_whatever_the_timeout(name):
+    ranks, *wanted = PROVEN[name]
+    when, verdict = ending(ranks, stall=math.inf)
+    assert (5 <= when <= 6, verdict.exit_code, *essence(verdict)) == (True, 124, *wanted)
+
+
+@pytest.mark.parametrize("name", UNPROVEN)
+def test_the_rest_is_explained_after_30_s_and_ended_at_the_timeout(name):
+    ranks, *wanted = UNPROVEN[name]
+    decisions = replay((400, evidence(ranks)))
+    assert [(when, action) for when, action, _ in decisions] == [(30.5, "explain"), (300.5, "end")]
+    assert essence(decisions[-1][2]) == tuple(wanted)
+
+
+@pytest.mark.parametrize(
+    "one",
+    [rank(1, WORKING), rank(1, SPINNING), rank(1, UNKNOWN), waits(1, "all_reduce", helped=True)],
+)
+def test_while_one_works_only_progress_timeout_ends_it(one):
+    (note,) = replay((400, evidence(but(one))))
+    assert (note[0], note[1], note[2].culprits) == (300.5, "note", (1,))
+    when, verdict = ending(but(one), progress=60)
+    assert (when, verdict.cause, verdict.culprits) == (60.5, "no-progress", (1,))
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [but(rank(1, DEBUGGER)), [rank(n, STOPPED) for n in range(3)]],
+    ids=["debugger", "suspended"],
+)
+def test_the_clocks_stand_still(ranks):
+    assert replay((400, evidence(ranks)), stall=5, progress=5) == []
+    assert replay((400, evidence(ranks)), (4, evidence(but(idle(1)))), stall=5) == []
+
+
+def test_a_lost_link_alone_ends_nothing():
+    assert replay((400, evidence([rank(0, WORKING), rank(1, LOST)])), stall=5) == []
+
+
+def test_a_lone_process_is_ended_only_if_the_user_set_the_timeout():
+    lone, launch = [idle(0, join=None)], {"world": 0}
+    assert ending(lone, launch) is None
+    assert ending(lone, launch, stall_was_set=True)[0] == 300.5
+
+
+@pytest.mark.parametrize(
+    "launch", [{"world": 4}, {"probed": False}], ids=["never linked", "no probe"]
+)
+def test_missing_evidence_ends_nothing(launch):
+    assert ending(but(idle(1)), launch, stall=5, stall_was_set=True) is None
+
+
+def test_ranks_that_others_may_yet_join_by_hand_prove_nothing():
+    assert ending([joining(0, 2, endpoint="head:1")], {"world": 0}) is None
+    assert ending([joining(0, 2, endpoint="localhost:1")], {"world": 0})[0] == 300.5
+
+
+def test_a_mismatch_that_goes_away_in_time_is_forgotten():
+    stuck, working = (
+        evidence(but(waits(1, "barrier"))),
+        evidence([rank(n, WORKING) for n in range(3)]),
+    )
+    assert replay((4.5, stuck), (400, working)) == []
+
+
+def test_warn_speaks_once_and_says_when_the_job_recovers():
+    stuck, working = (
+        evidence(but(waits(1, "barrier"))),
+        evidence([rank(n, WORKING) for n in range(3)]),
+    )
+    decisions = replay((400, stuck), (5, working), (10, stuck), kill=False)
+    assert [action for _, action, _ in decisions] == ["warn", "recovered", "warn"]
+
+
+def test_of_two_ranks_the_one_behind_a_rank_test_is_blamed_and_else_both():
+    other = waits(0, "all_reduce", world=2)
+    assert ending([other, waits(1, "barrier", world=2, stack=at(11, "", "guarded"))])[
+        1
+    ].culprits == (1,)
+    assert ending([other, waits(1, "barrier", world=2)])[1].culprits == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cause", "culprits", "code"),
+    [
+        ([gone(0, 1, 1, PEER_ERROR), gone(1, 3, 2, "KeyError: x")], "rank-crashed", (1,), 3),
+        ([gone(0, 1, 1, PEER_ERROR), gone(1, -9, 1.2)], "rank-crashed", (1,), 137),
+        ([gone(0, 1, 1, PEER_ERROR), gone(1, 0, 0.9), gone(2, -15, 1.2)], "rank-left", (1,), 1),
+        ([gone(0, 1, 1, PEER_ERROR), rank(1, LOST)], "node-lost", (1,), 1),
+        ([gone(0, -6, 1, inside="all_reduce"), idle(1)], "rank-blocked", (1,), 134),
+        (
+            [gone(0, 1, 1, PEER_ERROR), idle(1, left="exit", error=Error("SystemExit", "5"))],
+            "rank-crashed",
+            (1,),
+            5,
+        ),
+        (
+            [gone(0, 2, 2), gone(1, 1, 1, "ConnectionResetError: Connection reset by peer")],
+            "rank-crashed",
+            (1,),
+            1,
+        ),
+    ],
+)
+def test_blame_goes_to_the_origin(ranks, cause, culprits, code):
+    when, verdict = ending(ranks)
+    assert (verdict.outcome, verdict.cause, verdict.culprits, verdict.exit_code) == (
+        "failed",
+        cause,
+        culprits,
+        code,
+    )
+    assert when <= 3
+
+
+def test_sigkill_is_out_of_memory_only_with_evidence():
+    assert "memory" not in ending([gone(0, -9)])[1].summary
+    assert "memory ran out" in ending([gone(0, -9, out_of_memory=True)])[1].summary
+
+
+def test_a_failure_that_the_scripts_launcher_may_mend_is_left_to_it():
+    seen = evidence(but(gone(1, 1)))._replace(shared_fate=False)
+    assert replay((29, seen)) == []
+
+
+def test_a_trainer_alone_is_no_fault_beside_a_group_or_under_another_launcher():
+    alone = Shape("Trainer", 1, 1, distributed=False, trains_alone=True)
+    ranks = [rank(n, WORKING, shape=alone, join=None) for n in range(2)]
+    assert ending(ranks)[1].cause == "ranks-alone"
+    assert ending(ranks, {"ours": False}) is None
+    assert ending([ranks[0], rank(1, WORKING, shape=alone, join=Join(2))]) is None

@@ -1,0 +1,99 @@
+"""The link admits only the job's own supervisors."""
+
+import contextlib
+import json
+import os
+import socket
+
+import pytest
+from harness import wait_for
+
+from safelaunch.link import messages
+from safelaunch.link.invitation import Invitation
+from safelaunch.link.uplink import _introduce
+
+WAITS = "import os, time\nos.write(1, b'up\\n')\nwhile not os.path.exists('stop'): sum(range(9999)), time.sleep(0.002)"
+
+
+@pytest.fixture
+def copies(launch, script):
+    """As Open MPI would start them, one rank on each of two nodes."""
+
+    def start(job, text, *options, **env):
+        name = script(text, f"{job}.py")
+        env.update(
+            PMIX_NAMESPACE=job,
+            OMPI_COMM_WORLD_SIZE=2,
+            OMPI_COMM_WORLD_LOCAL_SIZE=1,
+            OMPI_COMM_WORLD_LOCAL_RANK=0,
+        )
+        return [
+            launch("--devices", 2, *options, name, env={**env, "OMPI_COMM_WORLD_RANK": n})
+            for n in (0, 1)
+        ]
+
+    return start
+
+
+def test_strangers_learn_nothing_end_nothing_and_hold_up_nothing(copies, launch, tmp_path):
+    jobs = [job.prints("up\n", 2) for job in copies("a", WAITS, "--run-dir", "run")]
+    (path,) = tmp_path.glob("cache/safelaunch/link-*")
+    assert path.stat().st_mode & 0o777 == 0o600
+    invitation = Invitation(*json.loads(path.read_text()))
+    address = "localhost", invitation.ports[0]
+    with contextlib.ExitStack() as stack:
+        for _ in range(50):  # slow ones, which never finish a line
+            stack.enter_context(socket.create_connection(address)).sendall(b"x")
+        for data in (messages.encode(messages.End(9, 0)), os.urandom(999) + b"\n", b"x" * 10**7):
+            with socket.create_connection(address) as line:
+                assert len(line.recv(999)) == 33
+                with contextlib.suppress(ConnectionError):
+                    line.sendall(data)
+                    assert line.recv(999) == b""
+        for wrong in ({"token": "guess"}, {"job": "another with the same token"}):
+            assert _introduce(invitation._replace(**wrong), *address) is None
+        _introduce(invitation, *address).close()
+        wait_for(
+            lambda: (
+                len(
+                    json.loads(launch("status", "--json", jobs[1].pid).ends_with(0).out).get(
+                        "ranks", ()
+                    )
+                )
+                == 4
+            )
+        )
+        (tmp_path / "stop").touch()
+        assert [job.wait() for job in jobs] == [0, 0]
+    assert invitation.token not in jobs[0].err + str(jobs[0].report) and not path.exists()
+
+
+def test_a_member_does_not_follow_a_leader_without_the_token():
+    import threading
+
+    def impostor(listener):
+        with listener.accept()[0] as line:
+            line.sendall(b"0" * 32 + b"\n")
+            line.sendall(line.recv(999).partition(b" ")[2])  # the member's own proof, played back
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=impostor, args=(listener,)).start()
+        assert _introduce(Invitation((), (), "token"), *listener.getsockname()) is None
+
+
+def test_a_second_job_on_the_same_hosts_is_left_alone(copies, tmp_path):
+    working = copies("a", WAITS, SAFELAUNCH_TOKEN="same")
+    stalled = copies(
+        "b", "import time\ntime.sleep(9999)", "--stall-timeout", 2, SAFELAUNCH_TOKEN="same"
+    )
+    assert [job.wait() for job in stalled] == [124, 124]
+    assert [job.err.count("[rank-blocked]: ranks 0-3") for job in stalled] == [1, 0]
+    (tmp_path / "stop").touch()
+    assert [job.wait() for job in working] == [0, 0]
+
+
+def test_a_signal_to_one_supervisor_stops_the_job(copies):
+    jobs = [job.prints("up\n", 2) for job in copies("a", WAITS)]
+    jobs[1].send(15)
+    assert [job.wait() for job in jobs] == [143, 143]
+    assert "failed" not in jobs[0].err + jobs[1].err

@@ -1,0 +1,64 @@
+"""The report, from data."""
+
+import json
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+from histories import crowd, ending, evidence, idle
+from test_judge import PROVEN, UNPROVEN
+
+from safelaunch.judge import stalls
+from safelaunch.judge.judge import prove
+from safelaunch.report import files, text
+from safelaunch.report.advice import Case, advise
+from safelaunch.report.explain import sections
+
+
+def screen(verdict, seen):
+    advice = advise(Case(verdict, seen, ("train.py",)))
+    return text.screen(text.headline(verdict), verdict, seen, advice, "Ended.", colour=False)
+
+
+@pytest.mark.parametrize("name", [*PROVEN, *UNPROVEN])
+def test_every_verdict_has_a_fix_a_page_and_fits_a_screen(name):
+    ranks = {**PROVEN, **UNPROVEN}[name][0]
+    verdict = ending(ranks)[1]
+    shown = screen(verdict, evidence(ranks, now=9))
+    assert f"[{verdict.cause}]" in shown.splitlines()[0] and "\n  fix:    " in shown
+    assert verdict.cause in sections() and shown.count("\n") <= 24
+
+
+def test_3000_ranks_fit_a_screen():
+    seen = crowd(3000, strays=2)
+    shown = screen(prove(seen), seen)
+    assert "ranks 2998-2999 wait in barrier, ranks 0-2997 in all_reduce" in shown
+    assert "(n0, n1, n2 and 185 more)" in shown and shown.count("\n") <= 24
+    scattered = evidence([idle(n, line=n) for n in range(3000)])
+    shown = screen(stalls.explain(scattered), scattered)
+    assert "and 2993 other ranks" in shown and shown.count("\n") <= 24
+
+
+def keys(value, path=""):
+    if isinstance(value, dict):
+        return {path}.union(*(keys(item, f"{path}.{key}") for key, item in value.items()))
+    return (
+        {path}.union(*(keys(item, path) for item in value)) if isinstance(value, list) else {path}
+    )
+
+
+def test_report_json_keeps_every_key_of_schema_1():
+    released = json.loads((Path(__file__).parent / "formats/report-1.json").read_text())
+    ranks = PROVEN["a barrier in finally"][0]
+    written = files.document(ending(ranks)[1], evidence(ranks), [], released["variables"])
+    assert written["schema"] == released["schema"] == 1
+    assert keys(released) <= keys(json.loads(json.dumps(written)))
+
+
+def test_explain_is_the_docs_page(launch):
+    page = (ROOT / "docs/causes.md").read_text()
+    assert len(sections()) == 16
+    for cause in sections():
+        assert launch("explain", cause).ends_with(0).out.partition("\n")[2] in page + "\n"
+    assert all(cause in launch("explain").ends_with(0).out for cause in ("unknown", "node-lost"))
+    assert "did you mean rank-left?" in launch("explain", "rank-lft").ends_with(125).err
