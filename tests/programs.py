@@ -1,5 +1,7 @@
 """Scripts that several tests run."""
 
+import ast
+
 LIGHTNING = """
 import os, torch
 import {package} as L
@@ -20,21 +22,20 @@ def main():
     {before}
     model = Model()
     data = torch.utils.data.DataLoader(torch.randn(24, 4), num_workers={workers})
-    trainer = L.Trainer({arguments}max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
-    {between}
+    quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer = L.Trainer({arguments}max_epochs=1, **quiet)
     trainer.fit(model, data)
     {after}
     seen = type(trainer.strategy.cluster_environment).__name__ if trainer.world_size > 1 else ""
-    os.write(1, f"trained {{model.batches}} batches as one of {{trainer.world_size}} {{seen}}\\n".encode())
+    share = f"{{model.batches}} batches as one of {{trainer.world_size}}"
+    os.write(1, f"trained {{share}} {{seen}}\\n".encode())
 
 if __name__ == "__main__":
     main()
 """
 
 
-def lightning(
-    arguments="", package="pytorch_lightning", workers=0, before="", between="", after=""
-):
+def lightning(arguments="", package="pytorch_lightning", workers=0, before="", after=""):
     arguments += ", " * bool(arguments)
     return LIGHTNING.format_map(locals())
 
@@ -86,8 +87,6 @@ os.write(1, f"\\nplace {dict(seen, host=os.uname().nodename)!r}\\n".encode())
 
 
 def places(output):
-    import ast
-
     found = [
         ast.literal_eval(line[6:]) for line in output.splitlines() if line.startswith("place ")
     ]

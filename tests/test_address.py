@@ -3,11 +3,12 @@
 import os
 import shutil
 import socket
+import subprocess
 import sys
 
 import pytest
 from harness import wait_for
-from programs import PLACE, lightning, places, trained_on
+from programs import ALL_REDUCE, PLACE, lightning, places, trained_on
 
 from safelaunch.addresses import clean
 
@@ -20,7 +21,8 @@ ip address add 10.9.9.9/24 dev eth0
 ip link set eth0 up && ip link set eth1 up
 printf '127.0.0.1 localhost\\n::1 localhost\\n%s box\\n' "$BOX" > hosts.$$
 mount --bind hosts.$$ /etc/hosts && hostname box
-nft 'table inet t { chain c { type filter hook output priority 0; ip daddr 127.0.0.1 ip protocol tcp counter drop; }; }'
+rule='ip daddr 127.0.0.1 ip protocol tcp counter drop'
+nft "table inet t { chain c { type filter hook output priority 0; $rule; }; }"
 exec "$@"
 """
 
@@ -35,8 +37,6 @@ def swallowed(script):
 @pytest.mark.torch
 @pytest.mark.cluster
 def test_an_address_that_is_swallowed(launch, script, swallowed):
-    import subprocess
-
     script(lightning("devices=2, accelerator='cpu', strategy='ddp'"))
     env = {"MASTER_ADDR": "127.0.0.1", "BOX": "10.9.9.9"}
     plain = launch("train.py", program=[sys.executable], before=swallowed, env=env)
@@ -55,8 +55,6 @@ def test_an_address_that_is_swallowed(launch, script, swallowed):
 @pytest.mark.torch
 @pytest.mark.cluster
 def test_gloos_own_address_is_swallowed_too(launch, script, swallowed):
-    from programs import ALL_REDUCE
-
     job = launch("--devices", 2, script(ALL_REDUCE), before=swallowed, env={"BOX": "127.0.0.1"})
     assert job.ends_with(0).out.count("sum 2") == 2
     assert "GLOO_SOCKET_IFNAME=eth0" in job.err

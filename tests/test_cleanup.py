@@ -76,7 +76,8 @@ def test_a_process_that_cannot_be_killed_is_named_and_left(launch, script, tmp_p
     try:
         subprocess.run(["fsfreeze", "--freeze", mount], check=True)
         script(
-            "import os, time\nopen('mount/x', 'w') if os.environ['RANK'] == '1' else time.sleep(999)"
+            "import os, time\nopen('mount/x', 'w') if os.environ['RANK'] == '1' else "
+            "time.sleep(999)"
         )
         job = launch("--devices", 2, "--stall-timeout", 2, "--run-dir", "run", "train.py")
         job.ends_with(124)

@@ -110,7 +110,8 @@ def test_stray_rank_variables_are_dropped(launch, seen):
 )
 def test_argparse_gets_devices_only_if_it_has_that_option(launch, script, parser, printed):
     script(
-        f"import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--rate')\n{parser}"
+        "import argparse\nparser = argparse.ArgumentParser()\n"
+        f"parser.add_argument('--rate')\n{parser}"
     )
     assert launch("train.py", "--devices", 2, "--rate", 2).ends_with(0).out == f"{printed}\n" * 2
 
@@ -132,7 +133,8 @@ def test_only_rank_0_gets_standard_input_and_output_is_untouched(launch, script)
 
 def test_closed_streams_do_not_become_our_sockets(launch, script, tmp_path):
     script(
-        "import os\nopen('fds', 'w').write(' '.join(os.readlink(f'/proc/self/fd/{n}') for n in (0, 1)))"
+        "import os\nopen('fds', 'w').write(' '.join(os.readlink(f'/proc/self/fd/{n}') for "
+        "n in (0, 1)))"
     )
     launch("train.py", before=["sh", "-c", 'exec "$@" <&- >&-', "sh"]).ends_with(0)
     assert (tmp_path / "fds").read_text() == "/dev/null /dev/null"
@@ -154,7 +156,8 @@ def test_another_interpreter_can_be_named(launch, script):
 
 def test_no_probe_puts_nothing_inside(launch, script):
     script(
-        "import os, sys\nprint(len(os.listdir('/proc/self/task')), '_safelaunch_probe' in sys.modules)"
+        "import os, sys\nprint(len(os.listdir('/proc/self/task')), '_safelaunch_probe' in "
+        "sys.modules)"
     )
     assert launch("--no-probe", "train.py").ends_with(0).out == "1 False\n"
     assert launch("train.py").ends_with(0).out == "2 True\n"
@@ -206,7 +209,10 @@ def test_a_program_with_a_dead_interpreter_is_not_found(launch, script):
 
 def test_without_proc_it_launches_and_says_what_it_cannot_do(launch, script):
     """As on macOS, which is only simulated here."""
-    as_mac = "import sys, psutil; sys.platform = 'darwin'; from safelaunch.main import main; exit(main())"
+    as_mac = (
+        "import sys, psutil; sys.platform = 'darwin'; from safelaunch.main import main; "
+        "exit(main())"
+    )
     script("import os\nprint('ran')\nexit(int(os.environ['RANK']) * 7)")
     job = launch("--devices", 2, "train.py", program=[sys.executable, "-c", as_mac]).ends_with(7)
     assert "ran" in job.out and "stalls are not" in job.err

@@ -86,7 +86,8 @@ def test_signals_pass_our_torchrun_by(launch, script, tmp_path):
 
 def test_torchruns_own_restart_is_left_to_it(launch, script):
     script(
-        "import os, time\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': exit(1)\nprint('second')"
+        "import os, time\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': exit(1)\n"
+        "print('second')"
     )
     assert launch(*TORCHRUN, "--max-restarts=1", "train.py").ends_with(0).out == "second\n" * 2
 

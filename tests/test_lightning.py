@@ -79,7 +79,8 @@ print("world", LightningCLI(Model).trainer.world_size)
         ),
         (
             "import torch\nimport torch.distributed as d\n"
-            "def run(rank):\n    d.init_process_group('gloo', rank=rank, world_size=2); d.barrier()\n"
+            "def run(rank):\n    d.init_process_group('gloo', rank=rank, world_size=2); "
+            "d.barrier()\n"
             "    import time; time.sleep(99)\n"
             "torch.multiprocessing.start_processes(run, nprocs=2, start_method='fork')",
             "wrong-shape",

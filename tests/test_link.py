@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import socket
+import threading
 
 import pytest
 from harness import wait_for
@@ -12,7 +13,10 @@ from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation
 from safelaunch.link.uplink import _introduce
 
-WAITS = "import os, time\nos.write(1, b'up\\n')\nwhile not os.path.exists('stop'): sum(range(9999)), time.sleep(0.002)"
+WAITS = (
+    "import os, time\nos.write(1, b'up\\n')\n"
+    "while not os.path.exists('stop'): sum(range(9999)), time.sleep(0.002)"
+)
 
 
 @pytest.fixture
@@ -69,8 +73,6 @@ def test_strangers_learn_nothing_end_nothing_and_hold_up_nothing(copies, launch,
 
 
 def test_a_member_does_not_follow_a_leader_without_the_token():
-    import threading
-
     def impostor(listener):
         with listener.accept()[0] as line:
             line.sendall(b"0" * 32 + b"\n")

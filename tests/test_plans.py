@@ -14,9 +14,18 @@ from safelaunch.settings import merge
 from safelaunch.sites.slurm import expand_counts, expand_hosts
 
 COMMAND = Command(("python", "train.py"), typed=("train.py",))
-BATCH = "SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-2] SLURM_NTASKS=4 SLURM_TASKS_PER_NODE=2(x2) SLURM_PROCID=0"
-STEP = f"{BATCH} SLURM_STEP_ID=0 SLURM_STEP_TASKS_PER_NODE=2(x2) SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_NODEID=1"
-TORCHRUN = "TORCHELASTIC_RUN_ID=x RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 GROUP_RANK=1 MASTER_ADDR=a MASTER_PORT=1"
+BATCH = (
+    "SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-2] SLURM_NTASKS=4 SLURM_TASKS_PER_NODE=2(x2) "
+    "SLURM_PROCID=0"
+)
+STEP = (
+    f"{BATCH} SLURM_STEP_ID=0 SLURM_STEP_TASKS_PER_NODE=2(x2) SLURM_PROCID=3 SLURM_LOCALID=1 "
+    "SLURM_NODEID=1"
+)
+TORCHRUN = (
+    "TORCHELASTIC_RUN_ID=x RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 GROUP_RANK=1 "
+    "MASTER_ADDR=a MASTER_PORT=1"
+)
 
 
 def planned(variables, words="", **machine):
@@ -34,7 +43,8 @@ def planned(variables, words="", **machine):
         ("torchrun", f"{BATCH} {TORCHRUN}"),
         (
             "deepspeed",
-            "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_SIZE=2 CROSS_RANK=1 CROSS_SIZE=2 MASTER_ADDR=a MASTER_PORT=1",
+            "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_SIZE=2 CROSS_RANK=1 CROSS_SIZE=2 "
+            "MASTER_ADDR=a MASTER_PORT=1",
         ),
         (
             "Open MPI",
@@ -52,7 +62,8 @@ def planned(variables, words="", **machine):
         ),
         (
             "Flux",
-            "FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 FLUX_JOB_NNODES=2 FLUX_JOB_ID=f2a PMI_RANK=3",
+            "FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 FLUX_JOB_NNODES=2 "
+            "FLUX_JOB_ID=f2a PMI_RANK=3",
         ),
         (
             "LSF",
@@ -121,7 +132,10 @@ def test_the_srun_line():
 
 
 def test_a_pasted_torchrun_line():
-    words = "--nnodes 1:4 --nproc 8 --max_restarts=3 --rdzv-id j --rdzv_endpoint h:1 --start-method fork -t 3"
+    words = (
+        "--nnodes 1:4 --nproc 8 --max_restarts=3 --rdzv-id j --rdzv_endpoint h:1 "
+        "--start-method fork -t 3"
+    )
     environ, line, settings, _, plan = planned("", words)
     argv = " ".join(commands.torchrun(environ, settings, line, COMMAND, plan, Meeting(), ""))
     assert argv == (

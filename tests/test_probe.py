@@ -126,7 +126,8 @@ def test_it_imports_nothing_after_boot_and_none_of_the_users_modules(pestered, s
     for name in ("json", "socket", "threading", "re", "typing", "functools"):
         script("raise SystemExit('the user has a module of this name')", f"{name}.py")
     pester = pestered(
-        "import sys, time\nbefore = set(sys.modules)\ntime.sleep(0.5)\nprint(set(sys.modules) - before)",
+        "import sys, time\nbefore = set(sys.modules)\ntime.sleep(0.5)\n"
+        "print(set(sys.modules) - before)",
         questions=b"drfe",
     )
     assert pester.out == "set()\n"

@@ -43,7 +43,8 @@ def test_the_same_fault_after_a_new_checkpoint_is_retried_until_the_count_is_spe
 
 def test_a_users_signal_is_not_retried(launch, script):
     script(
-        "import signal, time\nsignal.signal(15, lambda *_: exit(1))\nprint('up', flush=True)\ntime.sleep(999)"
+        "import signal, time\nsignal.signal(15, lambda *_: exit(1))\n"
+        "print('up', flush=True)\ntime.sleep(999)"
     )
     job = launch("--devices", 1, "--restarts", 5, "train.py").prints("up")
     job.send(signal.SIGTERM)

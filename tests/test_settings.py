@@ -47,7 +47,8 @@ def test_the_same_file_saved_in_other_ways(read, content):
 
 def test_the_order_is_flag_variable_own_file_pyproject(read):
     read(
-        "[tool.safelaunch]\ngrace = 1\nrestarts = 1\nnode-rank = 1\nmaster-port = 1\nenv = {A = 1, B = 1}",
+        "[tool.safelaunch]\ngrace = 1\nrestarts = 1\nnode-rank = 1\nmaster-port = 1\n"
+        "env = {A = 1, B = 1}",
         "pyproject.toml",
     )
     flags = [Given("master-port", "4", "--master-port")]

@@ -119,7 +119,8 @@ MEETS += "while len(glob.glob('atn*')) < 4: time.sleep(0.1)"
         ("-N2 --array=0-1", "safelaunch train.py"),
         (
             "-N2 --ntasks-per-node=2",
-            "for _ in 1 2; do srun -n2 --ntasks-per-node=1 --exact safelaunch train.py & done; wait",
+            "for _ in 1 2; do srun -n2 --ntasks-per-node=1 --exact safelaunch train.py & "
+            "done; wait",
         ),
         ("-N2", "for _ in 1 2; do safelaunch train.py & done; wait"),
     ],
@@ -183,7 +184,8 @@ def test_a_trainer_that_does_not_fit_is_refused_with_the_header(
         ("-N2", "safelaunch --srun-args=--gres=gpu:3 train.py", "srun could not start"),
         (
             "-N2",
-            "srun sh -c 'touch held; sleep 999' & until [ -e held ]; do sleep 0.1; done; safelaunch train.py",
+            "srun sh -c 'touch held; sleep 999' & until [ -e held ]; do sleep 0.1; done; "
+            "safelaunch train.py",
             "another step holds",
         ),
     ],
@@ -202,7 +204,8 @@ def test_a_script_that_one_node_lacks_ends_the_job(sbatch, script):
 
 def test_the_first_failures_code_comes_through_and_restarts_work(sbatch, script, tmp_path):
     script(
-        "import os, time\nos.write(1, b'try\\n')\nexit(3) if os.environ['RANK'] == '2' else time.sleep(999)"
+        "import os, time\nos.write(1, b'try\\n')\n"
+        "exit(3) if os.environ['RANK'] == '2' else time.sleep(999)"
     )
     job = sbatch("-N3", "safelaunch --restarts 5 --run-dir run train.py").ends_with(3)
     assert job.out.count("[rank-crashed]: rank 2 exited with code 3") == 2
@@ -211,7 +214,8 @@ def test_the_first_failures_code_comes_through_and_restarts_work(sbatch, script,
 
 def test_independent_copies_do_not_share_a_fate(sbatch, script):
     script(
-        "import os, time\nexit(4) if os.environ['RANK'] == '1' else time.sleep(4)\nprint('finished')"
+        "import os, time\nexit(4) if os.environ['RANK'] == '1' else time.sleep(4)\n"
+        "print('finished')"
     )
     assert sbatch("-n3", "srun safelaunch train.py").ends_with(4).out.count("finished") == 2
 

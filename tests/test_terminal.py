@@ -76,7 +76,8 @@ def test_ctrl_c_in_the_debugger_is_the_debuggers(terminal, script):
 
 def test_ranks_see_the_terminal_and_the_report_is_in_colour(terminal, script):
     script(
-        "import sys, time\nprint('tty', sys.stderr.isatty(), end='\\r', flush=True)\ntime.sleep(999)"
+        "import sys, time\nprint('tty', sys.stderr.isatty(), end='\\r', flush=True)\n"
+        "time.sleep(999)"
     )
     terminal.type("safelaunch --stall-timeout 1 train.py\n").shows("tty True\r")
     terminal.shows("\x1b[1;31mstall").exit_code_is(124)

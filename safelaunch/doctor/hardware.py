@@ -46,7 +46,7 @@ def iommu_mode(root: str = "") -> str:
 
 
 def acs_bridges(root: str = "") -> list[str] | None:
-    """The bridges above GPUs that send peer-to-peer traffic by the CPU. None if only root can tell."""
+    """Bridges that send the GPUs' peer-to-peer traffic by the CPU. None if only root can tell."""
     bridges = set()
     for folder in _gpu_folders(root):
         while os.path.exists((folder := os.path.dirname(folder)) + "/config"):

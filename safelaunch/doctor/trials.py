@@ -42,6 +42,9 @@ class Patience(NamedTuple):
     step: float = 20
 
 
+_PATIENCE = Patience()
+
+
 class Outcome(NamedTuple):
     code: int | None  # None: it hung
     last_line: str
@@ -81,7 +84,7 @@ def peer_to_peer(
     argv: Sequence[str],
     env: Mapping[str, str],
     stop: Callable[[], object] = bool,
-    patience: Patience = Patience(),
+    patience: Patience = _PATIENCE,
 ) -> Finding:
     """A warning means that turning peer-to-peer off is the cure."""
     say("testing copies between the GPUs")
@@ -121,7 +124,10 @@ def all_reduce(
         if g.option in _SETTINGS_KEPT
     ]
     with tempfile.TemporaryDirectory() as folder:
-        ours = "--preflight=off --stall-timeout=15 --on-stall=kill --restarts=0 --dry-run=0 --no-probe=0 --log-ranks=0"
+        ours = (
+            "--preflight=off --stall-timeout=15 --on-stall=kill --restarts=0 --dry-run=0 "
+            "--no-probe=0 --log-ranks=0"
+        )
         options = [*kept, *ours.split(), f"--run-dir={folder}", *_shape(request, backend)]
         argv = [sys.executable, ENTRY, *options, EXERCISE, backend]
         outcome = run(argv, {**request.environ, **cures}, Patience(120), stop, errors=True)

@@ -102,7 +102,7 @@ class Team:
 
 
 def _beyond_this_node(roster: Roster) -> tuple[str, str, int]:
-    """The endpoint, the launcher's restart count, and a number for this node that is 0 at rank 0."""
+    """The endpoint, the launcher's restart count, and this node's first rank."""
     live = [
         member for member in roster.ranks if member.is_alive and member.process and roster.found
     ]

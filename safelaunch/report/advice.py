@@ -46,7 +46,8 @@ def _mismatch(case: Case) -> list[str]:
         return known
     if " bytes" in case.verdict.summary:
         return [
-            "likely: the ranks reduce tensors of different shapes or types, or one has skipped a call.",
+            "likely: the ranks reduce tensors of different shapes or types, or one has "
+            "skipped a call.",
             "fix: pad the tensors to one shape, and let every rank make every call.",
         ]
     if " on group " in case.verdict.summary:
@@ -94,7 +95,8 @@ def _transport(case: Case) -> list[str]:
     return [
         "likely: the path between the GPUs does not carry data, or a kernel before the call never "
         "ends. Peer-to-peer hangs where the IOMMU or PCIe ACS is on.",
-        "fix: run `safelaunch doctor`. Try --env NCCL_P2P_DISABLE=1; if that cures it, turn off the "
+        "fix: run `safelaunch doctor`. Try --env NCCL_P2P_DISABLE=1; if that cures it, "
+        "turn off the "
         "IOMMU (or boot with iommu=pt) and ACS. Across nodes, set NCCL_SOCKET_IFNAME to the "
         "interface that joins them.",
     ]
@@ -111,7 +113,8 @@ def _loader(case: Case) -> list[str]:
     if not worker or re.search("(?i)lock|mutex|acquire|logging", hints.sketch(worker)):
         return [
             "likely: the worker was forked while a lock was held, and its copy is never released.",
-            'fix: pass multiprocessing_context="spawn" to the DataLoader, or create the lock in the '
+            'fix: pass multiprocessing_context="spawn" to the DataLoader, or create the '
+            "lock in the "
             "worker. num_workers=0 tells whether that is the cause.",
         ]
     return hints.find(hints.BLOCKERS, worker) or [
@@ -124,11 +127,13 @@ def _crashed(case: Case) -> list[str]:
     text = condition.error.text if condition.error else ""
     if condition.out_of_memory:
         return [
-            "fix: ask for more memory (#SBATCH --mem), or use fewer loader workers or smaller batches."
+            "fix: ask for more memory (#SBATCH --mem), or use fewer loader workers or "
+            "smaller batches."
         ]
     if condition.code == -9:
         return [
-            "note: the cgroup counted no kill for memory, so see who else sends SIGKILL: a person, a scheduler."
+            "note: the cgroup counted no kill for memory, so see who else sends SIGKILL: a "
+            "person, a scheduler."
         ]
     if "your machine only has" in text or "invalid device ordinal" in text:
         return [
@@ -170,7 +175,8 @@ def _shape(case: Case) -> list[str]:
 def _alone(case: Case) -> list[str]:
     return [
         "likely: the script says devices=1, or names a single-device strategy.",
-        f"fix: leave devices out, or set devices={case.evidence.launch.devices}. For one process:\n{case.line()}",
+        f"fix: leave devices out, or set devices={case.evidence.launch.devices}. For one "
+        f"process:\n{case.line()}",
     ]
 
 
@@ -178,7 +184,8 @@ def _missing(case: Case) -> list[str]:
     launch = case.evidence.launch
     if any(rank.condition.inside == stacks.AGENT for rank in case.evidence.ranks):
         return [
-            "fix: run the same line on every node, each with its own --node-rank and the same --master-addr."
+            "fix: run the same line on every node, each with its own --node-rank and the "
+            "same --master-addr."
         ]
     worlds = [rank.condition.join.world for rank in case.evidence.ranks if rank.condition.join]
     line = case.line(f"--devices {max(worlds) // max(launch.nodes, 1)}")
@@ -225,7 +232,8 @@ _BY_CAUSE: dict[str | None, Callable[[Case], list[str]]] = {
     ),
     "rank-left": _fixed(
         "likely: it decided by itself to stop, on its own loss or an empty shard.",
-        "fix: let all ranks decide together: all_reduce the flag, and give each the same number of steps.",
+        "fix: let all ranks decide together: all_reduce the flag, and give each the same "
+        "number of steps.",
     ),
     "node-lost": _fixed(
         "fix: check that node's network, memory and dmesg; with Slurm, --exclude it."

@@ -214,6 +214,9 @@ def _what_next(evidence: Evidence, judge: Judge) -> str:
     ):
         from ..link.invitation import MEND
 
-        return f"The job is left running: some ranks' supervisors never linked with this one. To mend that, {MEND}."
+        return (
+            "The job is left running: some ranks' supervisors never linked with this one. To "
+            f"mend that, {MEND}."
+        )
     hint = "; set --stall-timeout to have it ended" if evidence.launch.probed else " (--no-probe)"
     return f"The job is left running{hint}."

@@ -113,7 +113,7 @@ class Sampler:
         return "nccl" if "nccl" in backends else next(iter(backends), "")
 
     def _due_for_a_dump(self, member: Member) -> Process | None:
-        """A dump holds the GIL, and may spoil a CUDA graph's capture: only of a rank that is still."""
+        """A dump holds the GIL and may spoil a CUDA graph's capture, so the rank must be still."""
         process, activity = member.process, member.activity
         if not process or not process.join or process.join.state != "done":
             return None

@@ -1,0 +1,61 @@
+"""1,024 supervisors of 16 simulated ranks each, on real connections, for cluster.py."""
+
+import json
+import os
+import time
+
+import common  # noqa: F401 - for the path to histories
+from histories import crowd, rank
+
+from safelaunch.judge.evidence import Launch
+from safelaunch.link import messages
+from safelaunch.link.invitation import Invitation
+from safelaunch.link.uplink import _introduce
+from safelaunch.supervise.group import State
+
+NODES, EACH = 1024, 16
+NOTICED_AFTER = 2  # seconds: two samples, as a real supervisor needs
+
+
+def snapshots(ranks, answers=0):
+    states = (State(tuple(ranks[n * EACH : (n + 1) * EACH]), bound=True) for n in range(NODES))
+    folded = (messages.fold(state, f"n{n}", answers) for n, state in enumerate(states))
+    return [messages.encode(snapshot._replace(now=1 + 5 * answers)) for snapshot in folded]
+
+
+def send(lines, texts):
+    """Spread over a second, as nodes that tick by themselves would."""
+    began = time.monotonic()
+    for at, (line, text) in enumerate(zip(lines, texts)):
+        time.sleep(max(0, began + at / NODES - time.monotonic()))
+        line.sendall(text)
+
+
+stuck = crowd(NODES * EACH, strays=1).ranks
+working = snapshots([rank(number, "working", len(stuck)) for number in range(len(stuck))])
+waiting = snapshots([each._replace(record=None) for each in stuck])
+answers = {b"[true,": snapshots(stuck), b"Describe": snapshots(stuck, answers=1)}
+answers[b'"End"'] = [messages.encode(messages.Ended())] * NODES
+beats = [messages.encode(messages.Beat())] * NODES
+
+invitation = Invitation(*json.loads(os.environ["SAFELAUNCH_LEADER"]))
+lines = [_introduce(invitation, "localhost", invitation.ports[0]) for _ in range(NODES)]
+launch = Launch(len(stuck), EACH, NODES)
+send(
+    lines,
+    [messages.encode(messages.Hello(n, NODES, "", launch)) + working[n] for n in range(NODES)],
+)
+print("linked", flush=True)
+while not os.path.exists("fault"):
+    send(lines, beats)
+for texts in (*[beats] * (NOTICED_AFTER - 1), waiting):
+    send(lines, texts)
+lines[0].setblocking(False)
+orders = b""
+while answers:
+    try:
+        orders += lines[0].recv(1 << 16)
+    except BlockingIOError:
+        pass
+    order = next((order for order in answers if order in orders), None)
+    send(lines, answers.pop(order) if order else beats)
