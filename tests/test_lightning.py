@@ -50,8 +50,10 @@ def test_devices_after_the_script_trains_one_group(launch, script, text):
     assert trained_on(2, job.out, "TorchElasticEnvironment"), job
 
 
-def test_fabric_with_defaults(launch, script):
-    assert launch(script(FABRIC.format("")), "--devices", 2).ends_with(0).out == "sum 2\n" * 2
+@pytest.mark.parametrize("call", ["fabric.launch()", ""], ids=["launched", "as for fabric run"])
+def test_fabric_with_defaults(launch, script, call):
+    script(FABRIC.format("").replace("fabric.launch()", call))
+    assert launch("train.py", "--devices", 2).ends_with(0).out == "sum 2\n" * 2
 
 
 def test_lightning_cli_and_hydra_do_not_fail_on_devices(launch, script):

@@ -157,7 +157,7 @@ def _moves_bytes(sample: Sample, last: Sample) -> bool:
         return False
     # No counter has a thread's bytes on a socket, so infer them from where it keeps waking up.
     stack = sample.stack or ()
-    if sample.status == "D" or (stack and ".recv" in stack[0].text):
+    if sample.status == "D" or stacks.woken_by_data(stack):
         return True
     talks = not stacks.napping(stack) or any("talks" in frame.marks for frame in stack[:3])
     return talks and changed(sample.network, last.network)

@@ -129,7 +129,8 @@ class Judge:
         known = len(evidence.ranks)
         if any(join.world > known and not joining.is_private(evidence, join) for join in joins):
             return self.limits.stall_was_set
-        return self.limits.stall_was_set or known > 1 or any(join.world > 1 for join in joins)
+        is_distributed = evidence.launch.world > 1 or any(join.world > 1 for join in joins)
+        return self.limits.stall_was_set or is_distributed or bool(evidence.having(WAITING))
 
 
 def reconsider(verdict: Verdict, evidence: Evidence) -> Verdict:

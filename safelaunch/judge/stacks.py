@@ -8,6 +8,7 @@ from .evidence import Frame, Stack
 
 RENDEZVOUS = "init_process_group"
 AGENT = "torchrun's rendezvous"
+RPC = "an RPC call"
 BACKWARD, WAIT, POLL, DDP = "backward", "wait", "a polling loop", "DDP's own collective"
 
 _STANDARD = r"^<|/lib(64)?/python3[.0-9]*t?/(?!site-packages|dist-packages)"
@@ -47,6 +48,10 @@ def distributed_call(stack: Stack) -> str:
         return AGENT
     if stack and stack[0].function in _DDP_CALLS:
         return DDP
+    if any(frame.file.endswith("torch/distributed/rpc/api.py") for frame in stack):
+        return RPC
+    if stack and ".to_here(" in stack[0].text:
+        return RPC
     names = [frame.function for frame in stack if frame.file.endswith("/distributed_c10d.py")]
     if any(name in _LOCAL_WORK for name in names):
         return ""
@@ -75,6 +80,12 @@ def parked(stack: Stack) -> bool:
 def napping(stack: Stack) -> bool:
     """Woken by a timer rather than by data."""
     return bool(stack) and ("sleep(" in stack[0].text or stack[0].file.endswith("/threading.py"))
+
+
+def woken_by_data(stack: Stack) -> bool:
+    """In a native wait for a socket, a future or an RPC."""
+    is_native = bool(stack) and not stack[0].file.endswith("/threading.py")
+    return is_native and bool(re.search(r"\.(recv\w*|wait|wait_all|to_here)\(", stack[0].text))
 
 
 def in_debugger(stack: Stack) -> bool:

@@ -29,7 +29,7 @@ def install(config: dict[str, str]) -> None:
         if "slurm_lone" in config:
             imports.after(f"{package}.trainer.connectors.accelerator_connector", _patch_connector)
     for package in ("lightning.fabric", "lightning_fabric"):
-        imports.after(f"{package}.fabric", lambda m: _patch(m.Fabric, "setup", "setup_module"))
+        imports.after(f"{package}.fabric", _patch_fabric)
         if "slurm_lone" in config:
             imports.after(f"{package}.connector", _patch_connector)
 
@@ -47,6 +47,17 @@ def _patch(cls: Any, *training_methods: str) -> None:
     imports.wrap(cls, "__init__", construct)
     for method in training_methods:
         imports.wrap(cls, method, _train)
+
+
+def _patch_fabric(module: Any) -> None:
+    def validate(original: Any, self: Any) -> Any:
+        # A script written for `fabric run` never calls launch(), which that command does for it.
+        if _launched and not self._launched and self.world_size > 1:
+            self.launch()
+        return original(self)
+
+    _patch(module.Fabric, "setup", "setup_module")
+    imports.wrap(module.Fabric, "_validate_launched", validate)
 
 
 def _defaults(kind: str, given: dict[str, Any]) -> dict[str, int]:

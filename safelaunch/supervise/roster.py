@@ -114,7 +114,8 @@ class Roster:
 
     def _discover(self) -> None:
         processes = list(self.probes.processes.values())
-        has_begun = self.top_is_launcher or any(process.join for process in processes)
+        has_begun = self.top_is_launcher
+        has_begun |= any(process.join or process.spawned_as is not None for process in processes)
         for process in processes if has_begun else ():
             number = None if process.pid in self._retired else self._number_of(process)
             if number is not None:
@@ -152,7 +153,7 @@ class Roster:
                 sibling = other.ancestors == process.ancestors and other.channel.open
                 if sibling and other.join and other.spawned_as is not None:
                     return other.join.rank - other.spawned_as + process.spawned_as
-            return None
+            return None if parent else process.spawned_as
         variables = process.hello.variables
         if above and above[0].hello.variables == variables:
             return None
