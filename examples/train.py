@@ -27,11 +27,11 @@ class Classifier(L.LightningModule):
             nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)
         )
 
-    def training_step(self, batch):
+    def training_step(self, batch, index):
         points, labels = batch
         return nn.functional.cross_entropy(self.net(points), labels)
 
-    def validation_step(self, batch):
+    def validation_step(self, batch, index):
         points, labels = batch
         accuracy = (self.net(points).argmax(dim=1) == labels).float().mean()
         self.log("accuracy", accuracy, prog_bar=True, sync_dist=True)

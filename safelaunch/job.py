@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 
 from . import console, start
@@ -28,6 +29,7 @@ _ONLY_LINUX = "only Linux shows what ranks do: here exits and signals are handle
 
 def run(request: Request, from_guard: int) -> int:
     children.allow_many_files()
+    gc.set_threshold(100_000)  # evidence is many small tuples, and has no cycles
     loop = Loop()
     signals = Signals(loop, from_guard, _abandon)
     reporter, code = Reporter(request), REFUSED

@@ -16,7 +16,7 @@ class Malformed(ValueError):
     pass
 
 
-def parse(line: bytes) -> Any:
+def parse(line: bytes | str) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError) as error:

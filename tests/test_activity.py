@@ -42,6 +42,7 @@ def states(sample_at):
         (lambda t: {"cpu": t, "stack": inside("barrier", 5)}, "waiting"),
         (lambda t: {"stack": inside("barrier", 5), "helpers": Usage(cpu=t)}, "waiting helped"),
         (lambda t: {"stack": inside("init_process_group", 5), "moved": t}, "waiting"),
+        (lambda t: {"stack": None, "joining": True}, "waiting"),
         (lambda t: {"pending": "gloo"}, "idle"),
         (lambda t: {"status": "D"}, "stopped"),
         (lambda t: {"status": "D", "wakeups": t}, "working"),
@@ -90,7 +91,7 @@ def test_marks():
         16: "cleans",
         18: "cleans",
     }
-    assert {line: " ".join(found) for line, found in marks.items() if found} == wanted
+    assert {line: found[0] for line, found in marks.items() if found} == wanted
 
 
 def test_an_installed_programs_line_stands_in_for_the_users():

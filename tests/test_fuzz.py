@@ -100,7 +100,7 @@ def test_a_huge_range_costs_no_memory(parse, text):
 
 def test_evidence_survives_the_link_and_is_folded():
     snapshot = messages.decode(messages.encode(messages.fold(STATE, "n1", 0)))
-    assert messages.unfold(snapshot, 0) == STATE and len(snapshot.conditions) == 3
+    assert messages.unfold(snapshot, 0) == STATE and len(snapshot.parts) == 6
 
 
 @given(st.data(), JSON)

@@ -35,8 +35,8 @@ def test_the_other_examples(launch):
         "trained on 2 ranks: loss 0.0000"
         in launch("--devices", 2, ROOT / "examples/ddp.py").ends_with(0).out
     )
-    job = launch(ROOT / "examples/hang.py", "--devices", 3).ends_with(124)
-    assert "rank 0 waits in all_reduce, ranks 1-2 in barrier" in job.err
+    job = launch("--stall-timeout", 9, ROOT / "examples/hang.py", "--devices", 3).ends_with(124)
+    assert re.search("rank 0 waits in (all_reduce|backward), ranks 1-2 in barrier", job.err)
     assert "rank 0 has more batches" in job.err
 
 

@@ -10,14 +10,32 @@ import subprocess
 import sys
 
 from harness import ROOT
+from scoring import CASES
 
+# Python, packages, and the tests that cannot apply: docs/figures.md gives the reasons.
 SETS = {
-    "old": ("3.9", "torch==2.0.1 pytorch-lightning==1.9.5 lightning==1.9.5 numpy<2 setuptools<80"),
-    "middle": ("3.10", "torch==2.4.1 pytorch-lightning==2.4.0 lightning==2.4.0 numpy<2"),
-    "newest": ("3.13", "torch pytorch-lightning lightning numpy"),
+    "old": (
+        "3.9",
+        "torch==2.0.1 pytorch-lightning==1.9.5 accelerate==0.20.3 numpy<2 setuptools<80",
+        "fsdp spinning_backend fabric_with_defaults lightning_cli finally_never_ends async_spin "
+        "cleans_up_slowly world_size_differs subgroup_order",
+    ),
+    "middle": (
+        "3.10",
+        "torch==2.4.1 pytorch-lightning==2.4.0 lightning==2.4.0 accelerate numpy<2",
+        "fsdp async_spin",
+    ),
+    "newest": ("3.13", "torch pytorch-lightning lightning accelerate numpy", ""),
 }
+TOOLS = "pytest pytest-xdist hypothesis hydra-core jsonargparse[signatures]"
 TESTS = ["launch", "lightning", "address", "debug_level", "cases"]
+HEALTHY = ["async_overlap", "busy_holding_gil", "late_joiner", "slow_ping_pong"]
 HAS_RECORDER = "import torch; torch._C._distributed_c10d._dump_fr_trace_json"
+# The `lightning` package of 1.9 does not import beside today's release of its cloud client.
+ALIAS = """
+import sys, lightning_fabric, pytorch_lightning
+sys.modules.update({"lightning": pytorch_lightning, "lightning.fabric": lightning_fabric})
+"""
 
 
 def find_python(version):
@@ -42,17 +60,19 @@ def make_environment(python, folder, *packages):
 def main(names):
     failed = False
     for name in names or SETS:
-        version, packages = SETS[name]
-        tools = "pytest pytest-xdist hypothesis accelerate hydra-core jsonargparse[signatures]"
+        version, packages, left_out = SETS[name]
         python = find_python(version) or sys.exit(f"Python {version} is not installed")
-        python = make_environment(
-            python, ROOT / f".venv-{name}", "-e", ROOT, *f"{packages} {tools}".split()
-        )
+        folder = ROOT / f".venv-{name}"
+        python = make_environment(python, folder, "-e", ROOT, *f"{packages} {TOOLS}".split())
+        if " lightning" not in packages:
+            (folder / f"lib/python{version}/site-packages/lightning.py").write_text(ALIAS)
         env = dict(os.environ)
         if subprocess.run([python, "-c", HAS_RECORDER], capture_output=True).returncode:
             env["TESTS_HAVE_NO_RECORDER"] = "1"
+        slow = {case["script"][:-3] for case in CASES if not case["causes"]} - set(HEALTHY)
+        chosen = " and ".join(f"not {test}" for test in (*left_out.split(), *slow))
         files = [f"tests/test_{test}.py" for test in TESTS]
-        argv = [python, "-m", "pytest", "-q", "--tb=short", "--numprocesses=4", *files]
+        argv = [python, "-m", "pytest", "-q", "--tb=short", "-n4", "-k", chosen, *files]
         failed |= bool(subprocess.run(argv, cwd=ROOT, env=env).returncode)
     return failed
 

@@ -39,6 +39,7 @@ class Sample(NamedTuple):
     network: int | None = None  # bytes over the process's TCP sockets
     delegated: int | None = None  # bytes, by the processes that the main thread waits for
     helpers: Usage | None = None  # other threads and processes; None if they were not read
+    joining: bool = False  # it has told us that it is in init_process_group
     attended: bool = False  # a person can make it go on
     opaque: bool = False  # it may work out of our sight
 
@@ -120,12 +121,17 @@ class Activity:
         stack = sample.stack or ()
         if call := stacks.distributed_call(stack):
             return call
+        if sample.joining and sample.stack is None:
+            return stacks.RENDEZVOUS  # older torch holds the GIL there, and silences the probe
         place = stacks.possible_wait(stack)
         if not sample.pending:
             unrecorded = place == stacks.WAIT and "sends" in stack[0].marks
             return place if unrecorded and not self.busy else ""
-        if place == stacks.POLL or sample.pending == "?":
-            return place if sample.pending != "?" or not self.busy else ""
+        if sample.pending == "?":
+            certain = any("polls a collective" in frame.marks for frame in stack[:3])
+            return place if certain or not self.busy else ""
+        if place == stacks.POLL:
+            return place
         if not stack or stacks.parked(stack) or sample.queued:
             return ""
         # A gloo wait sleeps. An NCCL wait spins, at whichever line next needs the GPU.

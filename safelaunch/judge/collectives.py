@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -75,6 +76,7 @@ def has_left(rank: Rank) -> bool:
     return rank.state == GONE or rank.condition.inside == "destroy_process_group"
 
 
+@functools.lru_cache(maxsize=1024)
 def _terms(call: Call) -> tuple[str, int]:
     family = recorder.family(call)
     return family, call.size if family in ("allreduce", "broadcast") else 0
@@ -142,7 +144,10 @@ def explain(evidence: Evidence, ledger: Ledger | None = None) -> Verdict | None:
     if _issued_in_different_orders(waiting):
         return _mismatch(evidence, waiting, oldest)
     calls = {rank.condition.inside for rank in waiting}
-    if not recorded and (len(calls) > 1 or calls <= {"send", "recv", stacks.WAIT}):
+    lines = {stacks.users_frame(r.condition.stack[1:]) for r in waiting if not r.record}
+    if not recorded and (
+        len(calls) > 1 or len(lines) > 1 or calls <= {"send", "recv", stacks.WAIT}
+    ):
         return _mismatch(evidence, waiting, oldest)
     stuck = [r for r in waiting if (c := oldest.get(r.number)) and not absent[c.backend, c.group]]
     stuck = stuck or waiting

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -76,6 +77,7 @@ def _size(entry: dict[str, Any]) -> int:
     return sum(int(math.prod(shape)) * _BYTES.get(kind, 0) for shape, kind in tensors)
 
 
+@functools.lru_cache(maxsize=1024)
 def family(call: Call) -> str:
     """Calls of different families never pair up. Empty where that cannot be told."""
     name = re.sub(r"^sparse|_|base$|into_tensor$", "", call.operation)

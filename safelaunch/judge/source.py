@@ -26,6 +26,7 @@ def marks(tree: ast.AST, line: int) -> tuple[str, ...]:
             calls = _calls(node)
             if isinstance(node, ast.While) and calls & {*_POLLS} and calls <= {*_HARMLESS}:
                 found.add("polls")  # a loop that does nothing but wait for a handle
+                found.update(["polls a collective"] * ("is_completed" in calls))
             if re.search(_NETWORK, " ".join(calls)):
                 found.add("talks")
     if _calls(tree) & {"isend", "irecv", "batch_isend_irecv"}:

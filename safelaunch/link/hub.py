@@ -19,6 +19,7 @@ from .messages import Ask, Ended, Hello, Snapshot, StandOff
 _STRANGERS_MAY_SEND, _MEMBERS_MAY_SEND = 256, 8_000_000  # bytes in a line
 _STRANGERS_MAY_STAY, _MOST_STRANGERS = 10, 2048
 _STALE_AFTER, _LOST_AFTER = 2.5, 6  # seconds of silence
+_BEAT = messages.encode(messages.Beat()).strip()
 
 
 class Member:
@@ -103,13 +104,15 @@ class Hub:
     def _hear(self, member: Member, line: bytes) -> None:
         assert member.channel
         member.heard_at = self.loop.now()
+        if line == _BEAT:
+            return
         try:
             message = messages.decode(line)
             if isinstance(message, Snapshot):
                 member.state = state = messages.unfold(message, member.heard_at)
                 over = state.code is not None or any(rank.condition.code for rank in state.ranks)
                 self.news |= over or bool(state.stopping)
-                message = message._replace(conditions=(), rows=())
+                message = message._replace(parts=(), rows=())
         except wire.Malformed:
             return member.channel.close()
         member.said[type(message)] = message

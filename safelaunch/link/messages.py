@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Optional
+import functools
+from typing import Any, NamedTuple
 
 from .. import wire
 from ..judge.evidence import Condition, Launch, Rank, Record
@@ -36,17 +37,17 @@ class Tried(NamedTuple):
 class Row(NamedTuple):
     number: int
     pid: int
-    condition: int
+    condition: int  # a place among the snapshot's parts, as is the record
+    record: int
     progressed: float
     active: float
     left_at: float
-    record: Optional[Record]
 
 
 class Snapshot(NamedTuple):
     now: float
     host: str
-    conditions: tuple[Condition, ...]
+    parts: tuple[str, ...]  # as text, so that the leader reads what many nodes say only once
     rows: tuple[Row, ...]
     state: State  # with its ranks folded into the two above
     answers: int = 0  # the serial of a Describe
@@ -147,38 +148,44 @@ def decode(line: bytes) -> Any:
 
 
 def fold(state: State, host: str, answers: int) -> Snapshot:
-    index: dict[Condition, int] = {}
+    places: dict[object, int] = {}
+
+    def place(part: object) -> int:
+        return places.setdefault(part, len(places))
+
     rows = tuple(
-        Row(
-            r.number,
-            r.pid,
-            index.setdefault(r.condition, len(index)),
-            r.progressed,
-            r.active,
-            r.left_at,
-            r.record,
-        )
+        Row(r.number, r.pid, place(r.condition), place(r.record), r.progressed, r.active, r.left_at)
         for r in state.ranks
     )
-    return Snapshot(0, host, tuple(index), rows, state._replace(ranks=()), answers)
+    parts = tuple(wire.encode(part).decode() for part in places)
+    return Snapshot(0, host, parts, rows, state._replace(ranks=()), answers)
 
 
 def unfold(snapshot: Snapshot, now: float) -> State:
     """Times move to our clock by their age alone, so the nodes' clocks need not agree."""
-    shift = now - snapshot.now
-    if not all(0 <= row.condition < len(snapshot.conditions) for row in snapshot.rows):
-        raise wire.Malformed("no such condition")
+    shift, parts = now - snapshot.now, dict(enumerate(snapshot.parts))
     ranks = (
         Rank(
             row.number,
-            snapshot.conditions[row.condition],
+            _condition(parts.get(row.condition, "")),
             snapshot.host,
             row.pid,
             row.progressed + shift,
             row.active + shift,
             row.left_at + shift,
-            row.record,
+            _record(parts.get(row.record, "")),
         )
         for row in snapshot.rows
     )
     return snapshot.state._replace(ranks=tuple(ranks))
+
+
+@functools.lru_cache(maxsize=256)
+def _condition(text: str) -> Condition:
+    return wire.decode(Condition, wire.parse(text))
+
+
+@functools.lru_cache(maxsize=256)
+def _record(text: str) -> Record | None:
+    value = wire.parse(text)
+    return None if value is None else wire.decode(Record, value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..console import printable, say
 from ..errors import Refusal
@@ -80,11 +80,7 @@ def document(
 
 def write(folder: str, report: Mapping[str, object], text: str) -> bool:
     """Each file whole or not at all. A failure is said, and changes nothing else."""
-    small = isinstance(ranks := report["ranks"], list) and len(ranks) <= 64
-    contents = {
-        "report.json": json.dumps(report, indent=1 if small else None) + "\n",
-        "report.txt": text,
-    }
+    contents = {"report.json": _json(report), "report.txt": iter([text])}
 
     def attempt() -> str:
         try:
@@ -100,11 +96,29 @@ def write(folder: str, report: Mapping[str, object], text: str) -> bool:
     return why == ""
 
 
-def _replace(path: str, content: str) -> None:
+def _json(report: Mapping[str, object]) -> Iterator[str]:
+    """A line for each rank. Thousands of them share a stack, which is encoded once."""
+    texts: dict[int, str] = {}
+
+    def member(key: str, value: object) -> str:
+        if isinstance(value, list) and id(value) not in texts:
+            texts[id(value)] = json.dumps(value)
+        return f'"{key}": {texts.get(id(value)) or json.dumps(value)}'
+
+    ranks = report["ranks"]
+    assert isinstance(ranks, list)
+    yield "{\n" + "".join(f" {member(*pair)},\n" for pair in report.items() if pair[0] != "ranks")
+    yield ' "ranks": ['
+    for at, rank in enumerate(ranks):
+        yield f"{',' * bool(at)}\n  {{{', '.join(member(*pair) for pair in rank.items())}}}"
+    yield "\n ]\n}\n"
+
+
+def _replace(path: str, content: Iterator[str]) -> None:
     draft = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(draft, "w", encoding="utf-8") as file:
-            file.write(content)
+            file.writelines(content)
         os.replace(draft, path)
     finally:
         if os.path.exists(draft):

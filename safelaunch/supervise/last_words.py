@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import pickle
+import re
 import signal
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ from .sampler import Sampler
 from .sources import annotate
 
 _STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0) - 3  # as in probe/line.py
+_NOT_THE_JOBS = "^<native|/safelaunch/probe/"
 _MOST_ASKED = 2  # on each node
 
 
@@ -87,7 +89,7 @@ def _spy(pid: int, native: bool) -> Stack:
         return ()
     # Of the native frames, only those above Python's tell what it waits for.
     native_frames = tuple(itertools.takewhile(lambda f: f.file.startswith("<native"), frames))
-    python_frames = tuple(frame for frame in frames if not frame.file.startswith("<native"))
+    python_frames = tuple(frame for frame in frames if not re.search(_NOT_THE_JOBS, frame.file))
     return native_frames + python_frames if stacks.users_frame(python_frames) else ()
 
 

@@ -107,7 +107,7 @@ class Channel:
 
     def receive(self) -> bool:
         try:
-            data = self.socket.recv(1 << 18) if self.open else b""
+            data = self.socket.recv(1 << 16) if self.open else b""
         except BlockingIOError:
             return False
         except OSError:
@@ -126,7 +126,7 @@ class Channel:
 
     def drain(self) -> None:
         """Take what a peer wrote before it exited."""
-        for _ in range(100):
+        for _ in range(1000):
             if not self.receive():
                 return
 

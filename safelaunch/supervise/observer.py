@@ -94,12 +94,13 @@ class Observer:
             join = Join(0, self.agent_endpoint, done=False)
         if join and not join.done and activity.state == WAITING:
             join = join._replace(unreachable=self._obstacle(join.endpoint, activity.progressed))
+        joined_at = join.stack if join and activity.inside == stacks.RENDEZVOUS else ()
         worker = reading.worker and reading.worker.answer
         return condition._replace(
             # An old stack may be from a line that it has long left.
-            stack=annotate(answer.stack) if answer and reading.fresh else (),
+            stack=annotate(answer.stack) if answer and reading.fresh else joined_at,
             inside=activity.inside,
-            fresh=reading.fresh,
+            fresh=reading.fresh or activity.inside == stacks.RENDEZVOUS,
             uncertain=not answer or answer.threaded or member.tally.unsent,
             uninterruptible=activity.state == STOPPED and procfs.stat(member.pid).status == "D",
             join=join,

@@ -68,6 +68,7 @@ class Sampler:
             cpu=stat.cpu + sum(procfs.stat(pid, t).cpu for t in member.tally.backward_threads),
             moved=sum(io or ()) + stat.major_faults,
             wakeups=procfs.wakeups(pid),
+            joining=bool(process and process.join and process.join.state == "joining"),
             opaque=io is None or any(p.is_safelaunch for p in self.probes.processes.values()),
         )
         answer = process.answer if process and reading.fresh else None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import time
+
 from ..link.messages import End, StandOff
 from . import relay
 from .leader import Leader
 from .post import Ending, Post
 from .standby import stand_by
 
+_MANY = 100
 _LINKS_WITHIN = 2  # seconds for which a copy whose rank ends at once tries to tell the leader
 
 
@@ -52,6 +55,8 @@ def _pause(post: Post, leader: Leader) -> None:
     def has_news() -> object:
         if team.chair:
             team.chair.step()
+        if team.hub and len(team.hub.members) > _MANY:
+            time.sleep(0.02)  # to take their messages in batches
         return post.group.probes.news or (link and link.news) or signals.undecided != undecided
 
     post.loop.until(has_news, 0.02 if undecided else seconds)

@@ -56,5 +56,6 @@ def many_links():
 
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-over_srun()
+if sys.argv[1:] != ["links"]:
+    over_srun()
 many_links()

@@ -1,5 +1,6 @@
 """The time of a verdict on simulated ranks, and the supervisor's memory over a simulated week."""
 
+import gc
 import os
 import sys
 import time
@@ -65,4 +66,5 @@ def week():
             group.close()
 
 
+gc.set_threshold(100_000)  # as the supervisor does
 week() if sys.argv[1:] == ["week"] else verdicts()

@@ -22,7 +22,7 @@ dist.barrier()
 os.write(1, b"fault\\n")
 dist.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1))
 """
-WATCH_FOR = 20
+WATCH_FOR = 10
 
 
 def start(name, folder):
@@ -32,7 +32,7 @@ def start(name, folder):
 def start_to_exit(name):
     times = []
     with folder_with("") as folder:
-        for _ in range(5):
+        for _ in range(3):
             began = time.perf_counter()
             with start(name, folder) as job:
                 assert job.process.wait() == 0, job

@@ -17,10 +17,10 @@ NODES, EACH = 1024, 16
 NOTICED_AFTER = 2  # seconds: two samples, as a real supervisor needs
 
 
-def snapshots(ranks, answers=0):
+def snapshots(ranks, still_for=1, answers=0):
     states = (State(tuple(ranks[n * EACH : (n + 1) * EACH]), bound=True) for n in range(NODES))
     folded = (messages.fold(state, f"n{n}", answers) for n, state in enumerate(states))
-    return [messages.encode(snapshot._replace(now=1 + 5 * answers)) for snapshot in folded]
+    return [messages.encode(snapshot._replace(now=still_for)) for snapshot in folded]
 
 
 def send(lines, texts):
@@ -34,7 +34,7 @@ def send(lines, texts):
 stuck = crowd(NODES * EACH, strays=1).ranks
 working = snapshots([rank(number, "working", len(stuck)) for number in range(len(stuck))])
 waiting = snapshots([each._replace(record=None) for each in stuck])
-answers = {b"[true,": snapshots(stuck), b"Describe": snapshots(stuck, answers=1)}
+answers = {b"[true,": snapshots(stuck, 3), b"Describe": snapshots(stuck, 6, answers=1)}
 answers[b'"End"'] = [messages.encode(messages.Ended())] * NODES
 beats = [messages.encode(messages.Beat())] * NODES
 

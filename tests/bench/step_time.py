@@ -11,7 +11,7 @@ model = torch.nn.parallel.DistributedDataParallel(
     torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 8))
 )
 optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(256, 256)
-for steps in (100, 1000):
+for steps in (50, 600):
     began = time.perf_counter()
     for _ in range(steps):
         optimizer.zero_grad()

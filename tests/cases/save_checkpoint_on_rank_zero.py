@@ -9,7 +9,7 @@ class Model(L.LightningModule):
         super().__init__()
         self.net = torch.nn.Linear(8, 1)
 
-    def training_step(self, batch):
+    def training_step(self, batch, index):
         return self.net(batch).square().mean()
 
     def on_train_epoch_end(self):
@@ -20,5 +20,12 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-trainer = L.Trainer(devices=2, max_epochs=2, logger=False, enable_checkpointing=False)
+trainer = L.Trainer(
+    accelerator="cpu",
+    strategy="ddp",
+    devices=2,
+    max_epochs=2,
+    logger=False,
+    enable_checkpointing=False,
+)
 trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(16, 8), batch_size=4))
