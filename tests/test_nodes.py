@@ -92,7 +92,11 @@ def test_a_link_that_drops_reconnects_and_ends_nothing(lab, launch, script, tmp_
     wait_for(lambda: states() == ["working", "working"], every=1)
     command_lines = b"".join(
         Path(f"/proc/{pid}/cmdline").read_bytes()
-        for pid in (supervisor, *lab.pids("login", "srun"))
+        for pid in (
+            *lab.pids("n2", "safelaunch"),
+            *lab.pids("n2", "python"),
+            *lab.pids("login", "srun"),
+        )
     )
     (tmp_path / "stop").touch()
     assert token not in job.ends_with(0).err + job.out + command_lines.decode()

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from harness import wait_for
@@ -48,6 +49,12 @@ def test_a_signal_to_the_whole_group_is_not_repeated(launch, script, tmp_path):
     job.prints("got SIGUSR1", 4)
     settle(job, tmp_path, 2)
     assert job.ends_with(0).out.count("got SIGUSR1") == 4
+
+
+def test_a_search_for_our_name_finds_only_the_guard(launch, script):
+    job = launch(script(COUNTER)).prints("up", 2)
+    lines = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in (job.pid, job.supervisor)}
+    assert [pid for pid, line in lines.items() if b"safelaunch" in line] == [job.pid]
 
 
 def test_a_second_signal_is_a_second_signal(launch, script, tmp_path):

@@ -100,7 +100,6 @@ class End(NamedTuple):
     code: int
     patience: float
     again: bool = False
-    only_if_bound: bool = False  # the leader's copy failed before any rendezvous
 
 
 # Either way.

@@ -37,6 +37,17 @@ def prctl(option: int, value: int | bytes) -> None:
         _libc().prctl(option, value, 0, 0, 0)
 
 
+def rename(name: bytes) -> None:
+    """This process's name, and its command line, of which Python has long had its own copy."""
+    prctl(NAME, name)
+    fields = procfs.read("/proc/self/stat").rpartition(b") ")[2].split()
+    start, end = map(int, fields[45:47]) if len(fields) > 46 else (0, 0)
+    if _libc() and start and end - start > len(name):
+        import ctypes
+
+        ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
+
+
 def allow_many_files() -> None:
     """One for each Python process below us, and for each linked supervisor."""
     try:

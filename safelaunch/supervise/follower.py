@@ -5,6 +5,7 @@ from __future__ import annotations
 from .. import wire
 from ..link.messages import Ask, Describe, End, Ended, Status, Watch
 from ..link.uplink import Uplink
+from ..plan.plan import TORCHRUN
 from .group import State
 from .post import Ending, Post
 
@@ -34,8 +35,7 @@ def report(post: Post, uplink: Uplink) -> State:
 
 
 def is_bound(post: Post, uplink: Uplink, state: State) -> bool:
-    ours = post.request.plan.launch.ours or post.team.under_our_srun
-    return ours or state.bound or watch_of(uplink).bound or post.request.plan.copies == 1
+    return post.shares_a_fate_from_the_start or state.bound or watch_of(uplink).bound
 
 
 def obey(post: Post, uplink: Uplink, state: State) -> Ending | None:
@@ -49,13 +49,9 @@ def obey(post: Post, uplink: Uplink, state: State) -> Ending | None:
         return Ending(end.code, again=end.again)
     if state.code is None or (state.code and not post.signals.stopping):
         return None
-    if (
-        post.request.settings.restarts
-        and post.request.plan.copies == 1
-        and not post.signals.stopping
-    ):
-        if not post.team.under_our_srun:  # another node may yet fail, and all must start again
-            return None
+    may_restart = post.request.settings.restarts and post.request.plan.via == TORCHRUN
+    if may_restart and not post.signals.stopping:
+        return None  # another node may yet fail, and then all must start again
     uplink.leave()
     return Ending(128 + post.signals.stopping if post.signals.stopping else 0)
 

@@ -12,13 +12,13 @@ from ..judge import stacks
 from ..judge.evidence import GONE, SPINNING, UNKNOWN, WORKING, Condition, Error, Rank
 from ..judge.verdict import exit_code
 from ..plan.plan import ALONE, SRUN, TORCHRUN, Plan
-from . import children, ending, procfs, streams
+from . import children, ending, streams
 from .loop import Loop
 from .observer import Observer
 from .probes import POLL, Probes
 from .roster import Member, Roster
 from .sampler import Sampler
-from .signals import EVERYBODY, NOBODY, Arrival
+from .signals import EVERYBODY, OUR_GROUP, Arrival
 
 _LEAST_INTERVAL = 0.4  # seconds; CPU time is counted too coarsely for less
 
@@ -95,21 +95,20 @@ class Group:
         return self.latest
 
     def _look(self, deep: bool) -> State:
-        if self.probes.news:
-            self.probes.drain()
-            self.probes.news = False
+        self._catch_up()
         if self._fault:
             error = Error("", str(self._fault))
             rank = Rank(self.plan.first_rank, Condition(GONE, code=self._fault.code, error=error))
             return State((rank._replace(host=self.observer.host, left_at=0),), self._fault.code)
         if self.plan.via == SRUN:
             return State(code=self.code)
-        self.roster.refresh()
         for output in self.outputs:
             output.tend()
         if self.loop.now() - self._sampled_at >= _LEAST_INTERVAL and self.code is None:
             self._sampled_at = self.loop.now()
             self.sampler.sample(deep)
+            if self.probes.news:  # a rank has ended meanwhile
+                self._catch_up()
         state = self._state(tuple(map(self.observer.rank, self.roster.ranks)))
         if state.code == 0:
             self._leftovers = self._leftovers or ending.Leftovers(self.sampler)
@@ -117,6 +116,12 @@ class Group:
                 return state._replace(code=None)
             self.kill()
         return state
+
+    def _catch_up(self) -> None:
+        if self.probes.news:
+            self.probes.drain()
+            self.probes.news = False
+        self.roster.refresh()
 
     def _state(self, ranks: tuple[Rank, ...]) -> State:
         processes = [member.process for member in self.roster.ranks if member.process]
@@ -161,25 +166,14 @@ class Group:
         return ending.addressees(self.roster, number, self.plan.via == TORCHRUN)
 
     def forward(self, arrival: Arrival) -> None:
-        pids = self._addressees(arrival.number)
-        if arrival.reached != NOBODY:
-            had_it = [pid for pid in pids if arrival.reached == EVERYBODY or _in_our_group(pid)]
-            # One that would have died of it cannot have had it: `pkill -f` hits only the two of us.
-            missed = [
-                pid
-                for pid in had_it
-                if procfs.AVAILABLE and not procfs.handles(pid, arrival.number)
-            ]
-            pids = [pid for pid in pids if pid not in had_it or pid in missed]
+        pids = [] if arrival.reached == EVERYBODY else self._addressees(arrival.number)
+        if arrival.reached == OUR_GROUP:
+            pids = [pid for pid in pids if not _in_our_group(pid)]
         children.send(pids, arrival.number)
 
     def end(self, patience: float, grace: float) -> None:
         if self.plan.via != SRUN and children.alive():
-            awaited = (
-                self.roster.ranks
-                if self.plan.via == TORCHRUN
-                else [*self.roster.slots, *self.roster.ranks]
-            )
+            awaited = [*self.roster.ranks, *self.roster.slots * (self.plan.via != TORCHRUN)]
             targets = self._addressees(signal.SIGTERM) if patience else []
             ending.end(self.sampler, targets, patience, grace if patience else 0, awaited)
         self.kill()

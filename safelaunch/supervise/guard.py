@@ -30,7 +30,7 @@ def run(supervise: Callable[[int], int]) -> int:
         try:
             os.close(to_supervisor)
             children.prctl(children.SUBREAPER, 1)
-            children.prctl(children.NAME, b"supervisor")  # so `pkill safelaunch` signals once
+            children.rename(b"supervisor")  # or `pkill -f safelaunch` would look like a killpg
             children.prctl(children.PARENT_DEATH_SIGNAL, signal.SIGCONT)  # in case it is stopped
             code = supervise(from_guard)
         finally:

@@ -22,6 +22,11 @@ class Post(NamedTuple):
     group: Group
     team: Team
 
+    @property
+    def shares_a_fate_from_the_start(self) -> bool:
+        plan = self.request.plan
+        return plan.launch.ours or plan.copies == 1 or self.team.under_our_srun
+
 
 class Ending(NamedTuple):
     code: int

@@ -123,6 +123,8 @@ class Roster:
                     self._admit(process, number)
                 self.found[process.pid].number = number
                 self.found[process.pid].follow(process)
+            elif process.pid in self.found and process.channel.open and not process.join:
+                self._retire([self.found[process.pid]])  # its parent has turned out to be the rank
 
     def _admit(self, process: Process, number: int) -> None:
         gone = [member for member in self.found.values() if not member.is_alive]

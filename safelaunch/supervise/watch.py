@@ -33,7 +33,7 @@ def watch(post: Post, leader: Leader) -> Ending:
         is_bound = follower.is_bound(post, uplink, state)
         is_early = not uplink.was_linked and post.loop.now() - began < _LINKS_WITHIN
         if is_bound:
-            leader.bind()
+            leader.pool.is_bound = True
         if is_bound and (uplink.is_linked or End in uplink.orders):
             if ending := follower.obey(post, uplink, state):
                 return ending
