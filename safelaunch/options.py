@@ -67,7 +67,7 @@ def name(text: str) -> str:
 
 
 def seconds(text: str) -> float:
-    text = text.strip().lower()
+    text = " ".join(text.lower().split())
     if len(text) <= 40:
         # Two fields are refused: 10:00 is minutes to Slurm and hours to others.
         if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])", text):

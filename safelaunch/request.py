@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,18 @@ class Request(NamedTuple):
         return build(
             self.environ, self.settings, self.command, self.site, self.machine, self.plan, run
         )
+
+    @property
+    def common_id(self) -> str:
+        """A run id that all copies of a job work out alike, where they do not confer first."""
+        settings, plan, name = self.settings, self.plan, ""
+        if self.site.kind == TASK and plan.copies > 1:
+            name = self.site.job
+        elif plan.via == TORCHRUN and plan.launch.nodes > 1:
+            master = settings.master_addr or self.site.master_addr or self.variable("MASTER_ADDR")
+            rdzv = [word for word in self.line.torchrun if word.startswith("--rdzv_id")]
+            name = f"{master} {settings.master_port} {rdzv}"
+        return f"job-{zlib.crc32(os.fsencode(name)):08x}" if name else ""
 
     def variable(self, name: str) -> str:
         """As the ranks would get it."""

@@ -54,7 +54,8 @@ def start(post: Post, reporter: Reporter, run: Run) -> str:
         group.observer.agent_endpoint = rdzv or f"{found.address}:{found.port}"
     if not run.attempt and not plan.first_local_rank:  # once for each node, or for the job
         for note in (*found.notes, *(() if plan.copy else notes)):
-            say(note)
+            if note.partition("=")[0] not in settings.env:  # which would undo the change
+                say(note)
     reporter.variables = env = each[0]
     if request.fault:
         group.fail_to_start(request.fault)

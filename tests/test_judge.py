@@ -43,6 +43,12 @@ PROVEN = {
     "too few": ([joining(0, 4), joining(1, 4)], "missing-ranks", (), 3),
     "world sizes": ([joining(0), joining(1, 4), joining(2)], "settings-differ", (1,), 3),
     "debug levels": ([joining(0, 2), joining(1, 2, debug="DETAIL")], "settings-differ", (1,), 3),
+    "a port each": (
+        [joining(0, 2), joining(1, 2, endpoint="localhost:7")],
+        "settings-differ",
+        (1,),
+        3,
+    ),
     "one number twice": ([joining(0, 2), joining(1, 2, offset=-1)], "settings-differ", (1,), 3),
     "a barrier in finally": (
         but(waits(1, "barrier", error=Error("KeyError", "x", at(8)))),

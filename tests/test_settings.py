@@ -35,7 +35,15 @@ def read(tmp_path, monkeypatch):
         CLEAN.replace("stall-timeout", "Stall_Timeout").replace("[env]", "[ENV]"),
         *(
             CLEAN.replace('"10m"', text)
-            for text in ('"10 min"', '"00:10:00"', "600", '"600"', '" 10M "', "00:10:00")
+            for text in (
+                '"10 min"',
+                '"10\xa0min"',
+                '"00:10:00"',
+                "600",
+                '"600"',
+                '" 10M "',
+                "00:10:00",
+            )
         ),
         CLEAN.replace("= 2", '= "2"').replace("true", '"Yes"').replace('"1"', "1"),
         "[tool.safelaunch]\n" + CLEAN.replace("[env]", "[tool.safelaunch.env]"),

@@ -26,6 +26,8 @@ def _joining(evidence: Evidence) -> _Joined:
 
 def is_private(evidence: Evidence, join: Join) -> bool:
     """No rank on a machine that we do not watch can be on its way to this endpoint."""
+    if join.endpoint.startswith(("file:///tmp/", "file:///var/tmp/", "file:///dev/shm/")):
+        return True
     return join.endpoint == evidence.launch.endpoint or is_loopback(clean(join.endpoint)[0])
 
 
@@ -42,9 +44,7 @@ def cannot_meet(evidence: Evidence) -> Verdict | None:
         return None
     # Ranks of the script's own making may be followed by more, unless all have been seen.
     slots = evidence.launch.world or max(join.world for _, join in joining)
-    if len(known) != slots or len({join.endpoint for _, join in joining}) > 1:
-        return None
-    if not is_private(evidence, joining[0][1]):
+    if len(known) != slots or not all(is_private(evidence, join) for _, join in joining):
         return None
     return settings_differ(evidence) or missing(evidence)
 
@@ -55,6 +55,11 @@ def _minority(joins: _Joined, value: Callable[[Rank, Join], object], usual: obje
     return [pair for pair in joins if value(*pair) != common]
 
 
+def _place(endpoint: str) -> object:
+    """One host has many names, so only the port tells two rendezvous apart."""
+    return clean(endpoint)[1] or endpoint
+
+
 def settings_differ(evidence: Evidence) -> Verdict | None:
     joins = _joins(evidence.live)
     if odd := _minority(joins, lambda _, join: join.debug == "DETAIL", False):
@@ -63,7 +68,7 @@ def settings_differ(evidence: Evidence) -> Verdict | None:
         return None
     elif odd := _minority(joins, lambda _, join: join.world, len(evidence.ranks)):
         what = f"world size {odd[0][1].world}"
-    elif odd := _minority(joins, lambda _, join: join.endpoint, evidence.launch.endpoint):
+    elif odd := _minority(joins, lambda _, j: _place(j.endpoint), _place(evidence.launch.endpoint)):
         if any(join.unreachable not in ("", REFUSED) for _, join in odd):
             return None
         what = f"the rendezvous at {odd[0][1].endpoint}"

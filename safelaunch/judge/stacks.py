@@ -68,6 +68,8 @@ def possible_wait(stack: Stack) -> str:
         return BACKWARD
     if re.search(r"torch/(nn/parallel|distributed/(fsdp|algorithms))/", stack[0].file):
         return DDP
+    if any(frame.file.endswith("/_functional_collectives.py") for frame in stack[:4]):
+        return WAIT
     return WAIT if re.search(r"(?<!store)(?<!\bos)\.wait\(", stack[0].text) else ""
 
 

@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 import os
 import time
-import zlib
-from collections import Counter
 from collections.abc import Mapping
+from signal import SIGINT, SIGPIPE
 from typing import TYPE_CHECKING, Any
 
 from .. import console, words
 from ..console import printable, say
 from ..errors import Refusal
 from ..judge import stacks
-from ..judge.evidence import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence
+from ..judge.evidence import Evidence
 from ..judge.judge import NOTE, WARN, Decision, Judge, out_of_sight
 from ..judge.verdict import Verdict
-from ..plan.plan import TORCHRUN
 from ..plan.variables import LEADER
 from ..request import Request
 
@@ -32,24 +30,10 @@ class Reporter:
         self.request = request
         self.variables: Mapping[str, str] = request.environ
         self.stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getppid()}"
-        self.run_id = self.stamp
+        self.run_id = request.common_id or self.stamp
         self._warned = self._told_debug_level = False
-        plan = request.plan
         if LEADER in request.environ:
             self.agree_on(request.environ["SAFELAUNCH_RUN_ID"])
-        elif (
-            request.site.kind == "task" and plan.copies > 1
-        ):  # until the supervisors have conferred
-            self.run_id = f"job-{zlib.crc32(os.fsencode(request.site.job)):08x}"
-        elif plan.via == TORCHRUN and plan.launch.nodes > 1:
-            settings = request.settings
-            master = (
-                settings.master_addr or request.site.master_addr or request.variable("MASTER_ADDR")
-            )
-            ids = [word for word in request.line.torchrun if word.startswith("--rdzv_id")]
-            self.run_id = (
-                f"job-{zlib.crc32(os.fsencode(f'{master} {settings.master_port} {ids}')):08x}"
-            )
 
     def agree_on(self, run_id: str) -> None:
         if run_id:
@@ -87,19 +71,7 @@ class Reporter:
         if not verdict:
             return say("the job has recovered, and is working again")
         if decision.action == NOTE:
-            at = next(
-                (r.condition.stack for r in evidence.ranks if r.number in verdict.culprits), ()
-            )
-            frame = stacks.users_frame(at)
-            place = f" (at {os.path.basename(frame.file)}:{frame.line})" if frame else ""
-            ends = (
-                "--progress-timeout would end it"
-                if judge.limits.progress == math.inf
-                else "it goes on"
-            )
-            return say(
-                f"note: for {words.duration(judge.waited)}, {verdict.summary}{place}; {ends}"
-            )
+            return say(_note(verdict, evidence, judge))
         keeps = decision.action == WARN and not judge.limits.kill and not out_of_sight(evidence)
         self._warned |= keeps
         foot = _what_next(evidence, judge)
@@ -135,10 +107,7 @@ class Reporter:
         if verdict.outcome != "failed" or not verdict.cause or len(evidence.ranks) != 1:
             return bool(verdict.cause)
         condition = evidence.ranks[0].condition
-        was_killed = (condition.code or 0) < 0 and condition.code not in (
-            -2,
-            -13,
-        )  # not INT or PIPE
+        was_killed = (condition.code or 0) < 0 and -(condition.code or 0) not in (SIGINT, SIGPIPE)
         return was_killed or bool(
             condition.join or self.request.command.devices_words or self.request.fault
         )
@@ -168,39 +137,17 @@ class Reporter:
             console.stderr.write(b"\n" + screen.encode())
 
     def status(self, evidence: Evidence) -> dict[str, Any]:
-        from . import files, text
+        from .live import status
 
-        states = Counter(rank.state for rank in evidence.ranks)
-        still = evidence.age(max((rank.active for rank in evidence.live), default=math.inf))
-        if states[WORKING] + states[SPINNING] + states[UNKNOWN]:
-            summary = (
-                "slow, not hung: some ranks work while others wait"
-                if states[WAITING]
-                else "working"
-            )
-        elif still:
-            summary = f"possibly hung: no rank has worked for {words.duration(still)}"
-        else:
-            summary = "paused, starting or ending"
-        ranks = [
-            {
-                "rank": rank.number,
-                "host": rank.host,
-                "pid": rank.pid,
-                "state": rank.state,
-                "where": files.place(stacks.users_frame(rank.condition.stack)),
-                "seconds_since_progress": None
-                if rank.state == GONE
-                else round(evidence.age(rank.progressed), 1),
-            }
-            for rank in evidence.ranks
-        ]
-        return {
-            "run": self.run_id,
-            "summary": summary,
-            "ranks": ranks,
-            "text": "\n".join([summary, *text.ranks(evidence)]),
-        }
+        return status(self.run_id, evidence)
+
+
+def _note(verdict: Verdict, evidence: Evidence, judge: Judge) -> str:
+    busy = (rank.condition.stack for rank in evidence.ranks if rank.number in verdict.culprits)
+    frame = stacks.users_frame(next(busy, ()))
+    place = f" (at {os.path.basename(frame.file)}:{frame.line})" if frame else ""
+    ends = "; only --progress-timeout ends that" * (judge.limits.progress == math.inf)
+    return f"note: for {words.duration(judge.waited)}, {verdict.summary}{place}{ends}"
 
 
 def _what_next(evidence: Evidence, judge: Judge) -> str:
