@@ -48,12 +48,12 @@ class Lab:
         ).stdout.strip()
 
     def pids(self, host, name):
-        """Of the processes of that name on a host."""
+        """Of the processes on a host whose name begins so."""
         listed = subprocess.check_output(["ip", "netns", "pids", f"{self.name}-{host}"], text=True)
         found = []
         for pid in listed.split():
             with contextlib.suppress(OSError):
-                found += [int(pid)] * (Path(f"/proc/{pid}/comm").read_text().strip() == name)
+                found += [int(pid)] * (Path(f"/proc/{pid}/comm").read_text().startswith(name))
         return found
 
     def set_hosts(self, host, change):
