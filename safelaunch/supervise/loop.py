@@ -13,6 +13,7 @@ from .. import console
 
 Callback = Callable[[], object]
 _LONGEST_STEP = 3  # seconds; after a longer gap we were stopped or starved, and saw nothing
+_USUAL_STEP = 1  # what such a gap counts for, so that time limits still run out
 
 
 class Loop:
@@ -27,7 +28,8 @@ class Loop:
     def now(self) -> float:
         """Seconds that we have spent watching."""
         read_at = time.monotonic()
-        self._clock += min(read_at - self._read_at, _LONGEST_STEP)
+        gap = read_at - self._read_at
+        self._clock += gap if gap <= _LONGEST_STEP else _USUAL_STEP
         self._read_at = read_at
         return self._clock
 
