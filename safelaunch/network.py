@@ -88,11 +88,25 @@ class Beacon:
 
 
 def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
-    """For each host, the address at which the beacon answered, or nothing."""
+    """For each host, the address at which the beacon answered, or nothing.
+
+    One silent address spoils a name: a rank that comes before rank 0 listens is refused at the
+    good one, goes on to the silent one, and waits there for minutes.
+    """
 
     def attempt(host: str) -> str:
-        with connect(host, port) as line:
-            return str(line.getpeername()[0]) if line.recv(64) == nonce.encode() else ""
+        answered = ""
+        for ip in resolve(host):
+            try:
+                with connect(ip, port) as line:
+                    if line.recv(64) != nonce.encode():
+                        return ""
+                    answered = answered or ip
+            except socket.timeout:
+                return ""
+            except OSError:
+                continue
+        return answered
 
     return [ip or "" for ip in each_within(PATIENCE, [partial(attempt, host) for host in hosts])]
 

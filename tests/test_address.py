@@ -48,7 +48,7 @@ def test_an_address_that_is_swallowed(launch, script, swallowed):
 
     job = launch("train.py", before=swallowed, env=env).ends_with(0)
     assert trained_on(2, job.out)
-    assert "MASTER_ADDR='127.0.0.1' does not connect; using localhost" in job.err
+    assert "MASTER_ADDR='127.0.0.1' does not connect; using ::1" in job.err
     assert plain.is_running and "All distributed processes registered" not in plain.err
 
 
@@ -58,6 +58,15 @@ def test_gloos_own_address_is_swallowed_too(launch, script, swallowed):
     job = launch("--devices", 2, script(ALL_REDUCE), before=swallowed, env={"BOX": "127.0.0.1"})
     assert job.ends_with(0).out.count("sum 2") == 2
     assert "GLOO_SOCKET_IFNAME=eth0" in job.err
+
+
+@pytest.mark.torch
+@pytest.mark.cluster
+def test_a_name_with_one_swallowed_address_is_passed_over(launch, script, swallowed):
+    """At localhost, a rank that comes first would be refused at ::1, and wait at 127.0.0.1."""
+    script("import os, time, torch\ntime.sleep(3 * (os.environ['RANK'] == '0'))" + ALL_REDUCE)
+    job = launch("--devices", 2, "train.py", before=swallowed, env={"BOX": "10.9.9.9"})
+    assert job.ends_with(0).out.count("sum 2 at ::1") == 2
 
 
 @pytest.mark.parametrize(

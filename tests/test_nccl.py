@@ -1,6 +1,6 @@
 """Evidence shaped as ProcessGroupNCCL and its recorder produce it. No GPU has made any of it."""
 
-from histories import at, evidence, inside, waits
+from histories import at, evidence, inside, joining, replay, waits
 from simulation import entry, record, watch
 
 from safelaunch.judge import recorder
@@ -94,6 +94,14 @@ def test_the_first_collective_that_never_finishes_gets_the_advice_on_hardware():
     assert all(
         word in advice for word in ("NCCL_P2P_DISABLE", "IOMMU", "ACS", "NCCL_SOCKET_IFNAME")
     )
+
+
+def test_a_rendezvous_that_never_finishes_is_put_down_to_the_network():
+    seen = evidence([joining(number) for number in range(3)])
+    verdict = replay((12, seen), stall=10)[-1][2]
+    advice = " ".join(advise(Case(verdict, seen)))
+    assert verdict.cause == "transport-stuck"
+    assert "cannot connect to one another" in advice and "Flight Recorder" not in advice
 
 
 def test_a_captured_graph_records_nothing_and_is_left_to_run():

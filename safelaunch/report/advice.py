@@ -29,6 +29,10 @@ class Case(NamedTuple):
     def who(self) -> str:
         return words.ranks(self.verdict.culprits)
 
+    @property
+    def all_are_joining(self) -> bool:
+        return all(rank.condition.inside == "init_process_group" for rank in self.evidence.live)
+
     def line(self, options: str = "") -> str:
         """The user's command, less the --devices that we read after the script."""
         typed, size = list(self.typed), len(self.devices_words)
@@ -85,6 +89,12 @@ def _mismatch(case: Case) -> list[str]:
 
 
 def _transport(case: Case) -> list[str]:
+    if case.all_are_joining:
+        return [
+            "likely: the ranks cannot connect to one another; no rank is at fault.",
+            "fix: check firewalls, name the interface in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME, "
+            "and run `safelaunch doctor`, which also tests GPU peer-to-peer, the IOMMU and ACS.",
+        ]
     if all(rank.record and rank.record.only_gloo for rank in case.evidence.live):
         return [
             "likely: the network between the ranks drops their packets; no rank is at fault.",
@@ -245,7 +255,8 @@ _BY_CAUSE: dict[str | None, Callable[[Case], list[str]]] = {
 def advise(case: Case) -> list[str]:
     advice = _BY_CAUSE.get(case.verdict.cause, _fixed())(case)
     if case.verdict.cause in ("collective-mismatch", "transport-stuck", "unknown"):
-        if case.evidence.launch.probed and not any(rank.record for rank in case.evidence.ranks):
+        has_records = any(rank.record for rank in case.evidence.ranks)
+        if case.evidence.launch.probed and not has_records and not case.all_are_joining:
             advice.append(
                 "note: this torch gave no Flight Recorder data, so this rests on stacks alone."
             )
