@@ -250,7 +250,7 @@ def test_lightnings_auto_requeue(lab, script, tmp_path, to):
     """scancel sends what --signal would, hours later."""
     pauses = (
         "import time; Model.on_train_batch_end = lambda self, *_: self.global_step == 3 and "
-        "'SLURM_RESTART_COUNT' not in os.environ and (os.write(1, b'paused'), time.sleep(999))"
+        "'SLURM_RESTART_COUNT' not in os.environ and (print('paused', flush=True), time.sleep(999))"
     )
     script(lightning(before=pauses), "examples/train.py")
     job = Batch(lab, tmp_path, ROOT / "examples/requeue.sbatch").prints("paused", 2)
