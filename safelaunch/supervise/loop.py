@@ -163,3 +163,4 @@ class Channel:
             self.open, self.closed_at = False, self.loop.now()
             self.loop.forget(self.socket.fileno())
             self.socket.close()
+            self.on_line = len  # it refers back to us, and cycles are seldom collected
