@@ -25,9 +25,7 @@ ON_RANK_0 = "os.environ.get('LOCAL_RANK', '0') == '0'"
 
 def test_it_hangs_under_python_and_not_under_safelaunch(launch, script):
     script(LATE.format(condition=True))
-    plain = launch("train.py", program=[sys.executable]).prints(
-        "All distributed processes registered"
-    )
+    plain = launch("train.py", program=[sys.executable]).prints("MEMBER: 2/2")
     job = launch("train.py").ends_with(0)
     assert job.out == "level DETAIL\n" * 2
     assert job.err.count("all ranks use DETAIL, since those that it started inherit it") == 1

@@ -18,7 +18,7 @@ SETS = {
         "3.9",
         "torch==2.0.1 pytorch-lightning==1.9.5 accelerate==0.20.3 numpy<2 setuptools<80",
         "fsdp spinning_backend fabric_with_defaults lightning_cli finally_never_ends async_spin "
-        "cleans_up_slowly world_size_differs subgroup_order",
+        "cleans_up_slowly world_size_differs subgroup_order fabric_save_on save_checkpoint_on",
     ),
     "middle": (
         "3.10",
@@ -63,10 +63,13 @@ def main(names):
         version, packages, left_out = SETS[name]
         python = find_python(version) or sys.exit(f"Python {version} is not installed")
         folder = ROOT / f".venv-{name}"
+        make_environment(python, folder, "pip>=24")  # an older one backtracks for minutes
         python = make_environment(python, folder, "-e", ROOT, *f"{packages} {TOOLS}".split())
+        site_packages = folder / f"lib/python{version}/site-packages"
         if " lightning" not in packages:
-            (folder / f"lib/python{version}/site-packages/lightning.py").write_text(ALIAS)
-        env = dict(os.environ)
+            (site_packages / "lightning.py").write_text(ALIAS)
+        shutil.copy(ROOT / "tests/collect_less.pth", site_packages)  # as tests/run does
+        env = {**os.environ, "TESTS_COLLECT_LESS": "1"}
         if subprocess.run([python, "-c", HAS_RECORDER], capture_output=True).returncode:
             env["TESTS_HAVE_NO_RECORDER"] = "1"
         slow = {case["script"][:-3] for case in CASES if not case["causes"]} - set(HEALTHY)
