@@ -59,6 +59,12 @@ PROVEN = {
 }
 UNPROVEN = {
     "idle": (but(idle(1)), "rank-blocked", (1,), 20),
+    "idle between two groups": (
+        [joining(0, endpoint="h:7"), idle(1, left="destroy"), joining(2, endpoint="h:7")],
+        "rank-blocked",
+        (1,),
+        20,
+    ),
     "loader": (but(idle(1, stack=LOADER, worker=at(21))), "loader-stuck", (1,), 21),
     "stopped": (but(rank(1, STOPPED, fresh=False)), "rank-stopped", (1,), None),
     "finished": (but(idle(1, left="atexit")), "stuck-exiting", (1,), 20),

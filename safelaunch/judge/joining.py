@@ -61,7 +61,8 @@ def _place(endpoint: str) -> object:
 
 
 def settings_differ(evidence: Evidence) -> Verdict | None:
-    joins = _joins(evidence.live)
+    # A rank that has destroyed its group has not yet said how it will join the next.
+    joins = _joins([rank for rank in evidence.live if rank.condition.left != "destroy"])
     if odd := _minority(joins, lambda _, join: join.debug == "DETAIL", False):
         what = f"TORCH_DISTRIBUTED_DEBUG={odd[0][1].debug}"
     elif not _joining(evidence):
