@@ -219,6 +219,16 @@ def test_blame_goes_to_the_origin(ranks, cause, culprits, code):
     assert when <= 3
 
 
+@pytest.mark.parametrize(("late", "spared"), [(0, 10), (25, 39), (600, 90)])
+def test_ranks_that_came_before_rank_0_get_the_time_that_torch_backs_off(late, spared):
+    came = joining(0)._replace(progressed=late, active=late)
+    before = evidence([rank(0, WORKING, join=None), joining(1), joining(2)])
+    decisions = replay((late, before), (200, evidence([came, joining(1), joining(2)])), stall=10)
+    when, action, verdict = next(decision for decision in decisions if decision[1] != "note")
+    assert (action, verdict.cause) == ("end", "transport-stuck")
+    assert spared <= when - late <= spared + 15
+
+
 def test_sigkill_is_out_of_memory_only_with_evidence():
     assert "memory" not in ending([gone(0, -9)])[1].summary
     assert "memory ran out" in ending([gone(0, -9, out_of_memory=True)])[1].summary

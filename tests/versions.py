@@ -29,7 +29,7 @@ SETS = {
 }
 TOOLS = "pytest pytest-xdist hypothesis hydra-core jsonargparse[signatures]"
 TESTS = ["launch", "lightning", "address", "debug_level", "cases"]
-HEALTHY = ["async_overlap", "busy_holding_gil", "late_joiner", "slow_ping_pong"]
+HEALTHY = ["async_overlap", "busy_holding_gil", "late_rank_zero", "slow_ping_pong"]
 HAS_RECORDER = "import torch; torch._C._distributed_c10d._dump_fr_trace_json"
 # The `lightning` package of 1.9 does not import beside today's release of its cloud client.
 ALIAS = """

@@ -13,6 +13,7 @@ from .evidence import GONE, WAITING, Evidence, Join, Rank
 from .verdict import Verdict, blame, numbers
 
 REFUSED = "connection refused"
+_LONGEST_NAP = 90  # seconds between two of torch's attempts to connect
 _Joined = list[tuple[Rank, Join]]
 
 
@@ -22,6 +23,25 @@ def _joins(ranks: Sequence[Rank]) -> _Joined:
 
 def _joining(evidence: Evidence) -> _Joined:
     return [(rank, join) for rank, join in _joins(evidence.having(WAITING)) if not join.done]
+
+
+def _dials(rank: Rank) -> bool:
+    stack = rank.condition.stack
+    return rank.condition.inside == stacks.RENDEZVOUS or bool(
+        stack and "TCPStore(" in stack[0].text
+    )
+
+
+def may_be_napping(evidence: Evidence) -> bool:
+    """A rank that came before rank 0 listened may not have tried again yet.
+
+    torch backs off: a nap lasts up to one and a half times the wait so far.
+    """
+    came = {rank.number: rank.progressed for rank in evidence.live if _dials(rank)}
+    if 0 not in came:
+        return False
+    head_start = evidence.age(min(came.values())) - evidence.age(came[0])
+    return evidence.age(came[0]) < min(2 * head_start, _LONGEST_NAP) + 3
 
 
 def is_private(evidence: Evidence, join: Join) -> bool:

@@ -50,6 +50,8 @@ class Judge:
             return self._failure(evidence)
         if verdict := self._proof(evidence):
             return self._stalled(verdict, True)
+        if self.quiet and joining.may_be_napping(evidence):
+            return None
         if self.quiet >= self.limits.stall:
             if self._said == WARN:
                 return None
