@@ -96,6 +96,13 @@ def test_the_first_collective_that_never_finishes_gets_the_advice_on_hardware():
     )
 
 
+def test_an_unretired_send_is_pending_on_nccl_but_may_be_long_done_on_gloo():
+    def pending(name):
+        return record([{**entry(1, name), "is_p2p": True}], WORLD).pending
+
+    assert pending("nccl:send 0->1") and not pending("gloo:send 0->1")
+
+
 def test_a_rendezvous_that_never_finishes_is_put_down_to_the_network():
     seen = evidence([joining(number) for number in range(3)])
     verdict = replay((12, seen), stall=10)[-1][2]

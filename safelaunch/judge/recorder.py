@@ -62,6 +62,8 @@ def _scan(entries: list[dict[str, Any]]) -> tuple[dict[str, dict[str, int]], lis
         group, sequence = str(entry["process_group"][0]), int(entry["collective_seq_id"])
         if not entry.get("is_p2p"):
             issued.setdefault(group, {})[backend] = sequence
+        elif backend == "gloo":
+            continue  # newer torch records these, but retires one only once it is waited for
         if not entry["retired"]:
             queued = backend == "nccl" and timed and not entry.get("time_discovered_started_ns")
             record = int(entry["record_id"])
