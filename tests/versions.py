@@ -23,7 +23,7 @@ SETS = {
     "middle": (
         "3.10",
         "torch==2.4.1 pytorch-lightning==2.4.0 lightning==2.4.0 accelerate numpy<2",
-        "fsdp async_spin",
+        "fsdp async_spin second_group",
     ),
     "newest": ("3.13", "torch pytorch-lightning lightning accelerate numpy", ""),
 }
