@@ -10,7 +10,7 @@ import threading
 import uuid
 
 import pytest
-from harness import clean_environment
+from harness import clean_environment, wait_for
 
 from safelaunch.probe import BOOT_FOLDER
 
@@ -18,8 +18,9 @@ from safelaunch.probe import BOOT_FOLDER
 class Pester:
     """A supervisor that asks its next question as soon as it has an answer."""
 
-    def __init__(self, questions):
+    def __init__(self, questions, once_there_is):
         self.name, self.questions, self.heard = uuid.uuid4().hex, questions, []
+        self.may_ask = once_there_is.exists
         self.listener = socket.socket(socket.AF_UNIX)
         self.listener.bind("\0" + self.name)
         self.listener.listen(512)
@@ -36,6 +37,7 @@ class Pester:
     def ask(self, line):
         with line, line.makefile("rb") as replies:
             try:
+                wait_for(self.may_ask)
                 line.sendall(self.questions)
                 for text in replies:
                     self.heard.append(message := json.loads(text))
@@ -51,9 +53,9 @@ class Pester:
 
 @pytest.fixture
 def pestered(tmp_path):
-    def run(text, *flags, questions=b"d", path=()):
+    def run(text, *flags, questions=b"d", path=(), once_there_is="train.py"):
         (tmp_path / "train.py").write_text(textwrap.dedent(text))
-        pester = Pester(questions)
+        pester = Pester(questions, tmp_path / once_there_is)
         env = clean_environment(tmp_path)
         env.update(
             PYTHONPATH=os.pathsep.join([BOOT_FOLDER, *path]),
@@ -160,17 +162,24 @@ def test_its_thread_takes_no_signal_that_the_script_waits_for(pestered):
 
 
 def test_a_script_that_closes_every_descriptor_keeps_its_own_bytes(pestered):
-    pester = pestered("""
-        import os, socket, time
-        time.sleep(0.3)
+    """Between two questions: nothing can make the probe's check and its read one step."""
+    text = """
+        import glob, os, socket, time
+        calls = glob.glob("/proc/self/task/*/syscall")
+        while not any(open(call).read().split()[1:2] == [hex(900)] for call in calls):
+            time.sleep(0.01)
         os.closerange(3, 2000)
         ours, theirs = socket.socketpair()
         for fd in (900, 901):
             os.dup2(ours.fileno(), fd)
         theirs.sendall(b"pppp")
-        time.sleep(0.5)
+        os.mkdir("reused")
+        while not os.path.exists("/proc/self/fd/902"):
+            time.sleep(0.01)
+        time.sleep(1)
         print(ours.recv(100))
-    """)
+    """
+    pester = pestered(text, once_there_is="reused")
     assert pester.out == "b'pppp'\n"
 
 

@@ -131,8 +131,10 @@ def _serve(line: _Line | None, answer: Answerer) -> None:
             else:
                 message = answer(question.decode())
                 message["thread"] = thread
+                text = _encode(message) + b"\n"
                 with line.sending:
-                    line.sendall(_encode(message) + b"\n", _socket.MSG_NOSIGNAL)
+                    if line.is_ours():
+                        line.sendall(text, _socket.MSG_NOSIGNAL)
     except BaseException:
         return  # the supervisor takes silence for missing evidence
 
