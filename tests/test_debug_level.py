@@ -1,6 +1,7 @@
 """TORCH_DISTRIBUTED_DEBUG=DETAIL, set after torch has read it."""
 
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -25,7 +26,9 @@ ON_RANK_0 = "os.environ.get('LOCAL_RANK', '0') == '0'"
 
 def test_it_hangs_under_python_and_not_under_safelaunch(launch, script):
     script(LATE.format(condition=True))
-    plain = launch("train.py", program=[sys.executable]).prints("MEMBER: 2/2")
+    hangs_sooner = version("torch").startswith("2.0.")
+    last_words = "MEMBER: 2/2" if hangs_sooner else "All distributed processes registered"
+    plain = launch("train.py", program=[sys.executable]).prints(last_words)
     job = launch("train.py").ends_with(0)
     assert job.out == "level DETAIL\n" * 2
     assert job.err.count("all ranks use DETAIL, since those that it started inherit it") == 1
