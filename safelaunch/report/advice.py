@@ -31,7 +31,7 @@ class Case(NamedTuple):
 
     @property
     def all_are_joining(self) -> bool:
-        return all(rank.condition.inside == "init_process_group" for rank in self.evidence.live)
+        return all(rank.condition.inside == stacks.RENDEZVOUS for rank in self.evidence.live)
 
     def line(self, options: str = "") -> str:
         """The user's command, less the --devices that we read after the script."""
