@@ -6,9 +6,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import __version__, console
-from .cli import Line, help_text
-from .errors import Refusal
+from . import __version__
+from .base import console
+from .base.errors import Refusal
+from .config.cli import Line, help_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +38,7 @@ def _run(words: list[str], line: Line) -> int:
 
         return doctor(words[1:])
     if words[:1] == ["status"]:
-        from .status import status
+        from .run.status import status
 
         return status(words[1:])
     if words[:1] == ["explain"]:
@@ -47,15 +48,15 @@ def _run(words: list[str], line: Line) -> int:
     line.parse(words)
     if line.asks:
         return console.show(help_text() if line.asks == "help" else f"safelaunch {__version__}")
-    from .request import understand
+    from .plan.request import understand
 
     request = understand(words, line, dict(os.environ))
     if request.settings.dry_run:
-        from .plan.dry_run import describe
+        from .run.dry_run import describe
 
         return console.show(describe(request))
-    from . import job
-    from .supervise import guard
+    from .process import guard
+    from .run import job
 
     # Inside another safelaunch's job, that one must not take our quiet waiting for a stall.
     if outer := sys.modules.get("_safelaunch_probe.line"):

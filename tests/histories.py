@@ -2,7 +2,8 @@
 
 import functools
 
-from safelaunch.judge.evidence import (
+from safelaunch.judge.judge import END, Judge, Limits
+from safelaunch.model.evidence import (
     GONE,
     IDLE,
     NOW,
@@ -19,7 +20,6 @@ from safelaunch.judge.evidence import (
     Rank,
     Record,
 )
-from safelaunch.judge.judge import END, Judge, Limits
 
 LIBRARY = "/env/lib/python3.11/site-packages"
 ENDPOINT = "n1:29500"

@@ -4,8 +4,8 @@ from histories import ENDPOINT, at, evidence, inside
 
 from safelaunch.judge import recorder
 from safelaunch.judge.activity import Activity, Sample, Usage
-from safelaunch.judge.evidence import GONE, Condition, Join, Rank
 from safelaunch.judge.judge import END, Judge, Limits
+from safelaunch.model.evidence import GONE, Condition, Join, Rank
 
 TICK = 0.5
 

@@ -7,7 +7,7 @@ from histories import LIBRARY, at, inside
 
 from safelaunch.judge import source, stacks
 from safelaunch.judge.activity import Activity, Sample, Usage
-from safelaunch.judge.evidence import Frame
+from safelaunch.model.evidence import Frame
 
 SLEEP, SOCKET = at(5, "time.sleep(1)"), (Frame("/usr/lib/python3.11/ssl.py", 1, "read"), *at(5))
 

@@ -10,7 +10,7 @@ import pytest
 from harness import wait_for
 from programs import ALL_REDUCE, PLACE, lightning, places, trained_on
 
-from safelaunch.addresses import clean
+from safelaunch.base.addresses import clean
 
 # A host whose proxy rule swallows TCP to 127.0.0.1. Its name is that of another interface.
 SWALLOWED = """#!/bin/sh

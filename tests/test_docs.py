@@ -6,9 +6,9 @@ import shlex
 import pytest
 from harness import ROOT
 
-from safelaunch.cli import Line
-from safelaunch.options import OPTIONS
-from safelaunch.settings import merge
+from safelaunch.config.cli import Line
+from safelaunch.config.options import OPTIONS
+from safelaunch.config.settings import merge
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

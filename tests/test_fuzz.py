@@ -9,17 +9,17 @@ from histories import gone, idle, waits
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safelaunch import wire
-from safelaunch.addresses import clean
-from safelaunch.cli import Line
-from safelaunch.errors import Refusal
+from safelaunch.base import wire
+from safelaunch.base.addresses import clean
+from safelaunch.base.errors import Refusal
+from safelaunch.config.cli import Line
+from safelaunch.config.options import OPTIONS, seconds
+from safelaunch.config.settings import merge
 from safelaunch.judge import recorder
 from safelaunch.link import messages
-from safelaunch.options import OPTIONS, seconds
-from safelaunch.settings import merge
+from safelaunch.model import probe_messages as probe
+from safelaunch.run.group import State
 from safelaunch.sites.slurm import expand_counts, expand_hosts
-from safelaunch.supervise import messages as probe
-from safelaunch.supervise.group import State
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),

@@ -5,7 +5,7 @@ import math
 import pytest
 from histories import LIBRARY, at, ending, evidence, gone, group, idle, joining, rank, replay, waits
 
-from safelaunch.judge.evidence import (
+from safelaunch.model.evidence import (
     DEBUGGER,
     LOST,
     SPINNING,

@@ -25,7 +25,7 @@ def broken(module, name):
 
 @pytest.mark.parametrize("code", [0, 7])
 @pytest.mark.parametrize(
-    "part", ["supervise.procfs io", "judge.judge Judge.consider", "supervise.probes Probes._take"]
+    "part", ["base.procfs io", "judge.judge Judge.consider", "observe.probes Probes._take"]
 )
 def test_after_a_fault_it_only_waits_and_forwards(launch, script, part, code):
     words = ["--devices", 2, "--stall-timeout", 1, script(WAITS), code]

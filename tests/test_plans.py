@@ -3,14 +3,14 @@
 import pytest
 
 from safelaunch import sites
-from safelaunch.cli import Line
-from safelaunch.command import Command
-from safelaunch.errors import Refusal
-from safelaunch.machine import Machine
+from safelaunch.base.errors import Refusal
+from safelaunch.config.cli import Line
+from safelaunch.config.command import Command
+from safelaunch.config.settings import merge
 from safelaunch.plan import commands
 from safelaunch.plan.plan import decide
-from safelaunch.rendezvous import Meeting
-from safelaunch.settings import merge
+from safelaunch.rendezvous.endpoints import Meeting
+from safelaunch.sites.machine import Machine
 from safelaunch.sites.slurm import expand_counts, expand_hosts
 
 COMMAND = Command(("python", "train.py"), typed=("train.py",))

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from safelaunch.errors import Refusal
-from safelaunch.options import OPTIONS, Devices
-from safelaunch.settings import Given, Settings, load
+from safelaunch.base.errors import Refusal
+from safelaunch.config.options import OPTIONS, Devices
+from safelaunch.config.settings import Given, Settings, load
 
 CLEAN = 'stall-timeout = "10m"\ndevices = 2\ndebug = true\n[env]\nNCCL_P2P_DISABLE = "1"\n'
 WANTED = Settings(stall_timeout=600, devices=Devices(2), debug=True, env={"NCCL_P2P_DISABLE": "1"})

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from .. import meeting, network, rendezvous
-from ..addresses import is_loopback
-from ..errors import Refusal
-from ..hiding import hide
-from ..limited import within
+from ..base.addresses import is_loopback
+from ..base.errors import Refusal
+from ..base.redact import hide
+from ..base.timeouts import within
 from ..plan.plan import TORCHRUN
-from ..request import Request
+from ..plan.request import Request
+from ..rendezvous import endpoints, meeting, network
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
 _MENDED = "a job started with plain python may hang or fail; safelaunch mends it"
@@ -56,7 +56,7 @@ def _rendezvous(request: Request, environ: Mapping[str, str]) -> Finding:
                 "rendezvous", NOT_APPLICABLE, "the all-reduce below tests it on every node"
             )
         else:
-            found = rendezvous.on_this_machine(meeting.wish(request), environ)
+            found = endpoints.on_this_machine(meeting.wish(request), environ)
     except Refusal as refusal:
         saw, _, fix = str(refusal).partition("; ")
         return Finding("rendezvous", FAILED, saw, "the job would be refused", fix)
@@ -74,7 +74,7 @@ def _gloo(environ: Mapping[str, str], interfaces: Mapping[str, Sequence[str]]) -
         return Finding(
             "gloo interface", FAILED, saw, "gloo cannot start", "name one of those, in full"
         )
-    ip = rendezvous.gloo_address()
+    ip = endpoints.gloo_address()
     name = next((name for name, ips in interfaces.items() if ip in ips), "lo")
     return Finding("gloo interface", OK, f"{name} ({ip})")
 

@@ -7,11 +7,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from .. import __version__, console
-from ..cli import Line
-from ..errors import Refusal
+from .. import __version__
+from ..base import console
+from ..base.errors import Refusal
+from ..config.cli import Line
 from ..plan.plan import announce
-from ..request import Request, understand
+from ..plan.request import Request, understand
 from . import connections, environment, gpus, hardware, packages, trials
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 

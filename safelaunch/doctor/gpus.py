@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from ..command import which
-from ..machine import ask
-from ..words import count, some
+from ..base.words import count, some
+from ..config.command import which
+from ..sites.machine import ask
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
 LIMIT = 15  # seconds

@@ -8,7 +8,7 @@ import resource
 import struct
 from collections.abc import Iterator
 
-from ..supervise.procfs import read
+from ..base.procfs import read
 from .finding import NOT_APPLICABLE, OK, WARNING, Finding
 
 LASTING_FIX = (

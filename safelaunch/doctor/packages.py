@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 
-from ..machine import ask
+from ..sites.machine import ask
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
 _NAMES = ("torch", "torchvision", "torchaudio", "lightning", "pytorch_lightning")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..console import say
-from ..errors import Refusal
+from ..base.console import say
+from ..base.errors import Refusal
 from ..plan.plan import SRUN
-from ..request import Request
+from ..plan.request import Request
 from ..sites.site import TASK
 from . import environment, packages
 from .finding import FAILED, WARNING, Finding

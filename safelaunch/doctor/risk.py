@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO
 
-from .. import wire
-from ..machine import cache_folder
-from ..supervise.procfs import read
+from ..base import wire
+from ..base.procfs import read
+from ..sites.machine import cache_folder
 from . import gpus, hardware
 from .finding import NOT_APPLICABLE, OK, Finding
 

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from .. import words
-from ..console import say
+from ..base import words
+from ..base.console import say
 from ..plan.plan import ALONE, RANKS, SRUN
-from ..request import ENTRY, Request
+from ..plan.request import ENTRY, Request
 from ..sites.site import TASK
 from .exercise import CANNOT_TEST
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding

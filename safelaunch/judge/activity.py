@@ -5,8 +5,18 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
+from ..model.evidence import (
+    DEBUGGER,
+    IDLE,
+    NOW,
+    SPINNING,
+    STOPPED,
+    UNKNOWN,
+    WAITING,
+    WORKING,
+    Stack,
+)
 from . import stacks
-from .evidence import DEBUGGER, IDLE, NOW, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Stack
 
 _WINDOW = 30  # seconds over which bursts are averaged
 _STARVED = 3  # samples in a row in which a thread wanted a CPU

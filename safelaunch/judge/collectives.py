@@ -6,9 +6,9 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from .. import words
+from ..base import words
+from ..model.evidence import GONE, SPINNING, WAITING, Call, Evidence, Group, Rank
 from . import recorder, stacks
-from .evidence import GONE, SPINNING, WAITING, Call, Evidence, Group, Rank
 from .verdict import Verdict, blame, numbers
 
 # On NCCL only these hold up the host until the peers arrive. Any other call returns once it is

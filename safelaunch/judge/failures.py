@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import signal
 
-from .. import words
+from ..base import words
+from ..model.evidence import GONE, NOW, Evidence, Rank
 from . import stalls
 from .collectives import ranks_left
-from .evidence import GONE, NOW, Evidence, Rank
 from .verdict import Verdict, blame, exit_code, numbers
 
 _FROM_A_PEER = (

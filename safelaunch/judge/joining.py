@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from .. import words
-from ..addresses import clean, is_loopback
+from ..base import words
+from ..base.addresses import clean, is_loopback
+from ..model.evidence import GONE, WAITING, Evidence, Join, Rank
 from . import stacks
 from .collectives import ranks_left
-from .evidence import GONE, WAITING, Evidence, Join, Rank
 from .verdict import Verdict, blame, numbers
 
 REFUSED = "connection refused"

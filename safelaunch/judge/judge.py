@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ..model.evidence import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING, Evidence
 from . import collectives, failures, joining, shapes, stacks, stalls
-from .evidence import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING, Evidence
 from .verdict import Verdict
 
 EXPLAIN_AFTER = 30

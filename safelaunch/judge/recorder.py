@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .evidence import Call, Group, Record
+from ..model.evidence import Call, Group, Record
 
 _MOST_PENDING = 64
 _BYTES = {

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .. import words
-from ..errors import REFUSED
-from .evidence import Evidence, Launch, Shape
+from ..base import words
+from ..base.errors import REFUSED
+from ..model.evidence import Evidence, Launch, Shape
 from .verdict import Verdict, blame
 
 

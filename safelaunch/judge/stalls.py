@@ -5,9 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from .. import words
+from ..base import words
+from ..model.evidence import (
+    GONE,
+    IDLE,
+    LOST,
+    SPINNING,
+    STOPPED,
+    UNKNOWN,
+    WAITING,
+    WORKING,
+    Evidence,
+    Rank,
+)
 from . import collectives, joining, stacks
-from .evidence import GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Evidence, Rank
 from .verdict import Verdict, blame, numbers
 
 

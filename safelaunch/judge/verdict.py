@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..errors import STALLED
-from .evidence import Frame, Rank, Stack
+from ..base.errors import STALLED
+from ..model.evidence import Frame, Rank, Stack
 from .stacks import users_frame
 
 

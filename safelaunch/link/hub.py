@@ -8,10 +8,11 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from .. import network, wire
-from ..judge.evidence import GONE, LOST, UNKNOWN, Condition, Rank
-from ..supervise.group import State
-from ..supervise.loop import Channel, Loop
+from ..base import wire
+from ..base.loop import Channel, Loop
+from ..model.evidence import GONE, LOST, UNKNOWN, Condition, Rank
+from ..rendezvous import network
+from ..run.group import State
 from . import messages
 from .invitation import Invitation, nonce, tune
 from .messages import Ask, Ended, Hello, Snapshot, StandOff

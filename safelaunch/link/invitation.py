@@ -9,9 +9,9 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .. import wire
-from ..limited import within
-from ..machine import cache_folder
+from ..base import wire
+from ..base.timeouts import within
+from ..sites.machine import cache_folder
 
 TOKEN = "SAFELAUNCH_TOKEN"
 MEND = (

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from .. import wire
-from ..judge.evidence import Condition, Launch, Rank, Record
-from ..supervise.group import State
+from ..base import wire
+from ..model.evidence import Condition, Launch, Rank, Record
+from ..run.group import State
 
 # To the leader.
 

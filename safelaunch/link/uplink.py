@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import network, wire
-from ..supervise.group import State
-from ..supervise.loop import Channel, Loop
+from ..base import wire
+from ..base.loop import Channel, Loop
+from ..rendezvous import network
+from ..run.group import State
 from . import messages
 from .invitation import Invitation, nonce, tune
 from .messages import Beat, Hello, Signal, Snapshot

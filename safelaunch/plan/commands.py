@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ..cli import Line
-from ..command import Command
-from ..rendezvous import Meeting
-from ..settings import Settings
+from ..config.cli import Line
+from ..config.command import Command
+from ..config.settings import Settings
+from ..rendezvous.endpoints import Meeting
 from ..sites.site import Site, number
 from .plan import Plan
 

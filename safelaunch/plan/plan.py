@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..cli import Line
-from ..command import Command
-from ..errors import Refusal
-from ..judge.evidence import Launch
-from ..machine import Machine
-from ..settings import Settings
+from ..base.errors import Refusal
+from ..base.words import count
+from ..config.cli import Line
+from ..config.command import Command
+from ..config.settings import Settings
+from ..model.evidence import Launch
 from ..sites import slurm
+from ..sites.machine import Machine
 from ..sites.site import ALLOCATION, MACHINE, NODE, TASK, Site
-from ..words import count
 
 ALONE = "one process"  # with no rank variables, as under python
 RANKS = "ranks"

@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..command import Command
-from ..machine import Machine
+from ..config.command import Command
+from ..config.settings import Settings
 from ..probe import BOOT_FOLDER
-from ..rendezvous import Meeting
-from ..settings import Settings
+from ..rendezvous.endpoints import Meeting
 from ..sites import slurm
+from ..sites.machine import Machine
 from ..sites.site import Site
 from .plan import ALONE, TORCHRUN, Plan
 

@@ -7,10 +7,10 @@ import shlex
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .. import words
+from ..base import words
 from ..judge import collectives, stacks
-from ..judge.evidence import WAITING, Evidence, Rank
 from ..judge.verdict import Verdict
+from ..model.evidence import WAITING, Evidence, Rank
 from . import hints
 
 

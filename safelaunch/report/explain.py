@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from ..errors import Refusal
-from ..options import nearest
-from ..words import shorten
+from ..base.errors import Refusal
+from ..base.words import shorten
+from ..config.options import nearest
 
 
 def sections() -> dict[str, str]:

@@ -6,12 +6,12 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..console import printable, say
-from ..errors import Refusal
-from ..hiding import hide
-from ..judge.evidence import Evidence, Frame, Rank, Stack
+from ..base.console import printable, say
+from ..base.errors import Refusal
+from ..base.redact import hide
+from ..base.timeouts import within
 from ..judge.verdict import Verdict
-from ..limited import within
+from ..model.evidence import Evidence, Frame, Rank, Stack
 
 SCHEMA = 1
 _BEAR_ON_THE_LAUNCH = (

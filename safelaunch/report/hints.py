@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..judge import stacks
-from ..judge.evidence import Stack
+from ..model.evidence import Stack
 
 
 class Hint(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .. import words
+from ..base import words
 from ..judge import stacks
-from ..judge.evidence import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Rank
+from ..model.evidence import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Rank
 from . import files, text
 
 

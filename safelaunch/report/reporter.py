@@ -9,18 +9,18 @@ from collections.abc import Mapping
 from signal import SIGINT, SIGPIPE
 from typing import TYPE_CHECKING, Any
 
-from .. import console, words
-from ..console import printable, say
-from ..errors import Refusal
+from ..base import console, words
+from ..base.console import printable, say
+from ..base.errors import Refusal
 from ..judge import stacks
-from ..judge.evidence import Evidence
 from ..judge.judge import NOTE, WARN, Decision, Judge, out_of_sight
 from ..judge.verdict import Verdict
+from ..model.evidence import Evidence
+from ..plan.request import Request
 from ..plan.variables import LEADER
-from ..request import Request
 
 if TYPE_CHECKING:
-    from ..supervise.post import Ending
+    from ..run.post import Ending
 
 _RUNS = "safelaunch-runs"
 

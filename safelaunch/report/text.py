@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Hashable, Sequence
 
-from .. import words
-from ..console import printable
+from ..base import words
+from ..base.console import printable
 from ..judge import collectives, failures, stacks
-from ..judge.evidence import (
+from ..judge.verdict import Verdict
+from ..model.evidence import (
     DEBUGGER,
     GONE,
     IDLE,
@@ -22,7 +23,6 @@ from ..judge.evidence import (
     Rank,
     Stack,
 )
-from ..judge.verdict import Verdict
 
 _MOST_LINES = 14  # of ranks, so that the whole report fits one screen
 _WIDTH = 100

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..machine import Machine
 from . import slurm, table
+from .machine import Machine
 from .site import Environ, Site
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..errors import Refusal
-from ..words import shorten
+from ..base.errors import Refusal
+from ..base.words import shorten
 
 Environ = Mapping[str, str]
 MOST_TASKS = 10_000_000

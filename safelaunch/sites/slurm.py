@@ -6,10 +6,10 @@ import itertools
 import math
 import re
 
-from ..errors import Refusal
-from ..machine import Machine
-from ..options import MOST_NODES
-from ..words import shorten
+from ..base.errors import Refusal
+from ..base.words import shorten
+from ..config.options import MOST_NODES
+from .machine import Machine
 from .site import ALLOCATION, MOST_TASKS, TASK, Environ, Site, joined, number
 
 NAME = "Slurm"

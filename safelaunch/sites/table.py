@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ..errors import Refusal
-from ..machine import Machine
+from ..base.errors import Refusal
+from .machine import Machine
 from .site import ALLOCATION, NODE, TASK, Environ, Site, joined, number
 
 _MASTER = ("MASTER_ADDR", "MASTER_PORT")

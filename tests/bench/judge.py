@@ -9,18 +9,18 @@ import psutil
 from common import folder_with
 from histories import crowd
 
-from safelaunch import start
-from safelaunch.cli import Line
+from safelaunch.base.loop import Loop
+from safelaunch.config.cli import Line
 from safelaunch.judge.judge import prove
-from safelaunch.link.team import Team
+from safelaunch.link.link import Team
+from safelaunch.plan.request import understand
 from safelaunch.plan.variables import Run
+from safelaunch.process.signals import Signals
 from safelaunch.report.reporter import Reporter
-from safelaunch.request import understand
-from safelaunch.supervise.group import Group
-from safelaunch.supervise.leader import Leader
-from safelaunch.supervise.loop import Loop
-from safelaunch.supervise.post import Post
-from safelaunch.supervise.signals import Signals
+from safelaunch.run import start
+from safelaunch.run.group import Group
+from safelaunch.run.leader import Leader
+from safelaunch.run.post import Post
 
 CHURN = """
 import multiprocessing, os, time

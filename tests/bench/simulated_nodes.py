@@ -7,11 +7,11 @@ import time
 import common  # noqa: F401 - for the path to histories
 from histories import crowd, rank
 
-from safelaunch.judge.evidence import Launch
 from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation
 from safelaunch.link.uplink import _introduce
-from safelaunch.supervise.group import State
+from safelaunch.model.evidence import Launch
+from safelaunch.run.group import State
 
 NODES, EACH = 1024, 16
 NOTICED_AFTER = 2  # seconds: two samples, as a real supervisor needs

@@ -1,0 +1,1 @@
+"""What any part may need from the system: the loop, /proc, output, time limits."""

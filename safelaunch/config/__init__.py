@@ -1,0 +1,1 @@
+"""The user's words, variables and files, to `Settings` and a `Command`."""

@@ -1,0 +1,170 @@
+"""The command line: safelaunch's own words, python's, torchrun's, and then the script's."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from ..base.errors import Refusal
+from ..base.words import shorten
+from .options import OPTIONS, nearest
+from .settings import Given
+
+USAGE = """\
+usage: safelaunch [OPTIONS] SCRIPT [ARGS...]
+       safelaunch [OPTIONS] -m MODULE [ARGS...]
+       safelaunch [OPTIONS] [--] PROGRAM [ARGS...]
+       safelaunch doctor [--json] | status [--json] [RUN] | explain [CAUSE]"""
+AFTER_SCRIPT = "--devices after the script"
+
+_RENAMED = {"nproc-per-node": "devices", "nnodes": "nodes", "max-restarts": "restarts"}
+_FOR_TORCHRUN = (
+    *("rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf", "local-addr", "role", "log-dir"),
+    *("redirects", "tee", "local-ranks-filter", "logs-specs", "numa-binding"),
+    *("duplicate-stdout-filters", "duplicate-stderr-filters", "event-log-handler"),
+    "virtual-local-rank",
+)
+_IGNORED = {
+    "monitor-interval": "safelaunch sees a rank end at once",
+    "start-method": "ranks are always new processes",
+    "run-path": "ranks are always new processes",
+    "use-env": "ranks always get LOCAL_RANK",
+    "signals-to-handle": "safelaunch forwards signals itself",
+    "shutdown-timeout": "--grace does that here",
+}
+_TORCHRUN = (*_RENAMED, *_FOR_TORCHRUN, *_IGNORED, "standalone", "no-python", "module")
+_SWITCHES = ("standalone", "no-python", "module", "run-path", "use-env", "virtual-local-rank")
+_SHORT = {"-m": "--module", "-r": "--redirects", "-t": "--tee", "-h": "--help", "-V": "--version"}
+
+
+class Line:
+    """A parsed command line."""
+
+    def __init__(self) -> None:
+        self.flags: list[Given] = []
+        self.form = "script"  # or "module", "code", "program"; a script may yet prove a program
+        self.python_flags: list[str] = []
+        self.target: list[str] = []  # the script and its arguments
+        self.torchrun: list[str] = []  # words to hand to torchrun
+        self.pasted = False  # from a torchrun line, whose ranks always get rank variables
+        self.notes: list[str] = []
+        self.asks = ""  # "help" or "version"
+
+    def parse(self, argv: Sequence[str]) -> None:
+        words, for_script = list(argv), []
+        while words and not self.asks:
+            word = words[0]
+            if word == "--":
+                del words[0]
+                break
+            if self.form == "script" and _is_safelaunch(word):
+                del words[0]
+            elif not word.startswith("-") or word == "-":
+                break
+            elif re.fullmatch(r"--local[-_]rank=[0-9]+", word):  # deepspeed's, for the script
+                for_script.append(words.pop(0))
+            elif self._python_option(words):
+                if self.form == "code":
+                    break
+            else:
+                self._long_option(words)
+            if self.form == "module" and words[:1] == ["safelaunch"]:
+                self.form = "script"
+        self.target = words[:1] + for_script + words[1:]
+
+    def _python_option(self, words: list[str]) -> bool:
+        found = re.fullmatch(r"-([bBdEiIOPqsSuvx]*)(?:([WXmc])(.*))?", words[0], re.DOTALL)
+        if not found:
+            return False
+        del words[0]
+        switches, letter, attached = found.groups()
+        self.python_flags += [f"-{switches}"] if switches else []
+        if attached:
+            words.insert(0, attached)
+        if letter in ("W", "X"):
+            self.python_flags += [f"-{letter}", _value(f"-{letter}", words)]
+        elif letter:
+            self.form = "module" if letter == "m" else "code"
+        return True
+
+    def _long_option(self, words: list[str]) -> None:
+        typed, equals, text = words.pop(0).partition("=")
+        name = _full_name(_SHORT.get(typed, typed))
+        if name in ("help", "version"):
+            self.asks = name
+            return
+        is_switch = name in _SWITCHES or (name in OPTIONS and not OPTIONS[name].value)
+        if not equals:
+            text = "true" if is_switch else _value(typed, words)
+        self.pasted |= name in _TORCHRUN
+        if name == "nproc-per-node":
+            text = {"gpu": "auto", "xpu": "auto", "cpu": str(os.cpu_count())}.get(text, text)
+        if name in OPTIONS or name in _RENAMED:
+            self.flags.append(Given(_RENAMED.get(name, name), text, typed))
+        elif name in _FOR_TORCHRUN:
+            flag = "--" + name.replace("-", "_")  # the spelling that every torchrun knows
+            self.torchrun.append(flag if is_switch else f"{flag}={text}")
+        elif name in _IGNORED:
+            self.notes.append(f"{typed} is ignored: {_IGNORED[name]}")
+        elif name == "standalone":
+            self.flags.insert(0, Given("via", "local", typed))
+        else:
+            self.form = "module" if name == "module" else "program"
+
+    def devices_after_script(self) -> list[str]:
+        """The script's last `--devices N`, as typed, if safelaunch is to read it too."""
+        if any(flag.option == "devices" for flag in self.flags):
+            return []
+        found: list[str] = []
+        for at, word in enumerate(self.target[1:], 1):
+            if word == "--":
+                break
+            if word == "--devices":
+                found = self.target[at : at + 2]
+            elif word.startswith("--devices="):
+                found = [word]
+        return found if re.fullmatch(r"--devices=0*[1-9][0-9]*", "=".join(found)) else []
+
+
+def _is_safelaunch(word: str) -> bool:
+    return os.path.basename(word) == "safelaunch"
+
+
+def _value(option: str, words: list[str]) -> str:
+    if not words:
+        raise Refusal(f"{option} needs a value; see safelaunch --help")
+    return words.pop(0)
+
+
+def _full_name(typed: str) -> str:
+    name = typed.removeprefix("--").replace("_", "-")
+    known = [*OPTIONS, *_TORCHRUN, "help", "version"]
+    if typed.startswith("--"):
+        if name in known:
+            return name
+        # torchrun takes abbreviations such as --nproc. Ours take none, so that more can be added.
+        longer = [option for option in _TORCHRUN if option.startswith(name)]
+        if len(longer) == 1 and len(name) >= 5:
+            return longer[0]
+    raise Refusal(
+        f"{shorten(typed, 60)} is no option; did you mean --{nearest(name, known)}? "
+        "The script's own options go after its name."
+    )
+
+
+def help_text() -> str:
+    import textwrap
+
+    lines = [USAGE, "", "Runs a training script as python would, and explains and ends its hangs."]
+    lines += ["", "options:"]
+    for option in OPTIONS.values():
+        flag = f"  --{option.name} {option.value}".ljust(34)
+        lines += textwrap.wrap(option.help, 100, initial_indent=flag, subsequent_indent=" " * 34)
+    lines += [
+        "  --help, --version",
+        "",
+        "python's options (-u, -X, -c) and torchrun's are accepted too. Each option above can also",
+        "be set as SAFELAUNCH_<OPTION>, in safelaunch.toml, or in [tool.safelaunch].",
+    ]
+    return "\n".join(lines)

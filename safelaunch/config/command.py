@@ -1,0 +1,102 @@
+"""From the user's words to a command that exists: which interpreter, which file."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import PathFinder
+from typing import NamedTuple
+
+from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
+from .cli import USAGE, Line
+
+_LAUNCHERS = {
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch", "ft_launcher"),
+    *("accelerate", "accelerate-launch", "accelerate.commands.launch", "fabric"),
+    *("deepspeed", "deepspeed.launcher.launch", "deepspeed.launcher.runner"),
+    *("srun", "mpirun", "mpiexec", "jsrun", "flux", "horovodrun", "composer", "colossalai"),
+}
+
+
+class Command(NamedTuple):
+    argv: tuple[str, ...]
+    python: str = "python"
+    name: str = ""  # the script, module or program
+    typed: tuple[str, ...] = ()  # what follows safelaunch's options, for advice
+    devices_words: tuple[str, ...] = ()  # a `--devices N` among its arguments that we read
+
+    @property
+    def is_launcher(self) -> bool:
+        return self.name in _LAUNCHERS
+
+
+def which(program: str, path: str | None = None) -> str | None:
+    """`shutil.which`, without the 8 ms that importing shutil takes."""
+    folders = (
+        [""] if os.sep in program else (path or os.pathsep.join(os.get_exec_path())).split(":")
+    )
+    for folder in folders:
+        candidate = os.path.join(folder, program)
+        if os.path.isfile(candidate) and os.access(candidate, os.X_OK):
+            return candidate
+    return None
+
+
+def interpreter(chosen: str | None, path: str | None = None) -> str:
+    if chosen:
+        return _program(os.path.expanduser(chosen), path, "--python ")
+    if PathFinder.find_spec("torch"):
+        return sys.executable
+    return which("python", path) or which("python3", path) or sys.executable
+
+
+def resolve(line: Line, chosen_python: str | None, path: str | None = None) -> Command:
+    if not line.target:
+        raise Refusal(f"nothing to run: name a script, -m MODULE or a program\n{USAGE}")
+    python = interpreter(chosen_python, path)
+    first, *arguments = line.target
+    flag = {"module": ["-m"], "code": ["-c"]}.get(line.form, [])
+    name = os.path.basename(first)
+    if flag or (line.form == "script" and _is_script(first, path)):
+        argv = [python, *line.python_flags, *flag, *line.target]
+        name = first if flag else name if name.endswith(".py") else f"./{name}"
+    else:
+        argv = [_program(first, path, ""), *arguments]
+        if name.startswith("python") and "-m" in arguments[:-1][:3]:
+            name = arguments[arguments.index("-m") + 1]
+    command = Command(tuple(argv), python, name, (*flag, *line.target))
+    if os.path.basename(name) in _LAUNCHERS:
+        return command._replace(name=os.path.basename(name))
+    return command._replace(devices_words=tuple(line.devices_after_script()))
+
+
+def _is_script(word: str, path: str | None) -> bool:
+    if word == "-":
+        return True
+    if os.path.isdir(word):
+        return os.path.exists(os.path.join(word, "__main__.py")) and not which(word, path)
+    if not os.path.isfile(word):
+        return os.path.exists(word)  # a pipe, as in <(...), which must not be read here
+    try:
+        with open(word, "rb") as file:
+            start = file.readline(200)
+    except OSError as error:
+        raise Refusal(f"{word} cannot be read: {error.strerror}", CANNOT_RUN) from None
+    if word.endswith(".py"):
+        return True
+    if start.startswith(b"#!"):
+        # An installed program's first line names the environment that it belongs to.
+        return b"python" in start and (b"/env " in start or not os.access(word, os.X_OK))
+    return not start.startswith(b"\x7fELF") and not word.endswith(".sh")
+
+
+def _program(word: str, path: str | None, prefix: str) -> str:
+    found = which(word, path) or which(os.path.join(os.curdir, word))
+    if found:
+        return found
+    if os.path.isdir(word):
+        raise Refusal(f"{prefix}{word} is a folder; name the file to run", CANNOT_RUN)
+    if os.path.exists(word):
+        raise Refusal(f"{prefix}{word} is not executable; run chmod +x {word}", CANNOT_RUN)
+    places = "" if os.sep in word else " here or on PATH"
+    raise Refusal(f"{prefix}{word} was not found{places}; check its name and folder", NOT_FOUND)

@@ -1,0 +1,192 @@
+"""The options: their names, their help, and how a value is read from text."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..base.errors import Refusal
+from ..base.words import shorten
+
+MOST_DEVICES = 1024
+MOST_NODES = 100_000
+_UNITS = {
+    **dict.fromkeys(("ms",), 0.001),
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_TRUTH = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+class Devices(NamedTuple):
+    number: int | None  # None is `auto`
+    picks: tuple[int, ...] = ()
+
+
+class Nodes(NamedTuple):
+    least: int
+    most: int
+
+
+def whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if re.fullmatch(r"[0-9]{1,12}", text.strip()) and least <= int(text) <= most:
+            return int(text)
+        raise ValueError(f"a whole number from {least} to {most}")
+
+    return parse
+
+
+def choice(*allowed: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.strip().lower() in allowed:
+            return text.strip().lower()
+        raise ValueError("one of " + ", ".join(allowed))
+
+    return parse
+
+
+def switch(text: str) -> bool:
+    if text.strip().lower() in _TRUTH:
+        return _TRUTH[text.strip().lower()]
+    raise ValueError("true or false")
+
+
+def name(text: str) -> str:
+    if text.strip() and "\0" not in text:
+        return text
+    raise ValueError("a name or a path")
+
+
+def seconds(text: str) -> float:
+    text = " ".join(text.lower().split())
+    if len(text) <= 40:
+        # Two fields are refused: 10:00 is minutes to Slurm and hours to others.
+        if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])", text):
+            days, hours, minutes, rest = (int(field or 0) for field in clock.groups())
+            return ((days * 24 + hours) * 60 + minutes) * 60 + rest
+        parts = re.findall(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) *([a-z]*) *", text)
+        complete = "".join(map("".join, parts)) == text.replace(" ", "")
+        labelled = len(parts) == 1 or all(unit for _, unit in parts)
+        if parts and complete and labelled and all(unit in _UNITS for _, unit in parts):
+            return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    raise ValueError("a duration such as 90, 90s, 5m, 2h or 00:10:00")
+
+
+def timeout(text: str) -> float:
+    if text.strip().lower() in ("off", "false"):
+        return math.inf
+    try:
+        if value := seconds(text):
+            return value
+    except ValueError:
+        pass
+    raise ValueError("a duration above zero, such as 90, 90s, 5m, 2h or 00:10:00, or off")
+
+
+def devices(text: str) -> Devices:
+    text = text.strip().lower()
+    try:
+        if text == "auto":
+            return Devices(None)
+        if "," not in text:
+            return Devices(whole(1, MOST_DEVICES)(text))
+        picks = tuple(map(whole(0, MOST_DEVICES - 1), text.removesuffix(",").split(",")))
+        if len(set(picks)) == len(picks):
+            return Devices(len(picks), picks)
+    except ValueError:
+        pass
+    raise ValueError(
+        f"a number of ranks from 1 to {MOST_DEVICES}, auto, or a list of different GPUs "
+        "such as 0,2,3 (GPU 0 alone is `0,`)"
+    )
+
+
+def nodes(text: str) -> Nodes:
+    least, colon, most = text.partition(":")
+    try:
+        span = Nodes(*map(whole(1, MOST_NODES), (least, most if colon else least)))
+        if span.least <= span.most:
+            return span
+    except ValueError:
+        pass
+    raise ValueError(f"a number from 1 to {MOST_NODES}, or an elastic range such as 2:4")
+
+
+def word_list(text: str) -> tuple[str, ...]:
+    try:
+        if "\0" not in text:
+            return tuple(shlex.split(text))
+    except ValueError:
+        pass
+    raise ValueError("words with their quotes closed")
+
+
+def variable(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.]*", key) and "\0" not in value:
+        return key, value
+    raise ValueError("NAME=VALUE")
+
+
+class Option(NamedTuple):
+    name: str
+    value: str  # as shown in the help; empty for a switch
+    parse: Callable[[str], object]
+    help: str
+    default: str = ""
+
+    def read(self, text: str, origin: str) -> object:
+        try:
+            return self.parse(text)
+        except ValueError as wanted:
+            raise Refusal(f"{origin}: {shorten(text, 60)!r} is not valid; give {wanted}") from None
+
+
+# fmt: off
+OPTIONS = {option.name: option for option in (
+    Option("devices", "N|auto|0,2,3", devices,
+           "ranks per node; auto is one per visible GPU; a list also picks those GPUs"),
+    Option("nodes", "N|MIN:MAX", nodes, "the job's nodes (default: from the scheduler)"),
+    Option("node-rank", "R", whole(0, MOST_NODES - 1), "this node's place among them"),
+    Option("master-addr", "HOST", name, "where rank 0 runs (default: worked out and tested)"),
+    Option("master-port", "PORT", whole(1, 65535), "its port (default: a free one)"),
+    Option("via", "auto|local|srun|torchrun", choice("auto", "local", "srun", "torchrun"),
+           "what starts the ranks; local ignores any scheduler", "auto"),
+    Option("srun-args", '"..."', word_list, "passed on to srun"),
+    Option("python", "PATH", name,
+           "the interpreter (default: safelaunch's own if it has torch, else python on PATH)"),
+    Option("stall-timeout", "5m|off", timeout, "how long the whole job may sit idle", "5m"),
+    Option("progress-timeout", "off|30m", timeout,
+           "how long ranks may wait for a peer that is busy", "off"),
+    Option("on-stall", "kill|warn", choice("kill", "warn"),
+           "warn reports a stall and leaves the job running", "kill"),
+    Option("grace", "30s", seconds,
+           "after a forwarded signal, how long ranks may do no work before SIGKILL", "30s"),
+    Option("restarts", "0", whole(0, 10_000),
+           "how often to start the group again after a stall or crash", "0"),
+    Option("debug", "", switch, "turn on NCCL's and torch.distributed's logs in every rank"),
+    Option("env", "NAME=VALUE", variable, "export a variable to every rank; may be repeated"),
+    Option("run-dir", "DIR", name, "where report.json, report.txt and logs go"),
+    Option("log-ranks", "", switch, "prefix output with its rank, and keep a file per rank"),
+    Option("preflight", "auto|full|off", choice("auto", "full", "off"),
+           "how much of doctor runs before the job", "auto"),
+    Option("no-probe", "", switch, "put nothing inside the ranks; stalls are only noted"),
+    Option("dry-run", "", switch,
+           "print what was detected, the commands and the variables; start nothing"),
+)}
+# fmt: on
+
+
+def nearest(unknown: str, known: list[str]) -> str:
+    import difflib
+
+    return difflib.get_close_matches(unknown[:60], known, 1, cutoff=0)[0]

@@ -1,0 +1,1 @@
+"""The records that pass between the parts. Nothing here decides or acts."""

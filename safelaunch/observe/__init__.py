@@ -1,0 +1,1 @@
+"""From running processes to what the judge needs to know of them."""

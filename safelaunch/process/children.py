@@ -1,0 +1,162 @@
+"""Starting and reaping processes, and leaving none behind."""
+
+from __future__ import annotations
+
+import functools
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from ..base import procfs
+from ..base.console import say
+from ..base.errors import CANNOT_RUN, NOT_FOUND
+
+PARENT_DEATH_SIGNAL, NAME, SUBREAPER = 1, 15, 36  # prctl's options
+_UNKILLABLE_AFTER = 3  # seconds
+
+# What a child of the user's own shell would have had.
+_MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+@functools.cache
+def _libc() -> Any:
+    try:
+        import ctypes
+    except ImportError:
+        return None
+    return ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def prctl(option: int, value: int | bytes) -> None:
+    if _libc():
+        _libc().prctl(option, value, 0, 0, 0)
+
+
+def rename(name: bytes) -> None:
+    """This process's name, and its command line, of which Python has long had its own copy."""
+    prctl(NAME, name)
+    fields = procfs.read("/proc/self/stat").rpartition(b") ")[2].split()
+    start, end = map(int, fields[45:47]) if len(fields) > 46 else (0, 0)
+    if _libc() and start and end - start > len(name):
+        import ctypes
+
+        ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
+
+
+def allow_many_files() -> None:
+    """One for each Python process below us, and for each linked supervisor."""
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
+    except (OSError, ValueError):
+        pass
+
+
+def spawn(
+    argv: Sequence[str], env: Mapping[str, str], streams: Mapping[int, int], launcher: bool = False
+) -> int:
+    """srun and torchrun get a process group of their own, so that only we signal them."""
+    parent = os.getpid()
+    # Until exec, a signal would run our handlers in the child and be lost.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if pid := os.fork():
+            return pid
+        _become(argv, env, streams, launcher, parent)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _become(
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    streams: Mapping[int, int],
+    launcher: bool,
+    parent: int,
+) -> NoReturn:
+    code = CANNOT_RUN
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals():
+            # Python itself ignores SIGPIPE and SIGXFSZ; any other that is ignored, the user chose.
+            if callable(signal.getsignal(number)) or number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+        prctl(PARENT_DEATH_SIGNAL, signal.SIGTERM if launcher else signal.SIGKILL)
+        if launcher:
+            os.setpgid(0, 0)
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it writes to a terminal not its own
+        for fd, source in streams.items():
+            os.dup2(source, fd)
+        resource.setrlimit(resource.RLIMIT_NOFILE, _FILE_LIMIT)
+        signal.pthread_sigmask(signal.SIG_SETMASK, _MASK)
+        if os.getppid() == parent:
+            os.execvpe(argv[0], list(argv), env)
+    except OSError as error:
+        code = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
+        say(f"{argv[0]} cannot be run: {error.strerror}; check its first line (#!)")
+    finally:
+        os._exit(code)
+
+
+def reap() -> dict[int, int]:
+    """The exit code of each child that has ended; negative for a signal."""
+    codes = {}
+    try:
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[found[0]] = os.waitstatus_to_exitcode(found[1])
+    except ChildProcessError:
+        pass
+    return codes
+
+
+def alive(spared: frozenset[int] = frozenset()) -> list[int]:
+    return [pid for pid in procfs.descendants(os.getpid(), spared) if procfs.is_alive(pid)]
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    """Only to processes that are below us now: a remembered pid may have been reused."""
+    ours = set(procfs.descendants(os.getpid()))
+    for pid in pids:
+        try:
+            if pid in ours:
+                os.kill(pid, number)
+        except OSError:
+            continue
+
+
+def send_to_main_thread(pid: int, number: int) -> None:
+    if hasattr(_libc(), "tgkill") and pid in procfs.descendants(os.getpid()):
+        _libc().tgkill(pid, pid, number)
+    else:
+        send([pid], number)
+
+
+def names(pids: Sequence[int]) -> list[str]:
+    return [f"{procfs.stat(pid).name or 'a process'} (pid {pid})" for pid in pids]
+
+
+def kill_all(spared: frozenset[int] = frozenset(), reaper: Callable[[], object] = reap) -> None:
+    # Killed outright, srun would leave its step running on the other nodes.
+    sruns = [pid for pid in alive(spared) if procfs.stat(pid).name == "srun"]
+    send(sruns[:1], signal.SIGTERM)
+    _wait(lambda: not any(map(procfs.is_alive, sruns)), 2)
+
+    def all_dead() -> bool:
+        send(left := alive(spared), signal.SIGKILL)
+        reaper()
+        return not left and not alive(spared)
+
+    if not _wait(all_dead, _UNKILLABLE_AFTER):
+        for name in names(alive(spared)):
+            say(f"{name} cannot be killed, and is left: it is stuck in a driver or a mount")
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return met

@@ -1,0 +1,154 @@
+"""Listening and dialling. Only trying an address tells whether it works."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from ..base.addresses import is_loopback
+from ..base.timeouts import each_within, within
+
+PATIENCE = 1.5  # seconds: above the first retransmission of a lost SYN
+
+
+def listen(port: int = 0) -> socket.socket:
+    """On every interface and both families, as torch's store does."""
+    if socket.has_dualstack_ipv6():
+        family = socket.AF_INET6
+        return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=True)
+    return socket.create_server(("", port), backlog=4096)
+
+
+def resolve(host: str) -> list[str]:
+    """IPv6 first, which is the order in which torch tries them."""
+    try:
+        # As bytes, or Python would first load its IDNA tables.
+        found = socket.getaddrinfo(os.fsencode(host), None, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):
+        return []
+    return sorted(dict.fromkeys(str(row[4][0]) for row in found), key=lambda ip: ":" not in ip)
+
+
+def connect(host: str, port: int, seconds: float = PATIENCE) -> socket.socket:
+    error: OSError = socket.gaierror("the name does not resolve")
+    for ip in resolve(host):
+        try:
+            return socket.create_connection((ip.encode(), port), seconds)  # type: ignore[arg-type]
+        except OSError as failure:
+            error = failure
+    raise error
+
+
+def obstacle(host: str, port: int) -> str:
+    """Why a connection cannot be made; empty if it can."""
+
+    def attempt() -> str:
+        try:
+            connect(host, port).close()
+        except OSError as error:
+            return (error.strerror or str(error)).lower()
+        return ""
+
+    found = within(PATIENCE + 0.5, attempt)
+    return "timed out" if found is None else found
+
+
+class Beacon:
+    """Gives a nonce to whoever connects, so that they know that they have reached us."""
+
+    def __init__(self, port: int = 0) -> None:
+        self.listener = listen(port)
+        self.port: int = self.listener.getsockname()[1]
+        self.nonce = os.urandom(8).hex()
+        self._closing = False
+        self.listener.settimeout(0.2)  # on macOS, nothing else interrupts accept
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while not self._closing:
+            try:
+                with self.listener.accept()[0] as visitor:
+                    visitor.sendall(self.nonce.encode())
+            except OSError:
+                time.sleep(0 if self._closing else 0.001)
+
+    def close(self) -> None:
+        self._closing = True
+        try:
+            self.listener.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass
+        self._thread.join()
+        self.listener.close()
+
+
+def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
+    """For each host, the address at which the beacon answered, or nothing.
+
+    One silent address spoils a name: a rank that comes before rank 0 listens is refused at the
+    good one, goes on to the silent one, and waits there for minutes.
+    """
+
+    def attempt(host: str) -> str:
+        answered = ""
+        for ip in resolve(host):
+            try:
+                with connect(ip, port) as line:
+                    if line.recv(64) != nonce.encode():
+                        return ""
+                    answered = answered or ip
+            except socket.timeout:
+                return ""
+            except OSError:
+                continue
+        return answered
+
+    return [ip or "" for ip in each_within(PATIENCE, [partial(attempt, host) for host in hosts])]
+
+
+def interfaces() -> dict[str, list[str]]:
+    """The addresses of the interfaces that are up; those of containers' bridges come last."""
+    import psutil
+
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    families = (socket.AF_INET, socket.AF_INET6)
+    found = {
+        name: [a.address for a in addresses if a.family in families and "%" not in a.address]
+        for name, addresses in psutil.net_if_addrs().items()
+        if name in up
+    }
+    order = sorted(found, key=lambda name: name.startswith(("docker", "br-", "virbr", "veth")))
+    return {name: found[name] for name in order if found[name]}
+
+
+def own_addresses() -> list[str]:
+    return [ip for ips in interfaces().values() for ip in ips if not is_loopback(ip)][:16]
+
+
+def source_address(ip: str) -> str:
+    """Our end of the route to an address. Nothing is sent."""
+    try:
+        with socket.socket(
+            socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM
+        ) as s:
+            s.connect((ip, 9))
+            return str(s.getsockname()[0])
+    except OSError:
+        return ""
+
+
+def holder(port: int) -> str:
+    import psutil
+
+    try:
+        for line in psutil.net_connections("tcp"):
+            if line.laddr and line.laddr.port == port and line.pid:
+                return f"{psutil.Process(line.pid).name()} (pid {line.pid})"
+    except psutil.Error:
+        pass
+    return "another job, or another user's process"

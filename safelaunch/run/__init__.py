@@ -1,0 +1,1 @@
+"""The wiring: a job, each of its attempts, and the supervisor that watches one."""

@@ -1,0 +1,98 @@
+"""The facts about this machine that sites and plans are decided from."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ..config.command import which
+
+_SHELLS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "ksh", "dash")
+
+
+class Machine(NamedTuple):
+    host: str = "localhost"
+    cpus: int = 1  # that this process may use
+    all_cpus: int = 1
+    gpus: tuple[str, ...] = ()  # the visible ones, as CUDA_VISIBLE_DEVICES names them
+    srun: str | None = None
+    slurm_task: str = ""  # "batch" or "shell", if that is what Slurm started above us
+    slurm_gres: str = ""  # the job's GPUs per node, which no variable tells in an salloc shell
+    batch_hosts: tuple[str, ...] = ()  # from PBS's or Grid Engine's host file
+    flux_nodes: int = 0
+
+
+def survey(environ: Mapping[str, str]) -> Machine:
+    all_cpus = os.cpu_count() or 1
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else all_cpus
+    machine = Machine(os.uname().nodename, cpus, all_cpus, _visible_gpus(environ))
+    if job := environ.get("SLURM_JOB_ID"):
+        gres = "" if "SLURM_PROCID" in environ else ask(["squeue", "-h", "-j", job, "-o", "%b"])
+        task = _slurm_task(environ.get("SLURM_TASK_PID", ""))
+        return machine._replace(srun=which("srun"), slurm_task=task, slurm_gres=gres.strip())
+    if "FLUX_URI" in environ and "FLUX_TASK_RANK" not in environ:
+        # A login shell may point at the system's instance, whose depth is 0: that is no job.
+        depth, size = (ask(["flux", "getattr", key]).strip() for key in ("instance-level", "size"))
+        return machine._replace(flux_nodes=int(size) if size.isdigit() and depth != "0" else 0)
+    host_file = environ.get("PBS_NODEFILE") or environ.get("PE_HOSTFILE", "")
+    if os.path.isfile(host_file) and os.access(host_file, os.R_OK):
+        with open(host_file, errors="replace") as lines:
+            return machine._replace(batch_hosts=tuple(w[0] for w in map(str.split, lines) if w))
+    return machine
+
+
+def cache_folder(environ: Mapping[str, str]) -> str:
+    return os.path.join(
+        environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "safelaunch"
+    )
+
+
+def ask(argv: Sequence[str], limit: float = 5) -> str:
+    """A program's output, or nothing if it is missing, fails or hangs."""
+    if not which(argv[0]):
+        return ""
+    import subprocess
+
+    try:
+        null = subprocess.DEVNULL
+        process = subprocess.Popen(argv, stdin=null, stdout=subprocess.PIPE, stderr=null)
+    except OSError:
+        return ""
+    try:
+        output = process.communicate(timeout=limit)[0]
+    except subprocess.TimeoutExpired:
+        process.kill()  # and no wait: inside a wedged driver it will not die
+        return ""
+    return "" if process.returncode else output.decode(errors="replace")
+
+
+def _visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
+    if "CUDA_VISIBLE_DEVICES" in environ:
+        names = [name.strip() for name in environ["CUDA_VISIBLE_DEVICES"].split(",")]
+        valid = [bool(re.fullmatch(r"[0-9]+|(GPU|MIG)-.+", name)) for name in names]
+        return tuple(names[: [*valid, False].index(False)])  # CUDA stops at the first bad name
+    # nvidia-smi takes seconds on a large node, so it is asked only where there are no devices.
+    count = sum(bool(re.fullmatch(r"nvidia[0-9]+", name)) for name in os.listdir("/dev"))
+    count = count or len(re.findall(r"(?m)^GPU [0-9]+:", ask(["nvidia-smi", "-L"])))
+    return tuple(map(str, range(count)))
+
+
+def _slurm_task(pid: str) -> str:
+    """Slurm's variables leak into nested jobs and shells; the processes above us do not."""
+    try:
+        with open(f"/proc/{int(pid)}/stat", "rb") as stat:
+            parent = int(stat.read().rpartition(b")")[2].split()[1])
+        if "".join(_command_line(parent)).endswith(".batch]"):
+            return "batch"
+        program, *arguments = _command_line(int(pid))
+    except (OSError, ValueError, IndexError):
+        return ""
+    interactive = all(word.startswith("-") and word != "-c" for word in arguments)
+    return "shell" if os.path.basename(program).lstrip("-") in _SHELLS and interactive else ""
+
+
+def _command_line(pid: int) -> list[str]:
+    with open(f"/proc/{pid}/cmdline", "rb") as file:
+        return os.fsdecode(file.read()).rstrip("\0 ").split("\0")

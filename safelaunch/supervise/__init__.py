@@ -1,1 +1,0 @@
-"""Start, watch, signal and end this supervisor's processes."""
