@@ -18,13 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(words, line)
     except Refusal as refusal:
-        from .report.files import write_refusal
+        from .report.files import refuse
 
-        console.say(str(refusal))
-        flags = [flag.text for flag in line.flags if flag.option == "run-dir"]
-        if folder := flags[-1] if flags else os.environ.get("SAFELAUNCH_RUN_DIR"):
-            write_refusal(folder, refusal)
-        return refusal.code
+        named = [flag.text for flag in line.flags if flag.option == "run-dir"]
+        return refuse(refusal, named[-1] if named else os.environ.get("SAFELAUNCH_RUN_DIR"))
     except KeyboardInterrupt:
         return 130
     finally:

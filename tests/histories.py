@@ -2,7 +2,8 @@
 
 import functools
 
-from safelaunch.judge.judge import END, Judge, Limits
+from safelaunch.config.settings import Settings
+from safelaunch.judge.judge import Judge, Limits
 from safelaunch.model.evidence import (
     GONE,
     IDLE,
@@ -20,6 +21,10 @@ from safelaunch.model.evidence import (
     Rank,
     Record,
 )
+from safelaunch.model.verdict import END
+from safelaunch.report.advice import Case, advise
+from safelaunch.report.summary import summarise
+from safelaunch.report.text import Account
 
 LIBRARY = "/env/lib/python3.11/site-packages"
 ENDPOINT = "n1:29500"
@@ -83,14 +88,25 @@ def evidence(ranks, now=0.0, **launch):
     return Evidence(now, tuple(ranks), Launch(endpoint=ENDPOINT, **launch))
 
 
+def new_judge(**limits):
+    usual = Limits(Settings().stall_timeout, Settings().progress_timeout, True, False)
+    return Judge(usual._replace(**limits))
+
+
+def account(verdict, seen):
+    return Account(
+        verdict, seen, summarise(verdict, seen), advise(Case(verdict, seen, ("train.py",)))
+    )
+
+
 def replay(*phases, **limits):
     """Each phase is (seconds, evidence). Gives (time, action, verdict) for each decision."""
-    judge, now, decisions = Judge(Limits(**limits)), 0.0, []
+    judge, now, decisions = new_judge(**limits), 0.0, []
     for seconds, seen in phases:
         for _ in range(int(seconds * 2)):
             now += 0.5
             if decision := judge.consider(seen._replace(now=now)):
-                decisions.append((now, *decision))
+                decisions.append((now, decision.action, decision.verdict))
                 if decision.action == END:
                     return decisions
     return decisions

@@ -1,11 +1,11 @@
 """Simulated ranks, seen through the real recorder reader, activity tracker and judge."""
 
-from histories import ENDPOINT, at, evidence, inside
+from histories import ENDPOINT, at, evidence, inside, new_judge
 
 from safelaunch.judge import recorder
 from safelaunch.judge.activity import Activity, Sample, Usage
-from safelaunch.judge.judge import END, Judge, Limits
 from safelaunch.model.evidence import GONE, Condition, Join, Rank
+from safelaunch.model.verdict import END
 
 TICK = 0.5
 
@@ -64,7 +64,7 @@ class Watched:
 
 def watch(ranks, seconds=400, **limits):
     """`ranks` holds the unchanging arguments of each rank's ticks. Gives the time and verdict."""
-    watched, judge = [Watched(n, len(ranks)) for n in range(len(ranks))], Judge(Limits(**limits))
+    watched, judge = [Watched(n, len(ranks)) for n in range(len(ranks))], new_judge(**limits)
     for now in (TICK * tick for tick in range(1, int(seconds / TICK))):
         seen = [each.tick(now, **arguments) for each, arguments in zip(watched, ranks)]
         if (decision := judge.consider(evidence(seen, now))) and decision.action == END:
@@ -156,7 +156,7 @@ class Job:
         """The verdict that ended it; None if it ran to its end."""
         watched, judge = (
             [Watched(n, self.world) for n in range(self.world)],
-            Judge(Limits(stall=10)),
+            new_judge(stall=10),
         )
         for now in (TICK * tick for tick in range(1, 4000)):
             ticks = [self.step(number, now) for number in range(self.world)]

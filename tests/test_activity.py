@@ -5,7 +5,7 @@ import ast
 import pytest
 from histories import LIBRARY, at, inside
 
-from safelaunch.judge import source, stacks
+from safelaunch.judge import marks, stacks
 from safelaunch.judge.activity import Activity, Sample, Usage
 from safelaunch.model.evidence import Frame
 
@@ -81,7 +81,7 @@ def main():
 
 
 def test_marks():
-    marks = {line: source.marks(ast.parse(CODE), line) for line in range(1, 20)}
+    marked = {line: marks.of_line(ast.parse(CODE), line) for line in range(1, 20)}
     wanted = {
         3: "guarded",
         4: "guarded",
@@ -91,7 +91,7 @@ def test_marks():
         16: "cleans",
         18: "cleans",
     }
-    assert {line: found[0] for line, found in marks.items() if found} == wanted
+    assert {line: found[0] for line, found in marked.items() if found} == wanted
 
 
 def test_an_installed_programs_line_stands_in_for_the_users():

@@ -3,7 +3,8 @@
 import math
 
 import pytest
-from histories import LIBRARY, at, ending, evidence, gone, group, idle, joining, rank, replay, waits
+from histories import at, ending, evidence, gone, idle, joining, rank, replay, waits
+from stuck_jobs import PEER_ERROR, PROVEN, UNPROVEN, but
 
 from safelaunch.model.evidence import (
     DEBUGGER,
@@ -13,90 +14,10 @@ from safelaunch.model.evidence import (
     UNKNOWN,
     WORKING,
     Error,
-    Frame,
     Join,
-    Record,
     Shape,
 )
-
-PEERS = [waits(0, "all_reduce"), waits(2, "all_reduce")]
-PEER_ERROR = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
-LOADER = (Frame(f"{LIBRARY}/torch/utils/data/dataloader.py", 1, "_try_get_data"), *at(20))
-NOTHING_PENDING = Record((), (group("0", range(3), 4),), 1)
-
-
-def but(one):
-    return [PEERS[0], one, PEERS[1]]
-
-
-PROVEN = {
-    "another operation": (but(waits(1, "barrier", line=11)), "collective-mismatch", (1,), 11),
-    "other bytes": (but(waits(1, "all_reduce", size=8)), "collective-mismatch", (1,), 10),
-    "a recv": (
-        but(waits(1, "recv", line=12, record=NOTHING_PENDING)),
-        "collective-mismatch",
-        (1,),
-        12,
-    ),
-    "left": (but(gone(1, left_from=at(7))), "rank-left", (1,), 7),
-    "left before joining": ([joining(0), gone(1, join=None), joining(2)], "rank-left", (1,), 3),
-    "too few": ([joining(0, 4), joining(1, 4)], "missing-ranks", (), 3),
-    "world sizes": ([joining(0), joining(1, 4), joining(2)], "settings-differ", (1,), 3),
-    "debug levels": ([joining(0, 2), joining(1, 2, debug="DETAIL")], "settings-differ", (1,), 3),
-    "a port each": (
-        [joining(0, 2), joining(1, 2, endpoint="localhost:7")],
-        "settings-differ",
-        (1,),
-        3,
-    ),
-    "one number twice": ([joining(0, 2), joining(1, 2, offset=-1)], "settings-differ", (1,), 3),
-    "a barrier in finally": (
-        but(waits(1, "barrier", error=Error("KeyError", "x", at(8)))),
-        "stuck-exiting",
-        (1,),
-        8,
-    ),
-}
-UNPROVEN = {
-    "idle": (but(idle(1)), "rank-blocked", (1,), 20),
-    "idle between two groups": (
-        [joining(0, endpoint="h:7"), idle(1, left="destroy"), joining(2, endpoint="h:7")],
-        "rank-blocked",
-        (1,),
-        20,
-    ),
-    "loader": (but(idle(1, stack=LOADER, worker=at(21))), "loader-stuck", (1,), 21),
-    "stopped": (but(rank(1, STOPPED, fresh=False)), "rank-stopped", (1,), None),
-    "finished": (but(idle(1, left="atexit")), "stuck-exiting", (1,), 20),
-    "lost": (but(rank(1, LOST, fresh=False)), "node-lost", (1,), None),
-    "all alike": (but(waits(1, "all_reduce")), "transport-stuck", (), 10),
-    "most poll for one": ([idle(0), idle(1, 25), idle(2)], "rank-blocked", (1,), 25),
-    "a stale answer": (but(waits(1, "barrier", fresh=False)), "collective-mismatch", (1,), 10),
-    "another thread": (
-        but(waits(1, "recv", record=NOTHING_PENDING, uncertain=True)),
-        "collective-mismatch",
-        (1,),
-        10,
-    ),
-    "no recorder": (
-        [waits(n, op, record=None) for n, op in enumerate(["barrier", "all_reduce", "barrier"])],
-        "collective-mismatch",
-        (1,),
-        10,
-    ),
-    "no route": (
-        [joining(0, 2), joining(1, 2, unreachable="timed out")],
-        "unreachable-master",
-        (1,),
-        3,
-    ),
-    "rank 0 is late": (
-        [idle(0, join=None), joining(1, 2, unreachable="connection refused")],
-        "rank-blocked",
-        (0,),
-        20,
-    ),
-}
+from safelaunch.report.summary import summarise
 
 
 def essence(verdict):
@@ -230,8 +151,11 @@ def test_ranks_that_came_before_rank_0_get_the_time_that_torch_backs_off(late, s
 
 
 def test_sigkill_is_out_of_memory_only_with_evidence():
-    assert "memory" not in ending([gone(0, -9)])[1].summary
-    assert "memory ran out" in ending([gone(0, -9, out_of_memory=True)])[1].summary
+    def summary(one):
+        return summarise(ending([one])[1], evidence([one]))
+
+    assert "memory" not in summary(gone(0, -9))
+    assert "memory ran out" in summary(gone(0, -9, out_of_memory=True))
 
 
 def test_a_failure_that_the_scripts_launcher_may_mend_is_left_to_it():

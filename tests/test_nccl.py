@@ -5,6 +5,7 @@ from simulation import entry, record, watch
 
 from safelaunch.judge import recorder
 from safelaunch.report.advice import Case, advise
+from safelaunch.report.summary import summarise
 
 WORLD = {"0": range(3)}
 SYNC = at(30, "loss.item()")
@@ -25,7 +26,7 @@ def test_a_barrier_against_a_larger_all_reduce_is_proven():
     barrier = spins([entry(1, "nccl:all_reduce_barrier", size=1)], inside("barrier", 40))
     when, verdict = watch([spins([entry(1, size=1000)])] * 2 + [barrier])
     assert (when < 7, verdict.culprits) == (True, (2,))
-    assert verdict.summary == "rank 2 waits in barrier, ranks 0-1 in all_reduce"
+    assert summarise(verdict, evidence([])) == "rank 2 waits in barrier, ranks 0-1 in all_reduce"
 
 
 def test_a_barrier_pairs_with_an_all_reduce_of_one_float():
@@ -90,7 +91,7 @@ def test_lazy_set_up_is_no_deadlock_and_if_it_never_ends_no_rank_is_blamed():
 def test_the_first_collective_that_never_finishes_gets_the_advice_on_hardware():
     verdict = watch([spins([entry(1)])] * 3, stall=10)[1]
     assert (verdict.cause, verdict.culprits) == ("transport-stuck", ())
-    advice = " ".join(advise(Case(verdict, evidence([waits(0, "all_reduce", backend="nccl")]))))
+    advice = str(advise(Case(verdict, evidence([waits(0, "all_reduce", backend="nccl")]))))
     assert all(
         word in advice for word in ("NCCL_P2P_DISABLE", "IOMMU", "ACS", "NCCL_SOCKET_IFNAME")
     )
@@ -106,7 +107,7 @@ def test_an_unretired_send_is_pending_on_nccl_but_may_be_long_done_on_gloo():
 def test_a_rendezvous_that_never_finishes_is_put_down_to_the_network():
     seen = evidence([joining(number) for number in range(3)])
     verdict = replay((12, seen), stall=10)[-1][2]
-    advice = " ".join(advise(Case(verdict, seen)))
+    advice = str(advise(Case(verdict, seen)))
     assert verdict.cause == "transport-stuck"
     assert "cannot connect to one another" in advice and "Flight Recorder" not in advice
 
@@ -130,4 +131,4 @@ def test_with_no_recorder_or_another_format_stacks_decide_and_the_report_says_so
     when, verdict = watch(ranks, stall=30)
     assert (when > 30, verdict.culprits) == (True, (1,))
     seen = evidence([waits(n, "barrier", record=None) for n in range(3)])
-    assert "stacks alone" in advise(Case(verdict, seen))[-1]
+    assert "stacks alone" in advise(Case(verdict, seen)).note

@@ -5,19 +5,17 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT
-from histories import crowd, ending, evidence, idle
-from test_judge import PROVEN, UNPROVEN
+from histories import account, crowd, ending, evidence, idle
+from stuck_jobs import PROVEN, UNPROVEN
 
 from safelaunch.judge import stalls
 from safelaunch.judge.judge import prove
 from safelaunch.report import files, text
-from safelaunch.report.advice import Case, advise
 from safelaunch.report.explain import sections
 
 
 def screen(verdict, seen):
-    advice = advise(Case(verdict, seen, ("train.py",)))
-    return text.screen(text.headline(verdict), verdict, seen, advice, "Ended.", colour=False)
+    return text.screen(account(verdict, seen), "Ended.")
 
 
 @pytest.mark.parametrize("name", [*PROVEN, *UNPROVEN])
@@ -50,7 +48,7 @@ def keys(value, path=""):
 def test_report_json_keeps_every_key_of_schema_1():
     released = json.loads((Path(__file__).parent / "formats/report-1.json").read_text())
     ranks = PROVEN["a barrier in finally"][0]
-    written = files.document(ending(ranks)[1], evidence(ranks), [], released["variables"])
+    written = files.document(account(ending(ranks)[1], evidence(ranks)), released["variables"])
     assert written["schema"] == released["schema"] == 1
     assert keys(released) <= keys(json.loads(json.dumps(written)))
 

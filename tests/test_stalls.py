@@ -15,7 +15,8 @@ IDLE = """
 SOONER = [
     sys.executable,
     "-c",
-    "import safelaunch.judge.judge as j, safelaunch.main as m; j.EXPLAIN_AFTER = 1; exit(m.main())",
+    "from safelaunch import main, base; import safelaunch.base.timings as t; t.EXPLAIN_AFTER = 1; "
+    "exit(main.main())",
 ]
 WAKES = """
     import os, time

@@ -1,4 +1,4 @@
-"""safelaunch's own exit codes, and the error that carries one."""
+"""Exit codes, and the error that carries one of safelaunch's own."""
 
 STALLED = 124
 REFUSED = 125
@@ -9,6 +9,11 @@ NOT_FOUND = 127
 class Refusal(Exception):
     """Bad input, or a job that cannot work as asked. The message names the cause and the fix."""
 
-    def __init__(self, message: str, code: int = REFUSED) -> None:
-        super().__init__(message)
-        self.code = code
+    def __init__(self, problem: str, code: int = REFUSED, fix: str = "") -> None:
+        super().__init__(f"{problem}; {fix}" if fix else problem)
+        self.problem, self.code, self.fix = problem, code, fix
+
+
+def exit_code(status: int) -> int:
+    """As a shell shows it. A negative status is the signal that killed the process."""
+    return status if status >= 0 else 128 - status

@@ -3,7 +3,7 @@
 import re
 
 
-def hide(name: str, value: str) -> str:
+def redact(name: str, value: str) -> str:
     if re.search(r"(?i)token(?!izer)|secret|passw|credential|(^|_)(key|auth)(_|$)", name):
         return "(hidden)"
     return (

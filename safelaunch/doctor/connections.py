@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..base.addresses import is_loopback
 from ..base.errors import Refusal
-from ..base.redact import hide
+from ..base.redact import redact
 from ..base.timeouts import within
 from ..plan.plan import TORCHRUN
 from ..plan.request import Request
@@ -30,7 +30,7 @@ def check(request: Request, environ: Mapping[str, str]) -> Iterator[Finding]:
     else:
         yield Finding("hostname", OK, f"{host} resolves to {', '.join(ips)}")
     proxies = [
-        f"{n}={hide(n, v)}"
+        f"{n}={redact(n, v)}"
         for n, v in environ.items()
         if n.lower() in ("http_proxy", "https_proxy", "all_proxy")
     ]
@@ -58,8 +58,9 @@ def _rendezvous(request: Request, environ: Mapping[str, str]) -> Finding:
         else:
             found = endpoints.on_this_machine(meeting.wish(request), environ)
     except Refusal as refusal:
-        saw, _, fix = str(refusal).partition("; ")
-        return Finding("rendezvous", FAILED, saw, "the job would be refused", fix)
+        return Finding(
+            "rendezvous", FAILED, refusal.problem, "the job would be refused", refusal.fix
+        )
     if found.notes:
         fix = "unset MASTER_ADDR and MASTER_PORT, or mend the firewall"
         return Finding("rendezvous", WARNING, "; ".join(found.notes), _MENDED, fix)

@@ -150,8 +150,8 @@ def all_reduce(
         "it did not finish in 2 min" if outcome.code is None else outcome.last_line
     )
     blamed = words.some(rank["host"] for rank in ranks if rank["rank"] in report["culprits"])
-    fixes = [item[5:].rstrip(".") for item in report.get("advice", []) if item.startswith("fix: ")]
-    fix = next(iter(fixes), f"mend or leave out {blamed}" if blamed else "see the other checks")
+    fallback = f"mend or leave out {blamed}" if blamed else "see the other checks"
+    fix = (report.get("fix") or fallback).rstrip(".")
     return Finding(
         check, FAILED, f"on {blamed}: {saw}" if blamed else saw, "no job can train here", fix
     )

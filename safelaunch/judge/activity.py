@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
+from ..base import timings
 from ..model.evidence import (
     DEBUGGER,
     IDLE,
@@ -18,7 +19,6 @@ from ..model.evidence import (
 )
 from . import stacks
 
-_WINDOW = 30  # seconds over which bursts are averaged
 _STARVED = 3  # samples in a row in which a thread wanted a CPU
 _MOST_PLACES = 500
 
@@ -66,7 +66,7 @@ class Meter:
         if usage is None:
             self.quiet.clear()
             return False
-        while len(self.quiet) > 3 and now - self.quiet[0][0] > _WINDOW:
+        while len(self.quiet) > 3 and now - self.quiet[0][0] > timings.BURSTS_AVERAGED:
             self.quiet.popleft()
         self.quiet.append((now, usage))
         last = list(self.quiet)[-3:]
@@ -146,7 +146,7 @@ class Activity:
             return ""
         # A gloo wait sleeps. An NCCL wait spins, at whichever line next needs the GPU.
         if not self.busy or (sample.pending == "nccl" and stack == last.stack):
-            return place or "a later call"
+            return place or stacks.LATER_CALL
         return ""
 
     def _goes_on(self, sample: Sample, last: Sample) -> bool:

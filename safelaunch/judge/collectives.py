@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ..base import words
-from ..model.evidence import GONE, SPINNING, WAITING, Call, Evidence, Group, Rank
+from ..model.evidence import GONE, SPINNING, WAITING, Call, Evidence, Group, Rank, numbers
+from ..model.verdict import Detail, Side, Verdict
 from . import recorder, stacks
-from .verdict import Verdict, blame, numbers
+from .blame import blame, blameless
 
 # On NCCL only these hold up the host until the peers arrive. Any other call returns once it is
 # queued, so a rank that sits in it may be waiting for its own GPU.
 _BLOCK_THE_HOST = ("barrier", "broadcast_object_list", "all_gather_object", "gather_object")
 _NEED_EVERY_MEMBER = ("allreduce", "allgather", "reducescatter", "alltoall", "barrier")
+_DIFFERENCES: dict[Detail | None, Callable[[Call], int | str | None]] = {
+    None: lambda call: None,  # The operations alone may differ.
+    Detail.CALL_SIZE: lambda call: call.size,
+    Detail.CALL_GROUP: lambda call: call.group,
+    Detail.CALL_SEQUENCE: lambda call: call.sequence,
+}
 _Key = tuple[str, str]  # backend, group
 
 
@@ -85,44 +91,54 @@ def _terms(call: Call) -> tuple[str, int]:
 def deadlock(evidence: Evidence) -> Verdict | None:
     """Proof that the waiting will never end."""
     live, ledger = evidence.live, Ledger(evidence)
-    joins = [rank.condition.join for rank in live]
-    if len(ledger.ranks) < len(evidence.ranks):
-        return None  # several jobs under one driver, and no telling whose rank 0 is whose
-    if not all(join and join.done and not join.offset for join in joins):
-        return None
-    if not all(rank.record or has_left(rank) for rank in live):
+    if not _is_fully_known(evidence, ledger):
         return None
     if all(rank.state in (WAITING, SPINNING) for rank in live) and ledger.clash():
         return explain(evidence, ledger)
-    if not evidence.shared_fate and any(rank.condition.code for rank in evidence.ranks):
-        return None  # their launcher may be about to replace them
+    if evidence.may_be_mended:
+        return None
     waiting = [rank for rank in live if not has_left(rank)]
     if not waiting or any(rank.state != WAITING or rank.condition.uncertain for rank in live):
         return None
     absent = {key: ledger.absent(key) for key in ledger.pending}
     if not all(absent.values()):
-        return None  # that call may yet finish
+        return None  # That call has all its members, so it may yet finish.
     deserted = {key for key in absent if any(has_left(ledger.ranks[n]) for n in absent[key])}
-    most_groups = max(rank.record.groups_made for rank in waiting if rank.record)
-    makers = [r for r in waiting if r.record and r.record.groups_made == most_groups]
-    ahead = len(makers) < len(waiting) and all(r.condition.inside == "new_group" for r in makers)
+    ahead = _some_make_a_group_alone(waiting)
     if all(_blocked(rank, deserted, ahead) for rank in waiting):
         return explain(evidence, ledger)
     return None
 
 
+def _is_fully_known(evidence: Evidence, ledger: Ledger) -> bool:
+    """Every live rank has joined under the number that we know it by, and has shown its record."""
+    if len(ledger.ranks) < len(evidence.ranks):
+        return False  # Several jobs run under one driver, and each has a rank 0.
+    joins = [rank.condition.join for rank in evidence.live]
+    has_joined = all(join and join.done and not join.offset for join in joins)
+    return has_joined and all(rank.record or has_left(rank) for rank in evidence.live)
+
+
+def _some_make_a_group_alone(waiting: Sequence[Rank]) -> bool:
+    """new_group needs every rank, and those in it have counted a group that the rest have not."""
+    most = max(rank.record.groups_made for rank in waiting if rank.record)
+    makers = [rank for rank in waiting if rank.record and rank.record.groups_made == most]
+    return len(makers) < len(waiting) and all(r.condition.inside == "new_group" for r in makers)
+
+
 def _blocked(rank: Rank, deserted: set[_Key], new_group_is_ahead: bool) -> bool:
+    """The rank certainly cannot go on before a peer does."""
     assert rank.record
     inside, pending = rank.condition.inside, rank.record.pending
     if any((call.backend, call.group) in deserted for call in pending):
         return inside != stacks.POLL or len(pending) == 1
     if not pending:  # on NCCL, perhaps the slow set-up of a communicator
-        unrecorded = inside in ("send", "recv", stacks.WAIT)
+        unrecorded = inside in stacks.POINT_TO_POINT
         makes_group = inside == "new_group" and new_group_is_ahead
         return rank.record.only_gloo and (unrecorded or makes_group)
     if any(call.backend == "nccl" for call in pending):
         return inside in _BLOCK_THE_HOST
-    return inside not in ("a later call", "monitored_barrier", "new_group")
+    return inside not in (stacks.LATER_CALL, "monitored_barrier", "new_group")
 
 
 def explain(evidence: Evidence, ledger: Ledger | None = None) -> Verdict | None:
@@ -145,16 +161,13 @@ def explain(evidence: Evidence, ledger: Ledger | None = None) -> Verdict | None:
         return _mismatch(evidence, waiting, oldest)
     calls = {rank.condition.inside for rank in waiting}
     lines = {stacks.users_frame(r.condition.stack[1:]) for r in waiting if not r.record}
-    if not recorded and (
-        len(calls) > 1 or len(lines) > 1 or calls <= {"send", "recv", stacks.WAIT}
-    ):
+    stacks_differ = len(calls) > 1 or len(lines) > 1
+    if not recorded and (stacks_differ or calls <= stacks.POINT_TO_POINT):
         return _mismatch(evidence, waiting, oldest)
     stuck = [r for r in waiting if (c := oldest.get(r.number)) and not absent[c.backend, c.group]]
     stuck = stuck or waiting
-    entered = words.ranks_that(numbers(stuck), "has", "have all")
-    summary = f"{entered} entered {call_of(stuck[0])}, and it does not finish"
     condition = stuck[0].condition
-    return blame("transport-stuck", summary, [], condition.issued_at, condition.stack)
+    return blameless("transport-stuck", stuck, condition.issued_at, condition.stack)
 
 
 def _issued_in_different_orders(ranks: Sequence[Rank]) -> bool:
@@ -168,10 +181,9 @@ def _issued_in_different_orders(ranks: Sequence[Rank]) -> bool:
 
 
 def oldest_call(rank: Rank) -> Call | None:
+    pending = rank.record.pending if rank.record else ()
     unrecorded = rank.condition.inside in ("send", "recv", "new_group")
-    return (
-        rank.record.pending[0] if rank.record and rank.record.pending and not unrecorded else None
-    )
+    return pending[0] if pending and not unrecorded else None
 
 
 def call_of(rank: Rank) -> str:
@@ -180,43 +192,31 @@ def call_of(rank: Rank) -> str:
 
 
 def ranks_left(left: Sequence[Rank], waiting: Sequence[Rank]) -> Verdict:
-    how = "exited with code 0" if all(rank.state == GONE for rank in left) else "left the group"
-    who = words.ranks(numbers(waiting))
-    summary = f"{words.ranks(numbers(left))} {how} while {who} still needed "
-    summary += "it" if len(left) == 1 else "them"
-    return blame(
-        "rank-left", summary, left, left[0].condition.left_from, waiting[0].condition.stack
-    )
+    verdict = blame("rank-left", left, left[0].condition.left_from, waiting[0].condition.stack)
+    return verdict._replace(waiting=numbers(waiting))
 
 
 def _mismatch(evidence: Evidence, suspects: Sequence[Rank], calls: dict[int, Call]) -> Verdict:
     culprits = _strays(evidence.live, list({r.number: r for r in suspects}.values()), calls)
     blamed = set(numbers(culprits))
-    sides: dict[str, list[int]] = defaultdict(list)
-    shown = culprits + [rank for rank in evidence.live if rank.number not in blamed]
-    for rank, text in zip(shown, _told_apart(shown, calls)):
-        sides[text].append(rank.number)
-    (first, ranks), *others = sides.items()
-    parts = [f"{words.ranks_that(ranks, 'waits', 'wait')} in {first}"]
-    parts += [f"{words.ranks(ranks)} in {text}" for text, ranks in others[:2]]
-    summary = ", ".join(parts) + (", and others elsewhere" if others[2:] else "")
+    detail, sides = _sides(culprits + [r for r in evidence.live if r.number not in blamed], calls)
     # With no odd one out, a barrier is more often where a loop's end is awaited than the fault.
-    shown_first = min(culprits, key=lambda rank: call_of(rank) == "barrier").condition
-    return blame("collective-mismatch", summary, culprits, shown_first.issued_at, shown_first.stack)
+    first = min(culprits, key=lambda rank: call_of(rank) == "barrier").condition
+    verdict = blame("collective-mismatch", culprits, first.issued_at, first.stack)
+    return verdict._replace(detail=detail, sides=sides)
 
 
-def _told_apart(ranks: Sequence[Rank], calls: dict[int, Call]) -> list[str]:
-    """Each rank's call, with no more detail than it takes to show that they differ."""
-    texts = []
-    for detail in ("", " of {0.size} bytes", " on group {0.group}", " #{0.sequence}"):
-        found = [calls.get(rank.number) or oldest_call(rank) for rank in ranks]
-        texts = [
-            recorder.label(call) + detail.format(call) if call else call_of(rank)
-            for rank, call in zip(ranks, found)
-        ]
-        if len(set(texts)) > 1:
-            return texts
-    return [call_of(rank) for rank in ranks]
+def _sides(ranks: Sequence[Rank], calls: dict[int, Call]) -> tuple[Detail | None, tuple[Side, ...]]:
+    """The ranks by their call, with no more detail than it takes to show that they differ."""
+    for detail, value in _DIFFERENCES.items():
+        sides: dict[tuple[str, int | str | None], list[int]] = defaultdict(list)
+        for rank in ranks:
+            call = calls.get(rank.number) or oldest_call(rank)
+            key = (recorder.label(call), value(call)) if call else (call_of(rank), None)
+            sides[key].append(rank.number)
+        if len(sides) > 1:
+            return detail, tuple(Side(tuple(alike), *key) for key, alike in sides.items())
+    return None, (Side(numbers(ranks), call_of(ranks[0])),)
 
 
 def _strays(live: Sequence[Rank], suspects: Sequence[Rank], calls: dict[int, Call]) -> list[Rank]:
@@ -226,10 +226,8 @@ def _strays(live: Sequence[Rank], suspects: Sequence[Rank], calls: dict[int, Cal
     def path(rank: Rank) -> tuple[int, bool]:
         if id(rank.condition) not in paths:
             frames = [frame for frame in rank.condition.stack if "polls" not in frame.marks]
-            paths[id(rank.condition)] = (
-                hash(tuple(frames)),
-                any("guarded" in f.marks for f in frames),
-            )
+            guarded = any("guarded" in frame.marks for frame in frames)
+            paths[id(rank.condition)] = hash(tuple(frames)), guarded
         return paths[id(rank.condition)]
 
     def doing(rank: Rank) -> object:

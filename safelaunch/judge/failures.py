@@ -5,25 +5,20 @@ from __future__ import annotations
 import re
 import signal
 
-from ..base import words
+from ..base import timings
+from ..base.errors import exit_code
 from ..model.evidence import GONE, NOW, Evidence, Rank
+from ..model.verdict import Verdict
 from . import stalls
+from .blame import blame
 from .collectives import ranks_left
-from .verdict import Verdict, blame, exit_code, numbers
 
 _FROM_A_PEER = (
     r"(?i)gloo/transport|connection (closed|reset)|broken pipe|socket closed|failed to (recv|send)"
     r"|remote process exited|ncclRemoteError|communicator was aborted|watchdog caught"
     r"|timed out|wait timeout|socket timeout|monitoredBarrier"
 )
-_NOTICED_LATE = 1  # seconds by which news of an exit may trail the connection that it broke
-_TORCH_ERRORS = (
-    "RuntimeError",
-    "DistError",
-    "DistBackendError",
-    "DistNetworkError",
-    "DistStoreError",
-)
+_TORCH_ERRORS = r"RuntimeError|Dist(Backend|Network|Store)?Error"
 
 
 def failed(evidence: Evidence) -> list[Rank]:
@@ -35,7 +30,9 @@ def _follows_from_a_peer(rank: Rank) -> bool:
     if condition.code == -signal.SIGABRT and condition.inside:
         return True  # NCCL's watchdog aborts a rank whose collective fails or times out
     error = condition.error
-    return bool(error and error.type in _TORCH_ERRORS and re.search(_FROM_A_PEER, error.text))
+    if not error or not re.fullmatch(_TORCH_ERRORS, error.type):
+        return False
+    return bool(re.search(_FROM_A_PEER, error.text))
 
 
 def origins(evidence: Evidence) -> list[Rank]:
@@ -49,11 +46,9 @@ def origins(evidence: Evidence) -> list[Rank]:
     victims = filter(_follows_from_a_peer, failed(evidence))
     first_victim = min((rank.left_at for rank in victims), default=NOW)
     # A launcher of the script's own kills the rest once it sees a victim die.
-    killed_by = first_victim + (0 if _quitters(evidence, first_victim) else _NOTICED_LATE)
+    late = 0 if _quitters(evidence, first_victim) else timings.EXIT_NOTICED_LATE
     ended = (-signal.SIGTERM, -signal.SIGKILL)
-    ranks = [
-        rank for rank in ranks if rank.condition.code not in ended or rank.left_at <= killed_by
-    ]
+    ranks = [r for r in ranks if r.condition.code not in ended or r.left_at <= first_victim + late]
     return sorted(ranks, key=lambda rank: rank.left_at)
 
 
@@ -71,13 +66,12 @@ def explain(evidence: Evidence) -> Verdict:
     """There must be a rank that has failed."""
     own, victims = origins(evidence), sorted(failed(evidence), key=lambda rank: rank.left_at)
     first = (own or victims)[0]
+    a_little_later = first.left_at + timings.EXIT_NOTICED_LATE
     if own:
         verdict = _crashed(own)
     elif lost := stalls.node_lost(evidence):
         verdict = lost
-    elif left := (
-        _quitters(evidence, first.left_at) or _quitters(evidence, first.left_at + _NOTICED_LATE)
-    ):
+    elif left := _quitters(evidence, first.left_at) or _quitters(evidence, a_little_later):
         verdict = ranks_left(left, victims)
     else:  # the backend's own timeout, perhaps, for a rank that is still stuck
         rules = (stalls.rank_stopped, stalls.loader_stuck, stalls.rank_blocked)
@@ -96,26 +90,10 @@ def _code(rank: Rank) -> int:
 def _crashed(ranks: list[Rank]) -> Verdict:
     first = ranks[0].condition
     alike = [rank for rank in ranks if _manner(rank) == _manner(ranks[0])]
-    summary = f"{words.ranks(numbers(alike))} {ending(ranks[0], len(alike) > 1)}"
     raised_at = first.error.stack if first.error else ()
-    return blame("rank-crashed", summary, alike, raised_at, first.left_from)
+    return blame("rank-crashed", alike, raised_at, first.left_from)
 
 
 def _manner(rank: Rank) -> object:
     error = rank.condition.error
     return (error.type, error.stack[:1]) if error else rank.condition.code
-
-
-def ending(rank: Rank, plural: bool = False) -> str:
-    condition = rank.condition
-    if condition.error and condition.error.type:
-        text = words.shorten(condition.error.text.strip().partition("\n")[0], 200)
-        return f"raised {condition.error.type}" + (f": {text}" if text else "")
-    if condition.error and condition.error.text:
-        return f"could not start: {' '.join(condition.error.text.split())}"
-    if condition.code is None:
-        return "exited"
-    if condition.code >= 0:
-        return f"exited with code {condition.code}"
-    memory = " when memory ran out" if condition.out_of_memory else ""
-    return f"{'were' if plural else 'was'} killed by {words.signal(-condition.code)}{memory}"

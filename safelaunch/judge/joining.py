@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from ..base import words
+from ..base import timings
 from ..base.addresses import clean, is_loopback
-from ..model.evidence import GONE, WAITING, Evidence, Join, Rank
+from ..model.evidence import GONE, WAITING, Evidence, Join, Rank, numbers
+from ..model.verdict import Detail, Verdict
 from . import stacks
+from .blame import blame, blameless
 from .collectives import ranks_left
-from .verdict import Verdict, blame, numbers
 
-REFUSED = "connection refused"
-_LONGEST_NAP = 90  # seconds between two of torch's attempts to connect
 _Joined = list[tuple[Rank, Join]]
 
 
@@ -41,7 +40,8 @@ def may_be_napping(evidence: Evidence) -> bool:
     if 0 not in came:
         return False
     head_start = evidence.age(min(came.values())) - evidence.age(came[0])
-    return evidence.age(came[0]) < min(2 * head_start, _LONGEST_NAP) + 3
+    nap = min(2 * head_start, timings.LONGEST_BACK_OFF)
+    return evidence.age(came[0]) < nap + timings.BACK_OFF_SLACK
 
 
 def is_private(evidence: Evidence, join: Join) -> bool:
@@ -56,9 +56,7 @@ def cannot_meet(evidence: Evidence) -> Verdict | None:
     joining, known = _joining(evidence), set(numbers(evidence.ranks))
     if len(joining) < len(evidence.live) or len(known) < len(evidence.ranks):
         return None
-    if not evidence.shared_fate and any(rank.condition.code for rank in evidence.ranks):
-        return None  # their launcher may be about to replace them
-    if any(rank.condition.helped for rank, _ in joining):
+    if evidence.may_be_mended or any(rank.condition.helped for rank, _ in joining):
         return None
     if any(rank.condition.inside == stacks.AGENT for rank, _ in joining):
         return None
@@ -84,37 +82,31 @@ def settings_differ(evidence: Evidence) -> Verdict | None:
     # A rank that has destroyed its group has not yet said how it will join the next.
     joins = _joins([rank for rank in evidence.live if rank.condition.left != "destroy"])
     if odd := _minority(joins, lambda _, join: join.debug == "DETAIL", False):
-        what = f"TORCH_DISTRIBUTED_DEBUG={odd[0][1].debug}"
+        detail = Detail.DEBUG_LEVEL
     elif not _joining(evidence):
         return None
     elif odd := _minority(joins, lambda _, join: join.world, len(evidence.ranks)):
-        what = f"world size {odd[0][1].world}"
+        detail = Detail.WORLD_SIZE
     elif odd := _minority(joins, lambda _, j: _place(j.endpoint), _place(evidence.launch.endpoint)):
-        if any(join.unreachable not in ("", REFUSED) for _, join in odd):
+        if any(join.is_cut_off for _, join in odd):
             return None
-        what = f"the rendezvous at {odd[0][1].endpoint}"
+        detail = Detail.ENDPOINT
     else:
         claims = Counter(rank.number + join.offset for rank, join in joins)
         odd = [(r, j) for r, j in joins if j.offset and claims[r.number + j.offset] > 1]
         if not odd:
             return None
-        what = f"another's rank number ({odd[0][0].number + odd[0][1].offset})"
-    culprits = [rank for rank, _ in odd]
-    summary = f"{words.ranks_that(numbers(culprits), 'uses', 'use')} {what}, unlike the others"
-    return blame("settings-differ", summary, culprits, odd[0][1].stack)
+        detail = Detail.RANK_NUMBER
+    verdict = blame("settings-differ", [rank for rank, _ in odd], odd[0][1].stack)
+    return verdict._replace(detail=detail)
 
 
 def unreachable(evidence: Evidence) -> Verdict | None:
     joining = _joining(evidence)
     # Until rank 0 has opened the store, being refused is normal.
     is_open = any(rank.number + join.offset == 0 for rank, join in joining)
-    cut = [(r, j) for r, j in joining if j.unreachable and (is_open or j.unreachable != REFUSED)]
-    if not cut:
-        return None
-    culprits, join = [rank for rank, _ in cut], cut[0][1]
-    who = f"{words.some(rank.host for rank in culprits)} ({words.ranks(numbers(culprits))})"
-    summary = f"{who} cannot reach {join.endpoint}: {join.unreachable}"
-    return blame("unreachable-master", summary, culprits, join.stack)
+    cut = [(r, j) for r, j in joining if j.is_cut_off or (is_open and j.obstacle)]
+    return blame("unreachable-master", [r for r, _ in cut], cut[0][1].stack) if cut else None
 
 
 def missing(evidence: Evidence) -> Verdict | None:
@@ -125,14 +117,9 @@ def missing(evidence: Evidence) -> Verdict | None:
     if left := evidence.having(GONE):
         return ranks_left(left, waiting)
     if waiting[0].condition.inside == stacks.AGENT:
-        summary = f"torchrun on {waiting[0].host} waits at {join.endpoint} for the other nodes"
-        return blame("missing-ranks", summary, [])
+        return blameless("missing-ranks", waiting)._replace(detail=Detail.WHOLE_NODES)
     present = {rank.number + its.offset for rank, its in _joins(evidence.ranks)}
     absent = [n for n in range(min(join.world, len(present) + 100_000)) if n not in present]
     if not absent:
         return None
-    summary = f"the rendezvous expects {words.count(join.world, 'rank')}, and "
-    summary += f"{words.ranks_that(absent, 'has', 'have')} not come"
-    if len(evidence.ranks) == evidence.launch.world:
-        summary += f": {words.count(evidence.launch.world, 'rank')} started in all"
-    return blame("missing-ranks", summary, [], join.stack)
+    return blameless("missing-ranks", waiting, join.stack)._replace(absent=tuple(absent))

@@ -5,132 +5,142 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ..base import timings
 from ..model.evidence import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING, Evidence
+from ..model.verdict import END, EXPLAIN, NOTE, RECOVERED, WARN, Decision, Outlook, Verdict
 from . import collectives, failures, joining, shapes, stacks, stalls
-from .verdict import Verdict
-
-EXPLAIN_AFTER = 30
-_STILL_FOR_PROOF = 5  # seconds without a change in any rank
-_PROOF_HOLDS = 1.4  # seconds of that in which the proof stood
-_SETTLE, _SETTLE_WITHOUT_ORIGIN = 0.4, 2  # for news of the rank that failed first
-
-END, WARN, EXPLAIN, NOTE, RECOVERED = "end", "warn", "explain", "note", "recovered"
 
 
 class Limits(NamedTuple):
-    stall: float = 300
-    progress: float = math.inf
-    kill: bool = True
-    stall_was_set: bool = False
+    stall: float
+    progress: float
+    kill: bool
+    stall_was_set: bool
 
 
-class Decision(NamedTuple):
-    action: str
-    verdict: Verdict | None = None
+class Attention(NamedTuple):
+    """How closely the judge needs the ranks to be watched."""
+
+    deep: bool = False  # their recorders are worth the cost of reading
+    hurry: bool = False  # a proof may be near
 
 
 class Judge:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.suspects = False  # worth the cost of reading the recorders
-        self.hurries = False  # a proof may be near
-        self.quiet = 0.0  # seconds in which nothing has worked
-        self.waited = 0.0  # seconds in which some rank has waited
-        self.failed_at: float | None = None
+        self.attention = Attention()
+        self.failed_at: float | None = None  # when it first saw that a rank had failed
+        self._quiet = 0.0  # seconds in which nothing has worked
+        self._waited = 0.0  # seconds in which some rank has waited
         self._now: float | None = None
         self._proven_at: float | None = None
-        self._explain_after: float = EXPLAIN_AFTER
-        self._said, self._was_proven = "", False
+        self._recoveries = 0
+        self._said = Decision(RECOVERED)  # An episode goes from NOTE to EXPLAIN to WARN, and back.
 
     def consider(self, evidence: Evidence) -> Decision | None:
-        self.advance(evidence)
+        self._advance(evidence)
         if verdict := shapes.misfit(evidence):
             return Decision(END, verdict)
         if evidence.shared_fate and failures.failed(evidence):
             return self._failure(evidence)
         if verdict := self._proof(evidence):
-            return self._stalled(verdict, True)
-        if self.quiet and joining.may_be_napping(evidence):
+            return self._stalled(verdict, evidence, may_end=True)
+        if self._quiet and joining.may_be_napping(evidence):
             return None
-        if self.quiet >= self.limits.stall:
-            if self._said == WARN:
+        if self._quiet >= self.limits.stall:
+            if self._said.action == WARN:
                 return None
-            return self._stalled(stalls.explain(evidence), self.may_end(evidence))
-        if self.waited >= self.limits.progress and not self.quiet:
-            return self._stalled(stalls.no_progress(evidence), True)
+            return self._stalled(stalls.explain(evidence), evidence, self._may_end(evidence))
+        if self._waited >= self.limits.progress and not self._quiet:
+            return self._stalled(stalls.no_progress(evidence), evidence, may_end=True)
         return self._remark(evidence)
 
-    def advance(self, evidence: Evidence) -> None:
+    def _advance(self, evidence: Evidence) -> None:
         elapsed = 0 if self._now is None else evidence.now - self._now
         self._now = evidence.now
         heard = [rank for rank in evidence.live if rank.state != LOST]
         states = {rank.state for rank in heard}
         suspended = states == {STOPPED} and not any(r.condition.uninterruptible for r in heard)
         if not heard or DEBUGGER in states or suspended:
-            self.quiet, self.waited, self.suspects, self.hurries = 0, 0, False, False
+            self._quiet, self._waited, self.attention = 0, 0, Attention()
             return
-        self.suspects = WORKING not in states and (WAITING in states or len(heard) > 1)
-        self.quiet = min(self.quiet + elapsed, evidence.age(max(rank.active for rank in heard)))
+        self._quiet = min(self._quiet + elapsed, evidence.age(max(rank.active for rank in heard)))
         since = min((rank.progressed for rank in heard if rank.state == WAITING), default=math.inf)
-        self.waited = min(self.waited + elapsed, evidence.age(since))
-        self.hurries = self.suspects and 0 < self.waited < 2 * _STILL_FOR_PROOF
+        self._waited = min(self._waited + elapsed, evidence.age(since))
+        suspects = WORKING not in states and (WAITING in states or len(heard) > 1)
+        hurry = suspects and 0 < self._waited < 2 * timings.STILL_FOR_PROOF
+        self.attention = Attention(deep=suspects, hurry=hurry)
 
     def _failure(self, evidence: Evidence) -> Decision | None:
         if self.failed_at is None:
             self.failed_at = evidence.now
-        settle = _SETTLE if failures.origins(evidence) else _SETTLE_WITHOUT_ORIGIN
-        if evidence.live and evidence.now - self.failed_at < settle:
+        has_origin = bool(failures.origins(evidence))
+        settles = timings.FAILURE_SETTLES if has_origin else timings.FAILURE_SETTLES_WITHOUT_ORIGIN
+        if evidence.live and evidence.now - self.failed_at < settles:
             return None
         return Decision(END, failures.explain(evidence))
 
     def _proof(self, evidence: Evidence) -> Verdict | None:
         live, verdict = evidence.live, None
-        if self.suspects and self._said != WARN and all(rank.condition.fresh for rank in live):
+        wanted = self.attention.deep and self._said.action != WARN
+        if wanted and all(rank.condition.fresh for rank in live) and not evidence.having(LOST):
             still = evidence.age(max(rank.progressed for rank in live))
-            if still >= _STILL_FOR_PROOF - _PROOF_HOLDS and not evidence.having(LOST):
+            if still >= timings.STILL_FOR_PROOF - timings.PROOF_HOLDS:
                 verdict = prove(evidence)
         if not verdict:
             self._proven_at = None
             return None
         if self._proven_at is None:
             self._proven_at = evidence.now
-        return verdict if evidence.now - self._proven_at >= _PROOF_HOLDS else None
+        return verdict if evidence.now - self._proven_at >= timings.PROOF_HOLDS else None
 
-    def _stalled(self, verdict: Verdict, may_end: bool) -> Decision | None:
+    def _stalled(self, verdict: Verdict, evidence: Evidence, may_end: bool) -> Decision | None:
         if may_end and self.limits.kill:
             return Decision(END, verdict)
-        return self._once(WARN, verdict)
+        return self._once(Decision(WARN, verdict, *self._outlook(evidence)))
 
     def _remark(self, evidence: Evidence) -> Decision | None:
+        said, spinning = self._said, evidence.having(SPINNING)
         # Ranks in a proven deadlock may spin, so for them only real work counts.
-        goes_on = evidence.having(WORKING) or (evidence.having(SPINNING) and not self._was_proven)
-        if self._said and not self.quiet and not self.waited and goes_on:
-            self._said = ""
-            self._explain_after *= 2  # a job that pauses every epoch need not hear of it each time
-            return Decision(RECOVERED)
-        if self.quiet >= self._explain_after and self._said in ("", NOTE):
-            return self._once(EXPLAIN, stalls.explain(evidence))
-        if self.waited >= self.limits.stall and not self.quiet and not self._said:
-            return self._once(NOTE, stalls.no_progress(evidence))
+        goes_on = evidence.having(WORKING) or (spinning and not said.verdict.proven)
+        if said.action != RECOVERED and not self._quiet and not self._waited and goes_on:
+            self._recoveries += 1
+            return self._once(Decision(RECOVERED))
+        # A job that pauses every epoch need not hear of it each time.
+        is_due = self._quiet >= timings.EXPLAIN_AFTER * 2 ** min(self._recoveries, 64)
+        if is_due and said.action in (RECOVERED, NOTE):
+            return self._once(Decision(EXPLAIN, stalls.explain(evidence), *self._outlook(evidence)))
+        if self._waited >= self.limits.stall and not self._quiet and said.action == RECOVERED:
+            outlook = Outlook.NEEDS_A_TIMEOUT if self.limits.progress == math.inf else None
+            return self._once(Decision(NOTE, stalls.no_progress(evidence), outlook, self._waited))
         return None
 
-    def _once(self, action: str, verdict: Verdict) -> Decision | None:
-        said, self._said, self._was_proven = self._said, action, verdict.proven
-        return None if said == action else Decision(action, verdict)
+    def _once(self, decision: Decision) -> Decision | None:
+        said, self._said = self._said, decision
+        return None if said.action == decision.action else decision
 
-    def may_end(self, evidence: Evidence) -> bool:
+    def _outlook(self, evidence: Evidence) -> tuple[Outlook, float]:
+        if not self.limits.kill:
+            return Outlook.ONLY_WARNS, 0
+        if self._may_end(evidence) and self.limits.stall < math.inf:
+            return Outlook.WILL_END, self.limits.stall - self._quiet
+        awaits_nodes = any(rank.condition.inside == stacks.AGENT for rank in evidence.ranks)
+        if evidence.is_partial and not awaits_nodes:
+            return Outlook.NOT_ALL_LINKED, 0
+        return Outlook.NEEDS_A_TIMEOUT if evidence.launch.probed else Outlook.NOT_PROBED, 0
+
+    def _may_end(self, evidence: Evidence) -> bool:
         """Whether running out of --stall-timeout is reason enough."""
         if not evidence.launch.probed:
             return False
-        live = evidence.live
-        if all(rank.condition.inside == stacks.AGENT for rank in live):
-            return self.limits.stall_was_set  # the other nodes may still be in a queue
-        if out_of_sight(evidence):
+        if all(rank.condition.inside == stacks.AGENT for rank in evidence.live):
+            return self.limits.stall_was_set  # The other nodes may still be in a queue.
+        if evidence.is_partial:
             return self.limits.stall_was_set and bool(joining.unreachable(evidence))
         joins = [rank.condition.join for rank in evidence.ranks if rank.condition.join]
         known = len(evidence.ranks)
         if any(join.world > known and not joining.is_private(evidence, join) for join in joins):
-            return self.limits.stall_was_set
+            return self.limits.stall_was_set  # Somebody may yet start the rest by hand.
         is_distributed = evidence.launch.world > 1 or any(join.world > 1 for join in joins)
         return self.limits.stall_was_set or is_distributed or bool(evidence.having(WAITING))
 
@@ -143,15 +153,8 @@ def reconsider(verdict: Verdict, evidence: Evidence) -> Verdict:
     return again if again.cause == verdict.cause else verdict
 
 
-def out_of_sight(evidence: Evidence) -> bool:
-    """Some ranks have no supervisor that we hear from, and they may be working."""
-    known = len(evidence.ranks)
-    joins = (rank.condition.join for rank in evidence.ranks)
-    return known < evidence.launch.world or any(j and j.done and j.world > known for j in joins)
-
-
 def prove(evidence: Evidence) -> Verdict | None:
-    if out_of_sight(evidence) or not evidence.live:
+    if evidence.is_partial or not evidence.live:
         return None
     verdict = joining.cannot_meet(evidence) or collectives.deadlock(evidence)
     if not verdict:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..base import words
 from ..base.errors import REFUSED
 from ..model.evidence import Evidence, Launch, Shape
-from .verdict import Verdict, blame
+from ..model.verdict import Detail, Verdict
+from .blame import blameless
 
 
 def misfit(evidence: Evidence) -> Verdict | None:
@@ -13,10 +13,6 @@ def misfit(evidence: Evidence) -> Verdict | None:
         return None
     verdict = _wrong_shape(evidence) or _ranks_alone(evidence) or _groups_of_their_own(evidence)
     return verdict and verdict._replace(outcome="refused", exit_code=REFUSED)
-
-
-def describe(devices: int, nodes: int) -> str:
-    return f"{words.count(devices, 'device')} on {words.count(nodes, 'node')}"
 
 
 def fits(shape: Shape, launch: Launch) -> bool:
@@ -33,12 +29,7 @@ def _wrong_shape(evidence: Evidence) -> Verdict | None:
         shape = rank.condition.shape
         # Lightning's fallback environment means that the script has hidden the launch from it.
         if shape and shape.environment != "LightningEnvironment" and not fits(shape, launch):
-            have = words.count(launch.world, "rank")
-            if launch.nodes:
-                even = launch.devices * launch.nodes == launch.world
-                have += f"{'' if even else ', unevenly,'} on {words.count(launch.nodes, 'node')}"
-            summary = f"the {shape.maker} wants {describe(shape.devices, shape.nodes)}, "
-            return blame("wrong-shape", f"{summary}but the job has {have}", [], shape.stack)
+            return blameless("wrong-shape", [rank], shape.stack)
     return None
 
 
@@ -54,8 +45,7 @@ def _ranks_alone(evidence: Evidence) -> Verdict | None:
         return None
     shape = evidence.ranks[0].condition.shape
     assert shape
-    summary = f"each of the {len(evidence.ranks)} ranks has a {shape.maker} that trains by itself"
-    return blame("ranks-alone", summary, [], shape.stack)
+    return blameless("ranks-alone", evidence.ranks, shape.stack)
 
 
 def _groups_of_their_own(evidence: Evidence) -> Verdict | None:
@@ -65,5 +55,4 @@ def _groups_of_their_own(evidence: Evidence) -> Verdict | None:
     # Such groups often collide on their port before the last of them has begun.
     if len(places) < (1 if any(r.condition.code for r in evidence.ranks) else len(evidence.ranks)):
         return None
-    summary = f"the script starts ranks of its own, in each of the {len(evidence.ranks)} launched"
-    return blame("wrong-shape", summary, [], places[0])
+    return blameless("wrong-shape", evidence.ranks, places[0])._replace(detail=Detail.OWN_GROUPS)

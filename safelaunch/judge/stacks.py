@@ -10,6 +10,8 @@ RENDEZVOUS = "init_process_group"
 AGENT = "torchrun's rendezvous"
 RPC = "an RPC call"
 BACKWARD, WAIT, POLL, DDP = "backward", "wait", "a polling loop", "DDP's own collective"
+LATER_CALL = "a later call"  # NCCL makes the host wait at whichever line next needs the GPU
+POINT_TO_POINT = frozenset(("send", "recv", WAIT))
 
 _STANDARD = r"^<|/lib(64)?/python3[.0-9]*t?/(?!site-packages|dist-packages)"
 _FRAMEWORK = r"/(torch|lightning|pytorch_lightning|lightning_fabric|accelerate|torchmetrics)/"

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from ..base import words
 from ..model.evidence import (
     GONE,
     IDLE,
@@ -17,38 +16,38 @@ from ..model.evidence import (
     WORKING,
     Evidence,
     Rank,
+    Stack,
+    numbers,
 )
+from ..model.verdict import Detail, Verdict
 from . import collectives, joining, stacks
-from .verdict import Verdict, blame, numbers
+from .blame import blame
 
 
-def _and_peers(evidence: Evidence, culprits: Sequence[Rank]) -> str:
-    waiting = set(numbers(evidence.having(WAITING))) - set(numbers(culprits))
-    return f", while {words.ranks_that(waiting, 'waits', 'wait')}" if waiting else ""
+def _holding_up(evidence: Evidence, cause: str, culprits: Sequence[Rank], *at: Stack) -> Verdict:
+    verdict = blame(cause, culprits, *at)
+    waiting = set(numbers(evidence.having(WAITING))) - set(verdict.culprits)
+    return verdict._replace(waiting=tuple(sorted(waiting)))
 
 
 def node_lost(evidence: Evidence) -> Verdict | None:
-    if not (lost := evidence.having(LOST)):
-        return None
-    hosts = words.some(rank.host for rank in lost)
-    return blame("node-lost", f"{hosts} ({words.ranks(numbers(lost))}) stopped answering", lost)
+    lost = evidence.having(LOST)
+    return blame("node-lost", lost) if lost else None
 
 
 def rank_stopped(evidence: Evidence) -> Verdict | None:
     if not (ranks := evidence.having(STOPPED)):
         return None
-    how = "in uninterruptible sleep" if ranks[0].condition.uninterruptible else "stopped"
-    summary = f"{words.ranks_that(numbers(ranks), 'is', 'are')} {how}{_and_peers(evidence, ranks)}"
-    return blame("rank-stopped", summary, ranks, ranks[0].condition.stack)
+    return _holding_up(evidence, "rank-stopped", ranks, ranks[0].condition.stack)
 
 
 def rank_died(evidence: Evidence) -> Verdict | None:
-    """Under a launcher of the script's own, which has not ended the others."""
+    """The script's own launcher has seen a rank fail, and has not ended the others."""
     if not (ranks := [rank for rank in evidence.having(GONE) if rank.condition.code]):
         return None
     error = ranks[0].condition.error
-    summary = f"{words.ranks(numbers(ranks))} failed{_and_peers(evidence, ranks)}"
-    return blame("rank-crashed", summary, ranks, error.stack if error else ())
+    verdict = _holding_up(evidence, "rank-crashed", ranks, error.stack if error else ())
+    return verdict._replace(detail=Detail.PEERS_STILL_WAIT)
 
 
 def raised_and_stuck(evidence: Evidence) -> Verdict | None:
@@ -56,19 +55,15 @@ def raised_and_stuck(evidence: Evidence) -> Verdict | None:
     if not ranks or not (error := ranks[0].condition.error):
         return None
     ranks = [r for r in ranks if r.condition.error and r.condition.error.type == error.type]
-    stuck = "does" if len(ranks) == 1 else "do"
-    summary = f"{words.ranks(numbers(ranks))} raised {error.type} and {stuck} not exit"
-    summary += _and_peers(evidence, ranks)
-    return blame("stuck-exiting", summary, ranks, error.stack, ranks[0].condition.stack)
+    verdict = _holding_up(evidence, "stuck-exiting", ranks, error.stack, ranks[0].condition.stack)
+    return verdict._replace(detail=Detail.RAISED)
 
 
 def loader_stuck(evidence: Evidence) -> Verdict | None:
     ranks = [r for r in evidence.having(IDLE) if stacks.waits_for_loader(r.condition.stack)]
     if not ranks:
         return None
-    summary = f"{words.ranks_that(numbers(ranks), 'waits', 'wait')} for a stuck DataLoader worker"
-    condition = ranks[0].condition
-    return blame("loader-stuck", summary, ranks, condition.worker, condition.stack)
+    return blame("loader-stuck", ranks, ranks[0].condition.worker, ranks[0].condition.stack)
 
 
 def _is_exiting(rank: Rank) -> bool:
@@ -85,9 +80,7 @@ def rank_blocked(evidence: Evidence) -> Verdict | None:
         usual, count = Counter(lines).most_common(1)[0]
         if len(ranks) / 2 < count < len(ranks):
             ranks = [rank for rank, line in zip(ranks, lines) if line != usual]
-    summary = f"{words.ranks_that(numbers(ranks), 'is', 'are')} idle outside any collective"
-    summary += _and_peers(evidence, ranks)
-    return blame("rank-blocked", summary, ranks, ranks[0].condition.stack)
+    return _holding_up(evidence, "rank-blocked", ranks, ranks[0].condition.stack)
 
 
 def finished_and_stuck(evidence: Evidence) -> Verdict | None:
@@ -96,26 +89,22 @@ def finished_and_stuck(evidence: Evidence) -> Verdict | None:
         ranks = evidence.live
     if not ranks:
         return None
-    summary = f"{words.ranks(numbers(ranks))} finished, but Python does not exit"
     condition = ranks[0].condition
-    summary += _and_peers(evidence, ranks)
-    return blame("stuck-exiting", summary, ranks, condition.stack, condition.left_from)
+    return _holding_up(evidence, "stuck-exiting", ranks, condition.stack, condition.left_from)
 
 
 def explain(evidence: Evidence) -> Verdict:
     if not evidence.launch.probed:
-        return blame("unknown", "no process uses CPU or moves bytes; --no-probe hides why", [])
+        return Verdict("unknown")
     rules = (
         *(node_lost, rank_stopped, rank_died, raised_and_stuck, joining.settings_differ),
         *(loader_stuck, rank_blocked, finished_and_stuck, joining.unreachable, joining.missing),
         collectives.explain,
     )
-    verdict = next(filter(None, (rule(evidence) for rule in rules)), None)
-    return verdict or blame("unknown", "no rank makes progress", [])
+    return next(filter(None, (rule(evidence) for rule in rules)), Verdict("unknown"))
 
 
 def no_progress(evidence: Evidence) -> Verdict:
     busy = evidence.having(WORKING, SPINNING, UNKNOWN)
     busy = busy or [rank for rank in evidence.ranks if rank.condition.helped] or evidence.live
-    summary = f"{words.ranks_that(numbers(busy), 'is', 'are')} busy{_and_peers(evidence, busy)}"
-    return blame("no-progress", summary, busy, busy[0].condition.stack)
+    return _holding_up(evidence, "no-progress", busy, busy[0].condition.stack)

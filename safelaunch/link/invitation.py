@@ -9,15 +9,11 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..base import wire
+from ..base import files, wire
 from ..base.timeouts import within
+from ..plan.variables import TOKEN
 from ..sites.machine import cache_folder
 
-TOKEN = "SAFELAUNCH_TOKEN"
-MEND = (
-    f"give all nodes the same secret in {TOKEN}, or a home folder that they share, "
-    "and let them connect to each other"
-)
 _DEAD_AFTER_MS = 10_000
 
 
@@ -55,10 +51,7 @@ def publish(environ: Mapping[str, str], invitation: Invitation) -> None:
 
     def write() -> None:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        draft = f"{path}.{nonce().decode()}"
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(wire.encode(invitation))
-        os.replace(draft, path)
+        files.replace(path, [wire.encode(invitation).decode()], 0o600)
 
     within(5, write)
 

@@ -12,7 +12,7 @@ from ..base.loop import Loop
 from ..observe.roster import Roster
 from ..plan.plan import ALONE, SRUN, TORCHRUN
 from ..plan.request import Request
-from ..plan.variables import LEADER
+from ..plan.variables import LEADER, TOKEN
 
 if TYPE_CHECKING:  # most jobs have one supervisor, and should not pay for these imports
     from .hub import Hub
@@ -64,7 +64,7 @@ class Team:
             job += f" on {self.request.machine.host}"
         if copy:
             return self._follow(copy, lambda: invitation.look_up(environ, job, master))
-        token = environ.get(invitation.TOKEN, "")
+        token = environ.get(TOKEN, "")
         self.hub = Hub(self.loop, job, token, invitation.known_ports(job) if token else ())
         invitation.publish(environ, self.hub.invitation)
 

@@ -9,10 +9,10 @@ from ..base.addresses import is_loopback
 from ..base.console import say
 from ..base.loop import Loop
 from ..plan.request import Request
+from ..plan.variables import HOW_TO_LINK
 from ..rendezvous import endpoints, meeting, network
 from ..rendezvous.endpoints import Meeting
 from .hub import Hub
-from .invitation import MEND
 from .messages import Hello, Offer, Start, Tried
 from .uplink import Uplink
 
@@ -104,7 +104,9 @@ def attend(
         link.say(Tried((), (), request.machine.host, gave_up=True))
         found = meeting.unagreed(request)
         if request.plan.copy == 0 or not start.run_id:
-            notes = [f"the supervisors have not all linked, so MASTER_ADDR is untested; {MEND}"]
+            notes = [
+                f"the supervisors have not all linked, so MASTER_ADDR is untested; {HOW_TO_LINK}"
+            ]
     elif beacon and start.host == wish.address:
         notes += endpoints.address_note(wish, start.host)
     if request.site.nodes > 1 and found.address:

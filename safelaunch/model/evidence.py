@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Optional
 
 WORKING = "working"
@@ -24,7 +24,7 @@ class Frame(NamedTuple):
     line: int
     function: str
     text: str = ""
-    marks: tuple[str, ...] = ()  # what the code around it does; see source.py
+    marks: tuple[str, ...] = ()  # what the code around it does; see judge/marks.py
 
 
 Stack = tuple[Frame, ...]  # innermost first
@@ -65,6 +65,11 @@ class Record(NamedTuple):
     only_gloo: bool = True
 
 
+class Obstacle(NamedTuple):
+    text: str  # as the system words it
+    is_refusal: bool = False  # the host answers, but nothing listens on the port
+
+
 class Join(NamedTuple):
     """A call of init_process_group."""
 
@@ -75,7 +80,12 @@ class Join(NamedTuple):
     debug: str = "OFF"
     late_debug: str = ""  # a level that was set after torch had read it
     stack: Stack = ()
-    unreachable: str = ""  # why this node cannot connect to the endpoint
+    obstacle: Optional[Obstacle] = None  # why this node cannot connect to the endpoint
+
+    @property
+    def is_cut_off(self) -> bool:
+        """A refusal does not count: it only means that rank 0 does not listen yet."""
+        return bool(self.obstacle and not self.obstacle.is_refusal)
 
 
 class Shape(NamedTuple):
@@ -127,6 +137,10 @@ class Rank(NamedTuple):
         return self.condition.state
 
 
+def numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:
+    return tuple(sorted({rank.number for rank in ranks}))
+
+
 class Launch(NamedTuple):
     world: int = 0  # 0: one process, which may start ranks of its own
     devices: int = 0
@@ -136,6 +150,10 @@ class Launch(NamedTuple):
     slurm: bool = False
     gpus: int = 0  # on each node, by the scheduler
     probed: bool = True
+
+    @property
+    def is_even(self) -> bool:
+        return self.devices * self.nodes == self.world
 
 
 class Evidence(NamedTuple):
@@ -150,6 +168,17 @@ class Evidence(NamedTuple):
     @property
     def live(self) -> list[Rank]:
         return [rank for rank in self.ranks if rank.condition.state != GONE]
+
+    @property
+    def may_be_mended(self) -> bool:
+        """A rank has failed, and the script's own launcher may be about to replace it."""
+        return not self.shared_fate and any(rank.condition.code for rank in self.ranks)
+
+    @property
+    def is_partial(self) -> bool:
+        """Some ranks have no supervisor that we hear from, and they may be working."""
+        known, joins = len(self.ranks), (rank.condition.join for rank in self.ranks)
+        return known < self.launch.world or any(j and j.done and j.world > known for j in joins)
 
     def age(self, time: float) -> float:
         return max(0.0, self.now - time)

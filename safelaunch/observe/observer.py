@@ -16,6 +16,7 @@ from ..model.evidence import (
     Condition,
     Error,
     Join,
+    Obstacle,
     Rank,
     Stack,
 )
@@ -33,7 +34,7 @@ class Observer:
     def __init__(self, sampler: Sampler, host: str) -> None:
         self.sampler, self.host = sampler, host
         self.agent_endpoint = ""  # where our torchrun meets the others
-        self._obstacles: dict[str, tuple[float, str]] = {}
+        self._obstacles: dict[str, tuple[float, Obstacle | None]] = {}
 
     def rank(self, member: Member, in_detail: bool = False) -> Rank:
         process, activity = member.process, member.activity
@@ -93,7 +94,7 @@ class Observer:
         if activity.inside == stacks.AGENT and not join:
             join = Join(0, self.agent_endpoint, done=False)
         if join and not join.done and activity.state == WAITING:
-            join = join._replace(unreachable=self._obstacle(join.endpoint, activity.progressed))
+            join = join._replace(obstacle=self._obstacle(join.endpoint, activity.progressed))
         joined_at = join.stack if join and activity.inside == stacks.RENDEZVOUS else ()
         worker = reading.worker and reading.worker.answer
         return condition._replace(
@@ -107,10 +108,10 @@ class Observer:
             worker=workers_part(worker.stack) if worker else (),
         )
 
-    def _obstacle(self, endpoint: str, waiting_since: float) -> str:
+    def _obstacle(self, endpoint: str, waiting_since: float) -> Obstacle | None:
         host, port = clean(endpoint)
         now = self.sampler.probes.loop.now()
-        dialled_at, found = self._obstacles.get(endpoint, (-_DIAL_EVERY, ""))
+        dialled_at, found = self._obstacles.get(endpoint, (-_DIAL_EVERY, None))
         if host and port and now - waiting_since >= 2 and now - dialled_at >= _DIAL_EVERY:
             self._obstacles[endpoint] = now, found
 

@@ -36,9 +36,9 @@ def _annotated(frame: Frame) -> Frame:
     text = lines[frame.line - 1].strip()[:200]
     if not stacks.is_users(frame) or not (tree := _tree(frame.file)):
         return frame._replace(text=text)
-    from ..judge import source
+    from ..judge import marks
 
-    return frame._replace(text=text, marks=source.marks(tree, frame.line))
+    return frame._replace(text=text, marks=marks.of_line(tree, frame.line))
 
 
 @functools.lru_cache(maxsize=16)

@@ -12,8 +12,7 @@ from collections.abc import Callable
 
 from ..base import procfs
 from ..base.console import say
-from ..base.errors import REFUSED
-from ..judge.verdict import exit_code
+from ..base.errors import REFUSED, exit_code
 from . import children
 from .signals import FROM_SLURM, relayed
 

@@ -59,15 +59,15 @@ def open_port(wish: Wish, notes: list[str]) -> network.Beacon:
         return beacon
     if wish.port and wish.port_is_firm:
         raise Refusal(
-            f"port {wish.port} is taken by {network.holder(wish.port)}; "
-            "choose another --master-port, or leave it out"
+            f"port {wish.port} is taken by {network.holder(wish.port)}",
+            fix="choose another --master-port, or leave it out",
         )
     for _ in range(200):
         port = PORTS[int.from_bytes(os.urandom(4), "big") % len(PORTS)]
         if port not in _claims and (beacon := _beacon(port)):
             notes += [f"MASTER_PORT={wish.port} is taken; using {port}"] if wish.port else []
             return beacon
-    raise Refusal(f"no port from {PORTS[0]} to {PORTS[-1]} can be opened; give --master-port")
+    raise Refusal(f"no port from {PORTS[0]} to {PORTS[-1]} can be opened", fix="give --master-port")
 
 
 def _first_that_works(hosts: Sequence[str], beacon: network.Beacon) -> str:

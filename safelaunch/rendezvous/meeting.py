@@ -5,7 +5,6 @@ from __future__ import annotations
 import zlib
 
 from ..base.addresses import clean, is_loopback
-from ..judge.joining import REFUSED
 from ..plan.commands import rdzv_endpoint
 from ..plan.plan import ALONE, TORCHRUN
 from ..plan.request import Request
@@ -58,7 +57,8 @@ def _for_one_process(request: Request, environ: dict[str, str]) -> Meeting:
 def _is_another_host(wanted: Wish) -> bool:
     if not wanted.address or is_loopback(wanted.address):
         return False
-    if network.obstacle(wanted.address, wanted.port or _TORCHRUN_PORT) not in ("", REFUSED):
+    obstacle = network.obstacle(wanted.address, wanted.port or _TORCHRUN_PORT)
+    if obstacle and not obstacle.is_refusal:
         return False
     return all(
         network.source_address(ip) != ip != "127.0.1.1" for ip in network.resolve(wanted.address)
@@ -74,8 +74,8 @@ def _for_torchrun_nodes(request: Request, environ: dict[str, str]) -> Meeting:
     notes = endpoints.address_note(wanted, wanted.address)
     if request.settings.node_rank == 0 or (request.site.kind == NODE and not request.plan.node):
         endpoints.open_port(wanted._replace(port=port, port_is_firm=True), notes).close()
-    elif (why := network.obstacle(wanted.address, port)) not in ("", REFUSED):
-        notes.append(f"{request.machine.host} cannot reach {wanted.address}:{port} yet: {why}")
+    elif (why := network.obstacle(wanted.address, port)) and not why.is_refusal:
+        notes.append(f"{request.machine.host} cannot reach {wanted.address}:{port} yet: {why.text}")
     route = endpoints.toward(wanted.address, environ)
     return Meeting(wanted.address, port, route.interface, (*notes, *route.notes))
 

@@ -11,6 +11,7 @@ from functools import partial
 
 from ..base.addresses import is_loopback
 from ..base.timeouts import each_within, within
+from ..model.evidence import Obstacle
 
 PATIENCE = 1.5  # seconds: above the first retransmission of a lost SYN
 
@@ -43,18 +44,19 @@ def connect(host: str, port: int, seconds: float = PATIENCE) -> socket.socket:
     raise error
 
 
-def obstacle(host: str, port: int) -> str:
-    """Why a connection cannot be made; empty if it can."""
+def obstacle(host: str, port: int) -> Obstacle | None:
+    """Why a connection cannot be made, if it cannot."""
 
-    def attempt() -> str:
+    def attempt() -> list[Obstacle]:
         try:
             connect(host, port).close()
         except OSError as error:
-            return (error.strerror or str(error)).lower()
-        return ""
+            text = (error.strerror or str(error)).lower()
+            return [Obstacle(text, is_refusal=isinstance(error, ConnectionRefusedError))]
+        return []
 
     found = within(PATIENCE + 0.5, attempt)
-    return "timed out" if found is None else found
+    return Obstacle("timed out") if found is None else next(iter(found), None)
 
 
 class Beacon:

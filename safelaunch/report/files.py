@@ -1,17 +1,22 @@
-"""report.json and report.txt."""
+"""report.json and report.txt. These calls block, so the supervisor makes them in a thread."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from ..base import files, timings
 from ..base.console import printable, say
 from ..base.errors import Refusal
-from ..base.redact import hide
+from ..base.redact import redact
 from ..base.timeouts import within
-from ..judge.verdict import Verdict
 from ..model.evidence import Evidence, Frame, Rank, Stack
+from ..model.verdict import Verdict
+from . import text
 
 SCHEMA = 1
 _BEAR_ON_THE_LAUNCH = (
@@ -21,48 +26,33 @@ _BEAR_ON_THE_LAUNCH = (
 )
 
 
-def launch_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    names = sorted(name for name in environ if name.startswith(_BEAR_ON_THE_LAUNCH))
-    return {printable(name): printable(hide(name, environ[name])) for name in names}
+def place(frame: Frame) -> dict[str, object]:
+    file, function = printable(frame.file), printable(frame.function)
+    return {"file": file, "line": frame.line, "function": function}
 
 
-def place(frame: Frame | None) -> dict[str, object] | None:
-    return frame and {
-        "file": printable(frame.file),
-        "line": frame.line,
-        "function": printable(frame.function),
+@functools.lru_cache(maxsize=64)  # Thousands of ranks share a stack.
+def _places(stack: Stack) -> list[object]:
+    return list(map(place, stack))
+
+
+def _describe(rank: Rank) -> dict[str, object]:
+    condition, error = rank.condition, rank.condition.error
+    told = error and {"type": printable(error.type), "text": printable(error.text)}
+    return {
+        "rank": rank.number,
+        "host": printable(rank.host),
+        "pid": rank.pid,
+        "state": rank.state,
+        "stack": _places(condition.stack or (error.stack if error else condition.left_from)),
+        "exit_status": condition.code,
+        "error": {**told, "stack": _places(error.stack)} if error and told else None,
+        "worker_stack": _places(condition.worker),
     }
 
 
-def document(
-    verdict: Verdict, evidence: Evidence, advice: Sequence[str], variables: Mapping[str, str]
-) -> dict[str, object]:
-    listed: dict[int, list[object]] = {}
-
-    def frames(stack: Stack) -> list[object]:
-        if id(stack) not in listed:
-            listed[id(stack)] = list(map(place, stack))
-        return listed[id(stack)]
-
-    def describe(rank: Rank) -> dict[str, object]:
-        condition, error = rank.condition, rank.condition.error
-        return {
-            "rank": rank.number,
-            "host": printable(rank.host),
-            "pid": rank.pid,
-            "state": rank.state,
-            "stack": frames(condition.stack or (error.stack if error else condition.left_from)),
-            "exit_status": condition.code,
-            "error": error
-            and {
-                "type": printable(error.type),
-                "text": printable(error.text),
-                "stack": frames(error.stack),
-            },
-            "worker_stack": frames(condition.worker),
-        }
-
-    where = verdict.where
+def document(account: text.Account, variables: Mapping[str, str]) -> dict[str, Any]:
+    verdict, where, advice = account.verdict, account.verdict.where, account.advice
     return {
         "schema": SCHEMA,
         "outcome": verdict.outcome,
@@ -71,76 +61,58 @@ def document(
         "proven": verdict.proven,
         "culprits": verdict.culprits,
         "where": where and {"file": printable(where.file), "line": where.line},
-        "summary": printable(verdict.summary),
-        "advice": [printable(item.replace("\n", " ")) for item in advice],
-        "ranks": list(map(describe, evidence.ranks)),
+        "summary": printable(account.summary),
+        "advice": [printable(" ".join([f"{a}: {b}", *more])) for a, b, more in advice.items()],
+        "fix": printable(" ".join([advice.fix, *advice.to_copy])) or None,
         "variables": dict(variables),
+        "ranks": list(map(_describe, account.evidence.ranks)),
     }
 
 
-def write(folder: str, report: Mapping[str, object], text: str) -> bool:
+def _json(report: dict[str, Any]) -> Iterator[str]:
+    """A line for each key and each rank. Indented in full, a large job's would take minutes."""
+    keys = (f" {json.dumps(key)}: {json.dumps(report[key])},\n" for key in report if key != "ranks")
+    yield from ("{\n", *keys, ' "ranks": [')
+    for at, rank in enumerate(report["ranks"]):
+        yield f"{',' if at else ''}\n  {json.dumps(rank)}"
+    yield "\n ]\n}\n"
+
+
+def write(folder: str, account: text.Account, environ: Mapping[str, str]) -> bool:
     """Each file whole or not at all. A failure is said, and changes nothing else."""
-    contents = {"report.json": _json(report), "report.txt": iter([text])}
+    names = sorted(name for name in environ if name.startswith(_BEAR_ON_THE_LAUNCH))
+    variables = {printable(name): printable(redact(name, environ[name])) for name in names}
+    lines = text.full_stacks(account.evidence)
+    if variables:
+        lines += ["", *(f"{name}={value}" for name, value in variables.items())]
+    whole = [text.screen(account), *(printable(line) + "\n" for line in lines)]
 
     def attempt() -> str:
         try:
             os.makedirs(folder, exist_ok=True)
-            for name, content in contents.items():
-                _replace(os.path.join(folder, name), content)
+            files.replace(os.path.join(folder, "report.json"), _json(document(account, variables)))
+            files.replace(os.path.join(folder, "report.txt"), whole)
         except OSError as error:
             return error.strerror or str(error)
         return ""
 
-    if (why := within(20, attempt)) != "":
+    if (why := within(timings.REPORT_WRITTEN, attempt)) != "":
         say(f"the report could not be written to {folder}: {why or 'it does not respond'}")
     return why == ""
 
 
-def _json(report: Mapping[str, object]) -> Iterator[str]:
-    """A line for each rank. Thousands of them share a stack, which is encoded once."""
-    texts: dict[int, str] = {}
-
-    def member(key: str, value: object) -> str:
-        if isinstance(value, list) and id(value) not in texts:
-            texts[id(value)] = json.dumps(value)
-        return f'"{key}": {texts.get(id(value)) or json.dumps(value)}'
-
-    ranks = report["ranks"]
-    assert isinstance(ranks, list)
-    yield "{\n" + "".join(f" {member(*pair)},\n" for pair in report.items() if pair[0] != "ranks")
-    yield ' "ranks": ['
-    for at, rank in enumerate(ranks):
-        yield f"{',' * bool(at)}\n  {{{', '.join(member(*pair) for pair in rank.items())}}}"
-    yield "\n ]\n}\n"
-
-
-def _replace(path: str, content: Iterator[str]) -> None:
-    draft = f"{path}.{os.urandom(4).hex()}.tmp"
-    try:
-        with open(draft, "w", encoding="utf-8") as file:
-            file.writelines(content)
-        os.replace(draft, path)
-    finally:
-        if os.path.exists(draft):
-            os.unlink(draft)
-
-
-def write_refusal(folder: str, refusal: Refusal) -> None:
-    summary = " ".join(str(refusal).split())
-    verdict = Verdict(None, summary, outcome="refused", exit_code=refusal.code)
-    write(
-        folder,
-        document(verdict, Evidence(0, ()), [], {}),
-        f"safelaunch: refused: {printable(summary)}\n",
-    )
+def refuse(refusal: Refusal, folder: str | None) -> int:
+    """Say it, keep it if the user has named a folder, and give its exit code."""
+    say(str(refusal))
+    if folder:
+        verdict = Verdict(outcome="refused", exit_code=refusal.code)
+        write(folder, text.Account(verdict, Evidence(0, ()), " ".join(str(refusal).split())), {})
+    return refusal.code
 
 
 def remove(folder: str) -> None:
-    """A warning's report, once the job has succeeded after all."""
-    try:
+    with contextlib.suppress(OSError):  # A folder that holds anything else stays.
         for name in ("report.json", "report.txt"):
             os.unlink(os.path.join(folder, name))
         os.rmdir(folder)
         os.rmdir(os.path.dirname(folder))
-    except OSError:
-        return

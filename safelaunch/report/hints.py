@@ -10,6 +10,20 @@ from ..judge import stacks
 from ..model.evidence import Stack
 
 
+class Advice(NamedTuple):
+    likely: str = ""
+    fix: str = ""
+    to_copy: tuple[str, ...] = ()  # the lines that belong to the fix, which are never wrapped
+    other_fix: str = ""
+    note: str = ""
+
+    def items(self) -> list[tuple[str, str, tuple[str, ...]]]:
+        """The label, the text and the lines to copy, of each part that is present."""
+        fixes = [("fix", self.fix, self.to_copy), ("fix", self.other_fix, ())]
+        parts = [("likely", self.likely, ()), *fixes, ("note", self.note, ())]
+        return [part for part in parts if part[1]]
+
+
 class Hint(NamedTuple):
     pattern: str  # searched for in a sketch
     likely: str
@@ -23,10 +37,10 @@ def sketch(*several: Stack) -> str:
     return "\n".join([*(f"{frame.file}:{frame.function}" for frame in frames), *texts])
 
 
-def find(hints: Sequence[Hint], *several: Stack) -> list[str]:
+def find(hints: Sequence[Hint], *several: Stack) -> Advice | None:
     text = sketch(*several)
     hint = next((hint for hint in hints if re.search(hint.pattern, text, re.MULTILINE)), None)
-    return [f"likely: {hint.likely}", f"fix: {hint.fix}"] if hint else []
+    return hint and Advice(hint.likely, hint.fix)
 
 
 HIDDEN_COLLECTIVES = (

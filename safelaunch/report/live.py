@@ -14,12 +14,13 @@ from . import files, text
 def status(run_id: str, evidence: Evidence) -> dict[str, Any]:
     def describe(rank: Rank) -> dict[str, Any]:
         age = None if rank.state == GONE else round(evidence.age(rank.progressed), 1)
+        frame = stacks.users_frame(rank.condition.stack)
         return {
             "rank": rank.number,
             "host": rank.host,
             "pid": rank.pid,
             "state": rank.state,
-            "where": files.place(stacks.users_frame(rank.condition.stack)),
+            "where": frame and files.place(frame),
             "seconds_since_progress": age,
         }
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from ..base import words
 from ..base.console import printable
-from ..judge import collectives, failures, stacks
-from ..judge.verdict import Verdict
+from ..judge import collectives, stacks
 from ..model.evidence import (
     DEBUGGER,
     GONE,
@@ -23,53 +24,54 @@ from ..model.evidence import (
     Rank,
     Stack,
 )
+from ..model.verdict import Verdict
+from .hints import Advice
+from .summary import how_it_ended
 
 _MOST_LINES = 14  # of ranks, so that the whole report fits one screen
 _WIDTH = 100
 _BOLD, _RED, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[0m"
-_DOING = {
-    SPINNING: "busy",
-    DEBUGGER: "in a debugger, or at a prompt",
-    LOST: "not heard from",
-}
+_DOING = {SPINNING: "busy", DEBUGGER: "in a debugger, or at a prompt", LOST: "not heard from"}
 
 
-def headline(verdict: Verdict, warning: bool = False) -> str:
-    kind = (
-        "deadlock" if verdict.proven else {"stalled": "stall"}.get(verdict.outcome, verdict.outcome)
-    )
-    kind = f"warning: {'possible ' * (not verdict.proven)}{kind}" if warning else kind
-    return f"{kind}{f' [{verdict.cause}]' if verdict.cause else ''}: {verdict.summary}"
+class Account(NamedTuple):
+    """A verdict with its words."""
+
+    verdict: Verdict
+    evidence: Evidence
+    summary: str
+    advice: Advice = Advice()
+    is_warning: bool = False
 
 
-def screen(
-    head: str, verdict: Verdict, evidence: Evidence, advice: Sequence[str], foot: str, colour: bool
-) -> str:
-    parts = [[head], ranks(evidence, verdict), _advice(advice), [foot] if foot else []]
-    lines = [printable(line) for part in parts if part for line in (*part, "")][:-1]
-    if colour:
-        kind, colon, summary = lines[0].partition(": ")
-        lines[0] = f"{_RED}{kind}{colon}{_PLAIN}{_BOLD}{summary}{_PLAIN}"
-    return "safelaunch: " + "\n".join(lines) + "\n"
+def _label(account: Account) -> str:
+    verdict = account.verdict
+    kind = "stall" if verdict.outcome == "stalled" else verdict.outcome
+    if verdict.proven:
+        kind = "deadlock"
+    if account.is_warning:
+        kind = f"warning: {kind}" if verdict.proven else f"warning: possible {kind}"
+    return f"{kind} [{verdict.cause}]" if verdict.cause else kind
 
 
-def _advice(advice: Sequence[str]) -> list[str]:
-    import textwrap
+def screen(account: Account, foot: str = "", colour: bool = False) -> str:
+    label, summary = _label(account), printable(account.summary)
+    head = f"{_RED}{label}: {_PLAIN}{_BOLD}{summary}{_PLAIN}" if colour else f"{label}: {summary}"
+    parts = [
+        ranks(account.evidence, account.verdict),
+        _advice(account.advice),
+        [foot] if foot else [],
+    ]
+    lines = [printable(line) for part in parts if part for line in ("", *part)]
+    return "\n".join([f"safelaunch: {head}", *lines, ""])
 
+
+def _advice(advice: Advice) -> list[str]:
+    wrapper = textwrap.TextWrapper(_WIDTH, break_on_hyphens=False, break_long_words=False)
     lines = []
-    for item in advice:
-        label, _, text = item.partition(": ")
-        first, *verbatim = text.split("\n")
-        indent = f"  {label}:".ljust(10)
-        lines += textwrap.wrap(
-            first,
-            _WIDTH,
-            initial_indent=indent,
-            subsequent_indent=" " * 10,
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
-        lines += [" " * 12 + line for line in verbatim]
+    for label, text, to_copy in advice.items():
+        wrapper.initial_indent, wrapper.subsequent_indent = f"  {label}:".ljust(10), " " * 10
+        lines += [*wrapper.wrap(text), *(" " * 12 + line for line in to_copy)]
     return lines
 
 
@@ -104,9 +106,7 @@ def _look(rank: Rank) -> Hashable:
 
 
 def _header(evidence: Evidence, group: Sequence[Rank]) -> str:
-    who = (
-        f"{words.ranks(rank.number for rank in group)} ({words.some(rank.host for rank in group)})"
-    )
+    who = f"{words.ranks(r.number for r in group)} ({words.some(r.host for r in group)})"
     age = evidence.age(max(rank.progressed for rank in group))
     timed = group[0].state not in (GONE, LOST, WORKING) and age >= 1
     return f"  {who:20} {doing(group[0])}" + (f", for {words.duration(age)}" if timed else "")
@@ -115,7 +115,7 @@ def _header(evidence: Evidence, group: Sequence[Rank]) -> str:
 def doing(rank: Rank) -> str:
     condition = rank.condition
     if rank.state == GONE:
-        return words.shorten(failures.ending(rank), 120)
+        return words.shorten(how_it_ended(rank), 120)
     if rank.state == WAITING:
         call = collectives.oldest_call(rank)
         return f"waits in {collectives.call_of(rank)}" + (f" #{call.sequence}" if call else "")
@@ -130,7 +130,7 @@ def _places(rank: Rank) -> list[str]:
     condition, error = rank.condition, rank.condition.error
     lines = []
     if error and rank.state != GONE:
-        lines.append(f"    {words.shorten(failures.ending(rank), 120)}")
+        lines.append(f"    {words.shorten(how_it_ended(rank), 120)}")
     if error:
         lines += _place(error.stack, "at " if rank.state != GONE else "")
     if rank.state == GONE:
@@ -145,12 +145,9 @@ def _places(rank: Rank) -> list[str]:
 
 
 def _place(stack: Stack, label: str = "") -> list[str]:
-    frame = stacks.users_frame(stack)
-    return (
-        [words.shorten(f"    {label + _name(frame):34}   {frame.text}".rstrip(), 140)]
-        if frame
-        else []
-    )
+    if not (frame := stacks.users_frame(stack)):
+        return []
+    return [words.shorten(f"    {label + _name(frame):34}   {frame.text}".rstrip(), 140)]
 
 
 def _name(frame: Frame) -> str:
@@ -180,7 +177,6 @@ def _stacks(rank: Rank) -> list[tuple[str, Stack]]:
         ("it began to leave at:", condition.left_from if not error else ()),
     ]
     if error:
-        titled.insert(
-            0, (f"{error.type}: {error.text}" if error.type else "it died at:", error.stack)
-        )
+        title = f"{error.type}: {error.text}" if error.type else "it died at:"
+        titled.insert(0, (title, error.stack))
     return [(title, stack) for title, stack in titled if stack]

@@ -7,8 +7,9 @@ import os
 
 from ..base import procfs
 from ..base.console import say
-from ..judge.verdict import Verdict, exit_code
+from ..base.errors import exit_code
 from ..link.messages import StandOff
+from ..model.verdict import Verdict
 from . import relay
 from .post import Ending, Post
 
@@ -47,4 +48,4 @@ def stand_by(post: Post) -> Ending:
     code, outcome = (exit_code(failed[0][1]), "failed") if failed else (0, "succeeded")
     if post.signals.stopping:
         code, outcome = 128 + post.signals.stopping, "interrupted"
-    return Ending(code, Verdict(None, f"exit code {code}", outcome=outcome, exit_code=code))
+    return Ending(code, Verdict(outcome=outcome, exit_code=code))

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 
 from ..base.console import printable
-from ..base.redact import hide
+from ..base.redact import redact
 from ..base.words import count, some
 from ..config.options import OPTIONS
 from ..plan import commands
@@ -70,7 +70,7 @@ def _commands(request: Request) -> list[str]:
 
 def _changes(env: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
     changed = sorted(name for name in env if before.get(name) != env[name])
-    return [f"{name}={shlex.quote(hide(name, env[name]))}" for name in changed]
+    return [f"{name}={shlex.quote(redact(name, env[name]))}" for name in changed]
 
 
 def _settings(request: Request) -> list[str]:
@@ -79,7 +79,7 @@ def _settings(request: Request) -> list[str]:
         if name in given:
             variable, _, value = given[name].text.partition("=")
             text = (
-                f"{variable}={hide(variable, value)}"
+                f"{variable}={redact(variable, value)}"
                 if name.startswith("env ")
                 else given[name].text
             )

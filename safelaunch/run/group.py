@@ -7,10 +7,9 @@ import signal
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Optional
 
-from ..base.errors import Refusal
+from ..base.errors import Refusal, exit_code
 from ..base.loop import Loop
 from ..judge import stacks
-from ..judge.verdict import exit_code
 from ..model.evidence import GONE, SPINNING, UNKNOWN, WORKING, Condition, Error, Rank
 from ..observe.observer import Observer
 from ..observe.probes import POLL, Probes

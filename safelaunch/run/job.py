@@ -11,6 +11,8 @@ from ..base.errors import REFUSED, Refusal
 from ..base.loop import Loop
 from ..doctor import preflight
 from ..link.link import Team
+from ..model.events import Event
+from ..model.verdict import END, Decision
 from ..plan.plan import SRUN, announce
 from ..plan.request import Request
 from ..plan.variables import LEADER, Run
@@ -37,7 +39,9 @@ def run(request: Request, from_guard: int) -> int:
     try:
         code = _attempts(request, loop, signals, reporter)
     except Refusal as refusal:
-        code = reporter.refuse(refusal)
+        from ..report.files import refuse
+
+        code = refuse(refusal, request.settings.run_dir)
     except Exception as error:
         apologise(error, "the job could not be started")
     finally:
@@ -118,7 +122,11 @@ def _attempt(post: Post, reporter: Reporter, restarts: Restarts, run: Run) -> En
         ending = run_once(post)
     post.group.close()  # so that the report comes after all that the ranks wrote
     try:
-        reporter.final(ending, restarts.attempt, leads=not post.team.uplink)
+        if ending.verdict:
+            decision, leads = Decision(END, ending.verdict), not post.team.uplink
+            reporter.publish(
+                Event(decision, ending.evidence, restarts.attempt, ending.again, leads)
+            )
     except Exception as error:
         apologise(error, "the report is incomplete")
     return ending

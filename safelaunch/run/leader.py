@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..base import wire, words
+from ..base import wire
 from ..judge import failures, stalls
-from ..judge.judge import END, WARN, Decision, Judge, Limits, reconsider
-from ..judge.verdict import Verdict
+from ..judge.judge import Judge, Limits, reconsider
 from ..link.messages import End, Status, Watch, encode
+from ..model.events import Event
 from ..model.evidence import DEBUGGER, Evidence
+from ..model.verdict import END, RECOVERED, WARN, Decision, Detail, Verdict
 from ..plan.plan import SRUN
 from ..report.reporter import Reporter
 from .pool import Pool
@@ -34,14 +35,14 @@ class Leader:
 
     @property
     def pause(self) -> float:
-        return 0.1 if self.judge.failed_at is not None else 0.5 if self.judge.hurries else 1
+        return 0.1 if self.judge.failed_at is not None else 0.5 if self.judge.attention.hurry else 1
 
     def step(self) -> Ending | None:
         pool, judge, signals = self.pool, self.judge, self.post.signals
-        pool.look(judge.suspects)
+        pool.look(judge.attention.deep)
         if hub := self.post.team.hub:
             hub.news = False
-            hub.order(Watch(judge.suspects, judge.hurries, pool.is_bound))
+            hub.order(Watch(*judge.attention, pool.is_bound))
         self._serve_status()
         evidence = pool.evidence()
         self.reporter.remark_on(evidence)
@@ -52,7 +53,7 @@ class Leader:
             return self._wind_down(evidence)
         self._worked_at = None
         decision = judge.consider(evidence)
-        if decision and decision.verdict and decision.action == END:
+        if decision and decision.action == END:
             return self._end(decision.verdict, evidence)
         if decision:
             self._remark(decision, evidence)
@@ -61,8 +62,8 @@ class Leader:
 
     def _finish(self, evidence: Evidence) -> Ending:
         if not (code := self.pool.own.code):
-            return Ending(0, Verdict(None, "exit code 0", (), None, "succeeded", 0), evidence)
-        verdict = stalls.node_lost(evidence) or Verdict(None, f"exit code {code}")
+            return Ending(0, Verdict(outcome="succeeded", exit_code=0), evidence)
+        verdict = stalls.node_lost(evidence) or Verdict()
         return self._end(verdict._replace(outcome="failed", exit_code=code), evidence)
 
     def _wind_down(self, evidence: Evidence) -> Ending | None:
@@ -80,19 +81,18 @@ class Leader:
         overdue = evidence.now - self._worked_at >= self.post.request.settings.grace
         if not (has_ended or overdue or signals.insists):
             return None
-        summary = f"ended by {words.signal(signals.stopping)}"
+        verdict = Verdict(outcome="interrupted", exit_code=128 + signals.stopping)
         if not has_ended and evidence.live:
-            why = "a second Ctrl-C" if signals.insists else "no work in --grace"
-            summary += f"; after {why}, killed {words.count(len(evidence.live), 'rank')}"
-        verdict = Verdict(None, summary, outcome="interrupted", exit_code=128 + signals.stopping)
+            why = Detail.SECOND_CTRL_C if signals.insists else Detail.GRACE_SPENT
+            verdict = verdict._replace(detail=why, subjects=tuple(evidence.live))
         return self._end(verdict, evidence)
 
     def _remark(self, decision: Decision, evidence: Evidence) -> None:
-        if decision.verdict:
+        if decision.action != RECOVERED:
             evidence = self.pool.describe(decision.verdict.culprits, ending=False)
-        if decision.verdict and decision.action == WARN:
+        if decision.action == WARN:
             decision = decision._replace(verdict=reconsider(decision.verdict, evidence))
-        self.reporter.interim(decision, evidence, self.judge)
+        self.reporter.publish(Event(decision, evidence))
 
     def _end(self, verdict: Verdict, evidence: Evidence) -> Ending:
         post, pool, grace = self.post, self.pool, self.post.request.settings.grace
@@ -118,7 +118,9 @@ class Leader:
         hub, visitors = self.post.team.hub, self.post.group.probes.visitors
         askers = hub.askers if hub else []
         if visitors or askers:
-            reply = self.reporter.status(self.pool.describe((), ending=False))
+            from ..report.live import status
+
+            reply = status(self.reporter.run_id, self.pool.describe((), ending=False))
             while visitors:
                 visitors.pop().send(wire.encode(reply))
             while askers:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..judge.verdict import Verdict
 from ..model.evidence import Evidence
+from ..model.verdict import Verdict
 
 if TYPE_CHECKING:
     from ..base.loop import Loop

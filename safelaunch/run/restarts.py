@@ -8,7 +8,7 @@ import time
 
 from ..base.console import say
 from ..base.timeouts import within
-from ..judge.verdict import Verdict
+from ..model.verdict import Verdict
 from ..plan.commands import SRUN_FAILED, is_elastic
 from ..plan.request import Request
 from ..plan.variables import LEADER

@@ -32,11 +32,11 @@ def _meet(post: Post, reporter: Reporter) -> Meeting:
         return meeting.arrange(request)
     from ..link import negotiation
 
-    chair = negotiation.Chair(hub, reporter.stamp, request.plan.copies) if hub else None
+    chair = negotiation.Chair(hub, reporter.files.name, request.plan.copies) if hub else None
     found, run_id = negotiation.attend(
         post.loop, request, link, chair, lambda: post.signals.stopping
     )
-    reporter.agree_on(run_id)
+    reporter.adopt(run_id)
     return found
 
 
@@ -48,7 +48,7 @@ def start(post: Post, reporter: Reporter, run: Run) -> str:
         _start_srun(post, run)
         return ""
     each, notes = request.environment(run)
-    argv, logs = list(request.command.argv), reporter.folder if settings.log_ranks else ""
+    argv, logs = list(request.command.argv), reporter.files.folder if settings.log_ranks else ""
     if plan.via == TORCHRUN:
         argv = commands.torchrun(
             environ, settings, request.line, request.command, plan, found, logs
@@ -59,7 +59,7 @@ def start(post: Post, reporter: Reporter, run: Run) -> str:
         for note in (*found.notes, *(() if plan.copy else notes)):
             if note.partition("=")[0] not in settings.env:  # which would undo the change
                 say(note)
-    reporter.variables = env = each[0]
+    reporter.files.variables = env = each[0]
     if request.fault:
         group.fail_to_start(request.fault)
     else:

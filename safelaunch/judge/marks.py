@@ -11,7 +11,7 @@ _HARMLESS = (*_POLLS, "sleep", "all", "any", "print", "sched_yield")
 _NETWORK = r"\b(recv\w*|send\w*|read\w*|urlopen|iter_content|requests|download\w*|upload\w*)\b"
 
 
-def marks(tree: ast.AST, line: int) -> tuple[str, ...]:
+def of_line(tree: ast.AST, line: int) -> tuple[str, ...]:
     found: set[str] = set()
     for node in _enclosing(tree, line):
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
@@ -26,7 +26,8 @@ def marks(tree: ast.AST, line: int) -> tuple[str, ...]:
             calls = _calls(node)
             if isinstance(node, ast.While) and calls & {*_POLLS} and calls <= {*_HARMLESS}:
                 found.add("polls")  # a loop that does nothing but wait for a handle
-                found.update(["polls a collective"] * ("is_completed" in calls))
+                if "is_completed" in calls:
+                    found.add("polls a collective")
             if re.search(_NETWORK, " ".join(calls)):
                 found.add("talks")
     if _calls(tree) & {"isend", "irecv", "batch_isend_irecv"}:

@@ -1,0 +1,171 @@
+"""A verdict in one sentence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..base import words
+from ..judge.collectives import call_of
+from ..model.evidence import GONE, Evidence, Rank, numbers
+from ..model.verdict import Detail, Verdict
+
+_TOLD_APART: dict[Detail | None, str] = {
+    Detail.CALL_SIZE: " of {} bytes",
+    Detail.CALL_GROUP: " on group {}",
+    Detail.CALL_SEQUENCE: " #{}",
+}
+
+
+def summarise(verdict: Verdict, evidence: Evidence) -> str:
+    return _BY_CAUSE[verdict.cause](verdict, evidence)
+
+
+def how_it_ended(rank: Rank, plural: bool = False) -> str:
+    condition = rank.condition
+    if condition.error and condition.error.type:
+        text = words.shorten(condition.error.text.strip().partition("\n")[0], 200)
+        return f"raised {condition.error.type}" + (f": {text}" if text else "")
+    if condition.error and condition.error.text:
+        return f"could not start: {' '.join(condition.error.text.split())}"
+    if condition.code is None:
+        return "exited"
+    if condition.code >= 0:
+        return f"exited with code {condition.code}"
+    memory = " when memory ran out" if condition.out_of_memory else ""
+    return f"{'were' if plural else 'was'} killed by {words.signal(-condition.code)}{memory}"
+
+
+def _they(verdict: Verdict, singular: str, plural: str, rest: str = "") -> str:
+    """What the verdict's subjects do, and who waits meanwhile."""
+    text = f"{words.ranks_that(numbers(verdict.subjects), singular, plural)} {rest}".rstrip()
+    if verdict.waiting:
+        text += f", while {words.ranks_that(verdict.waiting, 'waits', 'wait')}"
+    return text
+
+
+def _hosts(verdict: Verdict) -> str:
+    return f"{words.some(r.host for r in verdict.subjects)} ({words.ranks(verdict.culprits)})"
+
+
+def _no_fault(verdict: Verdict, _: Evidence) -> str:
+    if verdict.outcome != "interrupted":
+        return f"exit code {verdict.exit_code}"
+    text = f"ended by {words.signal(verdict.exit_code - 128)}"
+    if verdict.detail:
+        why = "a second Ctrl-C" if verdict.detail is Detail.SECOND_CTRL_C else "no work in --grace"
+        text += f"; after {why}, killed {words.count(len(verdict.subjects), 'rank')}"
+    return text
+
+
+def _mismatch(verdict: Verdict, _: Evidence) -> str:
+    parts: list[str] = []
+    for side in verdict.sides[:3]:
+        who = words.ranks(side.ranks) if parts else words.ranks_that(side.ranks, "waits", "wait")
+        detail = "" if side.value is None else _TOLD_APART[verdict.detail].format(side.value)
+        parts.append(f"{who} in {side.call}{detail}")
+    return ", ".join(parts) + (", and others elsewhere" if verdict.sides[3:] else "")
+
+
+def _transport(verdict: Verdict, _: Evidence) -> str:
+    entered = f"entered {call_of(verdict.subjects[0])}, and it does not finish"
+    return _they(verdict, "has", "have all", entered)
+
+
+def _left(verdict: Verdict, _: Evidence) -> str:
+    left = verdict.subjects
+    how = "exited with code 0" if all(rank.state == GONE for rank in left) else "left the group"
+    needed = f"{words.ranks(verdict.waiting)} still needed {'it' if len(left) == 1 else 'them'}"
+    return f"{words.ranks(verdict.culprits)} {how} while {needed}"
+
+
+def _crashed(verdict: Verdict, _: Evidence) -> str:
+    if verdict.detail is Detail.PEERS_STILL_WAIT:
+        return _they(verdict, "failed", "failed")
+    first = verdict.subjects[0]
+    return _they(verdict, how_it_ended(first), how_it_ended(first, plural=True))
+
+
+def _stopped(verdict: Verdict, _: Evidence) -> str:
+    asleep = verdict.subjects[0].condition.uninterruptible
+    return _they(verdict, "is", "are", "in uninterruptible sleep" if asleep else "stopped")
+
+
+def _exiting(verdict: Verdict, _: Evidence) -> str:
+    if verdict.detail is Detail.RAISED and (error := verdict.subjects[0].condition.error):
+        raised = f"raised {error.type} and"
+        return _they(verdict, f"{raised} does", f"{raised} do", "not exit")
+    return _they(verdict, "finished,", "finished,", "but Python does not exit")
+
+
+def _settings(verdict: Verdict, _: Evidence) -> str:
+    rank, join = verdict.subjects[0], verdict.subjects[0].condition.join
+    assert join and verdict.detail
+    setting = {
+        Detail.DEBUG_LEVEL: f"TORCH_DISTRIBUTED_DEBUG={join.debug}",
+        Detail.WORLD_SIZE: f"world size {join.world}",
+        Detail.ENDPOINT: f"the rendezvous at {join.endpoint}",
+        Detail.RANK_NUMBER: f"another's rank number ({rank.number + join.offset})",
+    }[verdict.detail]
+    return _they(verdict, "uses", "use", f"{setting}, unlike the others")
+
+
+def _unreachable(verdict: Verdict, _: Evidence) -> str:
+    join = verdict.subjects[0].condition.join
+    assert join and join.obstacle
+    return f"{_hosts(verdict)} cannot reach {join.endpoint}: {join.obstacle.text}"
+
+
+def _missing(verdict: Verdict, evidence: Evidence) -> str:
+    rank, join = verdict.subjects[0], verdict.subjects[0].condition.join
+    assert join
+    if verdict.detail is Detail.WHOLE_NODES:
+        return f"torchrun on {rank.host} waits at {join.endpoint} for the other nodes"
+    text = f"the rendezvous expects {words.count(join.world, 'rank')}, and "
+    text += f"{words.ranks_that(verdict.absent, 'has', 'have')} not come"
+    if len(evidence.ranks) == evidence.launch.world:
+        text += f": {words.count(evidence.launch.world, 'rank')} started in all"
+    return text
+
+
+def _shape(verdict: Verdict, evidence: Evidence) -> str:
+    launch, shape = evidence.launch, verdict.subjects[0].condition.shape
+    if verdict.detail is Detail.OWN_GROUPS or not shape:
+        return f"the script starts ranks of its own, in each of the {launch.world} launched"
+    wants = f"{words.count(shape.devices, 'device')} on {words.count(shape.nodes, 'node')}"
+    has = words.count(launch.world, "rank")
+    if launch.nodes:
+        has += f"{'' if launch.is_even else ', unevenly,'} on {words.count(launch.nodes, 'node')}"
+    return f"the {shape.maker} wants {wants}, but the job has {has}"
+
+
+def _alone(verdict: Verdict, _: Evidence) -> str:
+    shape = verdict.subjects[0].condition.shape
+    assert shape
+    return f"each of the {len(verdict.subjects)} ranks has a {shape.maker} that trains by itself"
+
+
+def _unknown(_: Verdict, evidence: Evidence) -> str:
+    if evidence.launch.probed:
+        return "no rank makes progress"
+    return "no process uses CPU or moves bytes; --no-probe hides why"
+
+
+_BY_CAUSE: dict[str | None, Callable[[Verdict, Evidence], str]] = {
+    None: _no_fault,
+    "collective-mismatch": _mismatch,
+    "transport-stuck": _transport,
+    "rank-left": _left,
+    "rank-crashed": _crashed,
+    "rank-stopped": _stopped,
+    "rank-blocked": lambda v, _: _they(v, "is", "are", "idle outside any collective"),
+    "loader-stuck": lambda v, _: _they(v, "waits", "wait", "for a stuck DataLoader worker"),
+    "stuck-exiting": _exiting,
+    "settings-differ": _settings,
+    "unreachable-master": _unreachable,
+    "missing-ranks": _missing,
+    "wrong-shape": _shape,
+    "ranks-alone": _alone,
+    "node-lost": lambda v, _: f"{_hosts(v)} stopped answering",
+    "no-progress": lambda v, _: _they(v, "is", "are", "busy"),
+    "unknown": _unknown,
+}
