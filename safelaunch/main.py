@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from . import __version__
 from .base import console
 from .base.errors import Refusal
-from .config.cli import Line, help_text
+from .config.cli import Arguments, help_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words, line = list(sys.argv[1:] if argv is None else argv), Line()
+    words, arguments = list(sys.argv[1:] if argv is None else argv), Arguments()
     _fill_closed_streams()
     try:
-        return _run(words, line)
+        return _run(words, arguments)
     except Refusal as refusal:
         from .report.files import refuse
 
-        named = [flag.text for flag in line.flags if flag.option == "run-dir"]
+        named = [flag.text for flag in arguments.flags if flag.option == "run-dir"]
         return refuse(refusal, named[-1] if named else os.environ.get("SAFELAUNCH_RUN_DIR"))
     except KeyboardInterrupt:
         return 130
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.stderr.flush(1)
 
 
-def _run(words: list[str], line: Line) -> int:
+def _run(words: list[str], arguments: Arguments) -> int:
     if words[:1] == ["doctor"]:
         from .doctor.doctor import doctor
 
@@ -42,12 +42,14 @@ def _run(words: list[str], line: Line) -> int:
         from .report.explain import explain
 
         return console.show(explain(words[1:]))
-    line.parse(words)
-    if line.asks:
-        return console.show(help_text() if line.asks == "help" else f"safelaunch {__version__}")
-    from .plan.request import understand
+    arguments.parse(words)
+    if arguments.asks:
+        return console.show(
+            help_text() if arguments.asks == "help" else f"safelaunch {__version__}"
+        )
+    from .plan.resolve import resolve_request
 
-    request = understand(words, line, dict(os.environ))
+    request = resolve_request(words, arguments, dict(os.environ))
     if request.settings.dry_run:
         from .run.dry_run import describe
 

@@ -1,10 +1,14 @@
 import contextlib
+import os
+import subprocess
 import textwrap
 
 import hypothesis
 import pytest
 from harness import Job, wait_for
 from lab import Batch, Lab, is_possible
+
+from safelaunch.base import timings as durations
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -58,6 +62,35 @@ def launch(tmp_path):
             assert breaks or "internal error" not in job.err, job
             if not job.is_running and not breaks:
                 wait_for(lambda job=job: not job.survivors(), f"processes are left{job}", 30)
+
+
+@pytest.fixture
+def timings():
+    """safelaunch's durations, for this test to change."""
+    usual = dict(vars(durations))
+    yield durations
+    vars(durations).update(usual)
+
+
+@pytest.fixture
+def frozen_mount(launch, tmp_path):
+    """A write to it hangs and holds SIGKILL back, as on a dead file server or a wedged driver.
+
+    It depends on `launch` so that it thaws before that looks for survivors.
+    """
+    if os.geteuid():
+        pytest.skip("needs root")
+    image, mount = tmp_path / "image", tmp_path / "mount"
+    mount.mkdir()
+    subprocess.run(["truncate", "-s", "8M", image], check=True)
+    subprocess.run(["mkfs.ext4", "-q", image], check=True)
+    subprocess.run(["mount", "-o", "loop", image, mount], check=True)
+    try:
+        subprocess.run(["fsfreeze", "--freeze", mount], check=True)
+        yield mount
+    finally:
+        subprocess.run(["fsfreeze", "--unfreeze", mount])
+        subprocess.run(["umount", "--lazy", mount], check=True)
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@
 from histories import ENDPOINT, at, evidence, inside, new_judge
 
 from safelaunch.judge import recorder
-from safelaunch.judge.activity import Activity, Sample, Usage
+from safelaunch.judge.activity import Activity
 from safelaunch.model.evidence import GONE, Condition, Join, Rank
+from safelaunch.model.observations import Sample, Usage
 from safelaunch.model.verdict import END
 
 TICK = 0.5

@@ -2,7 +2,7 @@
 
 from histories import LIBRARY, at, gone, group, idle, joining, rank, waits
 
-from safelaunch.model.evidence import LOST, STOPPED, Error, Frame, Obstacle, Record
+from safelaunch.model.evidence import LOST, STOPPED, Error, Frame, Obstacle, Phase, Record
 
 PEERS = [waits(0, "all_reduce"), waits(2, "all_reduce")]
 PEER_ERROR = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
@@ -45,14 +45,14 @@ PROVEN = {
 UNPROVEN = {
     "idle": (but(idle(1)), "rank-blocked", (1,), 20),
     "idle between two groups": (
-        [joining(0, endpoint="h:7"), idle(1, left="destroy"), joining(2, endpoint="h:7")],
+        [joining(0, endpoint="h:7"), idle(1, phase=Phase.LEFT_GROUP), joining(2, endpoint="h:7")],
         "rank-blocked",
         (1,),
         20,
     ),
     "loader": (but(idle(1, stack=LOADER, worker=at(21))), "loader-stuck", (1,), 21),
     "stopped": (but(rank(1, STOPPED, fresh=False)), "rank-stopped", (1,), None),
-    "finished": (but(idle(1, left="atexit")), "stuck-exiting", (1,), 20),
+    "finished": (but(idle(1, phase=Phase.EXITING)), "stuck-exiting", (1,), 20),
     "lost": (but(rank(1, LOST, fresh=False)), "node-lost", (1,), None),
     "all alike": (but(waits(1, "all_reduce")), "transport-stuck", (), 10),
     "most poll for one": ([idle(0), idle(1, 25), idle(2)], "rank-blocked", (1,), 25),

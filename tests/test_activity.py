@@ -6,8 +6,9 @@ import pytest
 from histories import LIBRARY, at, inside
 
 from safelaunch.judge import marks, stacks
-from safelaunch.judge.activity import Activity, Sample, Usage
+from safelaunch.judge.activity import Activity
 from safelaunch.model.evidence import Frame
+from safelaunch.model.observations import Sample, Usage
 
 SLEEP, SOCKET = at(5, "time.sleep(1)"), (Frame("/usr/lib/python3.11/ssl.py", 1, "read"), *at(5))
 
@@ -16,7 +17,9 @@ def states(sample_at):
     activity, seen = Activity(), set()
     for now in range(60):
         activity.update(
-            Sample(**{"now": now, "stack": SLEEP, "helpers": Usage(), **sample_at(now)})
+            Sample(
+                **{"now": now, "stack": SLEEP, "status": "S", "helpers": Usage(), **sample_at(now)}
+            )
         )
         seen |= {activity.state + " helped" * activity.helped} if now > 5 else set()
     return seen

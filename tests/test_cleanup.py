@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -64,25 +63,10 @@ def test_a_child_of_the_shell_that_execd_us_is_spared(launch, script, tmp_path, 
 
 
 @pytest.mark.cluster
-def test_a_process_that_cannot_be_killed_is_named_and_left(launch, script, tmp_path):
-    """A frozen file system holds SIGKILL back, as a wedged driver does."""
-    if os.geteuid():
-        pytest.skip("needs root")
-    image, mount = tmp_path / "image", tmp_path / "mount"
-    mount.mkdir()
-    subprocess.run(["truncate", "-s", "8M", image], check=True)
-    subprocess.run(["mkfs.ext4", "-q", image], check=True)
-    subprocess.run(["mount", "-o", "loop", image, mount], check=True)
-    try:
-        subprocess.run(["fsfreeze", "--freeze", mount], check=True)
-        script(
-            "import os, time\nopen('mount/x', 'w') if os.environ['RANK'] == '1' else "
-            "time.sleep(999)"
-        )
-        job = launch("--devices", 2, "--stall-timeout", 2, "--run-dir", "run", "train.py")
-        job.ends_with(124)
-        assert "cannot be killed, and is left" in job.err
-        assert job.report["summary"] == "rank 1 is in uninterruptible sleep"
-    finally:
-        subprocess.run(["fsfreeze", "--unfreeze", mount])
-        subprocess.run(["umount", "--lazy", mount], check=True)
+def test_a_process_that_cannot_be_killed_is_named_and_left(launch, script, frozen_mount):
+    script(
+        "import os, time\nopen('mount/x', 'w') if os.environ['RANK'] == '1' else time.sleep(999)"
+    )
+    job = launch("--devices", 2, "--stall-timeout", 2, "--run-dir", "run", "train.py")
+    assert "cannot be killed, and is left" in job.ends_with(124).err
+    assert job.report["summary"] == "rank 1 is in uninterruptible sleep"

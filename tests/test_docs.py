@@ -6,7 +6,7 @@ import shlex
 import pytest
 from harness import ROOT
 
-from safelaunch.config.cli import Line
+from safelaunch.config.cli import Arguments
 from safelaunch.config.options import OPTIONS
 from safelaunch.config.settings import merge
 
@@ -49,7 +49,7 @@ def test_commands_for_one_machine_run(launch, script, words):
 
 @pytest.mark.parametrize("words", [w for w in commands("bash") if w != ["status"]], ids=" ".join)
 def test_commands_for_clusters_parse(words):
-    line = Line()
+    line = Arguments()
     line.parse(words)
     merge(line.flags)
     assert line.target[-1] == "train.py"

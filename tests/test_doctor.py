@@ -102,9 +102,9 @@ def test_nvidia_smi(with_gpus):
     )
 
 
-def test_an_nvidia_smi_that_hangs(with_gpus, script, monkeypatch):
+def test_an_nvidia_smi_that_hangs(with_gpus, script, timings):
     script("#!/bin/sh\nexec sleep 9999", "bin/nvidia-smi")
-    monkeypatch.setattr(gpus, "LIMIT", 0.5)
+    timings.NVIDIA_SMI_ANSWERS = 0.5
     assert [finding.status for finding in gpus.check()] == ["failed"]
 
 
@@ -155,10 +155,9 @@ def test_nccls_choice_of_interface(setting, names, chosen):
         ("broken", "failed", "also with peer-to-peer off"),
     ],
 )
-def test_peer_to_peer_is_tried_and_then_tried_again(with_gpus, manner, status, says):
-    finding = trials.peer_to_peer(
-        [with_gpus, "pairs"], {"MANNER": manner}, patience=trials.Patience(60, 3)
-    )
+def test_peer_to_peer_is_tried_and_then_tried_again(with_gpus, timings, manner, status, says):
+    timings.TRIAL_STEPS = 3
+    finding = trials.peer_to_peer([with_gpus, "pairs"], {"MANNER": manner}, stop=lambda: False)
     assert finding.status == status and says in finding.saw
 
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from safelaunch.base import wire
 from safelaunch.base.addresses import clean
 from safelaunch.base.errors import Refusal
-from safelaunch.config.cli import Line
+from safelaunch.config.cli import Arguments
 from safelaunch.config.options import OPTIONS, seconds
 from safelaunch.config.settings import merge
 from safelaunch.judge import recorder
 from safelaunch.link import messages
-from safelaunch.model import probe_messages as probe
-from safelaunch.run.group import State
+from safelaunch.model import observations as probe
+from safelaunch.model.evidence import NodeState
 from safelaunch.sites.slurm import expand_counts, expand_hosts
 
 JSON = st.recursive(
@@ -40,14 +40,14 @@ WORDS = [
     "a.py",
     "safelaunch",
 ]
-STATE = State(
+STATE = NodeState(
     (waits(0, "barrier"), waits(1, "barrier"), idle(2), gone(3, 1, error="KeyError: x")), 1
 )
 
 
 @given(st.lists(st.sampled_from(WORDS) | st.text(max_size=12), max_size=8))
 def test_the_command_line(words):
-    line = Line()
+    line = Arguments()
     try:
         line.parse(words)
         merge(line.flags)
@@ -126,7 +126,7 @@ def test_link_lines(line):
 
 
 @given(
-    st.sampled_from([probe.Hello, probe.Answer, probe.Joining, probe.Leaving, probe.Reaped]),
+    st.sampled_from([probe.Greeting, probe.Answer, probe.Joining, probe.Leaving]),
     st.data(),
 )
 def test_probe_messages(kind, data):

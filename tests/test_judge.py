@@ -15,6 +15,7 @@ from safelaunch.model.evidence import (
     WORKING,
     Error,
     Join,
+    Phase,
     Shape,
 )
 from safelaunch.report.summary import summarise
@@ -116,7 +117,10 @@ def test_of_two_ranks_the_one_behind_a_rank_test_is_blamed_and_else_both():
         ([gone(0, 1, 1, PEER_ERROR), rank(1, LOST)], "node-lost", (1,), 1),
         ([gone(0, -6, 1, inside="all_reduce"), idle(1)], "rank-blocked", (1,), 134),
         (
-            [gone(0, 1, 1, PEER_ERROR), idle(1, left="exit", error=Error("SystemExit", "5"))],
+            [
+                gone(0, 1, 1, PEER_ERROR),
+                idle(1, phase=Phase.EXITING, error=Error("SystemExit", "5")),
+            ],
             "rank-crashed",
             (1,),
             5,

@@ -11,7 +11,7 @@ from harness import wait_for
 
 from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation
-from safelaunch.link.uplink import _introduce
+from safelaunch.link.uplink import introduce
 
 WAITS = (
     "import os, time\nos.write(1, b'up\\n')\n"
@@ -55,8 +55,8 @@ def test_strangers_learn_nothing_end_nothing_and_hold_up_nothing(copies, launch,
                     line.sendall(data)
                     assert line.recv(999) == b""
         for wrong in ({"token": "guess"}, {"job": "another with the same token"}):
-            assert _introduce(invitation._replace(**wrong), *address) is None
-        _introduce(invitation, *address).close()
+            assert introduce(invitation._replace(**wrong), *address) is None
+        introduce(invitation, *address).close()
         wait_for(
             lambda: (
                 len(
@@ -80,7 +80,7 @@ def test_a_member_does_not_follow_a_leader_without_the_token():
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=impostor, args=(listener,)).start()
-        assert _introduce(Invitation((), (), "token"), *listener.getsockname()) is None
+        assert introduce(Invitation((), (), "token"), *listener.getsockname()) is None
 
 
 def test_a_second_job_on_the_same_hosts_is_left_alone(copies, tmp_path):

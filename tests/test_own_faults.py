@@ -1,9 +1,13 @@
 """safelaunch's own troubles never end a job or change its exit code."""
 
 import signal
-import sys
+from pathlib import Path
 
+import altered
 import pytest
+from harness import wait_for
+
+from safelaunch.base import procfs
 
 WAITS = """
     import os, signal, sys, time
@@ -13,36 +17,43 @@ WAITS = """
 """
 
 
-def broken(module, name):
-    return [
-        sys.executable,
-        "-c",
-        f"import safelaunch.{module} as m, safelaunch.main\n"
-        f"m.{name} = lambda *a, **k: 1 / 0\n"
-        "exit(safelaunch.main.main())",
-    ]
-
-
 @pytest.mark.parametrize("code", [0, 7])
-@pytest.mark.parametrize(
-    "part", ["base.procfs io", "judge.judge Judge.consider", "observe.probes Probes._take"]
-)
+@pytest.mark.parametrize("part", ["/proc", "the judge", "a probe's message"])
 def test_after_a_fault_it_only_waits_and_forwards(launch, script, part, code):
     words = ["--devices", 2, "--stall-timeout", 1, script(WAITS), code]
-    job = launch(*words, program=broken(*part.split()), breaks=True).prints("up", 2)
+    job = launch(*words, program=altered.program(part), breaks=True).prints("up", 2)
     job.prints("internal error (ZeroDivisionError").send(signal.SIGUSR1)
     assert "Traceback" not in job.ends_with(code).err
     assert not job.survivors()
 
 
+def test_signals_get_through_when_their_own_route_is_broken(launch, script):
+    program = altered.program("the choice of addressees")
+    job = launch("--devices", 2, script(WAITS), 0, program=program, breaks=True).prints("up", 2)
+    job.send(signal.SIGUSR1)
+    assert "internal error" in job.ends_with(0).err
+
+
+@pytest.mark.cluster
+def test_a_report_that_cannot_be_written_holds_up_no_signal(launch, script, frozen_mount):
+    words = ["--devices", 2, "--stall-timeout", 1, "--on-stall", "warn", script(WAITS), 0]
+    job = launch("--run-dir", frozen_mount / "run", *words).prints("up", 2)
+    threads = Path(f"/proc/{job.supervisor}/task")
+    wait_for(lambda: any(procfs.stat(int(each.name)).status == "D" for each in threads.iterdir()))
+    ranks = set(job.survivors()) - {job.pid, job.supervisor}
+    job.send(signal.SIGUSR1)
+    wait_for(lambda: not ranks & set(job.survivors()))
+    assert "could not be written" not in job.err
+
+
 def test_a_fault_in_the_report_keeps_the_exit_code(launch, script):
-    program = broken("report.text", "screen")
+    program = altered.program("the report")
     job = launch("--devices", 2, script("exit(6)"), program=program, breaks=True).ends_with(6)
     assert "the report is incomplete" in job.err
 
 
 def test_a_fault_in_the_preflight_starts_the_job(launch, script):
-    program = broken("doctor.packages", "check")
+    program = altered.program("the preflight")
     assert launch(script("print(1)"), program=program, breaks=True).ends_with(0).out == "1\n"
 
 

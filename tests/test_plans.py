@@ -4,12 +4,13 @@ import pytest
 
 from safelaunch import sites
 from safelaunch.base.errors import Refusal
-from safelaunch.config.cli import Line
+from safelaunch.config.cli import Arguments
 from safelaunch.config.command import Command
 from safelaunch.config.settings import merge
 from safelaunch.plan import commands
 from safelaunch.plan.plan import decide
-from safelaunch.rendezvous.endpoints import Meeting
+from safelaunch.plan.request import Request
+from safelaunch.plan.variables import Endpoint
 from safelaunch.sites.machine import Machine
 from safelaunch.sites.slurm import expand_counts, expand_hosts
 
@@ -29,11 +30,12 @@ TORCHRUN = (
 
 
 def planned(variables, words="", **machine):
-    environ, line = dict(item.split("=", 1) for item in variables.split()), Line()
+    environ, line = dict(item.split("=", 1) for item in variables.split()), Arguments()
     line.parse([*words.split(), "train.py"])
     machine, settings = Machine(srun="srun", **machine), merge(line.flags)
     site = sites.detect(environ, machine)
-    return environ, line, settings, site, decide(settings, line, COMMAND, site, machine)
+    plan = decide(settings, line, COMMAND, site, machine)
+    return Request(("inner",), environ, line, settings, machine, site, COMMAND, plan)
 
 
 @pytest.mark.parametrize(
@@ -76,9 +78,10 @@ def planned(variables, words="", **machine):
 )
 @pytest.mark.parametrize("words", ["", "--devices 2", "--devices 8"])
 def test_a_copy_per_rank_is_never_multiplied(name, variables, words):
-    *_, site, plan = planned(variables, words)
+    request = planned(variables, words)
+    site, plan = request.site, request.plan
     assert (site.name, plan.processes, plan.first_rank, plan.first_local_rank) == (name, 1, 3, 1)
-    assert (plan.node, plan.launch.world, plan.copies) == (1, 4, 4)
+    assert (plan.node, plan.launch.world, plan.supervisors) == (1, 4, 4)
     assert bool(plan.notes) == ("8" in words)
 
 
@@ -97,7 +100,7 @@ def test_another_schedulers_batch_shell_gets_the_line_to_use(variables, machine,
 
 def test_lsfs_batch_shell():
     assert sites.detect({"LSB_JOBID": "1", "LSB_MCPU_HOSTS": "a 4 b 4"}, Machine()).nodes == 2
-    assert planned("LSB_JOBID=1 LSB_MCPU_HOSTS=a", "--devices 2")[-1].processes == 2
+    assert planned("LSB_JOBID=1 LSB_MCPU_HOSTS=a", "--devices 2").plan.processes == 2
 
 
 @pytest.mark.parametrize(
@@ -113,20 +116,17 @@ def test_lsfs_batch_shell():
     ],
 )
 def test_only_a_real_step_is_a_task(more, machine, via):
-    assert planned(f"{BATCH} {more}", **machine)[-1].via == via
+    assert planned(f"{BATCH} {more}", **machine).plan.via == via
 
 
 def test_the_srun_line():
     more = "SLURM_CPUS_PER_TASK=3 SLURM_TRES_PER_TASK=cpu=3 SLURM_CPU_BIND=quiet,mask_cpu:0x1"
-    environ, _, settings, site, plan = planned(f"{BATCH} {more}", "--srun-args=--label")
-    argv, env = commands.srun(environ, settings, site, plan, ["inner"])
-    assert {"--ntasks=4", "--cpus-per-task=3", "--export=ALL"} <= set(argv) and argv[-2:] == [
-        "--label",
-        "inner",
-    ]
+    request = planned(f"{BATCH} {more}", "--srun-args=--label")
+    argv, env = commands.srun(request)
+    assert {"--ntasks=4", "--cpus-per-task=3", "--export=ALL"} <= set(argv)
+    assert argv[-4:] == ["--label", *request.own_command] and argv[-1] == "inner"
     assert "SLURM_CPU_BIND" not in env and "SLURM_TRES_PER_TASK" in env
-    environ, _, settings, site, plan = planned(f"{BATCH} {more}", "--devices 4")
-    argv, env = commands.srun(environ, settings, site, plan, ["inner"])
+    argv, env = commands.srun(planned(f"{BATCH} {more}", "--devices 4"))
     assert {"--ntasks=2", "--cpus-per-task=6"} <= set(argv)
     assert "SLURM_TRES_PER_TASK" not in env  # from 23.11 on, a disagreement with it is fatal
 
@@ -136,13 +136,13 @@ def test_a_pasted_torchrun_line():
         "--nnodes 1:4 --nproc 8 --max_restarts=3 --rdzv-id j --rdzv_endpoint h:1 "
         "--start-method fork -t 3"
     )
-    environ, line, settings, _, plan = planned("", words)
-    argv = " ".join(commands.torchrun(environ, settings, line, COMMAND, plan, Meeting(), ""))
+    request = planned("", words)
+    argv = " ".join(commands.torchrun(request, Endpoint(), ""))
     assert argv == (
         "python -m torch.distributed.run --nproc_per_node=8 --nnodes=1:4 --rdzv_backend=c10d "
         "--max_restarts=3 --rdzv_id=j --rdzv_endpoint=h:1 --tee=3 --no_python -- python train.py"
     )
-    assert line.notes == ["--start-method is ignored: ranks are always new processes"]
+    assert request.arguments.notes == ["--start-method is ignored: ranks are always new processes"]
 
 
 @pytest.mark.torch
@@ -152,7 +152,7 @@ def test_every_option_of_torchrun_is_known():
     actions = [action for action in get_args_parser()._actions if action.option_strings]
     for action in actions:
         for option in action.option_strings:
-            line = Line()
+            line = Arguments()
             line.parse([option, *["1"] * (action.nargs != 0), "train.py"])
             assert line.target == ["train.py"], option
 

@@ -1,7 +1,6 @@
 """What becomes of a job that sits idle."""
 
-import sys
-
+import altered
 import pytest
 
 IDLE = """
@@ -12,12 +11,7 @@ IDLE = """
         wait()
     wait()
 """
-SOONER = [
-    sys.executable,
-    "-c",
-    "from safelaunch import main, base; import safelaunch.base.timings as t; t.EXPLAIN_AFTER = 1; "
-    "exit(main.main())",
-]
+SOONER = altered.program("explains sooner")
 WAKES = """
     import os, time
     while not os.path.exists("wake"):

@@ -20,5 +20,5 @@ def is_loopback(host: str) -> bool:
     return bool(re.fullmatch(r"localhost(\.localdomain)?|(::ffff:)?127(\.[0-9]+){3}|::1", host))
 
 
-def endpoint(host: str, port: int | str) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import select
 
@@ -14,19 +15,22 @@ class Stream:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.backlog = bytearray()
+        self._lock = _thread.allocate_lock()  # Threads speak too.
 
     def write(self, data: bytes) -> None:
-        self.backlog += data
+        with self._lock:
+            self.backlog += data
         self.flush()
 
     def flush(self, patience: float | None = 0) -> None:
         try:
-            while self.backlog and select.select([], [self.fd], [], patience)[1]:
-                whole_lines = self.backlog.rfind(b"\n", 0, _CHUNK) + 1
-                del self.backlog[: os.write(self.fd, self.backlog[: whole_lines or _CHUNK])]
+            with self._lock:
+                while self.backlog and select.select([], [self.fd], [], patience)[1]:
+                    whole_lines = self.backlog.rfind(b"\n", 0, _CHUNK) + 1
+                    del self.backlog[: os.write(self.fd, self.backlog[: whole_lines or _CHUNK])]
         except BlockingIOError:
             return
-        except OSError:  # a closed pipe or a full disk
+        except OSError:  # The pipe is closed, or the disk is full.
             self.backlog.clear()
 
 
@@ -43,6 +47,14 @@ def printable(text: str) -> str:
 def say(message: str) -> None:
     lines = [printable(line) for line in message.split("\n")]
     stderr.write(("safelaunch: " + "\n".join(lines) + "\n").encode())
+
+
+def report_internal_error(error: Exception, consequence: str) -> None:
+    import traceback
+
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{os.path.basename(place.filename)}:{place.lineno}"
+    say(f"internal error ({type(error).__name__}: {error}, at {where}); {consequence}")
 
 
 def wants_colour(fd: int) -> bool:

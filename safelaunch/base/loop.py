@@ -1,43 +1,61 @@
-"""The one event loop, and lines of text over a socket."""
+"""The supervisor's one queue of events.
+
+Descriptors, timers and threads put callbacks on the queue, and `Loop.run` alone takes them off.
+Logic that must wait is a coroutine: at an `await` it gives way to the loop, and nowhere else does
+anything change under it. asyncio does the same, but would double the time that we take to start.
+"""
 
 from __future__ import annotations
 
+import _thread
+import contextlib
+import math
 import os
 import selectors
-import socket
 import time
+import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from functools import partial
+from typing import Any, TypeVar, cast
 
-from . import console
+from . import console, timings
 
+T = TypeVar("T")
 Callback = Callable[[], object]
-_LONGEST_STEP = 3  # seconds; after a longer gap we were stopped or starved, and saw nothing
-_USUAL_STEP = 1  # what such a gap counts for, so that time limits still run out
+Task = Coroutine[Any, Any, Any]
+
+
+@types.coroutine
+def _give_way(deadline: float) -> Generator[float, None, None]:
+    """Resumes once the queue has next been emptied, which it is by the deadline."""
+    yield deadline
 
 
 class Loop:
     def __init__(self) -> None:
+        self.batches = False  # It lets events pile up for a moment, since there are very many.
         self._selector = selectors.DefaultSelector()
-        self._posted: deque[Callback] = deque()
-        self._due: dict[Callback, float] = {}
-        self._wake, self._waker = pipe()
+        self._queue: deque[Callback] = deque()
+        self._timers: dict[Callback, float] = {}
+        self._tasks: dict[Task, float] = {}  # each with its deadline; the main one is first
+        self._is_urgent = False
         self._clock, self._read_at = 0.0, time.monotonic()
-        self.watch(self._wake, self._run_posted)
+        wakes, self._waker = pipe()
+        self.watch(wakes, partial(os.read, wakes, 4096))
 
     def now(self) -> float:
-        """Seconds that we have spent watching."""
+        """Seconds that we have spent watching. A gap counts as a tick, so limits still run out."""
         read_at = time.monotonic()
         gap = read_at - self._read_at
-        self._clock += gap if gap <= _LONGEST_STEP else _USUAL_STEP
+        self._clock += gap if gap <= timings.LONGEST_GAP else timings.TICK
         self._read_at = read_at
         return self._clock
 
     def watch(self, fd: int, callback: Callback, writing: bool = False) -> None:
         self.forget(fd)
-        self._selector.register(
-            fd, selectors.EVENT_WRITE if writing else selectors.EVENT_READ, callback
-        )
+        events = selectors.EVENT_WRITE if writing else selectors.EVENT_READ
+        self._selector.register(fd, events, callback)
 
     def forget(self, fd: int) -> None:
         if fd >= 0 and fd in self._selector.get_map():
@@ -45,47 +63,122 @@ class Loop:
 
     def later(self, seconds: float, callback: Callback) -> None:
         """Unless that callback is due already."""
-        self._due.setdefault(callback, self.now() + seconds)
+        self._timers.setdefault(callback, self.now() + seconds)
 
     def post(self, callback: Callback) -> None:
-        """From any thread."""
-        self._posted.append(callback)
+        """Put it on the queue, from any thread."""
+        self._queue.append(callback)
         try:
             os.write(self._waker, b".")
         except BlockingIOError:
-            pass
+            pass  # A full pipe will wake the loop as well.
 
-    def _run_posted(self) -> None:
-        os.read(self._wake, 4096)
-        while self._posted:
-            self._posted.popleft()()
+    def start(self, task: Task) -> None:
+        """Run a coroutine beside the main one, until it returns or is cancelled."""
+        self._tasks[task] = 0
 
-    def until(self, condition: Callable[[], object], seconds: float) -> bool:
-        """Handle events until the condition holds or the time is up, and say which it was."""
+    def cancel(self, task: Task) -> None:
+        self._tasks.pop(task, None)
+        task.close()
+
+    @contextlib.contextmanager
+    def beside(self, task: Task) -> Iterator[None]:
+        self.start(task)
+        try:
+            yield
+        finally:
+            self.cancel(task)
+
+    def run(self, main: Coroutine[Any, Any, T]) -> T:
+        """An error in a callback or in another task is raised in `main`, where it waits."""
+        assert not self._tasks, "nothing may run the loop from inside it"
+        self.start(main)
+        try:
+            while True:
+                try:
+                    self._handle_events()
+                except Exception as error:
+                    self._tasks[main] = main.throw(error)
+                else:
+                    self._tasks[main] = main.send(None)
+        except StopIteration as end:
+            return cast(T, end.value)
+        finally:
+            for task in list(self._tasks):
+                self.cancel(task)
+
+    def _handle_events(self) -> None:
+        if not self._queue:
+            self._wait_for_events()
+        while self._queue:
+            self._queue.popleft()()
+        for task in list(self._tasks)[1:]:
+            del self._tasks[task]
+            try:
+                self._tasks[task] = task.send(None)
+            except StopIteration:
+                continue
+
+    def _wait_for_events(self) -> None:
+        streams = [stream for stream in (console.stdout, console.stderr) if stream.backlog]
+        for stream in streams:
+            self.watch(stream.fd, stream.flush, writing=True)
+        if self.batches:
+            time.sleep(timings.POLL)
+        deadline = min([*self._tasks.values(), *self._timers.values()])
+        ready = self._selector.select(min(deadline - self.now(), timings.TICK))
+        self._queue.extend(partial(self._if_still_watched, key) for key, _ in ready)
+        for stream in streams:
+            self.forget(stream.fd)
+            self._queue.append(stream.flush)
+        for callback in [callback for callback, at in self._timers.items() if at <= self.now()]:
+            del self._timers[callback]
+            self._queue.append(callback)
+
+    def _if_still_watched(self, key: selectors.SelectorKey) -> None:
+        if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have closed it.
+            key.data()
+
+    async def wait_for(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Says whether the condition held in time. It is tried after each batch of events."""
         deadline = self.now() + seconds
         while not condition():
-            left = deadline - self.now()
-            self.step(min(max(left, 0), 1))
-            if left <= 0:
+            await _give_way(deadline)
+            if self.now() >= deadline:
                 return bool(condition())
         return True
 
-    def step(self, seconds: float = 0) -> None:
-        streams = [stream for stream in (console.stdout, console.stderr) if stream.backlog]
-        for stream in streams:
-            self.watch(stream.fd, bool, writing=True)
-        events = self._selector.select(
-            min([seconds, *(at - self.now() for at in self._due.values())])
-        )
-        for stream in streams:
-            self.forget(stream.fd)
-            stream.flush()
-        for key, _ in events:
-            if self._selector.get_map().get(key.fd) is key:  # not closed by an earlier callback
-                key.data()
-        for callback in [callback for callback, at in self._due.items() if at <= self.now()]:
-            del self._due[callback]
-            callback()
+    async def sleep(self, seconds: float) -> None:
+        await self.wait_for(lambda: False, seconds)
+
+    def hurry(self) -> None:
+        """Something has happened that should not wait for the next tick."""
+        self.post(partial(setattr, self, "_is_urgent", True))
+
+    async def tick(self, seconds: float) -> None:
+        await self.wait_for(lambda: self._is_urgent, seconds)
+        self._is_urgent = False
+
+    async def in_thread(self, call: Callable[[], T]) -> T:
+        """The way to make any call that may block."""
+        return cast(T, await self.within(math.inf, call))
+
+    async def within(self, seconds: float, call: Callable[[], T]) -> T | None:
+        """As `in_thread`, but a call that is late is left behind, and gives None."""
+        results: list[T] = []
+        errors: list[Exception] = []
+
+        def work() -> None:
+            try:
+                self.post(partial(results.append, call()))
+            except Exception as error:
+                self.post(partial(errors.append, error))
+
+        _thread.start_new_thread(work, ())
+        await self.wait_for(lambda: results or errors, seconds)
+        if errors:
+            raise errors[0]
+        return results[0] if results else None
 
 
 def pipe() -> tuple[int, int]:
@@ -93,74 +186,3 @@ def pipe() -> tuple[int, int]:
     for end in ends:
         os.set_blocking(end, False)
     return ends
-
-
-class Channel:
-    """Never blocks, and closes on a peer that sends or leaves unread too much."""
-
-    def __init__(
-        self, loop: Loop, line: socket.socket, on_line: Callable[[bytes], object], most: int
-    ) -> None:
-        self.loop, self.socket, self.on_line, self.most = loop, line, on_line, most
-        self.open, self.closed_at = True, 0.0
-        self._inbox, self._outbox = bytearray(), bytearray()
-        line.setblocking(False)
-        loop.watch(line.fileno(), self.receive)
-
-    def receive(self) -> bool:
-        try:
-            data = self.socket.recv(1 << 16) if self.open else b""
-        except BlockingIOError:
-            return False
-        except OSError:
-            data = b""
-        self._inbox += data
-        if b"\n" in data:
-            *lines, self._inbox = self._inbox.split(b"\n")
-            for line in lines:
-                if self.open and len(line) <= self.most:
-                    self.on_line(bytes(line))
-                else:
-                    self.close()
-        if not data or len(self._inbox) > self.most:
-            self.close()
-        return self.open
-
-    def drain(self) -> None:
-        """Take what a peer wrote before it exited."""
-        for _ in range(1000):
-            if not self.receive():
-                return
-
-    def send(self, data: bytes) -> None:
-        if self.open:
-            waiting = bool(self._outbox)
-            self._outbox += data
-            if len(self._outbox) > max(self.most, 1 << 16) * 2:
-                self.close()
-            elif not waiting and not self._write():
-                self.loop.watch(self.socket.fileno(), self._write_more, writing=True)
-
-    def _write(self) -> bool:
-        try:
-            del self._outbox[: self.socket.send(self._outbox)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._outbox.clear()  # reading will tell that it is closed, after its last words
-        return not self._outbox
-
-    def _write_more(self) -> None:
-        if self._write():
-            self.loop.watch(self.socket.fileno(), self.receive)
-
-    @property
-    def sent_all(self) -> bool:
-        return not self._outbox or not self.open
-
-    def close(self) -> None:
-        if self.open:
-            self.open, self.closed_at = False, self.loop.now()
-            self.loop.forget(self.socket.fileno())
-            self.socket.close()
-            self.on_line = len  # it refers back to us, and cycles are seldom collected

@@ -15,11 +15,11 @@ class Stat(NamedTuple):
     name: str = ""
     status: str = ""  # empty if the process is gone
     parent: int = 0
-    group: int = 0
     cpu: float = 0
     children_cpu: float = 0  # of those that it has reaped
     major_faults: int = 0
     exit_status: int = 0  # of a zombie
+    arguments: tuple[int, int] = (0, 0)  # the addresses between which its command line lies
 
 
 class Io(NamedTuple):
@@ -53,19 +53,18 @@ def threads(pid: int) -> list[int]:
 
 def stat(pid: int, thread: int = 0) -> Stat:
     head, _, tail = read(_folder(pid, thread) + "/stat").rpartition(b") ")
-    fields = tail.split()
-    if len(fields) < 15:
-        return Stat()
+    if len(fields := tail.split()) < 50:
+        fields += [b"0"] * 50  # Some kernels give fewer.
     user, system, children_user, children_system = map(int, fields[11:15])
     return Stat(
-        head.partition(b"(")[2].decode(errors="replace"),
-        fields[0].decode(),
-        int(fields[1]),
-        int(fields[2]),
-        (user + system) / _TICK,
-        (children_user + children_system) / _TICK,
-        int(fields[9]),
-        int(fields[49]) if len(fields) > 49 else 0,
+        name=head.partition(b"(")[2].decode(errors="replace"),
+        status=fields[0].decode() if tail else "",
+        parent=int(fields[1]),
+        cpu=(user + system) / _TICK,
+        children_cpu=(children_user + children_system) / _TICK,
+        major_faults=int(fields[9]),
+        exit_status=int(fields[49]),
+        arguments=(int(fields[45]), int(fields[46])),
     )
 
 
@@ -92,6 +91,11 @@ def children(pid: int) -> list[int]:
         return [child.pid for child in psutil.Process(pid).children()]
     except psutil.Error:
         return []
+
+
+def main_threads_children(pid: int) -> tuple[int, ...]:
+    """The youngest is last."""
+    return tuple(map(int, read(f"/proc/{pid}/task/{pid}/children").split()))
 
 
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")

@@ -16,6 +16,7 @@ STACKS_ARRIVE = 2.0  # from py-spy, or from a recorder's dump with its frames
 SOURCE_ANSWERS = 5.0  # /proc, and any other source of evidence; after that it is unknown
 FILE_ANSWERS = 1.0  # a read that we can do without, perhaps from a hung mount
 HUNG_MOUNT_RESTS = 60.0
+CLOCKS_DIFFER = 2.0  # between this host's and a file server's
 POLL = 0.02  # between two checks of something that no event announces
 
 # Judging.
@@ -32,8 +33,8 @@ LONGEST_BACK_OFF = 90.0  # between two of torch's attempts to connect
 BACK_OFF_SLACK = 3.0
 
 # Signals and endings.
-SIGNAL_TWIN_ARRIVES = 0.15  # the supervisor's own copy of a signal that the guard got
-SIGNAL_FROM_GUARD_ARRIVES = 1.0
+WITNESS_HEARS = 0.15  # a signal that the guard has told of, if it was sent to all
+GUARD_TELLS = 1.0  # of a signal that came some other way first
 SIGNAL_ECHOES = 4.0  # between Slurm's signal here and the leader's word of it
 SECOND_CTRL_C_ACTS = 1.0
 TERM_AFTER_FAILURE = 5.0  # from SIGTERM to SIGKILL
@@ -49,6 +50,7 @@ REPORT_WRITTEN = 20.0
 
 # The rendezvous, and the link between supervisors.
 CONNECT = 1.5  # above the first retransmission of a lost SYN
+DIAL = 2.0  # the same, with the name's look-up
 DIAL_AFTER = 2.0  # of waiting in a rendezvous; then we try its address ourselves
 DIAL_EVERY = 10.0
 LONGEST_REDIAL = 3.0

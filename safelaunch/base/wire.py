@@ -6,6 +6,7 @@ import functools
 import json
 import typing
 from collections.abc import Callable
+from enum import EnumMeta
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -44,6 +45,8 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if origin is tuple:
         items = list(map(_reader, arguments))
         return lambda value: tuple(read(v) for read, v in zip(items, _sized(value, len(items))))
+    if isinstance(kind, EnumMeta):
+        return functools.partial(_member, kind=kind)
     if hasattr(kind, "_fields"):
         return _record_reader(kind)
     return {float: _float, int: _int}.get(kind) or functools.partial(_expect, kind=origin or kind)
@@ -67,6 +70,13 @@ def _expect(value: Any, kind: type) -> Any:
     if type(value) is not kind:
         raise Malformed(f"expected {kind.__name__}")
     return value
+
+
+def _member(value: Any, kind: Any) -> Any:
+    try:
+        return kind(value)
+    except ValueError:
+        raise Malformed(f"expected a {kind.__name__}") from None
 
 
 def _sized(value: Any, size: int) -> Any:

@@ -38,7 +38,7 @@ _SWITCHES = ("standalone", "no-python", "module", "run-path", "use-env", "virtua
 _SHORT = {"-m": "--module", "-r": "--redirects", "-t": "--tee", "-h": "--help", "-V": "--version"}
 
 
-class Line:
+class Arguments:
     """A parsed command line."""
 
     def __init__(self) -> None:
@@ -111,6 +111,10 @@ class Line:
             self.flags.insert(0, Given("via", "local", typed))
         else:
             self.form = "module" if name == "module" else "program"
+
+    def torchrun_value(self, option: str, default: str = "") -> str:
+        given = dict(word.partition("=")[::2] for word in self.torchrun)
+        return given.get(f"--{option}", default)
 
     def devices_after_script(self) -> list[str]:
         """The script's last `--devices N`, as typed, if safelaunch is to read it too."""

@@ -8,7 +8,8 @@ from importlib.machinery import PathFinder
 from typing import NamedTuple
 
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
-from .cli import USAGE, Line
+from ..base.programs import which
+from .cli import USAGE, Arguments
 
 _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "ft_launcher"),
@@ -30,18 +31,6 @@ class Command(NamedTuple):
         return self.name in _LAUNCHERS
 
 
-def which(program: str, path: str | None = None) -> str | None:
-    """`shutil.which`, without the 8 ms that importing shutil takes."""
-    folders = (
-        [""] if os.sep in program else (path or os.pathsep.join(os.get_exec_path())).split(":")
-    )
-    for folder in folders:
-        candidate = os.path.join(folder, program)
-        if os.path.isfile(candidate) and os.access(candidate, os.X_OK):
-            return candidate
-    return None
-
-
 def interpreter(chosen: str | None, path: str | None = None) -> str:
     if chosen:
         return _program(os.path.expanduser(chosen), path, "--python ")
@@ -50,24 +39,24 @@ def interpreter(chosen: str | None, path: str | None = None) -> str:
     return which("python", path) or which("python3", path) or sys.executable
 
 
-def resolve(line: Line, chosen_python: str | None, path: str | None = None) -> Command:
-    if not line.target:
+def resolve(arguments: Arguments, chosen_python: str | None, path: str | None = None) -> Command:
+    if not arguments.target:
         raise Refusal(f"nothing to run: name a script, -m MODULE or a program\n{USAGE}")
     python = interpreter(chosen_python, path)
-    first, *arguments = line.target
-    flag = {"module": ["-m"], "code": ["-c"]}.get(line.form, [])
+    first, *rest = arguments.target
+    flag = {"module": ["-m"], "code": ["-c"]}.get(arguments.form, [])
     name = os.path.basename(first)
-    if flag or (line.form == "script" and _is_script(first, path)):
-        argv = [python, *line.python_flags, *flag, *line.target]
+    if flag or (arguments.form == "script" and _is_script(first, path)):
+        argv = [python, *arguments.python_flags, *flag, *arguments.target]
         name = first if flag else name if name.endswith(".py") else f"./{name}"
     else:
-        argv = [_program(first, path, ""), *arguments]
-        if name.startswith("python") and "-m" in arguments[:-1][:3]:
-            name = arguments[arguments.index("-m") + 1]
-    command = Command(tuple(argv), python, name, (*flag, *line.target))
+        argv = [_program(first, path, ""), *rest]
+        if name.startswith("python") and "-m" in rest[:-1][:3]:
+            name = rest[rest.index("-m") + 1]
+    command = Command(tuple(argv), python, name, (*flag, *arguments.target))
     if os.path.basename(name) in _LAUNCHERS:
         return command._replace(name=os.path.basename(name))
-    return command._replace(devices_words=tuple(line.devices_after_script()))
+    return command._replace(devices_words=tuple(arguments.devices_after_script()))
 
 
 def _is_script(word: str, path: str | None) -> bool:

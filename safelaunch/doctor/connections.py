@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from ..base import timings
 from ..base.addresses import is_loopback
 from ..base.errors import Refusal
 from ..base.redact import redact
 from ..base.timeouts import within
-from ..plan.plan import TORCHRUN
 from ..plan.request import Request
-from ..rendezvous import endpoints, meeting, network
+from ..rendezvous import endpoints, network
+from ..starters import starter_for
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
 _MENDED = "a job started with plain python may hang or fail; safelaunch mends it"
 
 
 def check(request: Request, environ: Mapping[str, str]) -> Iterator[Finding]:
-    yield _rendezvous(request, environ)
+    yield _rendezvous(request)
     host = request.machine.host
-    ips = within(network.PATIENCE, lambda: network.resolve(host))
+    ips = within(timings.CONNECT, lambda: network.resolve(host))
     spread = request.plan.launch.nodes > 1
     if not ips or (spread and all(map(is_loopback, ips))):
         saw = f"{host} resolves to {', '.join(ips or ['nothing'])}"
@@ -47,23 +48,25 @@ def check(request: Request, environ: Mapping[str, str]) -> Iterator[Finding]:
     )
 
 
-def _rendezvous(request: Request, environ: Mapping[str, str]) -> Finding:
+def _rendezvous(request: Request) -> Finding:
     try:
-        if request.plan.via == TORCHRUN:
-            found = meeting.arrange(request)
-        elif request.plan.copies > 1 or request.site.owns_rendezvous:
+        if request.plan.has_agent:
+            found = starter_for(request.plan).find_endpoint(request)
+        elif request.plan.supervisors > 1 or request.site.owns_rendezvous:
             return Finding(
                 "rendezvous", NOT_APPLICABLE, "the all-reduce below tests it on every node"
             )
         else:
-            found = endpoints.on_this_machine(meeting.wish(request), environ)
+            found = endpoints.on_this_machine(request)
     except Refusal as refusal:
         return Finding(
             "rendezvous", FAILED, refusal.problem, "the job would be refused", refusal.fix
         )
     if found.notes:
         fix = "unset MASTER_ADDR and MASTER_PORT, or mend the firewall"
-        return Finding("rendezvous", WARNING, "; ".join(found.notes), _MENDED, fix)
+        return Finding(
+            "rendezvous", WARNING, "; ".join(note.text for note in found.notes), _MENDED, fix
+        )
     return Finding("rendezvous", OK, f"{found.address}, port {found.port}")
 
 

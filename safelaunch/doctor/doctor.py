@@ -5,30 +5,31 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from .. import __version__
 from ..base import console
 from ..base.errors import Refusal
-from ..config.cli import Line
+from ..config.cli import Arguments
 from ..plan.plan import announce
-from ..plan.request import Request, understand
+from ..plan.request import Request
+from ..plan.resolve import resolve_request
 from . import connections, environment, gpus, hardware, packages, trials
-from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
+from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, Stop
 
 _USAGE = "usage: safelaunch doctor [--json] [OPTIONS], with the options of the launch to be checked"
 
 
 def doctor(words: Sequence[str]) -> int:
-    as_json, line = "--json" in words, Line()
-    line.parse([word for word in words if word != "--json"])
-    if line.asks:
+    as_json, arguments = "--json" in words, Arguments()
+    arguments.parse([word for word in words if word != "--json"])
+    if arguments.asks:
         return console.show(_USAGE)
-    if line.target:
+    if arguments.target:
         raise Refusal(f"doctor takes no script\n{_USAGE}")
-    line.form, line.target = "code", ["pass"]
+    arguments.form, arguments.target = "code", ["pass"]
     found = []
-    for finding in _examine_launch(words, line):
+    for finding in _examine_launch(words, arguments):
         found.append(finding)
         if not as_json:
             console.show(render(finding))
@@ -44,15 +45,16 @@ def doctor(words: Sequence[str]) -> int:
 
 def render(finding: Finding) -> str:
     lines = [f"{finding.status:15}{finding.check:17}{finding.saw}"]
-    lines += [f"{'':32}so: {finding.consequence}", f"{'':32}fix: {finding.fix}"] * finding.is_wrong
+    if finding.is_wrong:
+        lines += [f"{'':32}so: {finding.consequence}", f"{'':32}fix: {finding.fix}"]
     return "\n".join(map(console.printable, lines))
 
 
-def _examine_launch(words: Sequence[str], line: Line) -> Iterator[Finding]:
+def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Finding]:
     system = f"{os.uname().sysname} {os.uname().release}"
     yield Finding("safelaunch", OK, f"{__version__}, Python {sys.version.split()[0]}, {system}")
     try:
-        request = understand(words, line, dict(os.environ))
+        request = resolve_request(words, arguments, dict(os.environ))
     except Refusal as refusal:
         saw = " ".join(str(refusal).split())
         yield Finding(
@@ -61,9 +63,9 @@ def _examine_launch(words: Sequence[str], line: Line) -> Iterator[Finding]:
         environ = {
             name: value for name, value in os.environ.items() if not name.startswith("SAFELAUNCH_")
         }
-        alone = Line()
+        alone = Arguments()
         alone.parse(["--via=local", "--nodes=1", "--node-rank=0", "--devices=auto", "-c", "pass"])
-        request = understand([], alone, environ)
+        request = resolve_request([], alone, environ)
     else:
         plan = "; ".join([announce(request.plan, request.site), *request.plan.notes])
         yield Finding("site", OK, f"{request.site.name}, on {request.machine.host}")
@@ -71,8 +73,8 @@ def _examine_launch(words: Sequence[str], line: Line) -> Iterator[Finding]:
     yield from examine(request)
 
 
-def examine(request: Request, stop: Callable[[], object] = bool) -> Iterator[Finding]:
-    environ, visible = {**request.environ, **request.settings.env}, request.machine.gpus
+def examine(request: Request, stop: Stop = lambda: False) -> Iterator[Finding]:
+    environ, visible = request.ranks_environ, request.machine.gpus
     yield from connections.check(request, environ)
     versions = packages.installed(request.command.python, may_ask=True)
     yield from packages.check(versions, len(visible))
@@ -87,16 +89,16 @@ def examine(request: Request, stop: Callable[[], object] = bool) -> Iterator[Fin
         return
     yield trials.all_reduce(request, "gloo", {}, stop)
     has_cuda = not versions["torch"].endswith("+cpu") and not is_wedged
-    cures = {}
+    env_fixes = {}
     if len(visible) > 1 and has_cuda:
         finding = trials.peer_to_peer(
             [request.command.python, trials.EXERCISE, "pairs"], environ, stop
         )
-        cures = {"NCCL_P2P_DISABLE": "1"} if finding.status == WARNING else {}
+        env_fixes = {"NCCL_P2P_DISABLE": "1"} if finding.status == WARNING else {}
         yield finding
     else:
         yield Finding("peer-to-peer", NOT_APPLICABLE, "it needs two GPUs that torch can use")
     if (visible or request.site.gpus) and has_cuda:
-        yield trials.all_reduce(request, "nccl", cures, stop)
+        yield trials.all_reduce(request, "nccl", env_fixes, stop)
     else:
         yield Finding("nccl all-reduce", NOT_APPLICABLE, "it needs a GPU that torch can use")

@@ -1,9 +1,9 @@
 """The result of one check."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from typing import NamedTuple
 
+Stop = Callable[[], object]  # says whether the user has given up waiting
 OK, WARNING, FAILED, NOT_APPLICABLE = "ok", "warning", "failed", "not applicable"
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+from ..base import timings
+from ..base.programs import ask, which
 from ..base.words import count, some
-from ..config.command import which
-from ..sites.machine import ask
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
-LIMIT = 15  # seconds
+
+def _ask(*arguments: str) -> str:
+    return ask(["nvidia-smi", *arguments], timings.NVIDIA_SMI_ANSWERS)
 
 
 def links(topology: str) -> dict[tuple[int, int], str]:
@@ -27,13 +29,13 @@ def links(topology: str) -> dict[tuple[int, int], str]:
 def some_lack_nvlink(visible: Sequence[str]) -> bool:
     if len(visible) < 2:
         return False
-    pairs = links(ask(["nvidia-smi", "topo", "-m"], LIMIT))
+    pairs = links(_ask("topo", "-m"))
     ours = [kind for pair, kind in pairs.items() if set(map(str, pair)) <= set(visible)]
     return not pairs or not all(kind.startswith("NV") for kind in ours or pairs.values())
 
 
 def _table(query: str) -> list[list[str]]:
-    text = ask(["nvidia-smi", query, "--format=csv,noheader"], LIMIT)
+    text = _ask(query, "--format=csv,noheader")
     return [[cell.strip() for cell in line.split(",")] for line in text.splitlines() if "," in line]
 
 
@@ -42,7 +44,7 @@ def check() -> Iterator[Finding]:
         yield Finding("gpus", NOT_APPLICABLE, "nvidia-smi is not installed")
         return
     if not (rows := _table("--query-gpu=name,driver_version")):
-        saw = f"nvidia-smi failed, or gave no answer in {LIMIT} s"
+        saw = f"nvidia-smi failed, or gave no answer in {timings.NVIDIA_SMI_ANSWERS:g} s"
         fix = "see dmesg for Xid errors; reload the driver, or reboot"
         yield Finding("gpus", FAILED, saw, "CUDA will fail or hang as well", fix)
         return
@@ -51,7 +53,7 @@ def check() -> Iterator[Finding]:
         OK,
         f"{count(len(rows), 'GPU')}: {some(row[0] for row in rows)}, driver {rows[0][1]}",
     )
-    kinds = sorted(set(links(ask(["nvidia-smi", "topo", "-m"], LIMIT)).values()))
+    kinds = sorted(set(links(_ask("topo", "-m")).values()))
     yield Finding("gpu links", OK if kinds else NOT_APPLICABLE, ", ".join(kinds) or "none")
     if users := _table("--query-compute-apps=pid,used_memory"):
         saw = f"the GPUs are in use by {some((f'pid {row[0]} ({row[1]})' for row in users), 8)}"

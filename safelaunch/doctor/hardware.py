@@ -73,7 +73,8 @@ def check(pcie_gpus: bool, root: str = "") -> Iterator[Finding]:
     cpu = read(f"{root}/proc/cpuinfo").decode(errors="replace")
     vendor = re.search(r"(?m)^vendor_id\s*: (\S+)", cpu)
     virtual = bool(re.search(r"(?m)^flags.* hypervisor\b", cpu))
-    yield Finding("cpu", OK, (vendor[1] if vendor else os.uname().machine) + ", virtual" * virtual)
+    maker = vendor[1] if vendor else os.uname().machine
+    yield Finding("cpu", OK, f"{maker}, virtual" if virtual else maker)
     mode, bridges = iommu_mode(root), acs_bridges(root)
     hangs = "peer-to-peer copies between the GPUs may hang or corrupt data"
     if not pcie_gpus or virtual:

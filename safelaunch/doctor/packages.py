@@ -7,7 +7,8 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 
-from ..sites.machine import ask
+from ..base import timings
+from ..base.programs import ask
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
 _NAMES = ("torch", "torchvision", "torchaudio", "lightning", "pytorch_lightning")
@@ -35,9 +36,8 @@ def installed(python: str, may_ask: bool) -> dict[str, str]:
     if python == sys.executable:
         return in_folders(sys.path)
     if may_ask:
-        return in_folders(
-            ask([python, "-c", "import sys; print(*sys.path, sep='\\n')"], 20).splitlines()
-        )
+        argv = [python, "-c", "import sys; print(*sys.path, sep='\\n')"]
+        return in_folders(ask(argv, timings.PYTHON_ANSWERS).splitlines())
     library = os.path.join(os.path.dirname(os.path.dirname(python)), "lib")
     names = os.listdir(library) if os.access(library, os.R_OK) else []
     return in_folders(

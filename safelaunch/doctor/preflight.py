@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ..base.console import say
 from ..base.errors import Refusal
-from ..plan.plan import SRUN
 from ..plan.request import Request
 from ..sites.site import TASK
 from . import environment, packages
-from .finding import FAILED, WARNING, Finding
+from .finding import FAILED, WARNING, Finding, Stop
 
 
-def run(request: Request, speaks: bool, stop: Callable[[], object]) -> dict[str, str]:
+def run(request: Request, speaks: bool, stop: Stop) -> dict[str, str]:
     """Gives the variables that the job needs on this host."""
-    level, environ = request.settings.preflight, {**request.environ, **request.settings.env}
+    level, environ = request.settings.preflight, request.ranks_environ
     if level == "off" or request.fault:
         return {}
     gpus = request.machine.gpus
@@ -26,19 +23,19 @@ def run(request: Request, speaks: bool, stop: Callable[[], object]) -> dict[str,
         # A missing torch is the script's to report: it may need none.
         _tell([f for f in packages.check(versions, len(gpus)) if f.status == WARNING])
         _tell(list(environment.risky(environ)))
-    if len(gpus) < 2 or request.plan.via == SRUN or request.plan.launch.devices == 1:
+    if len(gpus) < 2 or not request.plan.is_local or request.plan.launch.devices == 1:
         return {}
     from . import hardware, risk
 
-    _tell([hardware.shared_memory()] * (not request.plan.first_local_rank))
-    if _has_chosen(environ):
-        return {}
-    finding = risk.assess(request.command.python, gpus, environ, stop)
-    _tell([finding] * (not request.plan.first_local_rank))
-    return _cures([finding], environ, not request.plan.first_local_rank)
+    found, speaks_for_the_node = [hardware.shared_memory()], not request.plan.first_local_rank
+    if not _has_chosen(environ):
+        found.append(risk.assess(request.command.python, gpus, environ, stop))
+    if speaks_for_the_node:
+        _tell(found)
+    return _env_fixes(found, environ, speaks_for_the_node)
 
 
-def _full(request: Request, environ: dict[str, str], stop: Callable[[], object]) -> dict[str, str]:
+def _full(request: Request, environ: dict[str, str], stop: Stop) -> dict[str, str]:
     from .doctor import examine
 
     found = list(examine(request, stop))
@@ -47,7 +44,7 @@ def _full(request: Request, environ: dict[str, str], stop: Callable[[], object])
         raise Refusal(
             f"the preflight failed ({', '.join(failed)}); mend that, or use --preflight auto"
         )
-    return _cures(found, environ, True)
+    return _env_fixes(found, environ, True)
 
 
 def _tell(findings: list[Finding]) -> None:
@@ -60,7 +57,7 @@ def _has_chosen(environ: dict[str, str]) -> bool:
     return "NCCL_P2P_DISABLE" in environ or "NCCL_P2P_LEVEL" in environ
 
 
-def _cures(findings: list[Finding], environ: dict[str, str], speaks: bool) -> dict[str, str]:
+def _env_fixes(findings: list[Finding], environ: dict[str, str], speaks: bool) -> dict[str, str]:
     if _has_chosen(environ) or not any(f[:2] == ("peer-to-peer", WARNING) for f in findings):
         return {}
     if speaks:

@@ -9,21 +9,20 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO
 
-from ..base import wire
+from ..base import timings, wire
 from ..base.procfs import read
 from ..sites.machine import cache_folder
 from . import gpus, hardware
-from .finding import NOT_APPLICABLE, OK, Finding
+from .finding import NOT_APPLICABLE, OK, Finding, Stop
 
 _SAFE = Finding("peer-to-peer", OK, "the host is not at risk")
-_OTHERS_TEST_WITHIN = 400  # seconds
 
 
 def assess(
     python: str,
     visible: Sequence[str],
     environ: Mapping[str, str],
-    stop: Callable[[], object],
+    stop: Stop,
     root: str = "",
 ) -> Finding:
     if hardware.iommu_mode(root) != "translating" and not hardware.acs_bridges(root):
@@ -51,12 +50,10 @@ def assess(
         return _cached(file, epoch.decode(errors="replace"), test, stop)
 
 
-def _cached(
-    file: IO[bytes], epoch: str, test: Callable[[], Finding], stop: Callable[[], object]
-) -> Finding:
-    deadline = time.monotonic() + _OTHERS_TEST_WITHIN
+def _cached(file: IO[bytes], epoch: str, test: Callable[[], Finding], stop: Stop) -> Finding:
+    deadline = time.monotonic() + timings.OTHERS_TRIAL
     while not _lock(file) and not stop() and time.monotonic() < deadline:
-        time.sleep(0.2)  # another of this node's copies is testing
+        time.sleep(timings.POLL)  # Another of this node's supervisors is testing.
     try:
         file.seek(0)
         then, finding = wire.decode(tuple[str, Finding], wire.parse(file.read(1 << 16)))

@@ -3,55 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple
 
 from ..base import timings
-from ..model.evidence import (
-    DEBUGGER,
-    IDLE,
-    NOW,
-    SPINNING,
-    STOPPED,
-    UNKNOWN,
-    WAITING,
-    WORKING,
-    Stack,
-)
+from ..model.evidence import DEBUGGER, IDLE, NOW, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
+from ..model.observations import Sample, Usage
 from . import stacks
 
 _STARVED = 3  # samples in a row in which a thread wanted a CPU
 _MOST_PLACES = 500
 
 
-class Usage(NamedTuple):
-    """Running totals."""
-
-    cpu: float = 0
-    read: float = 0
-    written: float = 0  # and sent or received over TCP
-    runnable: frozenset[int] = frozenset()
-
-
 # Per second. Above a logger's ticking, and above a system monitor's reading of /proc.
 FLOORS = Usage(cpu=0.05, read=64 * 1024, written=8 * 1024)
-
-
-class Sample(NamedTuple):
-    now: float
-    stack: Stack | None = None  # None: its probe has not answered
-    advanced: bool = False  # its collective counters have changed
-    pending: str = ""  # the backend of a pending collective; "?" if there is no recorder
-    queued: bool = False  # that collective waits behind other GPU work
-    status: str = "S"  # the main thread's, as /proc has it; empty if unreadable
-    cpu: float = 0  # of the main thread, and of those that run its backward pass
-    moved: int = 0  # bytes, by the main thread
-    wakeups: int = 0
-    network: int | None = None  # bytes over the process's TCP sockets
-    delegated: int | None = None  # bytes, by the processes that the main thread waits for
-    helpers: Usage | None = None  # other threads and processes; None if they were not read
-    joining: bool = False  # it has told us that it is in init_process_group
-    attended: bool = False  # a person can make it go on
-    opaque: bool = False  # it may work out of our sight
 
 
 class Meter:
@@ -91,11 +54,17 @@ def _above_floor(before: tuple[float, Usage], after: tuple[float, Usage]) -> boo
 class Activity:
     def __init__(self) -> None:
         self.state, self.inside, self.helped, self.busy = WORKING, "", False, False
+        self.uninterruptible = False
         self.progressed = self.active = NOW
         self._last: Sample | None = None
         self._places: set[int] = set()  # the stacks seen since the counters last changed
         self._runnable = 0
         self._meter = Meter()
+
+    @property
+    def needs_helpers(self) -> bool:
+        """Whether its other threads and processes are worth reading. A busy rank works anyway."""
+        return not self.busy or self.state == WAITING
 
     def update(self, sample: Sample) -> None:
         last, self._last = self._last, sample
@@ -120,6 +89,7 @@ class Activity:
             self.state = UNKNOWN
         else:
             self.state = STOPPED if sample.status == "D" else IDLE
+        self.uninterruptible = self.state == STOPPED and sample.status == "D"
         polls_its_store = self.inside == stacks.AGENT  # torchrun does, a hundred times a second
         self.helped = self.state in (WAITING, IDLE) and self._meter.unsure and not polls_its_store
         self.inside = self.inside if self.state == WAITING else ""

@@ -25,6 +25,10 @@ def failed(evidence: Evidence) -> list[Rank]:
     return [rank for rank in evidence.ranks if rank.condition.code]
 
 
+def _is_failing(rank: Rank) -> bool:
+    return bool(rank.condition.code or (rank.condition.error and rank.state != GONE))
+
+
 def _follows_from_a_peer(rank: Rank) -> bool:
     condition = rank.condition
     if condition.code == -signal.SIGABRT and condition.inside:
@@ -38,11 +42,10 @@ def _follows_from_a_peer(rank: Rank) -> bool:
 def origins(evidence: Evidence) -> list[Rank]:
     """The ranks that failed by themselves, earliest first; some may still be cleaning up."""
     ranks = [
-        r for r in evidence.ranks if r.condition.code or (r.condition.error and r.state != GONE)
+        rank for rank in evidence.ranks if _is_failing(rank) and not _follows_from_a_peer(rank)
     ]
-    ranks = [rank for rank in ranks if not _follows_from_a_peer(rank)]
-    if any(rank.condition.code or rank.condition.left for rank in ranks):
-        ranks = [rank for rank in ranks if rank.condition.code or rank.condition.left]
+    # One that has only raised may yet go on, so those that are certain to die come first.
+    ranks = [r for r in ranks if r.condition.code or r.condition.phase.is_leaving] or ranks
     victims = filter(_follows_from_a_peer, failed(evidence))
     first_victim = min((rank.left_at for rank in victims), default=NOW)
     # A launcher of the script's own kills the rest once it sees a victim die.
@@ -56,7 +59,7 @@ def _quitters(evidence: Evidence, before: float) -> list[Rank]:
     return [
         rank
         for rank in evidence.ranks
-        if (rank.state == GONE or rank.condition.left)
+        if (rank.state == GONE or rank.condition.phase.is_leaving)
         and not (rank.condition.code or rank.condition.error)
         and rank.left_at <= before
     ]

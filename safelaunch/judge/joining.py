@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ..base import timings
 from ..base.addresses import clean, is_loopback
-from ..model.evidence import GONE, WAITING, Evidence, Join, Rank, numbers
+from ..model.evidence import GONE, WAITING, Evidence, Join, Phase, Rank, numbers
 from ..model.verdict import Detail, Verdict
 from . import stacks
 from .blame import blame, blameless
@@ -80,7 +80,7 @@ def _place(endpoint: str) -> object:
 
 def settings_differ(evidence: Evidence) -> Verdict | None:
     # A rank that has destroyed its group has not yet said how it will join the next.
-    joins = _joins([rank for rank in evidence.live if rank.condition.left != "destroy"])
+    joins = _joins([rank for rank in evidence.live if rank.condition.phase is not Phase.LEFT_GROUP])
     if odd := _minority(joins, lambda _, join: join.debug == "DETAIL", False):
         detail = Detail.DEBUG_LEVEL
     elif not _joining(evidence):

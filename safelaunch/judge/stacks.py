@@ -44,6 +44,16 @@ def users_frame(stack: Stack) -> Frame | None:
     return next(iter(mine or ours or typed), None)
 
 
+def users_part(stack: Stack) -> Stack:
+    return tuple(filter(None, [users_frame(stack)]))
+
+
+def workers_part(stack: Stack) -> Stack:
+    """A forked DataLoader worker still has its parent's frames below its own."""
+    functions = [frame.function for frame in stack]
+    return stack[: functions.index("_worker_loop") + 1] if "_worker_loop" in functions else stack
+
+
 def distributed_call(stack: Stack) -> str:
     """The call that certainly waits for peers, whatever CPU it burns."""
     if any("torch/distributed/elastic/" in f.file and "rendezvous" in f.file for f in stack[:8]):

@@ -15,6 +15,7 @@ from ..model.evidence import (
     WAITING,
     WORKING,
     Evidence,
+    Phase,
     Rank,
     Stack,
     numbers,
@@ -67,7 +68,7 @@ def loader_stuck(evidence: Evidence) -> Verdict | None:
 
 
 def _is_exiting(rank: Rank) -> bool:
-    return rank.condition.left in ("exit", "atexit") or stacks.shutting_down(rank.condition.stack)
+    return rank.condition.phase is Phase.EXITING or stacks.shutting_down(rank.condition.stack)
 
 
 def rank_blocked(evidence: Evidence) -> Verdict | None:

@@ -3,66 +3,81 @@
 from __future__ import annotations
 
 import hmac
+import math
 import os
 import socket
 from collections.abc import Sequence
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
-from ..base import wire
-from ..base.loop import Channel, Loop
-from ..model.evidence import GONE, LOST, UNKNOWN, Condition, Rank
+from ..base import timings, wire
+from ..base.channel import Channel
+from ..base.loop import Loop
+from ..model.evidence import NodeState
 from ..rendezvous import network
-from ..run.group import State
 from . import messages
 from .invitation import Invitation, nonce, tune
-from .messages import Ask, Ended, Hello, Snapshot, StandOff
+from .messages import (
+    Ask,
+    Degraded,
+    Describe,
+    End,
+    Ended,
+    Hello,
+    Offer,
+    Signal,
+    Snapshot,
+    Start,
+    Status,
+    Tried,
+    Watch,
+)
 
-_STRANGERS_MAY_SEND, _MEMBERS_MAY_SEND = 256, 8_000_000  # bytes in a line
-_STRANGERS_MAY_STAY, _MOST_STRANGERS = 10, 2048
-_STALE_AFTER, _LOST_AFTER = 2.5, 6  # seconds of silence
+_STRANGERS_MAY_SEND, _PEERS_MAY_SEND = 256, 8_000_000  # bytes in a line
+_MOST_STRANGERS, _MANY_PEERS = 2048, 100
 _BEAT = messages.encode(messages.Beat()).strip()
 
 
-class Member:
-    def __init__(self, channel: Channel | None) -> None:
-        self.channel = channel  # None: the leader itself
-        self.said: dict[type, Any] = {}  # the latest of each kind
-        self.state = State()
-        self.heard_at = 0.0
+class PeerState(Enum):
+    PREPARING = auto()  # It has yet to report on any rank.
+    WATCHING = auto()
+    DEGRADED = auto()
+    ENDED = auto()  # Its ranks are gone, as ordered.
 
-    @property
-    def is_linked(self) -> bool:
-        return bool(self.channel and self.channel.open)
+
+class Peer:
+    """Another supervisor of the job, as the leader knows it."""
+
+    def __init__(self, channel: Channel, hello: Hello) -> None:
+        self.channel, self.hello = channel, hello
+        self.state, self.node = PeerState.PREPARING, NodeState()
+        self.heard_at = channel.loop.now()
+        self.described = 0  # the serial of the last Describe that it has answered
 
     @property
     def is_done(self) -> bool:
-        return self.state.code is not None or not self.is_linked
+        return self.node.code is not None or not self.channel.open
 
     @property
-    def has_ended(self) -> bool:
-        return Ended in self.said or not self.is_linked
+    def is_degraded(self) -> bool:
+        return self.state is PeerState.DEGRADED
 
-    def is_silent(self, now: float) -> bool:
-        return not self.is_linked or now - self.heard_at >= _LOST_AFTER
-
-    def ranks(self, now: float) -> Sequence[Rank]:
-        silence, ranks = now - self.heard_at, self.state.ranks
-        if self.state.code is not None or (self.is_linked and silence < _STALE_AFTER):
-            return ranks
-        if not self.is_silent(now):
-            return [rank._replace(condition=rank.condition._replace(fresh=False)) for rank in ranks]
-        unheard = Condition(UNKNOWN if StandOff in self.said else LOST, fresh=False)
-        return [r if r.state == GONE else Rank(r.number, unheard, r.host, r.pid) for r in ranks]
+    def silence(self, now: float) -> float:
+        return now - self.heard_at if self.channel.open else math.inf
 
 
 class Hub:
     def __init__(self, loop: Loop, job: str, token: str = "", ports: Sequence[int] = ()) -> None:
         self.loop = loop
-        self.members: dict[int, Member] = {}
-        self.own = Member(None)
-        self.orders: dict[type, Any] = {}  # standing: a member that links later gets them too
-        self.news = False
-        self.askers: list[Member] = []
+        self.peers: dict[int, Peer] = {}
+        self.askers: list[Channel] = []  # for `safelaunch status` on their node
+        self.offered: Offer | None = None  # These four are the negotiation's.
+        self.tried: dict[int, Tried] = {}
+        self.offer: Offer | None = None
+        self.start: Start | None = None
+        self._standing: dict[type, object] = {}  # orders, for a peer that links later
+        self._serial = 0
         self._strangers: dict[Channel, float] = {}
         self._listener = _listen(ports)
         self._listener.setblocking(False)
@@ -72,20 +87,20 @@ class Hub:
         loop.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        for channel, since in list(self._strangers.items()):  # oldest first
-            crowded = len(self._strangers) >= _MOST_STRANGERS
-            if channel.open and not crowded and self.loop.now() - since < _STRANGERS_MAY_STAY:
+        for channel, since in list(self._strangers.items()):  # The oldest come first.
+            may_stay = channel.open and self.loop.now() - since < timings.STRANGER_MAY_STAY
+            if may_stay and len(self._strangers) < _MOST_STRANGERS:
                 break
             self._turn_away(channel)
         try:
-            line = self._listener.accept()[0]
-            tune(line)
-        except OSError:  # out of descriptors, perhaps
+            connection = self._listener.accept()[0]
+            tune(connection)
+        except OSError:  # We may be out of descriptors.
             for channel in list(self._strangers)[:1]:
                 self._turn_away(channel)
             return
-        challenge, channel = nonce(), Channel(self.loop, line, bool, _STRANGERS_MAY_SEND)
-        channel.on_line = lambda text: self._challenge(channel, challenge, text)
+        challenge, channel = nonce(), Channel(self.loop, connection, _STRANGERS_MAY_SEND)
+        channel.on_line = partial(self._challenge, channel, challenge)
         self._strangers[channel] = self.loop.now()
         channel.send(challenge + b"\n")
 
@@ -93,66 +108,114 @@ class Hub:
         self._strangers.pop(channel, None)
         channel.close()
 
-    def _challenge(self, channel: Channel, ours: bytes, text: bytes) -> None:
-        theirs, _, proof = text.partition(b" ")
+    def _challenge(self, channel: Channel, ours: bytes, line: bytes) -> None:
+        theirs, _, proof = line.partition(b" ")
         if not hmac.compare_digest(proof, self.invitation.proof("member", ours, theirs)):
             return self._turn_away(channel)
         self._strangers.pop(channel, None)
-        member = Member(channel)
-        channel.most, channel.on_line = _MEMBERS_MAY_SEND, lambda text: self._hear(member, text)
+        channel.most, channel.on_line = _PEERS_MAY_SEND, partial(self._admit, channel)
         channel.send(self.invitation.proof("leader", ours, theirs) + b"\n")
 
-    def _hear(self, member: Member, line: bytes) -> None:
-        assert member.channel
-        member.heard_at = self.loop.now()
-        if line == _BEAT:
-            return
+    def _admit(self, channel: Channel, line: bytes) -> None:
         try:
-            message = messages.decode(line)
-            if isinstance(message, Snapshot):
-                member.state = state = messages.unfold(message, member.heard_at)
-                over = state.code is not None or any(rank.condition.code for rank in state.ranks)
-                self.news |= over or bool(state.stopping)
-                message = message._replace(parts=(), rows=())
+            hello = messages.decode(line)
         except wire.Malformed:
-            return member.channel.close()
-        member.said[type(message)] = message
-        if isinstance(message, Hello):
-            self._admit(member, message)
-        elif isinstance(message, Ask):
-            self.askers.append(member)
-            self.news = True
-
-    def _admit(self, member: Member, hello: Hello) -> None:
-        assert member.channel
-        if (old := self.members.get(hello.copy)) and old.channel and old is not member:
-            if old.is_linked and old.said[Hello].instance != hello.instance:
-                return member.channel.close()
+            hello = None
+        if not isinstance(hello, Hello):
+            return channel.close()
+        peer = Peer(channel, hello)
+        if old := self.peers.get(hello.supervisor):
+            if old.channel.open and old.hello.instance != hello.instance:
+                return channel.close()  # Another process claims a place that is taken.
             old.channel.close()
-            member.state = old.state
-        self.members[hello.copy] = member
-        member.channel.send(b"".join(map(messages.encode, self.orders.values())))
+            peer.node = old.node
+        self.peers[hello.supervisor], channel.on_line = peer, partial(self._hear, peer)
+        self.loop.batches = len(self.peers) > _MANY_PEERS
+        channel.send(b"".join(map(messages.encode, self._standing.values())))
 
-    def say(self, message: object) -> None:
-        self.own.said[type(message)] = message
+    def _hear(self, peer: Peer, line: bytes) -> None:
+        peer.heard_at = self.loop.now()
+        try:
+            message = None if line == _BEAT else messages.decode(line)
+            if isinstance(message, Snapshot):
+                self._take_snapshot(peer, message)
+        except wire.Malformed:
+            return peer.channel.close()
+        if isinstance(message, (Offer, Tried)):
+            self.say(message, peer.hello.supervisor)
+        elif isinstance(message, (Degraded, Ended)):
+            peer.state = PeerState.ENDED if isinstance(message, Ended) else PeerState.DEGRADED
+        elif isinstance(message, Ask):
+            self.askers.append(peer.channel)
+            self.loop.hurry()
+
+    def _take_snapshot(self, peer: Peer, snapshot: Snapshot) -> None:
+        peer.node = node = messages.unfold(snapshot, peer.heard_at)
+        peer.described = snapshot.answers
+        if peer.state is PeerState.PREPARING:
+            peer.state = PeerState.WATCHING
+        if node.code is not None or node.stopping or any(r.condition.code for r in node.ranks):
+            self.loop.hurry()
+
+    def say(self, message: Offer | Tried, supervisor: int = 0) -> None:
+        """A leader that starts ranks takes part in the negotiation, as supervisor 0."""
+        if isinstance(message, Offer):
+            self.offered = message
+        else:
+            self.tried[supervisor] = message
+        self.loop.post(lambda: None)  # The task that negotiates must see it.
 
     def order(self, message: object, standing: bool = True) -> None:
-        if standing and self.orders.get(type(message)) == message:
+        if standing and self._standing.get(type(message)) == message:
             return
         if standing:
-            self.orders[type(message)] = message
+            self._standing[type(message)] = message
         line = messages.encode(message)
-        for member in self.members.values():
-            if member.channel:
-                member.channel.send(line)
+        for peer in self.peers.values():
+            peer.channel.send(line)
+
+    def watch(self, deep: bool, hurry: bool, shares_fate: bool) -> None:
+        self.order(Watch(deep, hurry, shares_fate))
+
+    def signal(self, number: int, only_we_got_it: bool = False) -> None:
+        self.order(Signal(number, only_we_got_it), standing=False)
+
+    def end(self, code: int, patience: float, again: bool) -> None:
+        self.order(End(code, patience, again))
+
+    def degrade(self) -> None:
+        self.order(Degraded())
+
+    def answer(self, status: dict[str, Any]) -> None:
+        while self.askers:
+            self.askers.pop().send(messages.encode(Status(status)))
+
+    def ask_to_describe(
+        self, peers: Sequence[Peer], culprits: tuple[int, ...], ending: bool
+    ) -> list[Peer]:
+        """Gives those from whom an answer is due."""
+        self._serial += 1
+        if asked := [peer for peer in peers if peer.state is PeerState.WATCHING]:
+            self.order(Describe(self._serial, culprits[:1000], ending), standing=False)
+        return asked
+
+    async def descriptions(self, asked: Sequence[Peer], seconds: float) -> None:
+        await self.loop.wait_for(
+            lambda: all(peer.is_done or peer.described == self._serial for peer in asked), seconds
+        )
+
+    async def endings(self, peers: Sequence[Peer], seconds: float) -> None:
+        await self.loop.wait_for(
+            lambda: all(p.state is PeerState.ENDED or not p.channel.open for p in peers), seconds
+        )
 
     def close(self) -> None:
+        self.loop.batches = False
         self.loop.forget(self._listener.fileno())
         self._listener.close()
-        for channel in (*self._strangers, *(member.channel for member in self.members.values())):
-            if channel:
-                channel.drain()  # unread bytes would reset the line, and our last order with it
-                channel.close()
+        for channel in (*self._strangers, *(peer.channel for peer in self.peers.values())):
+            channel.drain()  # Unread bytes would reset the connection, and our last order with it.
+            channel.close()
 
 
 def _listen(ports: Sequence[int]) -> socket.socket:

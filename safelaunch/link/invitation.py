@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import hmac
 import os
@@ -9,12 +10,9 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..base import files, wire
-from ..base.timeouts import within
+from ..base import files, timings, wire
 from ..plan.variables import TOKEN
 from ..sites.machine import cache_folder
-
-_DEAD_AFTER_MS = 10_000
 
 
 class Invitation(NamedTuple):
@@ -23,8 +21,8 @@ class Invitation(NamedTuple):
     token: str
     job: str = ""  # so that one token may serve many jobs
 
-    def proof(self, role: str, leaders_nonce: bytes, members_nonce: bytes) -> bytes:
-        text = b"\0".join([role.encode(), leaders_nonce, members_nonce, os.fsencode(self.job)])
+    def proof(self, role: str, leaders_nonce: bytes, peers_nonce: bytes) -> bytes:
+        text = b"\0".join([role.encode(), leaders_nonce, peers_nonce, os.fsencode(self.job)])
         return hmac.new(os.fsencode(self.token), text, "sha256").hexdigest().encode()
 
 
@@ -46,31 +44,31 @@ def _path(environ: Mapping[str, str], job: str) -> str:
     return os.path.join(cache_folder(environ), f"link-{digest(job)[:32]}.json")
 
 
+def read(text: bytes) -> Invitation:
+    return wire.decode(Invitation, wire.parse(text))
+
+
 def publish(environ: Mapping[str, str], invitation: Invitation) -> None:
     path = _path(environ, invitation.job)
-
-    def write() -> None:
+    with contextlib.suppress(OSError):  # Peers that have the token can do without it.
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         files.replace(path, [wire.encode(invitation).decode()], 0o600)
 
-    within(5, write)
-
 
 def withdraw(environ: Mapping[str, str], job: str) -> None:
-    within(1, lambda: os.unlink(_path(environ, job)))
+    with contextlib.suppress(OSError):
+        os.unlink(_path(environ, job))
 
 
 def look_up(environ: Mapping[str, str], job: str, master: str) -> list[Invitation]:
     found = []
     path = _path(environ, job)
     try:
-        os.listdir(os.path.dirname(path))  # or NFS goes on saying that there is no such file
+        os.listdir(os.path.dirname(path))  # Or NFS goes on saying that there is no such file.
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
             if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
-                found.append(
-                    wire.decode(Invitation, wire.parse(file.read(1 << 16)))._replace(job=job)
-                )
+                found.append(read(file.read(1 << 16))._replace(job=job))
     except (OSError, wire.Malformed):
         pass
     if environ.get(TOKEN) and master:
@@ -78,8 +76,10 @@ def look_up(environ: Mapping[str, str], job: str, master: str) -> list[Invitatio
     return found
 
 
-def tune(line: socket.socket) -> None:
-    """A peer that is stopped still acknowledges; one that is cut off closes the line in 10 s."""
-    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def tune(connection: socket.socket) -> None:
+    """A peer that is stopped still acknowledges; one that is cut off closes the connection."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_AFTER_MS)
+        connection.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timings.LINK_DEAD * 1000)
+        )

@@ -1,20 +1,17 @@
 """What supervisors tell each other: a line of JSON each."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from ..base import wire
-from ..model.evidence import Condition, Launch, Rank, Record
-from ..run.group import State
+from ..model.evidence import Condition, Launch, NodeState, Rank, Record
 
 # To the leader.
 
 
 class Hello(NamedTuple):
-    copy: int
-    copies: int
+    supervisor: int
+    supervisors: int
     instance: str
     launch: Launch
 
@@ -49,7 +46,7 @@ class Snapshot(NamedTuple):
     host: str
     parts: tuple[str, ...]  # as text, so that the leader reads what many nodes say only once
     rows: tuple[Row, ...]
-    state: State  # with its ranks folded into the two above
+    state: NodeState  # with its ranks folded into the two above
     answers: int = 0  # the serial of a Describe
 
 
@@ -78,7 +75,7 @@ class Start(NamedTuple):
 class Watch(NamedTuple):
     deep: bool = False
     hurry: bool = False
-    bound: bool = False
+    shares_fate: bool = False
 
 
 class Signal(NamedTuple):
@@ -102,32 +99,13 @@ class End(NamedTuple):
     again: bool = False
 
 
-# Either way.
+class Degraded(NamedTuple):
+    """This goes either way. safelaunch's own code has failed at the sender, which only waits."""
 
 
-class StandOff(NamedTuple):
-    """safelaunch's own code has failed there: it now only waits."""
-
-
-_KINDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        Hello,
-        Offer,
-        Tried,
-        Snapshot,
-        Beat,
-        Ended,
-        Ask,
-        Start,
-        Watch,
-        Signal,
-        Describe,
-        Status,
-        End,
-        StandOff,
-    )
-}
+TO_THE_LEADER = (Hello, Offer, Tried, Snapshot, Beat, Ended, Ask, Degraded)
+FROM_THE_LEADER = (Offer, Start, Watch, Signal, Describe, Status, End, Degraded)
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*TO_THE_LEADER, *FROM_THE_LEADER)}
 
 
 def encode(message: object) -> bytes:
@@ -135,18 +113,13 @@ def encode(message: object) -> bytes:
 
 
 def decode(line: bytes) -> Any:
-    found = wire.parse(line)
-    if (
-        type(found) is not list
-        or len(found) != 2
-        or type(found[0]) is not str
-        or found[0] not in _KINDS
-    ):
+    name, fields = wire.decode(tuple[str, list[Any]], wire.parse(line))
+    if name not in _KINDS:
         raise wire.Malformed("no message of ours")
-    return wire.decode(_KINDS[found[0]], found[1])
+    return wire.decode(_KINDS[name], fields)
 
 
-def fold(state: State, host: str, answers: int) -> Snapshot:
+def fold(state: NodeState, host: str, answers: int) -> Snapshot:
     places: dict[object, int] = {}
 
     def place(part: object) -> int:
@@ -160,19 +133,19 @@ def fold(state: State, host: str, answers: int) -> Snapshot:
     return Snapshot(0, host, parts, rows, state._replace(ranks=()), answers)
 
 
-def unfold(snapshot: Snapshot, now: float) -> State:
+def unfold(snapshot: Snapshot, now: float) -> NodeState:
     """Times move to our clock by their age alone, so the nodes' clocks need not agree."""
     shift, parts = now - snapshot.now, dict(enumerate(snapshot.parts))
     ranks = (
         Rank(
-            row.number,
-            _condition(parts.get(row.condition, "")),
-            snapshot.host,
-            row.pid,
-            row.progressed + shift,
-            row.active + shift,
-            row.left_at + shift,
-            _record(parts.get(row.record, "")),
+            number=row.number,
+            condition=_condition(parts.get(row.condition, "")),
+            host=snapshot.host,
+            pid=row.pid,
+            progressed=row.progressed + shift,
+            active=row.active + shift,
+            left_at=row.left_at + shift,
+            record=_record(parts.get(row.record, "")),
         )
         for row in snapshot.rows
     )
@@ -185,6 +158,6 @@ def _condition(text: str) -> Condition:
 
 
 @functools.lru_cache(maxsize=256)
-def _record(text: str) -> Record | None:
+def _record(text: str) -> Optional[Record]:
     value = wire.parse(text)
     return None if value is None else wire.decode(Record, value)

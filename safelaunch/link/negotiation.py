@@ -2,120 +2,122 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import partial
 
-from ..base import words
+from ..base import timings, words
 from ..base.addresses import is_loopback
 from ..base.console import say
 from ..base.loop import Loop
 from ..plan.request import Request
-from ..plan.variables import HOW_TO_LINK
-from ..rendezvous import endpoints, meeting, network
-from ..rendezvous.endpoints import Meeting
+from ..plan.variables import HOW_TO_LINK, Endpoint, Note
+from ..rendezvous import endpoints, network
 from .hub import Hub
-from .messages import Hello, Offer, Start, Tried
+from .messages import Offer, Start, Tried
 from .uplink import Uplink
 
-_WAIT_FOR_A_LINK = 8  # seconds; then the ranks start without
-_WAIT_FOR_ALL = 30
 
-
-class Chair:
+class Negotiator:
     """The leader's part."""
 
-    def __init__(self, hub: Hub, run_id: str, copies: int) -> None:
-        self.hub, self.run_id, self.copies = hub, run_id, copies
-        self._news_at: float | None = None
-        self._linked = 0
+    def __init__(self, hub: Hub, run_id: str, supervisors: int) -> None:
+        self.hub, self.run_id, self.supervisors = hub, run_id, supervisors
 
-    def step(self) -> bool:
-        """Say whether the ranks may start."""
+    async def run(self) -> None:
+        self.hub.start = await self._agree() or Start(self.run_id)
+        self.hub.order(self.hub.start)
+
+    async def _agree(self) -> Start | None:
         hub = self.hub
-        if Start in hub.orders:
-            return True
-        present = [m for m in (hub.own, *hub.members.values()) if m.said]
-        if len(present) != self._linked:
-            self._linked, self._news_at = len(present), hub.loop.now()
-        # With --srun-args, there may be other tasks than we planned.
-        copies = next((m.said[Hello].copies for m in hub.members.values()), self.copies)
-        tried = [member.said[Tried] for member in present if Tried in member.said]
-        patience = _WAIT_FOR_ALL if hub.members else _WAIT_FOR_A_LINK
-        late = self._news_at is not None and hub.loop.now() - self._news_at > patience
-        offer = next((member.said[Offer] for member in present if Offer in member.said), None)
-        if late or any(each.gave_up for each in tried):
-            hub.order(Start(self.run_id))
-        elif offer and Offer not in hub.orders:
-            hub.order(offer._replace(hosts=offer.hosts[:1]))  # nearly always enough
-        elif offer and sum(each.hosts == hub.orders[Offer].hosts for each in tried) >= copies:
-            self._choose(offer, tried)
-        return Start in hub.orders
-
-    def _choose(self, offer: Offer, tried: list[Tried]) -> None:
-        hosts = tried[0].hosts
-        reached = {host: [each.reached[at] for each in tried] for at, host in enumerate(hosts)}
-        best = max(hosts, key=lambda host: sum(map(bool, reached[host])))
-        if not all(reached[best]) and hosts != offer.hosts:
-            return self.hub.order(offer)
+        if not await self._wait_for(lambda: hub.offered) or not (offer := hub.offered):
+            return None
+        for hosts in (offer.hosts[:1], offer.hosts):  # The first is nearly always enough.
+            hub.offer = offer._replace(hosts=hosts)
+            hub.order(hub.offer)
+            if not await self._wait_for(partial(self._all_have_tried, hosts)):
+                return None
+            tried = [each for each in hub.tried.values() if each.hosts == hosts]
+            reached = {host: [each.reached[at] for each in tried] for at, host in enumerate(hosts)}
+            best = max(hosts, key=lambda host: sum(map(bool, reached[host])))
+            if all(reached[best]):
+                break
         if cut := [each.host for each, ip in zip(tried, reached[best]) if not ip]:
             say(f"{words.some(cut)} cannot reach {best}, nor another address of rank 0's node")
-        elif best != hosts[0] and (cut := [e.host for e in tried if not e.reached[0]]):
+        elif best != hosts[0] and (cut := [each.host for each in tried if not each.reached[0]]):
             say(f"{words.some(cut)} cannot reach {hosts[0]}; using MASTER_ADDR={best}")
         ip = next((ip for ip in reached[best] if ip and not is_loopback(ip)), "")
-        self.hub.order(Start(self.run_id, best, offer.port, ip))
+        return Start(self.run_id, best, offer.port, ip)
+
+    def _all_have_tried(self, hosts: tuple[str, ...]) -> bool:
+        # With --srun-args, there may be other tasks than we planned.
+        wanted = next((p.hello.supervisors for p in self.hub.peers.values()), self.supervisors)
+        return sum(each.hosts == hosts for each in self.hub.tried.values()) >= wanted
+
+    async def _wait_for(self, condition: Callable[[], object]) -> bool:
+        """For as long as peers keep coming, and none gives up."""
+        hub, present = self.hub, -1
+
+        def gave_up() -> bool:
+            return any(each.gave_up for each in hub.tried.values())
+
+        while not condition() and not gave_up() and present != len(hub.peers):
+            present = len(hub.peers)
+            # Until srun has started the first of them, there is nobody to keep waiting.
+            alone = timings.FIRST_PEER_LINKS if hub.offered else math.inf
+            await hub.loop.wait_for(
+                lambda: condition() or gave_up() or present != len(hub.peers),  # noqa: B023
+                timings.NEXT_PEER_LINKS if present else alone,
+            )
+        return bool(condition()) and not gave_up()
 
 
-def attend(
-    loop: Loop,
-    request: Request,
-    link: Hub | Uplink,
-    chair: Chair | None,
-    stop: Callable[[], object],
-) -> tuple[Meeting, str]:
-    """A member's part; the leader has one too if it starts ranks. Gives the run's id as well."""
-    notes: list[str] = []
-    wish, beacon, answered = meeting.wish(request), None, None
-    if request.plan.copy == 0:
-        beacon = endpoints.open_port(wish, notes)
-        link.say(Offer(_candidates(request, wish.address), beacon.port, beacon.nonce))
-    began = loop.now()
-
-    def is_over() -> bool:
-        nonlocal answered
-        while not (chair and chair.step()) and (offer := link.orders.get(Offer)) != answered:
-            assert offer
-            answered = offer
-            reached = network.reach(offer.hosts, offer.port, offer.nonce)
-            link.say(Tried(offer.hosts, tuple(reached), request.machine.host))
-        alone = isinstance(link, Uplink) and not link.is_linked
-        return (
-            Start in link.orders
-            or bool(stop())
-            or (alone and loop.now() - began > _WAIT_FOR_A_LINK)
-        )
-
-    loop.until(is_over, 4 * _WAIT_FOR_ALL)
-    start = link.orders.get(Start) or Start("")
-    environ = {**request.environ, **request.settings.env}
-    route = Meeting()
+async def attend(
+    loop: Loop, request: Request, link: Hub | Uplink, stop: Callable[[], object]
+) -> tuple[Endpoint, str]:
+    """The part of each supervisor that starts ranks. It gives the run's id as well."""
+    notes: list[Note] = []
+    wanted, beacon = endpoints.requested(request), None
+    if request.plan.supervisor == 0:
+        beacon = await loop.in_thread(lambda: endpoints.open_port(wanted, notes))
+        link.say(Offer(_candidates(request, wanted.address), beacon.port, beacon.nonce))
+    start = await _try_offers(loop, link, request.machine.host, stop) or Start("")
     if beacon:
-        beacon.close()
-    found = Meeting(start.host, start.port)
+        await loop.in_thread(beacon.close)
+    found, route = Endpoint(start.host, start.port), Endpoint()
     if not start.host:
         link.say(Tried((), (), request.machine.host, gave_up=True))
-        found = meeting.unagreed(request)
-        if request.plan.copy == 0 or not start.run_id:
-            notes = [
-                f"the supervisors have not all linked, so MASTER_ADDR is untested; {HOW_TO_LINK}"
-            ]
-    elif beacon and start.host == wish.address:
-        notes += endpoints.address_note(wish, start.host)
+        found = endpoints.unagreed(request)
+        if request.plan.supervisor == 0 or not start.run_id:
+            untested = "the supervisors have not all linked, so MASTER_ADDR is untested"
+            notes = [Note(f"{untested}; {HOW_TO_LINK}")]
+    elif beacon and start.host == wanted.address:
+        notes += endpoints.address_note(wanted, start.host)
     if request.site.nodes > 1 and found.address:
-        route = endpoints.toward(start.ip or found.address, environ)
+        route = await loop.in_thread(lambda: endpoints.toward(start.ip or found.address, request))
     return found._replace(interface=route.interface, notes=(*notes, *route.notes)), start.run_id
 
 
-def _candidates(request: Request, wished: str) -> tuple[str, ...]:
+async def _try_offers(
+    loop: Loop, link: Hub | Uplink, host: str, stop: Callable[[], object]
+) -> Start | None:
+    began, tried = loop.now(), None
+
+    def is_over() -> bool:
+        is_alone = isinstance(link, Uplink) and not link.is_linked
+        patience = timings.FIRST_PEER_LINKS if is_alone else timings.NEGOTIATION
+        return bool(link.start or stop()) or loop.now() - began > patience
+
+    while await loop.wait_for(lambda: is_over() or link.offer != tried) and not is_over():  # noqa: B023
+        tried = link.offer
+        assert tried
+        reached = await loop.in_thread(partial(network.reach, *tried))
+        link.say(Tried(tried.hosts, tuple(reached), host))
+    return link.start
+
+
+def _candidates(request: Request, wanted: str) -> tuple[str, ...]:
     site = request.site
     names = (site.hosts[site.node] if site.hosts else "", request.machine.host)
     near = endpoints.LOOPBACKS if site.nodes == 1 else ()
-    return tuple(filter(None, dict.fromkeys((wished, *near, *names, *network.own_addresses()))))
+    return tuple(filter(None, dict.fromkeys((wanted, *near, *names, *network.own_addresses()))))

@@ -1,122 +1,166 @@
-"""A member's end of the link. It dials until it is through, and again whenever the line drops."""
+"""A peer's end of the link. It dials until it is through, and again whenever the link drops."""
 
 from __future__ import annotations
 
+import contextlib
 import hmac
+import itertools
 import socket
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..base import wire
-from ..base.loop import Channel, Loop
+from ..base import timings, wire
+from ..base.channel import Channel
+from ..base.loop import Loop
+from ..model.evidence import LinkState, NodeState
 from ..rendezvous import network
-from ..run.group import State
 from . import messages
 from .invitation import Invitation, nonce, tune
-from .messages import Beat, Hello, Signal, Snapshot
+from .messages import (
+    Ask,
+    Beat,
+    Degraded,
+    Describe,
+    End,
+    Hello,
+    Offer,
+    Signal,
+    Snapshot,
+    Start,
+    Status,
+    Watch,
+)
 
 _MOST_BYTES = 32_000_000  # the status of a whole job
 
 
 class Uplink:
-    def __init__(self, loop: Loop, hello: Hello, find: Callable[[], Sequence[Invitation]]) -> None:
-        self.loop, self._find = loop, find
-        self.channel: Channel | None = None
-        self.orders: dict[type, Any] = {}
-        self.signals: list[Signal] = []
-        self.news = self.is_asking = False
-        self._standing: dict[type, object] = {Hello: hello}
+    def __init__(
+        self,
+        loop: Loop,
+        hello: Hello,
+        find: Callable[[], Sequence[Invitation]],
+        on_signal: Callable[[int, bool], None],
+    ) -> None:
+        self.loop, self._find, self._on_signal = loop, find, on_signal
+        self.state = LinkState.DIALLING
+        self.offer: Offer | None = None  # These are the leader's latest orders.
+        self.start: Start | None = None
+        self.watch = Watch()
+        self.describe: Describe | None = None
+        self.end: End | None = None
+        self._status: Status | None = None
+        self._is_asking = False
+        self._channel: Channel | None = None
+        self._standing: dict[type, object] = {Hello: hello}  # said again over a new connection
         self._last: Snapshot | None = None
-        self._closed, self._dialling = threading.Event(), False
-        self.tend()
+        self._task = self._keep_linked()
+        loop.start(self._task)
 
     @property
     def is_linked(self) -> bool:
-        return bool(self.channel and self.channel.open)
+        return bool(self._channel and self._channel.open)
 
-    @property
-    def was_linked(self) -> bool:
-        return self.channel is not None
+    async def _keep_linked(self) -> None:
+        pause = timings.POLL
+        while self.state in (LinkState.DIALLING, LinkState.DROPPED):
+            if not (connection := await self.loop.in_thread(self._dial)):
+                await self.loop.sleep(pause)
+                pause = min(pause * 1.3, timings.LONGEST_REDIAL)
+                continue
+            self._channel = Channel(self.loop, connection, _MOST_BYTES)
+            self._channel.on_line = self._hear
+            self._channel.send(b"".join(map(messages.encode, self._standing.values())))
+            self.state, self._last, self._is_asking = LinkState.LINKED, None, False
+            self.loop.hurry()
+            await self.loop.wait_for(lambda: not self.is_linked)
+            if self.state is LinkState.LINKED:
+                self.state, pause = LinkState.DROPPED, timings.POLL
+                await self.loop.sleep(timings.TICK)  # A leader that has turned us away would again.
 
-    def tend(self) -> None:
-        if not self.is_linked and not self._dialling:
-            self._dialling = True
-            threading.Thread(target=self._dial, daemon=True).start()
-
-    def _dial(self) -> None:
-        pause = 0.02
-        while not self._closed.is_set():
-            for invitation in self._find():
-                for address in (
-                    (host, port) for host in invitation.hosts for port in invitation.ports
-                ):
-                    if line := _introduce(invitation, *address):
-                        return self.loop.post(lambda: self._connected(line))
-            self._closed.wait(pause)
-            pause = min(pause * 1.3, 3)
-
-    def _connected(self, line: socket.socket | None) -> None:
-        assert line
-        self._dialling, self._last, self.news = False, None, True
-        if self._closed.is_set():
-            return line.close()
-        self.channel = Channel(self.loop, line, self._hear, _MOST_BYTES)
-        self.channel.send(b"".join(map(messages.encode, self._standing.values())))
+    def _dial(self) -> socket.socket | None:
+        for invitation in self._find():
+            for host, port in itertools.product(invitation.hosts, invitation.ports):
+                if connection := introduce(invitation, host, port):
+                    return connection
+        return None
 
     def _hear(self, line: bytes) -> None:
         try:
             message = messages.decode(line)
         except wire.Malformed:
             return
-        self.orders[type(message)], self.news = message, True
-        if isinstance(message, Signal):
-            self.signals.append(message)
+        if isinstance(message, Offer):
+            self.offer = message
+        elif isinstance(message, Start):
+            self.start = message
+        elif isinstance(message, Watch):
+            self.watch = message
+        elif isinstance(message, Describe):
+            self.describe = message
+        elif isinstance(message, Status):
+            self._status = message
+        elif isinstance(message, Signal):
+            self._on_signal(*message)
+        elif isinstance(message, Degraded):
+            self.state = LinkState.LEADER_DEGRADED
+        elif isinstance(message, End) and self.state is LinkState.LINKED:
+            self.state, self.end = LinkState.TOLD_TO_END, message
+        self.loop.hurry()
 
     def say(self, message: object, standing: bool = True) -> None:
         if standing:
             self._standing[type(message)] = message
-        if self.channel:
-            self.channel.send(messages.encode(message))
+        if self._channel:
+            self._channel.send(messages.encode(message))
 
-    def report(self, state: State, host: str, answers: int) -> None:
+    def degrade(self) -> None:
+        self.say(Degraded())
+
+    def report(self, state: NodeState, host: str, answers: int = 0) -> None:
         snapshot = messages.fold(state, host, answers)
         changed, self._last = snapshot != self._last, snapshot
         self.say(snapshot._replace(now=self.loop.now()) if changed else Beat(), standing=False)
 
-    def leave(self) -> None:
-        """Once the leader has read all that we sent."""
-        if (
-            (channel := self.channel)
-            and self.loop.until(lambda: channel.sent_all, 2)
-            and channel.open
-        ):
-            try:
+    def status(self) -> dict[str, Any] | None:
+        """The first call asks the leader, and a later one gives its answer."""
+        if answer := self._status:
+            self._status, self._is_asking = None, False
+            return answer.reply
+        if not self._is_asking:
+            self._is_asking = True
+            self.say(Ask(), standing=False)
+        return None
+
+    async def leave(self) -> None:
+        """Returns once the leader has read all that we sent."""
+        self.loop.cancel(self._task)
+        channel, seconds = self._channel, timings.LEADER_READS
+        if channel and await self.loop.wait_for(lambda: channel.sent_all, seconds):
+            with contextlib.suppress(OSError):
                 channel.socket.shutdown(socket.SHUT_WR)
-            except OSError:
-                return
-            self.loop.until(lambda: not channel.open, 2)
+                await self.loop.wait_for(lambda: not channel.open, seconds)
 
     def close(self) -> None:
-        self._closed.set()
-        if self.channel:
-            self.channel.close()
+        self.loop.cancel(self._task)
+        if self._channel:
+            self._channel.close()
 
 
-def _introduce(invitation: Invitation, host: str, port: int) -> socket.socket | None:
+def introduce(invitation: Invitation, host: str, port: int) -> socket.socket | None:
     try:
-        line = network.connect(host, port)
+        connection = network.connect(host, port)
     except (OSError, OverflowError):
         return None
     try:
-        line.settimeout(5)
-        theirs, ours = line.recv(33, socket.MSG_WAITALL).rstrip(b"\n"), nonce()
-        line.sendall(ours + b" " + invitation.proof("member", theirs, ours) + b"\n")
-        proof = line.recv(65, socket.MSG_WAITALL).rstrip(b"\n")
+        connection.settimeout(timings.HANDSHAKE)
+        theirs, ours = connection.recv(33, socket.MSG_WAITALL).rstrip(b"\n"), nonce()
+        connection.sendall(ours + b" " + invitation.proof("member", theirs, ours) + b"\n")
+        proof = connection.recv(65, socket.MSG_WAITALL).rstrip(b"\n")
         if hmac.compare_digest(proof, invitation.proof("leader", theirs, ours)):
-            tune(line)
-            return line
+            tune(connection)
+            return connection
     except OSError:
         pass
-    line.close()
+    connection.close()
     return None

@@ -18,5 +18,5 @@ class Event(NamedTuple):
 
 
 class Sink(Protocol):
-    def take(self, event: Event) -> Event:
+    async def take(self, event: Event) -> Event:
         """Gives the event for the sinks that follow, with whatever this one has added."""

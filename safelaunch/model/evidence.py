@@ -1,9 +1,8 @@
 """What is known of a job at one moment. Times are seconds on the watching supervisor's clock."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from typing import NamedTuple, Optional
 
 WORKING = "working"
@@ -17,6 +16,20 @@ UNKNOWN = "unknown"
 LOST = "lost"  # its supervisor has fallen silent
 
 NOW = math.inf  # a time that keeps up with the clock, so that a working rank's evidence is constant
+
+
+class Phase(str, Enum):
+    """Where a rank is in its life. judge/ranks.py has the moves."""
+
+    STARTED = "started"
+    JOINING = "joining"  # in init_process_group
+    JOINED = "joined"
+    LEFT_GROUP = "left group"  # by destroy_process_group; it may join another
+    EXITING = "exiting"  # by sys.exit, an exception, or the end of its script
+
+    @property
+    def is_leaving(self) -> bool:
+        return self in (Phase.LEFT_GROUP, Phase.EXITING)
 
 
 class Frame(NamedTuple):
@@ -113,7 +126,7 @@ class Condition(NamedTuple):
     join: Optional[Join] = None
     shape: Optional[Shape] = None
     own_group: Stack = ()  # where processes below it joined a group of their own
-    left: str = ""  # "destroy", "exit" or "atexit", once it has begun to leave
+    phase: Phase = Phase.STARTED
     left_from: Stack = ()
     error: Optional[Error] = None  # that it is dying of
     code: Optional[int] = None  # negative for a signal
@@ -182,3 +195,27 @@ class Evidence(NamedTuple):
 
     def age(self, time: float) -> float:
         return max(0.0, self.now - time)
+
+
+class LinkState(Enum):
+    """How a supervisor stands with its leader."""
+
+    NO_LEADER = "no leader"
+    DIALLING = "dialling"  # for the first time
+    LINKED = "linked"
+    DROPPED = "dropped"  # and being dialled again
+    TOLD_TO_END = "told to end"  # This and the next outlast the connection.
+    LEADER_DEGRADED = "leader degraded"
+
+
+class NodeState(NamedTuple):
+    """What one supervisor knows of the processes that it started."""
+
+    ranks: tuple[Rank, ...] = ()
+    code: Optional[int] = None  # once they have all ended
+    busy: bool = False
+    collectives: int = 0
+    needs_peers: bool = False  # its ranks need those of other supervisors, so all share one fate
+    script_decides: bool = False  # the script's own launcher may outlive or replace a failed rank
+    world: int = 0  # as a launcher has told its ranks
+    stopping: int = 0  # the signal that has asked it to stop

@@ -9,81 +9,69 @@ import pickle
 import re
 import signal
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
-from ..base import procfs
+from ..base import procfs, programs, timings
 from ..judge import stacks
-from ..model.evidence import STOPPED, Frame, Rank, Stack
+from ..model.evidence import GONE, STOPPED, Frame, Rank, Stack
 from ..process import children
-from ..sites.machine import ask
-from .observer import workers_part
-from .probes import FRAMES, Process
-from .roster import Member
-from .sampler import Sampler
-from .script_text import annotate
+from .probes import FRAMES, Probe, Probes
 
-_STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0) - 3  # as in probe/line.py
+_STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0) - 3  # as in probe/connection.py
 _NOT_THE_JOBS = "^<native|/safelaunch/probe/"
 _MOST_ASKED = 2  # on each node
 
 
-def gather(
-    sampler: Sampler,
-    members: Sequence[Member],
-    ranks: Sequence[Rank],
-    culprits: Collection[int],
-    ending: bool,
-) -> tuple[Rank, ...]:
-    """The same ranks in the same states, with what stacks can be added."""
-    live = [(m.process, rank) for m, rank in zip(members, ranks) if m.process and m.is_alive]
-    silent = [process for process, rank in live if not rank.condition.fresh]
-    workers = {pid: reading.worker for pid, reading in sampler.readings.items() if reading.worker}
-    silent += [worker for worker in workers.values() if worker.owes_an_answer]
-    spied = {process.pid: _spy(process.pid, ending) for process in silent[:_MOST_ASKED]}
-    issuers = [(p, rank) for p, rank in live if rank.number in culprits and _is_past_its_call(rank)]
-    if ending:
-        sampler.probes.ask([process for process, _ in issuers[:_MOST_ASKED]], FRAMES, 2)
-        _signal_for_stacks(sampler, [process for process in silent if not spied.get(process.pid)])
-    stack = {process.pid: spied.get(process.pid) or process.dumped for process in silent}
-    issued = {rank.pid: _issued_at(process, rank) for process, rank in issuers}
-
-    def completed(rank: Rank) -> Rank:
-        worker = workers.get(rank.pid)
-        condition = rank.condition._replace(
-            stack=annotate(stack.get(rank.pid, ())) or rank.condition.stack,
-            worker=workers_part(stack.get(worker.pid, ()) if worker else ())
-            or rank.condition.worker,
-            issued_at=annotate(issued.get(rank.pid, ())),
-        )
-        return rank._replace(condition=condition)
-
-    return tuple(map(completed, ranks))
+async def gather(
+    probes: Probes, ranks: Sequence[Rank], culprits: Collection[int], is_ending: bool
+) -> dict[int, dict[str, Any]]:
+    """By pid, the fields that can be added to each rank's `Observation`."""
+    live = {probes.by_pid[r.pid]: r for r in ranks if r.state != GONE and r.pid in probes.by_pid}
+    silent = [probe for probe, rank in live.items() if not rank.condition.fresh]
+    silent += [probe.worker for probe in live if probe.worker and probe.worker.owes_an_answer]
+    spied: dict[Probe | None, Stack] = {}
+    for probe in silent[:_MOST_ASKED]:
+        spied[probe] = await probes.loop.in_thread(partial(_spy, probe.pid, native=is_ending))
+    issuers = [p for p, rank in live.items() if rank.number in culprits and _is_past_its_call(rank)]
+    if is_ending:
+        await probes.ask(issuers[:_MOST_ASKED], FRAMES, timings.STACKS_ARRIVE)
+        await _signal_for_stacks(probes, [probe for probe in silent if not spied.get(probe)])
+    spied.update({probe: spied.get(probe) or probe.dumped for probe in silent})
+    return {
+        rank.pid: {
+            "final_stack": spied.get(probe, ()),
+            "worker": stacks.workers_part(spied.get(probe.worker, ())) or rank.condition.worker,
+            "issued_at": _issued_at(probe, rank) if probe in issuers else (),
+        }
+        for probe, rank in live.items()
+    }
 
 
 def _is_past_its_call(rank: Rank) -> bool:
-    pending = rank.record.pending if rank.record else ()
-    in_call = (
-        stacks.distributed_call(rank.condition.stack) or rank.condition.inside == stacks.BACKWARD
-    )
+    """Its stack does not show where it issued the collective that is pending."""
+    pending, condition = rank.record.pending if rank.record else (), rank.condition
+    in_call = stacks.distributed_call(condition.stack) or condition.inside == stacks.BACKWARD
     return bool(pending) and rank.state != STOPPED and (pending[0].backend == "nccl" or not in_call)
 
 
-def _signal_for_stacks(sampler: Sampler, processes: Sequence[Process]) -> None:
+async def _signal_for_stacks(probes: Probes, silent: Sequence[Probe]) -> None:
     """faulthandler answers while the GIL is held, but its signal cuts a native sleep short."""
-    asked = [p for p in processes if p.channel.open and procfs.handles(p.pid, _STACK_SIGNAL)]
-    for process in asked:
-        children.send_to_main_thread(process.pid, _STACK_SIGNAL)
-    children.send([process.pid for process in asked], signal.SIGCONT)
-    if asked and sampler.probes.loop.until(lambda: all(process.dumped for process in asked), 1):
-        sampler.probes.loop.until(bool, 0.05)  # for the rest of the lines
+    asked = [p for p in silent if p.channel.open and procfs.handles(p.pid, _STACK_SIGNAL)]
+    for probe in asked:
+        children.send_to_main_thread(probe.pid, _STACK_SIGNAL)
+    children.send([probe.pid for probe in asked], signal.SIGCONT)
+    if asked and await probes.loop.wait_for(lambda: all(p.dumped for p in asked), timings.TICK):
+        await probes.loop.sleep(timings.LINE_COMPLETES)  # A dump comes a line at a time.
 
 
 def _spy(pid: int, native: bool) -> Stack:
     """By py-spy, if it is installed and ptrace is allowed."""
-    native &= procfs.stat(pid).status not in ("T", "D")  # native unwinding has to stop it
+    native &= procfs.stat(pid).status not in ("T", "D")  # Native unwinding has to stop it.
     argv = ["py-spy", "dump", "--json", "--full-filenames", "--pid", str(pid)]
     try:
-        threads = json.loads(ask([*argv, "--native" if native else "--nonblocking"], 2))
+        argv.append("--native" if native else "--nonblocking")
+        threads = json.loads(programs.ask(argv, timings.STACKS_ARRIVE))
         main = [thread for thread in threads if thread.get("os_thread_id") == pid] or threads[-1:]
         frames = tuple(map(_spied_frame, main[0]["frames"]))
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -95,9 +83,8 @@ def _spy(pid: int, native: bool) -> Stack:
 
 
 def _spied_frame(frame: dict[str, Any]) -> Frame:
-    file = (
-        f"<native {frame['module'].rpartition('/')[2]}>" if frame["module"] else frame["filename"]
-    )
+    module = frame["module"]
+    file = f"<native {module.rpartition('/')[2]}>" if module else frame["filename"]
     return Frame(str(file), int(frame["line"]), str(frame["name"]))
 
 
@@ -106,19 +93,16 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
-def _issued_at(process: Process, rank: Rank) -> Stack:
+def _issued_at(probe: Probe, rank: Rank) -> Stack:
     assert rank.record
     call = rank.record.pending[0]
     try:
-        for dump in process.pickles:
+        for dump in probe.pickles:
             for entry in _PlainData(io.BytesIO(bytes.fromhex(dump))).load().get("entries", ()):
-                if entry["record_id"] == call.record and entry["profiling_name"].startswith(
-                    call.backend
-                ):
-                    frames = entry["frames"][:120]
-                    return tuple(
-                        Frame(str(f["filename"]), int(f["line"]), str(f["name"])) for f in frames
-                    )
+                is_backends = entry["profiling_name"].startswith(call.backend)
+                if is_backends and entry["record_id"] == call.record:
+                    places = ((f["filename"], f["line"], f["name"]) for f in entry["frames"][:120])
+                    return tuple(Frame(str(file), int(n), str(name)) for file, n, name in places)
     except (pickle.UnpicklingError, EOFError, ValueError, LookupError, TypeError, AttributeError):
         pass
     return ()

@@ -1,164 +1,166 @@
-"""This supervisor's ranks, as evidence."""
+"""This supervisor's ranks, as evidence: it polls the sources, and `judge/ranks.py` reads them."""
 
 from __future__ import annotations
 
-import threading
+import math
+from collections.abc import Collection, Sequence
+from typing import Protocol
 
-from ..base import procfs
+from ..base import timings
 from ..base.addresses import clean
-from ..judge import stacks
-from ..model.evidence import (
-    GONE,
-    NOW,
-    STOPPED,
-    WAITING,
-    WORKING,
-    Condition,
-    Error,
-    Join,
-    Obstacle,
-    Rank,
-    Stack,
-)
+from ..base.loop import Loop
+from ..judge import fate, ranks, stacks
+from ..judge.activity import Meter
+from ..model.evidence import WAITING, WORKING, NodeState, Obstacle, Rank
+from ..model.observations import Observation, Sample
 from ..rendezvous import network
-from .probes import Process
-from .roster import Member
-from .sampler import Reading, Sampler
-from .script_text import annotate, annotate_error
+from .probe_source import ProbeSource
+from .probes import POLL, Probe
+from .proc_source import ProcSource
+from .roster import LocalRank, Roster, told
+from .script_text import ScriptText
 
-_NOT_FAILURES = ("SystemExit", "GeneratorExit", "StopIteration")
-_DIAL_EVERY = 10  # seconds
+
+class Source(Protocol):
+    async def poll(self, ranks: Sequence[LocalRank], samples: list[Sample], deep: bool) -> None:
+        """Fill in its own fields of each rank's sample, in a bounded time and without blocking.
+
+        What it cannot read it leaves as it is, which the judge takes for unknown.
+        """
 
 
 class Observer:
-    def __init__(self, sampler: Sampler, host: str) -> None:
-        self.sampler, self.host = sampler, host
+    def __init__(self, loop: Loop, roster: Roster, host: str) -> None:
+        self.loop, self.roster, self.host = loop, roster, host
         self.agent_endpoint = ""  # where our torchrun meets the others
-        self._obstacles: dict[str, tuple[float, Obstacle | None]] = {}
+        self._text = ScriptText(loop)
+        self._probes, self._proc = ProbeSource(roster.probes, self._text), ProcSource(loop, roster)
+        self._sources: list[Source] = [self._probes, self._proc]
+        self._sampled_at = loop.now()
+        self._others, self._others_work = Meter(), False
+        self._obstacles: dict[str, tuple[float, Obstacle | None]] = {}  # with when we last dialled
 
-    def rank(self, member: Member, in_detail: bool = False) -> Rank:
-        process, activity = member.process, member.activity
-        condition = self._lasting(member, process) if process else Condition(WORKING)
-        left_at = process.left_at if process and process.leaving else NOW
-        if not member.is_alive:
-            assert member.ended_at is not None
-            condition = _gone(member, condition)
-            return Rank(
-                member.number, condition, self.host, member.pid, 0, 0, min(left_at, member.ended_at)
-            )
-        helped = activity.helped or self.sampler.others_work
-        condition = condition._replace(state=activity.state)
-        if activity.state != WORKING or in_detail:
-            condition = self._in_detail(member, condition)._replace(helped=helped)
-        current = process and process.record_is_current and activity.state != WORKING
-        return Rank(
-            member.number,
-            condition,
+    async def sample(self, deep: bool) -> None:
+        if self.loop.now() - self._sampled_at < timings.SHORTEST_SAMPLE:
+            return
+        self._sampled_at, live = self.loop.now(), self.roster.live
+        samples = [Sample() for _ in live]
+        for source in self._sources:
+            await source.poll(live, samples, deep)
+        for rank, sample in zip(live, samples):
+            rank.activity.update(sample._replace(now=self.loop.now()))
+        some_work = any(rank.activity.state == WORKING for rank in live)
+        usage = None if some_work else self._proc.others_usage
+        self._others_work = self._others.works(self.loop.now(), usage)
+        self._others_work |= bool(usage and self._proc.others.opaque)
+        if deep:
+            await self._probes.read_recorders(live)
+        self.roster.refresh()
+
+    async def state(self, code: int | None) -> NodeState:
+        roster, local = self.roster, self.roster.ranks
+        seen = [self._observe(rank, in_detail=False) for rank in local]
+        assessed = await self._assess(local, seen, in_detail=False)
+        conditions = [rank.condition for rank in assessed]
+        counts = [sum(each.life.leaving.sequences) for each in seen if each.life.leaving]
+        all_work = {condition.state for condition in conditions} == {WORKING}
+        probe = next((rank.probe for rank in local if rank.probe), None) if roster.found else None
+        # A launcher that makes no restarts ends its ranks when one fails. A script may do anything.
+        may_go_on = not roster.top_is_launcher or (
+            probe and told(probe, "TORCHELASTIC_MAX_RESTARTS")
+        )
+        return NodeState(
+            ranks=assessed,
+            code=code,
+            busy=any(map(fate.is_busy, conditions)),
+            collectives=0 if all_work else max([self._probes.collectives, *counts]),
+            needs_peers=any(map(fate.needs_peers, conditions)),
+            script_decides=bool(may_go_on) and not roster.top_is_rank and not code,
+            world=(probe and roster.top_is_launcher and told(probe, "WORLD_SIZE")) or 0,
+        )
+
+    async def describe(self, culprits: Collection[int], is_ending: bool) -> tuple[Rank, ...]:
+        """The ranks as last sampled, with the stacks that are not taken every second."""
+        from . import final_stacks
+
+        local = self.roster.ranks
+        seen = [self._observe(rank, in_detail=True) for rank in local]
+        assessed = await self._assess(local, seen, in_detail=True)
+        more = await final_stacks.gather(self.roster.probes, assessed, culprits, is_ending)
+        seen = [each._replace(**more.get(each.pid, {})) for each in seen]
+        return await self._assess(local, seen, in_detail=True)
+
+    async def _assess(
+        self, local: Sequence[LocalRank], seen: Sequence[Observation], in_detail: bool
+    ) -> tuple[Rank, ...]:
+        seen = [await self._text.added_to(each) for each in seen]
+        return tuple(ranks.assess(s, rank.activity, in_detail) for s, rank in zip(seen, local))
+
+    def _observe(self, rank: LocalRank, in_detail: bool) -> Observation:
+        tally = self._proc.tallies.get(rank.pid)
+        seen = Observation(
+            rank.number,
             self.host,
-            member.pid,
-            activity.progressed,
-            NOW if helped else activity.active,
-            left_at,
-            process.record if process and current else None,
+            rank.pid,
+            own_group=rank.own_group,
+            unsent=bool(tally and tally.unsent),
+            others_work=self._others_work,
+            agent_endpoint=self.agent_endpoint,
+            ended_at=None if rank.is_alive else rank.ended_at,
+            code=rank.code,
+            out_of_memory=rank.out_of_memory,
+        )
+        if not (probe := rank.probe):
+            return seen
+        answer, shape, worker = probe.answer, probe.shape, probe.worker and probe.worker.answer
+        is_shown = in_detail or rank.activity.state != WORKING
+        if answer and not (is_shown or answer.handling or answer.uncaught):
+            answer = None  # A working rank has a new stack each second, and nobody reads it.
+        return seen._replace(
+            life=probe.life,
+            shape=shape and shape._replace(stack=stacks.users_part(shape.stack)),
+            answer=answer,
+            connected=probe.channel.open,
+            fresh=probe.is_fresh,
+            record=probe.record if probe.record_is_current else None,
+            worker=stacks.workers_part(worker.stack) if worker else (),
+            dumped=probe.dumped,
+            obstacle=self._obstacle(rank),
         )
 
-    def _lasting(self, member: Member, process: Process) -> Condition:
-        """What does not change from one sample to the next."""
-        join, shape, leaving = process.join, process.shape, process.leaving
-        return Condition(
-            WORKING,
-            join=join
-            and Join(
-                join.world,
-                join.endpoint,
-                join.state == "done",
-                join.rank - member.number,
-                join.debug,
-                join.late_debug,
-                ()
-                if member.activity.state == WORKING and join.state == "done"
-                else annotate(join.stack),
-            ),
-            shape=shape and shape._replace(stack=annotate(_users_part(shape.stack))),
-            own_group=annotate(member.own_group),
-            left=leaving.how if leaving else "",
-            left_from=annotate(leaving.stack) if leaving else (),
-            error=annotate_error(_dying_of(process)),
+    def _obstacle(self, rank: LocalRank) -> Obstacle | None:
+        """For a rank that has waited a while in a rendezvous, we dial its address ourselves."""
+        join, activity, now = rank.probe and rank.probe.join, rank.activity, self.loop.now()
+        is_joining = join.state != "done" if join else activity.inside == stacks.AGENT
+        if not is_joining or activity.state != WAITING:
+            return None
+        endpoint = join.endpoint if join else self.agent_endpoint
+        (host, port), (dialled_at, found) = (
+            clean(endpoint),
+            self._obstacles.get(endpoint, (-math.inf, None)),
         )
-
-    def _in_detail(self, member: Member, condition: Condition) -> Condition:
-        process, activity = member.process, member.activity
-        reading = self.sampler.readings.get(member.pid) or Reading()
-        answer = process.answer if process and process.channel.open else None
-        join = condition.join
-        if activity.inside == stacks.AGENT and not join:
-            join = Join(0, self.agent_endpoint, done=False)
-        if join and not join.done and activity.state == WAITING:
-            join = join._replace(obstacle=self._obstacle(join.endpoint, activity.progressed))
-        joined_at = join.stack if join and activity.inside == stacks.RENDEZVOUS else ()
-        worker = reading.worker and reading.worker.answer
-        return condition._replace(
-            # An old stack may be from a line that it has long left.
-            stack=annotate(answer.stack) if answer and reading.fresh else joined_at,
-            inside=activity.inside,
-            fresh=reading.fresh or activity.inside == stacks.RENDEZVOUS,
-            uncertain=not answer or answer.threaded or member.tally.unsent,
-            uninterruptible=activity.state == STOPPED and procfs.stat(member.pid).status == "D",
-            join=join,
-            worker=workers_part(worker.stack) if worker else (),
+        is_due = (
+            now - activity.progressed >= timings.DIAL_AFTER
+            and now - dialled_at >= timings.DIAL_EVERY
         )
-
-    def _obstacle(self, endpoint: str, waiting_since: float) -> Obstacle | None:
-        host, port = clean(endpoint)
-        now = self.sampler.probes.loop.now()
-        dialled_at, found = self._obstacles.get(endpoint, (-_DIAL_EVERY, None))
-        if host and port and now - waiting_since >= 2 and now - dialled_at >= _DIAL_EVERY:
+        if host and port and is_due:
             self._obstacles[endpoint] = now, found
-
-            def dial() -> None:
-                self._obstacles[endpoint] = now, network.obstacle(host, port)
-
-            threading.Thread(target=dial, daemon=True).start()
+            self.loop.start(self._dial(endpoint, host, port))
         return found
 
+    async def _dial(self, endpoint: str, host: str, port: int) -> None:
+        found = await self.loop.in_thread(lambda: network.obstacle(host, port))
+        self._obstacles[endpoint] = self._obstacles[endpoint][0], found
 
-def _users_part(stack: Stack) -> Stack:
-    return tuple(filter(None, [stacks.users_frame(stack)]))
+    async def is_being_debugged(self) -> bool:
+        """Or at Python's own prompt, where no frame is running."""
+        before = {rank.probe: rank.probe.answer for rank in self.roster.live if rank.probe}
+        for probe in before:
+            probe.ask(POLL)
 
+        def answered() -> list[Probe]:
+            return [probe for probe, answer in before.items() if probe.answer is not answer]
 
-def workers_part(stack: Stack) -> Stack:
-    """A forked worker still has its parent's frames below its own."""
-    loop = next(
-        (at for at, frame in enumerate(stack) if frame.function == "_worker_loop"), len(stack)
-    )
-    return annotate(stack[: loop + 1])
-
-
-def _dying_of(process: Process) -> Error | None:
-    leaving, answer = process.leaving, process.answer
-    if leaving and leaving.error:
-        return leaving.error
-    if leaving and leaving.code:
-        return Error("SystemExit", str(leaving.code), leaving.stack)
-    if answer and answer.uncaught and stacks.shutting_down(answer.stack):
-        return answer.uncaught
-    if answer and answer.handling and answer.handling.type not in _NOT_FAILURES:
-        return answer.handling if stacks.unwinding(annotate(answer.stack)) else None
-    return None
-
-
-def _gone(member: Member, condition: Condition) -> Condition:
-    code, error, process = member.code, condition.error, member.process
-    if code is None and error and process and process.leaving:  # reaped by a process with no probe
-        code = process.leaving.code or 1
-    if code and process and process.dumped:
-        error = Error("", "", annotate(process.dumped))
-    if not code or (error and error.type == "SystemExit"):
-        error = None
-    return condition._replace(
-        state=GONE,
-        code=code,
-        error=error,
-        inside=member.activity.inside,
-        out_of_memory=member.out_of_memory,
-    )
+        await self.loop.wait_for(lambda: len(answered()) == len(before), timings.DEBUGGER_ANSWERS)
+        found = [p.answer.stack for p in answered() if p.answer and not p.life.leaving]
+        return any(not stack or stacks.in_debugger(stack) for stack in found)

@@ -7,34 +7,37 @@ import re
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
 from ..base import procfs, wire
-from ..base.loop import Channel, Loop
-from ..judge import recorder
+from ..base.channel import Channel
+from ..base.loop import Loop
+from ..judge import ranks, recorder
 from ..model.evidence import Frame, Record, Shape, Stack
-from ..model.probe_messages import Answer, Hello, Joining, Leaving, Reaped, Spawned
+from ..model.observations import Answer, Greeting, Joining, Leaving, Life
 
 POLL, DEEP_POLL, RECORDER, FRAMES, FLUSH = b"p", b"d", b"r", b"f", b"e"
 SOCKET_PREFIX = "safelaunch-job-"
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
 
 
-class Process:
+class Probe:
+    """What the probe in one process has said."""
+
     def __init__(self, pid: int, channel: Channel) -> None:
         self.pid, self.channel = pid, channel
-        self.hello = Hello(0, {})
+        self.greeting = Greeting(0, {})
         self.ancestors: list[int] = []  # within the job, nearest first
-        self.thread = 0  # the probe's own
+        self.life = Life()
         self.answer: Answer | None = None
-        self.answers = 0
+        self.sampled: Answer | None = None  # its answer at the last sample
+        self.is_fresh = False  # that answer was a new one
+        self.worker: Probe | None = None  # the DataLoader worker that it waits for
         self.questions = 0  # that are still open
-        self.join: Joining | None = None
         self.shape: Shape | None = None
-        self.leaving: Leaving | None = None
-        self.left_at = 0.0
-        self.spawned_as: int | None = None
+        self.spawned_as: int | None = None  # its index under torch.multiprocessing.spawn
         self.is_safelaunch = False
         self.record: Record | None = None
         self.record_is_current = False
@@ -50,143 +53,152 @@ class Process:
     def owes_an_answer(self) -> bool:
         return self.channel.open and self.questions > 0
 
+    @property
+    def join(self) -> Joining | None:
+        return self.life.join
+
+
+class Visitors:
+    """`safelaunch status` comes by the probes' socket too."""
+
+    def __init__(self) -> None:
+        self.identity: dict[str, object] = {}
+        self.waiting: list[Channel] = []
+
+    def answer(self, reply: dict[str, Any]) -> None:
+        while self.waiting:
+            self.waiting.pop().send(wire.encode(reply))
+
 
 class Probes:
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop
+    def __init__(self, loop: Loop, visitors: Visitors) -> None:
+        self.loop, self.visitors = loop, visitors
         self.name = f"{SOCKET_PREFIX}{os.getuid()}-{os.urandom(8).hex()}"
-        self.processes: dict[int, Process] = {}
-        self.news = False  # of the kind that should not wait for the next tick
+        self.by_pid: dict[int, Probe] = {}
         self.reaped: dict[int, tuple[int, float]] = {}  # by the job's own processes: code, time
-        self.visitors: list[Channel] = []  # `safelaunch status`
-        self.identity: dict[str, object] = {}
+        self._channels: list[Channel] = []
         self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.setblocking(False)
         if procfs.AVAILABLE:
             self._listener.bind("\0" + self.name)
             self._listener.listen(4096)
-            self._listener.setblocking(False)
             loop.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
         while True:
             try:
-                line = self._listener.accept()[0]
+                connection = self._listener.accept()[0]
             except OSError:
                 return
-            pid, user = peer(line)
+            pid, user = credentials(connection)
             if user == os.geteuid():
-                self._admit(pid, line)
+                self._channels.append(channel := Channel(self.loop, connection, _MOST_BYTES))
+                channel.on_line = partial(self._hear, Probe(pid, channel))
             else:
-                line.close()
+                connection.close()
 
-    def _admit(self, pid: int, line: socket.socket) -> None:
-        process = Process(pid, Channel(self.loop, line, bool, _MOST_BYTES))
-        process.channel.on_line = lambda text: self._hear(process, text)
+    def catch_up(self) -> None:
+        """A process has ended, and is not to be judged before all that was said has been read."""
+        self._accept()
+        for channel in list(self._channels):
+            channel.drain()
+        self.loop.hurry()
 
-    def drain(self) -> None:
-        if procfs.AVAILABLE:
-            self._accept()
-            self.loop.step()
-        for process in list(self.processes.values()):
-            process.channel.drain()
-
-    def _hear(self, process: Process, text: bytes) -> None:
+    def _hear(self, probe: Probe, text: bytes) -> None:
         if not text.startswith(b"{"):
-            return _read_dump(process, text.decode(errors="replace"))
+            return _read_dump(probe, text.decode(errors="replace"))
         try:
-            message = wire.parse(text)
-            self._take(process, message.get("kind"), message)
+            self._take(probe, wire.parse(text))
         except wire.Malformed:
-            process.questions = 0  # it may have been cut off by faulthandler's text
+            probe.questions = 0  # It may have been cut off by faulthandler's text.
 
-    def _take(self, process: Process, kind: object, message: dict[str, Any]) -> None:
+    def _take(self, probe: Probe, message: dict[str, Any]) -> None:
+        kind = message.get("kind")
         if "thread" in message:
-            process.questions = max(0, process.questions - 1)
+            probe.questions = max(0, probe.questions - 1)
         if kind == "hello":
-            process.hello = wire.decode(Hello, message)
-            self._enrol(process)
+            probe.greeting = wire.decode(Greeting, message)
+            self._enrol(probe)
         elif kind == "answer":
-            process.answer = wire.decode(Answer, message)
-            process.thread, process.answers = process.answer.thread, process.answers + 1
-            if process.leaving and process.answer.sequences > process.leaving.sequences:
-                process.leaving = None  # it caught its SystemExit and went on
+            probe.answer = wire.decode(Answer, message)
+            probe.life = ranks.after_answer(probe.life, probe.answer)
         elif kind == "recorder":
-            process.record = recorder.read(message, process.join.began if process.join else 0)
-            process.record_is_current = True
+            probe.record = recorder.read(message, probe.join.began if probe.join else 0)
+            probe.record_is_current = True
         elif kind == "frames":
-            process.pickles = wire.decode(list, message.get("pickles", []))
+            probe.pickles = wire.decode(list, message.get("pickles", []))
         elif kind == "join":
-            process.join, process.leaving = wire.decode(Joining, message), None
+            probe.life = ranks.after_join(wire.decode(Joining, message))
         elif kind == "leaving":
-            self._leaves(process, wire.decode(Leaving, message))
+            told = wire.decode(Leaving, message)
+            at = self.loop.now() - max(0, time.monotonic() - told.at / 1e9)
+            probe.life = ranks.after_leaving(probe.life, told, at)
         elif kind == "reaped":
-            reaped = wire.decode(Reaped, message)
-            self.reaped[reaped.pid] = reaped.status, self.loop.now()
-            self.news |= bool(reaped.status and reaped.pid in self.processes)
+            pid, status = (wire.decode(int, message.get(key)) for key in ("pid", "status"))
+            self.reaped[pid] = status, self.loop.now()
+            if status and pid in self.by_pid:
+                self.loop.post(self.catch_up)
         elif kind == "shape":
-            process.shape, self.news = wire.decode(Shape, message), True
+            probe.shape = wire.decode(Shape, message)
+            self.loop.hurry()
         elif kind == "spawned":
-            process.spawned_as = wire.decode(Spawned, message).index
+            probe.spawned_as = wire.decode(int, message.get("index"))
         elif kind == "nested":
-            process.is_safelaunch = True
+            probe.is_safelaunch = True
         elif kind == "identify":
-            process.channel.send(wire.encode(self.identity))
+            probe.channel.send(wire.encode(self.visitors.identity))
         elif kind == "status":
-            self.visitors.append(process.channel)
-            self.news = True
+            self.visitors.waiting.append(probe.channel)
+            self.loop.hurry()
 
-    def _enrol(self, process: Process) -> None:
-        above = procfs.ancestors(process.pid)
+    def _enrol(self, probe: Probe) -> None:
+        above = procfs.ancestors(probe.pid)
         if os.getpid() in above:
-            process.ancestors = above[: above.index(os.getpid())]
-        elif procfs.is_alive(process.pid):  # our variables have leaked out of the job
-            return process.channel.close()
-        else:
-            parent = self.processes.get(process.hello.parent)
-            process.ancestors = [parent.pid, *parent.ancestors] if parent else []
-        self.processes[process.pid] = process
+            probe.ancestors = above[: above.index(os.getpid())]
+        elif procfs.is_alive(probe.pid):  # Our variables have leaked out of the job.
+            return probe.channel.close()
+        elif parent := self.by_pid.get(probe.greeting.parent):
+            probe.ancestors = [parent.pid, *parent.ancestors]
+        self.by_pid[probe.pid] = probe
 
-    def _leaves(self, process: Process, now: Leaving) -> None:
-        first = process.leaving
-        if not first:
-            process.left_at = self.loop.now() - max(0, time.monotonic() - now.at / 1e9)
-        error = next(
-            (e for e in (first and first.error, now.error) if e and e.type != "SystemExit"), None
-        )
-        code = first.code if first and now.code is None else now.code
-        first = first or now
-        process.leaving = first._replace(how=now.how, code=code, error=error)
-
-    def ask(self, processes: Iterable[Process], question: bytes, seconds: float) -> None:
+    async def ask(self, probes: Iterable[Probe], question: bytes, seconds: float) -> None:
         """One that has not answered its last question is not asked another."""
-        asked = [process for process in processes if not process.owes_an_answer]
-        for process in asked:
-            process.ask(question)
-        self.loop.until(lambda: not any(process.owes_an_answer for process in asked), seconds)
+        asked = [probe for probe in probes if not probe.owes_an_answer]
+        for probe in asked:
+            probe.ask(question)
+        await self.loop.wait_for(lambda: not any(p.owes_an_answer for p in asked), seconds)
 
-    def forget(self, keep: Callable[[Process], bool]) -> None:
-        self.processes = {pid: p for pid, p in self.processes.items() if p.channel.open or keep(p)}
-        self.reaped = {pid: news for pid, news in self.reaped.items() if pid in self.processes}
+    def below(self, pid: int) -> list[Probe]:
+        return [probe for probe in self.by_pid.values() if pid in probe.ancestors]
+
+    def threads(self) -> dict[int, int]:
+        """Each probe's own thread, by its process."""
+        return {pid: probe.answer.thread for pid, probe in self.by_pid.items() if probe.answer}
+
+    def forget_the_dead(self, except_for: Collection[int]) -> None:
+        self._channels = [channel for channel in self._channels if channel.open]
+        self.by_pid = {n: p for n, p in self.by_pid.items() if p.channel.open or n in except_for}
+        self.reaped = {pid: news for pid, news in self.reaped.items() if pid in self.by_pid}
 
     def close(self) -> None:
         self.loop.forget(self._listener.fileno())
-        for channel in [*(process.channel for process in self.processes.values()), *self.visitors]:
+        for channel in self._channels:
             channel.close()
         self._listener.close()
 
 
-def peer(line: socket.socket) -> tuple[int, int]:
+def credentials(connection: socket.socket) -> tuple[int, int]:
     """The pid and user at the other end, as the kernel vouches."""
-    pid, user, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, user
+    packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return struct.unpack("iII", packed)[:2]
 
 
-def _read_dump(process: Process, text: str) -> None:
+def _read_dump(probe: Probe, text: str) -> None:
     if text.startswith(("Stack (", "Current thread")):
-        process.dumped = ()
+        probe.dumped = ()
     elif found := re.fullmatch(r'  File "(.*)", line ([0-9]{1,9}) in (.*)', text):
-        if len(process.dumped) < 200 and "/safelaunch/probe/" not in found[1]:
+        if len(probe.dumped) < 200 and "/safelaunch/probe/" not in found[1]:
             # faulthandler writes ASCII, with Python's escapes for the rest.
             escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00[01][0-9a-f]{5}))"
             file = re.sub(escape, lambda m: chr(min(int(m[0][2:], 16), 0x10FFFF)), found[1])
-            process.dumped += (Frame(file, int(found[2]), found[3]),)
+            probe.dumped += (Frame(file, int(found[2]), found[3]),)

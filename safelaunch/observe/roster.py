@@ -3,165 +3,197 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
-from ..base import procfs
+from ..base import procfs, timings
+from ..base.addresses import clean
 from ..judge.activity import Activity
 from ..model.evidence import Stack
-from .probes import Probes, Process
-from .usage import Tally
-
-_PARENT_FOLLOWS_WITHIN = 60  # seconds; a parent that fails later than this fails by itself
+from .probes import Probe, Probes
 
 
-class Member:
+class LocalRank:
     def __init__(self, number: int, top: int) -> None:
         self.number = number
         self.top = top  # the process that was started as this rank; a shell script, perhaps
         self.pid = top  # the one that trains
-        self.process: Process | None = None
+        self.probe: Probe | None = None
         self.code: int | None = None
         self.ended_at: float | None = None
         self.out_of_memory = False
         self.own_group: Stack = ()
-        self.activity, self.tally = Activity(), Tally()
+        self.activity = Activity()
 
     @property
     def is_alive(self) -> bool:
         return self.ended_at is None or (self.pid != self.top and procfs.is_alive(self.pid))
 
-    def follow(self, process: Process) -> None:
-        if process.pid != self.pid:
-            self.activity, self.tally = Activity(), Tally()
-        self.pid, self.process = process.pid, process
+    @property
+    def root(self) -> int:
+        """The highest of its processes that is still there."""
+        return self.top if self.ended_at is None else self.pid
+
+    def follow(self, probe: Probe) -> None:
+        if probe.pid != self.pid:
+            self.activity = Activity()
+        self.pid, self.probe = probe.pid, probe
 
 
 class Roster:
     def __init__(self, probes: Probes, discovers: bool, top_is_launcher: bool) -> None:
         self.probes, self.discovers, self.top_is_launcher = probes, discovers, top_is_launcher
-        self.slots: list[Member] = []
-        self.found: dict[int, Member] = {}
+        self.started: list[LocalRank] = []  # by us
+        self.found: dict[int, LocalRank] = {}  # below the one process that we started, by pid
         self._oom_kills = procfs.oom_kills()
         self._retired: set[int] = set()
 
     @property
-    def ranks(self) -> list[Member]:
-        found = sorted(self.found.values(), key=lambda member: member.number)
+    def ranks(self) -> list[LocalRank]:
+        found = sorted(self.found.values(), key=lambda rank: rank.number)
         if not found:
-            return self.slots
-        top, live = self.slots[0], [member for member in found if member.is_alive]
-        if top.is_alive:  # between two groups of its own making, a script is the one to watch
-            return found if live or self.top_is_launcher else self.slots
-        long_ago = (top.ended_at or 0) - _PARENT_FOLLOWS_WITHIN
-        if top.code and not any(
-            member.code and (member.ended_at or 0) > long_ago for member in found
-        ):
-            return [top, *live]
-        return found
+            return self.started
+        top, live = self.started[0], [rank for rank in found if rank.is_alive]
+        if top.is_alive:  # Between two groups of its own making, a script is the one to watch.
+            return found if live or self.top_is_launcher else self.started
+        long_ago = (top.ended_at or 0) - timings.PARENT_FOLLOWS
+        follows_a_rank = any(rank.code and (rank.ended_at or 0) > long_ago for rank in found)
+        return [top, *live] if top.code and not follows_a_rank else found
+
+    @property
+    def live(self) -> list[LocalRank]:
+        return [rank for rank in self.ranks if rank.is_alive]
 
     @property
     def top_is_rank(self) -> bool:
-        return not self.found or self.slots[0].top in self.found
+        return not self.found or self.started[0].top in self.found
+
+    def family(self, rank: LocalRank) -> list[int]:
+        """Its processes, without any other rank's."""
+        others = frozenset(each.top for each in self.ranks if each is not rank)
+        return [rank.root, *procfs.descendants(rank.root, others)]
 
     def ended(self, pid: int, code: int | None, at: float) -> None:
-        for member in (*self.slots, *self.found.values()):
-            if member.top == pid and member.code is None:
-                member.code = code
-                closed = member.process and member.process.channel.closed_at
-                if member.ended_at is None:
-                    member.ended_at = closed if closed and at - closed < 2 else at
-                member.out_of_memory = code == -9 and procfs.oom_kills() > self._oom_kills
+        for rank in (*self.started, *self.found.values()):
+            if rank.top == pid and rank.code is None:
+                rank.code = code
+                closed = rank.probe.channel.closed_at if rank.probe else 0
+                if rank.ended_at is None:
+                    just_before = closed and at - closed < timings.EXIT_FOLLOWS_CLOSE
+                    rank.ended_at = closed if just_before else at
+                rank.out_of_memory = code == -9 and procfs.oom_kills() > self._oom_kills
 
     def refresh(self) -> None:
         if self.discovers:
             self._discover()
-        for slot in self.slots:
-            self._look_inside(slot)
-        for pid, member in self.found.items():
-            if member.code is None and member.process:
-                self._check_on(pid, member.process)
-        if all(member.is_alive for member in self.ranks):
+        for rank in self.started:
+            self._find_its_python(rank)
+        for pid, rank in self.found.items():
+            if rank.code is None and rank.probe:
+                self._check_on(pid, rank.probe)
+        if all(rank.is_alive for rank in self.ranks):
             self._oom_kills = procfs.oom_kills()
-        kept = {member.pid for member in (*self.slots, *self.found.values())}
-        self.probes.forget(lambda process: process.pid in kept)
-        self._retired &= self.probes.processes.keys()
+        self.probes.forget_the_dead({rank.pid for rank in (*self.started, *self.found.values())})
+        self._retired &= self.probes.by_pid.keys()
 
-    def _check_on(self, pid: int, process: Process) -> None:
+    def _check_on(self, pid: int, probe: Probe) -> None:
+        """A found rank is not our child, so its exit comes from its parent's probe or /proc."""
         if pid in self.probes.reaped:
             self.ended(pid, *self.probes.reaped[pid])
-        elif not process.channel.open and not procfs.is_alive(pid):
+        elif not probe.channel.open and not procfs.is_alive(pid):
             stat = procfs.stat(pid)
             code = os.waitstatus_to_exitcode(stat.exit_status) if stat.status == "Z" else None
             self.ended(pid, code, self.probes.loop.now())
 
-    def _look_inside(self, slot: Member) -> None:
-        processes = self.probes.processes
-        own, below = (
-            processes.get(slot.top),
-            [p for p in processes.values() if slot.top in p.ancestors],
-        )
+    def _find_its_python(self, rank: LocalRank) -> None:
+        """What we started may be a wrapper, with the process that trains somewhere below it."""
+        own, below = self.probes.by_pid.get(rank.top), self.probes.below(rank.top)
         if own and (own.join or self.discovers):
-            slot.own_group = ()
-            return slot.follow(own)
-        joined = [process for process in below if process.join]
-        live = [process for process in below if process.channel.open]
-        rivals = {p.pid for p in live if p.join or p.spawned_as is not None}
-        if joined and joined[0].join and len(rivals | {p.pid for p in joined[-1:]}) > 1:
-            slot.own_group = slot.own_group or joined[0].join.stack
-        candidates = [p for p in live if p.join] or ([own] if own and own.channel.open else live)
-        if process := next(iter(candidates or joined[-1:]), None if slot.process else own):
-            slot.follow(process)
+            rank.own_group = ()
+            return rank.follow(own)
+        joined = [probe for probe in below if probe.join]
+        live = [probe for probe in below if probe.channel.open]
+        would_be_ranks = {p.pid for p in live if p.join or p.spawned_as is not None}
+        if joined and joined[0].join and len(would_be_ranks | {joined[-1].pid}) > 1:
+            rank.own_group = rank.own_group or joined[0].join.stack
+        # A live process in a group is best, then any live one, and then one that has ended.
+        best = [p for p in live if p.join] or ([own] if own and own.channel.open else live)
+        if probe := next(iter(best or joined[-1:]), None if rank.probe else own):
+            rank.follow(probe)
 
     def _discover(self) -> None:
-        processes = list(self.probes.processes.values())
-        has_begun = self.top_is_launcher
-        has_begun |= any(process.join or process.spawned_as is not None for process in processes)
-        for process in processes if has_begun else ():
-            number = None if process.pid in self._retired else self._number_of(process)
+        probes = list(self.probes.by_pid.values())
+        has_ranks = self.top_is_launcher or any(p.join or p.spawned_as is not None for p in probes)
+        for probe in probes if has_ranks else ():
+            number = None if probe.pid in self._retired else self._number_of(probe)
             if number is not None:
-                if process.pid not in self.found:
-                    self._admit(process, number)
-                self.found[process.pid].number = number
-                self.found[process.pid].follow(process)
-            elif process.pid in self.found and process.channel.open and not process.join:
-                self._retire([self.found[process.pid]])  # its parent has turned out to be the rank
+                if probe.pid not in self.found:
+                    self._admit(probe, number)
+                self.found[probe.pid].number = number
+                self.found[probe.pid].follow(probe)
+            elif probe.pid in self.found and probe.channel.open and not probe.join:
+                self._retire([self.found[probe.pid]])  # Its parent has turned out to be the rank.
 
-    def _admit(self, process: Process, number: int) -> None:
-        gone = [member for member in self.found.values() if not member.is_alive]
-        if any(member.number == number for member in gone):  # a new trial, or a restart
+    def _admit(self, probe: Probe, number: int) -> None:
+        gone = [rank for rank in self.found.values() if not rank.is_alive]
+        if any(rank.number == number for rank in gone):  # This is a new trial, or a restart.
             self._retire(gone)
         # A launcher's Python wrapper has its rank's variables too.
-        wrappers = [self.found[pid] for pid in process.ancestors if pid in self.found]
-        self._retire(m for m in wrappers if m.number == number and m.process and not m.process.join)
-        self.found[process.pid] = Member(number, process.pid)
-        for slot in self.slots:
-            if slot.top == process.pid and slot.ended_at is not None:
-                self.ended(slot.top, slot.code, slot.ended_at)
+        wrappers = [self.found[pid] for pid in probe.ancestors if pid in self.found]
+        self._retire(r for r in wrappers if r.number == number and r.probe and not r.probe.join)
+        self.found[probe.pid] = LocalRank(number, probe.pid)
+        for rank in self.started:
+            if rank.top == probe.pid and rank.ended_at is not None:
+                self.ended(rank.top, rank.code, rank.ended_at)
 
-    def _retire(self, members: Iterable[Member]) -> None:
-        for member in list(members):
-            self._retired.add(self.found.pop(member.pid).pid)
+    def _retire(self, ranks: Iterable[LocalRank]) -> None:
+        for rank in list(ranks):
+            self._retired.add(self.found.pop(rank.pid).pid)
 
-    def _number_of(self, process: Process) -> int | None:
-        above = [self.probes.processes[p] for p in process.ancestors if p in self.probes.processes]
+    def _number_of(self, probe: Probe) -> int | None:
+        """The rank that a process is, or is about to become. None if it is no rank."""
+        above = [self.probes.by_pid[pid] for pid in probe.ancestors if pid in self.probes.by_pid]
         parent = next((each.join for each in above if each.join), None)
-        if process.join:  # unless it is a rank's helper with a group of its own
-            helps = parent and parent.state != "failed" and parent.endpoint != process.join.endpoint
-            return None if helps else process.join.rank
-        if not process.ancestors or any(p in self.found for p in process.ancestors[:-1]):
-            return None
-        if process.spawned_as is not None:
-            for other in self.probes.processes.values():
-                sibling = other.ancestors == process.ancestors and other.channel.open
-                if sibling and other.join and other.spawned_as is not None:
-                    return other.join.rank - other.spawned_as + process.spawned_as
-            return None if parent else process.spawned_as
-        variables = process.hello.variables
-        if above and above[0].hello.variables == variables:
-            return None
-        rank, local_rank = (str(variables.get(name, "")) for name in ("RANK", "LOCAL_RANK"))
-        if rank.isdecimal() and len(rank) < 10:
-            return None if parent and parent.rank == int(rank) else int(rank)
-        if local_rank.isdecimal() and len(local_rank) < 10 and int(local_rank) and parent:
-            return parent.rank + int(local_rank)  # as Lightning starts them
+        if probe.join:  # A rank's helper may have a group of its own, and is no rank for that.
+            helps = parent and parent.state != "failed" and parent.endpoint != probe.join.endpoint
+            return None if helps else probe.join.rank
+        if not probe.ancestors or any(pid in self.found for pid in probe.ancestors[:-1]):
+            return None  # It is the top process, or a worker of a rank below that.
+        if probe.spawned_as is not None:
+            shift = self._first_rank_of_siblings(probe)
+            return None if shift is None and parent else (shift or 0) + probe.spawned_as
+        if above and above[0].greeting.variables == probe.greeting.variables:
+            return None  # It has only inherited its variables.
+        rank, local_rank = (told(probe, name) for name in ("RANK", "LOCAL_RANK"))
+        if rank is not None:
+            return None if parent and parent.rank == rank else rank
+        return parent.rank + local_rank if parent and local_rank else None  # So Lightning does it.
+
+    def _first_rank_of_siblings(self, probe: Probe) -> int | None:
+        for other in self.probes.by_pid.values():
+            is_sibling = other.ancestors == probe.ancestors and other.channel.open
+            if is_sibling and other.join and other.spawned_as is not None:
+                return other.join.rank - other.spawned_as
         return None
+
+    def other_nodes(self) -> tuple[str, str, int] | None:
+        """If found ranks have peers elsewhere: the endpoint, the restart count, our first rank."""
+        live = [rank for rank in self.live if rank.probe] if self.found else []
+        if not live or not (probe := live[0].probe):
+            return None
+        variables, local_rank = probe.greeting.variables, told(probe, "LOCAL_RANK")
+        if "LOCAL_WORLD_SIZE" in variables and local_rank is not None:
+            if variables.get("WORLD_SIZE") == variables["LOCAL_WORLD_SIZE"]:
+                return None
+            endpoint = f"{variables.get('MASTER_ADDR')}:{variables.get('MASTER_PORT')}"
+            restarts = str(variables.get("TORCHELASTIC_RESTART_COUNT", ""))
+            return endpoint, restarts, live[0].number - local_rank
+        if probe.join and probe.join.world > len(self.found) and clean(probe.join.endpoint)[1]:
+            return probe.join.endpoint, "", min(rank.number for rank in self.found.values())
+        return None
+
+
+def told(probe: Probe, variable: str) -> int | None:
+    """A number that the process's launcher gave it."""
+    text = str(probe.greeting.variables.get(variable, ""))
+    return int(text) if re.fullmatch("[0-9]{1,9}", text) else None

@@ -5,31 +5,61 @@ from __future__ import annotations
 import functools
 import os
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from ..base.timeouts import within
+from ..base import timings
+from ..base.loop import Loop
 from ..judge import stacks
-from ..model.evidence import Error, Frame, Stack
+from ..model.evidence import Frame, Record
 
 if TYPE_CHECKING:
     import ast
 
-_MOST_BYTES = 2_000_000
+T = TypeVar("T")
+_MOST_BYTES, _MOST_FRAMES = 2_000_000, 4096
 _STARTED = time.time()
-_hung_until = 0.0
 
 
-def annotate(stack: Stack) -> Stack:
+class ScriptText:
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self._known: dict[Frame, Frame] = {}
+        self._hung_until = 0.0
+
+    async def added_to(self, value: T) -> T:
+        """A stack, or a record that holds some, with their text. As it is, if that is late."""
+        try:
+            return cast(T, _annotate(value, self._known.__getitem__))
+        except KeyError:
+            if self.loop.now() < self._hung_until:
+                return cast(T, _annotate(value, lambda frame: self._known.get(frame, frame)))
+        # A hung mount may be the very reason for the stall, so we do not keep trying it.
+        self._hung_until = self.loop.now() + timings.HUNG_MOUNT_RESTS
+        return await self.loop.within(timings.FILE_ANSWERS, lambda: self._read(value)) or value
+
+    def _read(self, value: T) -> T:
+        if len(self._known) > _MOST_FRAMES:
+            self._known = {}
+        value = _annotate(
+            value, lambda f: self._known.get(f) or self._known.setdefault(f, _look_up(f))
+        )
+        self._hung_until = 0
+        return value
+
+
+def _annotate(value: Any, look_up: Callable[[Frame], Frame]) -> Any:
+    if not isinstance(value, tuple) or not value or isinstance(value, Record):
+        return value
+    if hasattr(value, "_fields"):
+        return type(value)(*[_annotate(field, look_up) for field in value])
+    if not isinstance(value[0], Frame):
+        return value
     # A library's lines matter only where the thread stands.
-    return tuple(_annotated(f) if at < 2 or stacks.is_users(f) else f for at, f in enumerate(stack))
+    return tuple(look_up(f) if at < 2 or stacks.is_users(f) else f for at, f in enumerate(value))
 
 
-def annotate_error(error: Error | None) -> Error | None:
-    return error and error._replace(stack=annotate(error.stack))
-
-
-@functools.lru_cache(maxsize=4096)
-def _annotated(frame: Frame) -> Frame:
+def _look_up(frame: Frame) -> Frame:
     lines = _lines(frame.file)
     if not 0 < frame.line <= len(lines):
         return frame
@@ -43,20 +73,16 @@ def _annotated(frame: Frame) -> Frame:
 
 @functools.lru_cache(maxsize=16)
 def _lines(path: str) -> list[str]:
-    global _hung_until
+    import tokenize
 
-    def read() -> list[str]:
+    try:
         # A file that was edited since the launch no longer says what the job runs.
-        if not os.path.isfile(path) or os.path.getmtime(path) > _STARTED + 2:
+        if not os.path.isfile(path) or os.path.getmtime(path) > _STARTED + timings.CLOCKS_DIFFER:
             return []
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
+        with tokenize.open(path) as file:
             return file.read(_MOST_BYTES).split("\n")
-
-    began = time.monotonic()
-    lines = within(1, read) if began > _hung_until and "\0" not in path else []
-    if time.monotonic() - began >= 1:  # a hung mount may be the very reason for the stall
-        _hung_until = began + 60
-    return lines or []
+    except (OSError, SyntaxError, ValueError, LookupError):  # Python itself could not have read it.
+        return []
 
 
 @functools.lru_cache(maxsize=4)
@@ -68,5 +94,5 @@ def _tree(path: str) -> ast.AST | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return ast.parse("\n".join(_lines(path)))
-    except (SyntaxError, ValueError, RecursionError):  # written for a newer Python, perhaps
+    except (SyntaxError, ValueError, RecursionError):  # It may be written for a newer Python.
         return None

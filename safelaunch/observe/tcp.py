@@ -7,6 +7,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..base import timings
+
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _TCP_INFO, _BYTES_ACKED_AT = 2, 120  # bytes_received follows it
 _CONNECTED = sum(1 << state for state in (1, 4, 5, 8))  # established, or half closed
@@ -23,7 +25,7 @@ def sockets() -> dict[str, Socket] | None:
     """By the name that /proc/PID/fd gives them. None where the kernel will not tell."""
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-            kernel.settimeout(1)
+            kernel.settimeout(timings.FILE_ANSWERS)
             families = (socket.AF_INET, socket.AF_INET6)
             return dict(_parse(body) for family in families for body in _dump(kernel, family))
     except (OSError, AttributeError, struct.error):

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..base import procfs
-from ..judge.activity import Usage
+from ..model.observations import Usage
 from . import tcp
 
 # Backends' own threads, which poll or spin whether or not anything moves.

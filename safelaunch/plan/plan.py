@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..base.errors import Refusal
 from ..base.words import count
-from ..config.cli import Line
+from ..config.cli import Arguments
 from ..config.command import Command
 from ..config.settings import Settings
 from ..model.evidence import Launch
@@ -28,14 +28,28 @@ class Plan(NamedTuple):
     first_rank: int = 0
     first_local_rank: int = 0
     node: int = 0
-    copy: int = 0  # this supervisor's place among the job's
-    copies: int = 1
+    supervisor: int = 0  # this one's place among the job's
+    supervisors: int = 1
     regrouped: bool = False  # Slurm's tasks are not the ranks: each task starts its node's
     notes: tuple[str, ...] = ()
+    attempt: int = 0
+    restarts: int = 0  # the most that this supervisor may make
+
+    @property
+    def has_agent(self) -> bool:
+        """Our own torchrun stands between us and the ranks."""
+        return self.via == TORCHRUN
+
+    @property
+    def is_local(self) -> bool:
+        """This supervisor's ranks run on its own host, which under srun they need not."""
+        return self.via != SRUN
 
 
-def decide(settings: Settings, line: Line, command: Command, site: Site, machine: Machine) -> Plan:
-    wants_torchrun = settings.via == "torchrun" or bool(line.torchrun)
+def decide(
+    settings: Settings, arguments: Arguments, command: Command, site: Site, machine: Machine
+) -> Plan:
+    wants_torchrun = settings.via == "torchrun" or bool(arguments.torchrun)
     if settings.via == "srun" and site.name != slurm.NAME:
         raise Refusal("--via srun needs a Slurm job; run this line under sbatch or salloc")
     if command.is_launcher:
@@ -51,9 +65,9 @@ def decide(settings: Settings, line: Line, command: Command, site: Site, machine
             f"{' '.join(command.typed)}\nor use this node alone with --via local."
         )
     elif wants_torchrun or site.kind == NODE or (settings.nodes and settings.nodes.most > 1):
-        return _torchrun(settings, line, site, machine)
+        return _torchrun(settings, arguments, site, machine)
     else:
-        return _one_machine(settings, line.pasted, machine)
+        return _one_machine(settings, arguments.pasted, machine)
     if wants_torchrun:
         note = f"torchrun and its options are not used: {site.name} starts the ranks"
         return plan._replace(notes=(*plan.notes, note))
@@ -81,10 +95,10 @@ def _one_machine(settings: Settings, pasted: bool, machine: Machine) -> Plan:
     ranks, reason = (1, "as under torchrun")
     if settings.devices:
         ranks, reason = _devices(settings, len(machine.gpus))
-    return Plan(RANKS, reason, Launch(ranks, ranks, 1, ours=True), ranks)
+    return Plan(RANKS, reason, Launch(ranks, ranks, 1, ours=True), processes=ranks)
 
 
-def _torchrun(settings: Settings, line: Line, site: Site, machine: Machine) -> Plan:
+def _torchrun(settings: Settings, arguments: Arguments, site: Site, machine: Machine) -> Plan:
     nodes = settings.nodes.most if settings.nodes else site.nodes
     node = site.node if settings.node_rank is None else settings.node_rank
     if node >= nodes:
@@ -105,25 +119,15 @@ def _wrapped(settings: Settings, site: Site, machine: Machine) -> Plan:
         return Plan(ALONE, f"one task, {reason}", Launch(slurm=in_slurm, gpus=site.gpus))
     nodes = 0 if site.guessed_nodes and site.nodes > 1 else site.nodes
     launch = Launch(site.tasks, site.local_tasks, nodes, slurm=in_slurm, gpus=site.gpus)
-    plan = Plan(
-        RANKS, reason, launch, 1, site.task, site.local_task, site.node, site.task, site.tasks
-    )
+    plan = Plan(RANKS, reason, launch, supervisor=site.task, supervisors=site.tasks)
     if settings.devices and site.tasks == site.nodes:
         devices, reason = _devices(settings, site.gpus or len(machine.gpus))
-        launch = Launch(
-            site.tasks * devices,
-            devices,
-            site.nodes,
-            ours=devices > 1,
-            slurm=in_slurm,
-            gpus=site.gpus,
-        )
+        launch = launch._replace(world=site.tasks * devices, devices=devices, nodes=site.nodes)
         return plan._replace(
             reason=reason,
-            launch=launch,
+            launch=launch._replace(ours=devices > 1),
             processes=devices,
             first_rank=site.task * devices,
-            first_local_rank=0,
             node=site.task,
             regrouped=devices > 1,
         )
@@ -135,6 +139,7 @@ def _wrapped(settings: Settings, site: Site, machine: Machine) -> Plan:
             f"{site.local_tasks} tasks share {count(site.gpus, 'GPU')} on this node, and NCCL "
             f"needs one for each rank. Use:\n  #SBATCH --ntasks-per-node={site.gpus}"
         )
+    plan = plan._replace(first_rank=site.task, first_local_rank=site.local_task, node=site.node)
     return plan._replace(notes=tuple(notes))
 
 
@@ -163,12 +168,13 @@ def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
             f"{site.gpus - max(ranks)} of the {site.gpus} GPUs on each node are unused{unless}. "
             f"To use them: --devices {site.gpus}, or #SBATCH --ntasks-per-node={site.gpus}"
         )
-    launch = Launch(
-        0 if lone else sum(ranks), ranks[0], nodes, ours=True, slurm=True, gpus=site.gpus
-    )
+    world = 0 if lone else sum(ranks)
+    launch = Launch(world, ranks[0], nodes, ours=True, slurm=True, gpus=site.gpus)
     regrouped = ranks != tasks
-    copies = nodes if regrouped else sum(tasks)
-    plan = Plan(SRUN, reason, launch, copies=copies, regrouped=regrouped, notes=tuple(notes))
+    supervisors = nodes if regrouped else sum(tasks)
+    plan = Plan(
+        SRUN, reason, launch, supervisors=supervisors, regrouped=regrouped, notes=tuple(notes)
+    )
     if machine.srun:
         return plan
     if sum(tasks) > 1:

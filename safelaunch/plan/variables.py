@@ -6,14 +6,11 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..config.command import Command
-from ..config.settings import Settings
 from ..probe import BOOT_FOLDER
-from ..rendezvous.endpoints import Meeting
 from ..sites import slurm
-from ..sites.machine import Machine
 from ..sites.site import Site
 from .plan import ALONE, TORCHRUN, Plan
+from .request import Request
 
 LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
 PROBE = "SAFELAUNCH_PROBE"
@@ -29,31 +26,35 @@ _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
 _MOST_NO_PROXY = 256  # hosts: a variable may not exceed 128 KiB
 
 
+class Note(NamedTuple):
+    text: str
+    variable: str = ""  # whose change it tells of; --env would undo that change
+
+
+class Endpoint(NamedTuple):
+    """Where the ranks meet. An empty field leaves its variable as it is."""
+
+    address: str = ""
+    port: int = 0
+    interface: str = ""  # for GLOO_SOCKET_IFNAME
+    notes: tuple[Note, ...] = ()
+
+
 class Run(NamedTuple):
     """What is known only once the job is about to start."""
 
     id: str = "(chosen at launch)"
     attempt: int = 0
     socket: str = "(chosen at launch)"
-    meeting: Meeting = Meeting()
-    cures: Mapping[str, str] = {}  # from the preflight
+    endpoint: Endpoint = Endpoint()
+    env_fixes: Mapping[str, str] = {}  # from the preflight
+    logs: str = ""  # the folder, with --log-ranks
 
 
-class Environment(NamedTuple):
-    each: list[dict[str, str]]
-    notes: list[str]
-
-
-def build(
-    environ: Mapping[str, str],
-    settings: Settings,
-    command: Command,
-    site: Site,
-    machine: Machine,
-    plan: Plan,
-    run: Run,
-) -> Environment:
-    env, notes = {**environ, **run.cures}, list[str]()
+def build(request: Request, run: Run) -> tuple[list[dict[str, str]], list[Note]]:
+    """One environment for each process that we start."""
+    settings, command, site, plan = request.settings, request.command, request.site, request.plan
+    env, notes = {**request.environ, **run.env_fixes}, list[Note]()
     if LEADER in env:
         env = {name: value for name, value in env.items() if name not in _FOR_OUR_SRUN}
     if not site.owns_rendezvous and not command.is_launcher:
@@ -62,8 +63,8 @@ def build(
         del env["SLURM_NTASKS"]  # by which Lightning would wait for Slurm's tasks
     env.update(SAFELAUNCH_RUN_ID=run.id, SAFELAUNCH_RESTART_COUNT=str(run.attempt))
     env.setdefault("NCCL_SET_THREAD_NAME", "1")  # so that their spinning is not taken for work
-    _meet(env, run.meeting, site, notes)
-    _share_the_node(env, settings, machine, plan, notes)
+    _meet(env, run.endpoint, site, notes)
+    _share_the_node(env, request, notes)
     env.update(_DEBUG if settings.debug else {})
     if plan.via in (ALONE, TORCHRUN):
         each = [env]
@@ -71,50 +72,47 @@ def build(
         each = [{**env, **_rank(env, site, plan, run, at)} for at in range(plan.processes)]
     for env in each:
         env.update(settings.env)
-        _add_probe(env, settings, command, plan, run)
-    return Environment(each, notes)
+        _add_probe(env, request, run)
+    return each, notes
 
 
-def _drop_strays(env: dict[str, str], plan: Plan, notes: list[str]) -> None:
+def _drop_strays(env: dict[str, str], plan: Plan, notes: list[Note]) -> None:
     strays = [name for name in env if name in _RANK_VARIABLES or name.startswith("TORCHELASTIC_")]
     if plan.via == ALONE and "NODE_RANK" in env and "WORLD_SIZE" in strays:
         strays.remove("WORLD_SIZE")  # Lightning's way to run on several nodes by hand
     if plan.via == ALONE and strays:
-        notes.append(f"dropped {', '.join(sorted(strays))}: no launcher has started other ranks")
+        notes.append(
+            Note(f"dropped {', '.join(sorted(strays))}: no launcher has started other ranks")
+        )
     for name in strays:
         del env[name]
 
 
-def _meet(env: dict[str, str], meeting: Meeting, site: Site, notes: list[str]) -> None:
+def _meet(env: dict[str, str], endpoint: Endpoint, site: Site, notes: list[Note]) -> None:
     wanted = {
-        "MASTER_ADDR": meeting.address,
-        "MASTER_PORT": str(meeting.port or ""),
-        "GLOO_SOCKET_IFNAME": meeting.interface,
+        "MASTER_ADDR": endpoint.address,
+        "MASTER_PORT": str(endpoint.port or ""),
+        "GLOO_SOCKET_IFNAME": endpoint.interface,
     }
     env.update({name: value for name, value in wanted.items() if value})
     if not any(env.get(name) or env.get(name.upper()) for name in _PROXIES):
         return
     listed = ",".join(env.get(name, "") for name in ("no_proxy", "NO_PROXY")).split(",")
     known = dict.fromkeys(filter(None, map(str.strip, listed)))
-    ours = (
-        "localhost",
-        "127.0.0.1",
-        "::1",
-        env.get("MASTER_ADDR", ""),
-        *site.hosts[:_MOST_NO_PROXY],
-    )
+    ours = ["localhost", "127.0.0.1", "::1", env.get("MASTER_ADDR", "")]
+    ours += site.hosts[:_MOST_NO_PROXY]
     if "*" not in known and (new := [h for h in dict.fromkeys(ours) if h and h not in known]):
         env["no_proxy"] = env["NO_PROXY"] = ",".join([*known, *new])
-        notes.append("added the job's own hosts to no_proxy")
+        notes.append(Note("added the job's own hosts to no_proxy"))
 
 
-def _share_the_node(
-    env: dict[str, str], settings: Settings, machine: Machine, plan: Plan, notes: list[str]
-) -> None:
+def _share_the_node(env: dict[str, str], request: Request, notes: list[Note]) -> None:
+    settings, machine, plan = request.settings, request.machine, request.plan
     if settings.devices and (picks := settings.devices.picks) and plan.launch.ours:
         names = [machine.gpus[pick] if machine.gpus else str(pick) for pick in picks]
         env["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-        notes.append(f"CUDA_VISIBLE_DEVICES={env['CUDA_VISIBLE_DEVICES']}, from --devices")
+        text = f"CUDA_VISIBLE_DEVICES={','.join(names)}, from --devices"
+        notes.append(Note(text, "CUDA_VISIBLE_DEVICES"))
     if plan.launch.devices > 1:
         mine = plan.launch.devices if plan.via == TORCHRUN else plan.processes
         share = min(machine.cpus // mine, machine.all_cpus // plan.launch.devices)
@@ -149,10 +147,13 @@ def _rank(env: Mapping[str, str], site: Site, plan: Plan, run: Run, at: int) -> 
     return {name: str(value) for name, value in values.items()}
 
 
-def _add_probe(
-    env: dict[str, str], settings: Settings, command: Command, plan: Plan, run: Run
-) -> None:
-    launch = plan.launch
+def _add_probe(env: dict[str, str], request: Request, run: Run) -> None:
+    settings, command, plan, launch = (
+        request.settings,
+        request.command,
+        request.plan,
+        request.plan.launch,
+    )
     shape = {"devices": launch.devices, "num_nodes": launch.nodes} if launch.world else {}
     if launch.world and not launch.nodes:
         shape["num_nodes"] = launch.world // launch.devices

@@ -11,12 +11,11 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from ..base import procfs
+from ..base import procfs, timings
 from ..base.console import say
 from ..base.errors import CANNOT_RUN, NOT_FOUND
 
 PARENT_DEATH_SIGNAL, NAME, SUBREAPER = 1, 15, 36  # prctl's options
-_UNKILLABLE_AFTER = 3  # seconds
 
 # What a child of the user's own shell would have had.
 _MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
@@ -40,8 +39,7 @@ def prctl(option: int, value: int | bytes) -> None:
 def rename(name: bytes) -> None:
     """This process's name, and its command line, of which Python has long had its own copy."""
     prctl(NAME, name)
-    fields = procfs.read("/proc/self/stat").rpartition(b") ")[2].split()
-    start, end = map(int, fields[45:47]) if len(fields) > 46 else (0, 0)
+    start, end = procfs.stat(os.getpid()).arguments
     if _libc() and start and end - start > len(name):
         import ctypes
 
@@ -139,18 +137,20 @@ def names(pids: Sequence[int]) -> list[str]:
     return [f"{procfs.stat(pid).name or 'a process'} (pid {pid})" for pid in pids]
 
 
-def kill_all(spared: frozenset[int] = frozenset(), reaper: Callable[[], object] = reap) -> None:
+def kill_all(spared: frozenset[int] = frozenset(), reaps: bool = True) -> None:
+    """This blocks. In a thread, it must leave the reaping to the loop."""
     # Killed outright, srun would leave its step running on the other nodes.
     sruns = [pid for pid in alive(spared) if procfs.stat(pid).name == "srun"]
     send(sruns[:1], signal.SIGTERM)
-    _wait(lambda: not any(map(procfs.is_alive, sruns)), 2)
+    _wait(lambda: not any(map(procfs.is_alive, sruns)), timings.SRUN_CANCELS)
 
     def all_dead() -> bool:
         send(left := alive(spared), signal.SIGKILL)
-        reaper()
+        if reaps:
+            reap()
         return not left and not alive(spared)
 
-    if not _wait(all_dead, _UNKILLABLE_AFTER):
+    if not _wait(all_dead, timings.UNKILLABLE_AFTER):
         for name in names(alive(spared)):
             say(f"{name} cannot be killed, and is left: it is stuck in a driver or a mount")
 
@@ -158,5 +158,5 @@ def kill_all(spared: frozenset[int] = frozenset(), reaper: Callable[[], object] 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.01)
+        time.sleep(timings.POLL)
     return met

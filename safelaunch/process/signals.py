@@ -7,18 +7,19 @@ group and nobody aims at it, so a signal that reaches both it and the guard was 
 
 from __future__ import annotations
 
+import math
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from ..base.loop import Loop, pipe
+from ..base import timings
+from ..base.loop import Callback, Loop, pipe
 
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 FROM_SLURM = 0x80  # a flag beside the number that the guard writes
 NOBODY, OUR_GROUP, EVERYBODY = "nobody", "our process group", "everybody"
-_GUARD, _WITNESS, _LEADER, _SLURM, _NO_OTHER = "guard", "witness", "leader", "slurm", "no other"
-_SAME_SIGNAL_WITHIN = 4  # seconds between Slurm's signal here and the leader's word of it
+GUARD, WITNESS, LEADER, SLURM, NO_OTHER = "guard", "witness", "leader", "slurm", "no other"
 
 
 def relayed() -> list[signal.Signals]:
@@ -33,14 +34,42 @@ class Arrival(NamedTuple):
     from_leader: bool = False
 
 
-class Signals:
-    def __init__(self, loop: Loop, from_guard: int, on_orphaned: Callable[[], object]) -> None:
-        self.stopping = 0  # the first signal that asked the job to stop
-        self.last_taken = 0
-        self.on_child: Callable[[], object] = bool
-        self._loop, self._from_guard, self._on_orphaned = loop, from_guard, on_orphaned
-        self._heard: dict[int, tuple[float, set[str]]] = {}
+class Arrivals:
+    """Pairs up the ways in which one signal comes to us. It reads no clock."""
+
+    def __init__(self) -> None:
+        self.heard: dict[int, tuple[float, set[str]]] = {}  # by number: since when, and from whom
         self._delivered: dict[int, tuple[float, bool]] = {}
+
+    def hear(self, number: int, source: str, now: float) -> None:
+        self.heard.setdefault(number, (now, set()))[1].add(source)
+
+    def take(self, now: float) -> list[Arrival]:
+        """The signals whose twins have had time to arrive."""
+        arrivals = []
+        for number, (first, sources) in list(self.heard.items()):
+            wait = timings.WITNESS_HEARS if GUARD in sources else timings.GUARD_TELLS
+            if NO_OTHER not in sources and now - first < wait:
+                continue
+            del self.heard[number]
+            reached, from_leader = NOBODY, LEADER in sources
+            if {GUARD, WITNESS} <= sources:
+                reached = EVERYBODY if SLURM in sources else OUR_GROUP
+            # Slurm signals the leader too, which then tells us of what we have already had.
+            earlier, was_leaders = self._delivered.pop(number, (-math.inf, False))
+            is_echo = was_leaders != from_leader and now - earlier < timings.SIGNAL_ECHOES
+            if not is_echo or NO_OTHER in sources:
+                self._delivered[number] = now, from_leader
+                arrivals.append(Arrival(number, reached, from_leader))
+        return arrivals
+
+
+class Signals:
+    def __init__(self, loop: Loop, from_guard: int, on_orphaned: Callback) -> None:
+        self.stopping = 0  # the first signal that asked the job to stop
+        self.on_child: Callback | None = None
+        self._loop, self._from_guard, self._on_orphaned = loop, from_guard, on_orphaned
+        self._arrivals, self._due = Arrivals(), list[Arrival]()
         self._interrupts: list[float] = []
         self._wakeup, waker = pipe()
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -54,35 +83,36 @@ class Signals:
     def _read_own(self) -> None:
         numbers = set(os.read(self._wakeup, 4096))
         for number in numbers - {signal.SIGCHLD}:
-            self._hear(number, _WITNESS)
-        if signal.SIGCHLD in numbers:
+            self._hear(number, WITNESS)
+        if signal.SIGCHLD in numbers and self.on_child:
             self.on_child()
 
     def _read_guard(self) -> None:
         if not (data := os.read(self._from_guard, 4096)):
-            self._loop.forget(self._from_guard)
             self._on_orphaned()
         for byte in data:
-            self._hear(byte & ~FROM_SLURM, _GUARD)
+            self._hear(byte & ~FROM_SLURM, GUARD)
             if byte == signal.SIGINT:
                 self._interrupts.append(self._loop.now())
             if byte & FROM_SLURM:
-                self._hear(byte & ~FROM_SLURM, _SLURM)
+                self._hear(byte & ~FROM_SLURM, SLURM)
 
     def from_leader(self, number: int, only_it_got_it: bool = False) -> None:
-        self._hear(number, _LEADER)
-        if only_it_got_it:  # no waiting, then: Lightning's handlers must begin close together
-            self._hear(number, _NO_OTHER)
+        self._hear(number, LEADER)
+        if only_it_got_it:  # We do not wait, then: Lightning's handlers must begin close together.
+            self._hear(number, NO_OTHER)
 
     def _hear(self, number: int, source: str) -> None:
-        self._heard.setdefault(number, (self._loop.now(), set()))[1].add(source)
+        self._arrivals.hear(number, source, self._loop.now())
         if number in STOPPING and not self.stopping:
             self.stopping = number
+        self._loop.hurry()
 
     @property
     def insists(self) -> bool:
-        """A second Ctrl-C, which the ranks have had a moment to act on."""
-        return len(self._interrupts) > 1 and self._loop.now() - self._interrupts[1] > 1
+        """There has been a second Ctrl-C, and the ranks have had a moment to act on it."""
+        again = self._interrupts[1:]
+        return bool(again) and self._loop.now() - again[0] > timings.SECOND_CTRL_C_ACTS
 
     def forgive_interrupt(self) -> None:
         """A Ctrl-C that a debugger takes is not meant for the job."""
@@ -91,23 +121,16 @@ class Signals:
 
     @property
     def undecided(self) -> bool:
-        return bool(self._heard)
+        """A signal has yet to be passed on, and may yet be forgiven."""
+        return bool(self._due or self._arrivals.heard)
 
-    def take(self) -> list[Arrival]:
-        """The signals whose other copies have had time to arrive."""
-        now, arrivals, self.last_taken = self._loop.now(), [], 0
-        for number, (first, sources) in list(self._heard.items()):
-            if _NO_OTHER not in sources and now - first < (0.15 if _GUARD in sources else 1):
-                continue
-            del self._heard[number]
-            reached = NOBODY
-            if {_GUARD, _WITNESS} <= sources:
-                reached = EVERYBODY if _SLURM in sources else OUR_GROUP
-            earlier, was_leaders = self._delivered.pop(number, (-1e9, False))
-            is_echo = was_leaders != (_LEADER in sources) and now - earlier < _SAME_SIGNAL_WITHIN
-            if is_echo and _NO_OTHER not in sources:
-                continue
-            self.last_taken = number
-            self._delivered[number] = now, _LEADER in sources
-            arrivals.append(Arrival(number, reached, _LEADER in sources))
-        return arrivals
+    async def relay(self, pass_on: Callable[[Arrival], Awaitable[None]]) -> None:
+        """A task of its own, so that nothing that the supervisor waits for holds up a signal."""
+        while await self._loop.wait_for(lambda: self.undecided):
+            self._due += self._arrivals.take(self._loop.now())
+            while self._due:
+                await pass_on(self._due[0])
+                del self._due[0]  # If that failed, the relay of a degraded supervisor tries again.
+            if self._arrivals.heard:
+                await self._loop.sleep(timings.POLL)
+            self._loop.hurry()

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import re
 
-from ..base import console
+from ..base import timings
 from ..base.console import Stream, say
 from ..base.loop import Loop
 
 _MOST_BACKLOG = 64_000_000  # beyond it the ranks wait for the reader, as they would without us
-_LINE_WAITS = 0.1  # seconds for the rest of a line, before a prompt or a progress bar is shown
 
 
 class Output:
@@ -42,19 +41,19 @@ class Output:
         self._closed, self._paused = not data, len(self.stream.backlog) > _MOST_BACKLOG
         if self._closed or self._paused:
             self.loop.forget(self.fd)
-        if self._held:
-            self.loop.later(_LINE_WAITS, self.tend)
+        if self._held or self._paused:
+            self.loop.later(timings.LINE_COMPLETES, self._tend)
         return bool(data)
 
-    def tend(self) -> None:
-        if self._held and self.loop.now() - self._held_since >= _LINE_WAITS:
+    def _tend(self) -> None:
+        if self._held and self.loop.now() - self._held_since >= timings.LINE_COMPLETES:
             self._show(self._held)
             self._held = b""
-        elif self._held:
-            self.loop.later(_LINE_WAITS / 2, self.tend)
         if self._paused and not self._closed and len(self.stream.backlog) < _MOST_BACKLOG:
             self._paused = False
             self.loop.watch(self.fd, self.read)
+        if self._held or (self._paused and not self._closed):
+            self.loop.later(timings.LINE_COMPLETES / 2, self._tend)
 
     def _keep(self, data: bytes) -> None:
         try:
@@ -84,16 +83,13 @@ class Output:
         os.close(self.fd)
 
 
-def capture(loop: Loop, rank: int, folder: str) -> dict[int, Output]:
-    log = None
+def open_log(rank: int, folder: str) -> int | None:
     try:
         os.makedirs(folder, exist_ok=True)
-        log = os.open(f"{folder}/rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        return os.open(f"{folder}/rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     except OSError as error:
         say(f"rank {rank}'s log cannot be kept in {folder}: {error.strerror}")
-    return {
-        stream.fd: Output(loop, rank, stream, log) for stream in (console.stdout, console.stderr)
-    }
+        return None
 
 
 def pump_terminal(loop: Loop) -> int:
@@ -105,7 +101,7 @@ def pump_terminal(loop: Loop) -> int:
         try:
             if os.tcgetpgrp(0) != os.getpgrp():
                 loop.forget(0)
-                return loop.later(1, lambda: loop.watch(0, copy))
+                return loop.later(timings.TICK, lambda: loop.watch(0, copy))
             data = os.read(0, 4096)
         except OSError:
             data = b""

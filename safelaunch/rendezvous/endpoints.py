@@ -5,20 +5,26 @@ from __future__ import annotations
 import os
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..base.errors import Refusal
 from ..base.timeouts import within
+from ..plan.request import Request
+from ..plan.variables import Endpoint, Note
+from ..sites.site import NODE
 from . import network
 
 LOOPBACKS = ("localhost", "127.0.0.1", "::1")
 PORTS = range(20000, 29000)  # below the ephemeral ports, which any connection may take from us
+TORCHS_PORT = 29500
 _claims: dict[int, socket.socket] = {}
 
 
-class Wish(NamedTuple):
+class RequestedEndpoint(NamedTuple):
     """What the user or the scheduler asked for."""
 
     address: str = ""
@@ -27,11 +33,27 @@ class Wish(NamedTuple):
     as_written: str = ""
 
 
-class Meeting(NamedTuple):
-    address: str = ""
-    port: int = 0
-    interface: str = ""  # for GLOO_SOCKET_IFNAME
-    notes: tuple[str, ...] = ()
+def requested(request: Request) -> RequestedEndpoint:
+    settings, site = request.settings, request.site
+    address = settings.master_addr or request.variable("MASTER_ADDR")
+    port = str(settings.master_port or request.variable("MASTER_PORT"))
+    if site.kind == NODE:  # What the cluster says of this job beats what an image was left with.
+        address = settings.master_addr or site.master_addr or address
+        port = str(settings.master_port or site.master_port or port)
+    host, port_in_address = clean(address)
+    number = clean(f":{port.strip()}")[1] or port_in_address
+    return RequestedEndpoint(host, number, bool(settings.master_port), as_written=address)
+
+
+def unagreed(request: Request) -> Endpoint:
+    """What every supervisor of a job works out alike, when they cannot confer."""
+    wanted, site = requested(request), request.site
+    address = wanted.address
+    if site.nodes == 1:
+        address = address or "localhost"
+    elif not address or is_loopback(address):
+        address = site.master_addr
+    return Endpoint(address, wanted.port or PORTS[zlib.crc32(site.job.encode()) % len(PORTS)])
 
 
 def _claim(port: int) -> bool:
@@ -54,18 +76,21 @@ def _beacon(port: int) -> network.Beacon | None:
         return None
 
 
-def open_port(wish: Wish, notes: list[str]) -> network.Beacon:
-    if wish.port and (beacon := _beacon(wish.port)):
+def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> network.Beacon:
+    if wanted.port and (beacon := _beacon(wanted.port)):
         return beacon
-    if wish.port and wish.port_is_firm:
+    if wanted.port and wanted.port_is_firm:
         raise Refusal(
-            f"port {wish.port} is taken by {network.holder(wish.port)}",
+            f"port {wanted.port} is taken by {network.holder(wanted.port)}",
             fix="choose another --master-port, or leave it out",
         )
     for _ in range(200):
         port = PORTS[int.from_bytes(os.urandom(4), "big") % len(PORTS)]
         if port not in _claims and (beacon := _beacon(port)):
-            notes += [f"MASTER_PORT={wish.port} is taken; using {port}"] if wish.port else []
+            if wanted.port:
+                notes.append(
+                    Note(f"MASTER_PORT={wanted.port} is taken; using {port}", "MASTER_PORT")
+                )
             return beacon
     raise Refusal(f"no port from {PORTS[0]} to {PORTS[-1]} can be opened", fix="give --master-port")
 
@@ -79,31 +104,35 @@ def _first_that_works(hosts: Sequence[str], beacon: network.Beacon) -> str:
     return ""
 
 
-def address_note(wish: Wish, chosen: str) -> list[str]:
-    if not wish.as_written or chosen == wish.as_written:
+def address_note(wanted: RequestedEndpoint, chosen: str) -> list[Note]:
+    if not wanted.as_written or chosen == wanted.as_written:
         return []
-    why = "is no plain host name" if wish.address in (chosen, "") else "does not connect"
-    return [f"MASTER_ADDR={wish.as_written!r} {why}; using {chosen}"]
+    why = "is no plain host name" if wanted.address in (chosen, "") else "does not connect"
+    return [Note(f"MASTER_ADDR={wanted.as_written!r} {why}; using {chosen}", "MASTER_ADDR")]
 
 
-def on_this_machine(wish: Wish, environ: Mapping[str, str], default: str = "") -> Meeting:
+def on_this_machine(request: Request, default: str = "") -> Endpoint:
     """`default` is the address that the script's own launcher would take."""
-    notes: list[str] = []
-    beacon = open_port(wish, notes)
+    wanted, notes = requested(request), list[Note]()
+    beacon = open_port(wanted, notes)
     try:
-        first = wish.address or default
+        first = wanted.address or default
         hosts = list(dict.fromkeys([first, *LOOPBACKS] if first else LOOPBACKS))
         address = _first_that_works(hosts, beacon)
         address = address or _first_that_works(network.own_addresses(), beacon)
         if not address:
             address = hosts[0]
-            notes.append(f"no address of this host connects to itself; trying {address} anyway")
-        elif not wish.as_written and address != hosts[0]:
-            notes.append(f"{hosts[0]} does not connect; using MASTER_ADDR={address}")
-        interface = "" if "GLOO_SOCKET_IFNAME" in environ else _local_interface(beacon, notes)
+            notes.append(
+                Note(f"no address of this host connects to itself; trying {address} anyway")
+            )
+        elif not wanted.as_written and address != hosts[0]:
+            notes.append(Note(f"{hosts[0]} does not connect; using MASTER_ADDR={address}"))
+        interface = (
+            "" if "GLOO_SOCKET_IFNAME" in request.ranks_environ else _local_interface(beacon, notes)
+        )
     finally:
         beacon.close()
-    return Meeting(address, beacon.port, interface, (*address_note(wish, address), *notes))
+    return Endpoint(address, beacon.port, interface, (*address_note(wanted, address), *notes))
 
 
 def gloo_address() -> str:
@@ -119,38 +148,35 @@ def gloo_address() -> str:
                 continue
         return ""
 
-    return within(network.PATIENCE, first_bindable) or "127.0.0.1"
+    return within(timings.CONNECT, first_bindable) or "127.0.0.1"
 
 
-def _local_interface(beacon: network.Beacon, notes: list[str]) -> str:
+def _local_interface(beacon: network.Beacon, notes: list[Note]) -> str:
     usual = gloo_address()
     if _first_that_works([usual], beacon):
         return ""
     others = {ips[0]: name for name, ips in network.interfaces().items() if ips[0] != usual}
     if ip := _first_that_works(list(others), beacon):
-        notes.append(f"gloo's address {usual} does not connect; GLOO_SOCKET_IFNAME={others[ip]}")
+        notes.append(
+            Note(f"gloo's address {usual} does not connect; GLOO_SOCKET_IFNAME={others[ip]}")
+        )
         return others[ip]
-    notes.append(f"gloo would use {usual}, which does not connect; check the firewall")
+    notes.append(Note(f"gloo would use {usual}, which does not connect; check the firewall"))
     return ""
 
 
-def toward(master: str, environ: Mapping[str, str]) -> Meeting:
+def toward(master: str, request: Request) -> Endpoint:
     """The interface for gloo in a job of several nodes, where its own choice is not on the way."""
-    ips = within(network.PATIENCE, lambda: network.resolve(master)) or []
-    if "GLOO_SOCKET_IFNAME" in environ or not ips or is_loopback(master):
-        return Meeting()
+    ips = within(timings.CONNECT, lambda: network.resolve(master)) or []
+    if "GLOO_SOCKET_IFNAME" in request.ranks_environ or not ips or is_loopback(master):
+        return Endpoint()
     usual, interfaces = gloo_address(), network.interfaces()
     ours = [ip for ip in map(network.source_address, ips) if ip and not is_loopback(ip)]
-    if not ours and is_loopback(usual):  # we are the master, under a name that is loopback here
+    if not ours and is_loopback(usual):  # We are the master, under a name that is loopback here.
         ours = network.own_addresses()
     name = next((name for ip in ours for name in interfaces if ip in interfaces[name]), "")
     if not name or usual in interfaces[name]:
-        return Meeting()
+        return Endpoint()
     host = os.uname().nodename
     note = f"gloo on {host} would use {usual}, not the route to {master}; GLOO_SOCKET_IFNAME={name}"
-    return Meeting(interface=name, notes=(note,))
-
-
-def wish_of(address: str, port: str, port_is_firm: bool) -> Wish:
-    host, port_in_address = clean(address)
-    return Wish(host, clean(f":{port.strip()}")[1] or port_in_address, port_is_firm, address)
+    return Endpoint(interface=name, notes=(Note(note),))

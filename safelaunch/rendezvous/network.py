@@ -9,11 +9,10 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from ..base import timings
 from ..base.addresses import is_loopback
 from ..base.timeouts import each_within, within
 from ..model.evidence import Obstacle
-
-PATIENCE = 1.5  # seconds: above the first retransmission of a lost SYN
 
 
 def listen(port: int = 0) -> socket.socket:
@@ -34,11 +33,11 @@ def resolve(host: str) -> list[str]:
     return sorted(dict.fromkeys(str(row[4][0]) for row in found), key=lambda ip: ":" not in ip)
 
 
-def connect(host: str, port: int, seconds: float = PATIENCE) -> socket.socket:
+def connect(host: str, port: int) -> socket.socket:
     error: OSError = socket.gaierror("the name does not resolve")
     for ip in resolve(host):
         try:
-            return socket.create_connection((ip.encode(), port), seconds)  # type: ignore[arg-type]
+            return socket.create_connection((ip.encode(), port), timings.CONNECT)  # type: ignore[arg-type]
         except OSError as failure:
             error = failure
     raise error
@@ -55,7 +54,7 @@ def obstacle(host: str, port: int) -> Obstacle | None:
             return [Obstacle(text, is_refusal=isinstance(error, ConnectionRefusedError))]
         return []
 
-    found = within(PATIENCE + 0.5, attempt)
+    found = within(timings.DIAL, attempt)
     return Obstacle("timed out") if found is None else next(iter(found), None)
 
 
@@ -67,7 +66,7 @@ class Beacon:
         self.port: int = self.listener.getsockname()[1]
         self.nonce = os.urandom(8).hex()
         self._closing = False
-        self.listener.settimeout(0.2)  # on macOS, nothing else interrupts accept
+        self.listener.settimeout(timings.POLL)  # On macOS, nothing else interrupts accept.
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -77,7 +76,7 @@ class Beacon:
                 with self.listener.accept()[0] as visitor:
                     visitor.sendall(self.nonce.encode())
             except OSError:
-                time.sleep(0 if self._closing else 0.001)
+                time.sleep(0 if self._closing else timings.POLL / 20)
 
     def close(self) -> None:
         self._closing = True
@@ -100,8 +99,8 @@ def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
         answered = ""
         for ip in resolve(host):
             try:
-                with connect(ip, port) as line:
-                    if line.recv(64) != nonce.encode():
+                with connect(ip, port) as connection:
+                    if connection.recv(64) != nonce.encode():
                         return ""
                     answered = answered or ip
             except socket.timeout:
@@ -110,7 +109,9 @@ def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
                 continue
         return answered
 
-    return [ip or "" for ip in each_within(PATIENCE, [partial(attempt, host) for host in hosts])]
+    return [
+        ip or "" for ip in each_within(timings.CONNECT, [partial(attempt, host) for host in hosts])
+    ]
 
 
 def interfaces() -> dict[str, list[str]]:
@@ -134,12 +135,11 @@ def own_addresses() -> list[str]:
 
 def source_address(ip: str) -> str:
     """Our end of the route to an address. Nothing is sent."""
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     try:
-        with socket.socket(
-            socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM
-        ) as s:
-            s.connect((ip, 9))
-            return str(s.getsockname()[0])
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect((ip, 9))
+            return str(route.getsockname()[0])
     except OSError:
         return ""
 
@@ -148,9 +148,9 @@ def holder(port: int) -> str:
     import psutil
 
     try:
-        for line in psutil.net_connections("tcp"):
-            if line.laddr and line.laddr.port == port and line.pid:
-                return f"{psutil.Process(line.pid).name()} (pid {line.pid})"
+        for each in psutil.net_connections("tcp"):
+            if each.laddr and each.laddr.port == port and each.pid:
+                return f"{psutil.Process(each.pid).name()} (pid {each.pid})"
     except psutil.Error:
         pass
     return "another job, or another user's process"

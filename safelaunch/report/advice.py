@@ -95,7 +95,7 @@ def _transport(case: Case) -> Advice:
     return Advice(
         "the path between the GPUs does not carry data, or a kernel before the call never ends. "
         "Peer-to-peer hangs where the IOMMU or PCIe ACS is on.",
-        "run `safelaunch doctor`. Try --env NCCL_P2P_DISABLE=1; if that cures it, turn off the "
+        "run `safelaunch doctor`. Try --env NCCL_P2P_DISABLE=1; if that env_fixes it, turn off the "
         "IOMMU (or boot with iommu=pt) and ACS. Across nodes, set NCCL_SOCKET_IFNAME to the "
         "interface that joins them.",
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..base.console import say
+from ..base.loop import Loop
 from ..model.events import Event, Sink
 from ..model.evidence import Evidence
 from ..plan.request import Request
@@ -11,8 +12,8 @@ from .sinks import ReportFiles, Terminal, late_debug_level
 
 
 class Reporter:
-    def __init__(self, request: Request) -> None:
-        self.files = ReportFiles(request)
+    def __init__(self, loop: Loop, request: Request) -> None:
+        self.files = ReportFiles(loop, request)
         self.sinks: list[Sink] = [self.files, Terminal(request)]
         self.run_id = request.common_id or self.files.name
         self._told_debug_level = False
@@ -23,9 +24,9 @@ class Reporter:
         if leaders_id:
             self.run_id = self.files.name = leaders_id
 
-    def publish(self, event: Event) -> None:
+    async def publish(self, event: Event) -> None:
         for sink in self.sinks:
-            event = sink.take(event)
+            event = await sink.take(event)
 
     def remark_on(self, evidence: Evidence) -> None:
         joins = (rank.condition.join for rank in evidence.ranks)

@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from signal import SIGINT, SIGPIPE
 from typing import TYPE_CHECKING
 
-from ..base import console, words
+from ..base import console, timings, words
 from ..base.console import say
+from ..base.loop import Loop
 from ..judge import stacks
 from ..model.events import Event
 from ..model.evidence import LOST, Join
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 
 
 class ReportFiles:
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, loop: Loop, request: Request) -> None:
+        self.loop, self.request = loop, request
         self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getppid()}"
         self.variables: Mapping[str, str] = request.environ
         self._holds_a_warning = False
@@ -35,13 +36,13 @@ class ReportFiles:
     def folder(self) -> str:
         return self.request.settings.run_dir or os.path.join("safelaunch-runs", self.name)
 
-    def take(self, event: Event) -> Event:
+    async def take(self, event: Event) -> Event:
         if not self._keeps(event):
             ends_quietly = event.decision.action == END and not _is_news(event, self.request)
             if ends_quietly and self._holds_a_warning:
                 from .files import remove
 
-                remove(self.folder)
+                await self.loop.within(timings.REPORT_WRITTEN, lambda: remove(self.folder))
             return event
         from .files import write
 
@@ -49,7 +50,7 @@ class ReportFiles:
         folder, account = self.folder, _account(event, self.request)
         if event.again:
             folder = os.path.join(folder, f"attempt-{event.attempt}")
-        if write(folder, account, self.variables):
+        if await self.loop.in_thread(lambda: write(folder, account, self.variables)):
             return event._replace(report=os.path.join(folder, "report.txt"))
         return event
 
@@ -66,7 +67,7 @@ class Terminal:
     def __init__(self, request: Request) -> None:
         self.request = request
 
-    def take(self, event: Event) -> Event:
+    async def take(self, event: Event) -> Event:
         action, verdict = event.decision.action, event.decision.verdict
         if action == RECOVERED:
             say("the job has recovered, and is working again")

@@ -9,12 +9,10 @@ from ..base.console import printable
 from ..base.redact import redact
 from ..base.words import count, some
 from ..config.options import OPTIONS
-from ..plan import commands
-from ..plan.plan import RANKS, SRUN, TORCHRUN, announce
-from ..plan.request import Request, own_command
+from ..plan.plan import announce
+from ..plan.request import Request
 from ..plan.variables import Run
-from ..rendezvous import meeting
-from ..rendezvous.endpoints import Meeting
+from ..starters import starter_for
 
 
 def describe(request: Request) -> str:
@@ -22,45 +20,30 @@ def describe(request: Request) -> str:
         raise request.fault
     site, machine, plan = request.site, request.machine, request.plan
     hosts = f", nodes {some(site.hosts, 8)}" if site.hosts else ""
+    notes = (*request.arguments.notes, *plan.notes)
     lines = [
         f"site:    {site.name}{hosts}",
         f"host:    {machine.host}, {count(machine.cpus, 'CPU')}, {count(len(machine.gpus), 'GPU')}",
         f"plan:    {announce(plan, site)}",
-        *(f"note:    {note}" for note in (*request.line.notes, *plan.notes)),
+        *(line for note in notes for line in f"note:    {note}".split("\n")),
         *_commands(request),
         "settings:",
         *_settings(request),
     ]
-    return "\n".join(printable(part) for line in lines for part in line.split("\n  #")).replace(
-        "\nSBATCH", "\n  #SBATCH"
-    )
+    return "\n".join(map(printable, lines))
 
 
 def _commands(request: Request) -> list[str]:
-    settings, plan = request.settings, request.plan
-    if plan.via == SRUN:
-        argv, _ = commands.srun(request.environ, settings, request.site, plan, own_command(request))
-        return [
-            f"command: {shlex.join(argv)}",
-            f"         which runs {shlex.join(request.command.argv)}",
-        ]
-    confers = plan.via == RANKS and plan.copies > 1 and not request.site.owns_rendezvous
-    found: Meeting = meeting.unagreed(request) if confers else meeting.arrange(request)
-    argv = list(request.command.argv)
-    if plan.via == TORCHRUN:
-        argv = commands.torchrun(
-            request.environ, settings, request.line, request.command, plan, found, ""
-        )
-    each, notes = request.environment(Run(meeting=found))
+    plan, starter = request.plan, starter_for(request.plan)
+    found = starter.find_endpoint(request)
+    argv, each, notes = starter.invocation(request, Run(endpoint=found))
+    lines = [f"note:    {note.text}" for note in (*found.notes, *notes)]
+    lines.append(f"command: {shlex.join(argv)}")
+    if not plan.is_local:
+        return [*lines, f"         which runs {shlex.join(request.command.argv)}"]
     common = {
-        name: value
-        for name, value in each[0].items()
-        if all(env.get(name) == value for env in each)
+        name: text for name, text in each[0].items() if all(e.get(name) == text for e in each)
     }
-    lines = [
-        *(f"note:    {note}" for note in (*found.notes, *notes)),
-        f"command: {shlex.join(argv)}",
-    ]
     lines += ["variables:", *(f"  {pair}" for pair in _changes(common, request.environ))]
     lines += [f"  unset {name}" for name in sorted(request.environ) if name not in each[0]]
     for rank, env in enumerate(each if len(each) > 1 else (), plan.first_rank):
@@ -78,11 +61,7 @@ def _settings(request: Request) -> list[str]:
     for name in (*OPTIONS, *(key for key in given if key.startswith("env "))):
         if name in given:
             variable, _, value = given[name].text.partition("=")
-            text = (
-                f"{variable}={redact(variable, value)}"
-                if name.startswith("env ")
-                else given[name].text
-            )
+            text = given[name].text if name in OPTIONS else f"{variable}={redact(variable, value)}"
             rows.append((given[name].option, text, f"from {given[name].origin}"))
         elif OPTIONS[name].default:
             rows.append((name, OPTIONS[name].default, "default"))

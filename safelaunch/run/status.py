@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..base import console, procfs, wire
+from ..base import console, procfs, timings, wire
 from ..base.errors import Refusal
-from ..base.timeouts import each_within
-from ..observe.probes import SOCKET_PREFIX, peer
+from ..base.timeouts import each_within, within
+from ..observe.probes import SOCKET_PREFIX, credentials
 
 
 def status(words: Sequence[str]) -> int:
@@ -21,7 +21,9 @@ def status(words: Sequence[str]) -> int:
     if len(named) > 1 or any(word.startswith("-") for word in named):
         raise Refusal("usage: safelaunch status [--json] [RUN]")
     sockets = procfs.abstract_sockets(f"{SOCKET_PREFIX}{os.getuid()}-")
-    replies = each_within(0.6, [partial(_ask, name, "identify") for name in sockets])
+    replies = each_within(
+        timings.JOB_IDENTIFIES, [partial(_ask, name, "identify") for name in sockets]
+    )
     found = [(name, reply) for name, reply in zip(sockets, replies) if reply and reply.get("run")]
     silent = sum(reply is None for reply in replies)
     if named:
@@ -31,17 +33,20 @@ def status(words: Sequence[str]) -> int:
     listed = [reply for _, reply in jobs.values()]
     detail = None
     if len(jobs) == 1:
-        detail = each_within(3, [partial(_ask, next(iter(jobs.values()))[0], "status")])[0]
+        name, _ = next(iter(jobs.values()))
+        detail = within(timings.JOB_DESCRIBES, partial(_ask, name, "status"))
     if as_json:
         shown = {key: value for key, value in (detail or {}).items() if key != "text"}
         return console.show(json.dumps({"jobs": listed, **shown}, indent=1))
     lines = [f"{job['run']}  pid {job['pid']}  {shlex.join(job['command'])}" for job in listed]
-    lines += ["", *detail["text"].split("\n")] if detail else []
-    lines += ["The job does not answer: it is ending, or its leader is suspended."] * (
-        len(jobs) == 1 and not detail
-    )
-    lines += ["Name one to see its ranks: safelaunch status RUN"] * (len(jobs) > 1)
-    lines += [f"{silent} more did not answer, and may be suspended."] * bool(silent)
+    if detail:
+        lines += ["", *detail["text"].split("\n")]
+    elif len(jobs) == 1:
+        lines.append("The job does not answer: it is ending, or its leader is suspended.")
+    elif jobs:
+        lines.append("Name one to see its ranks: safelaunch status RUN")
+    if silent:
+        lines.append(f"{silent} more did not answer, and may be suspended.")
     none = f"You have no safelaunch job on {os.uname().nodename}."
     return console.show("\n".join(map(console.printable, lines or [none])))
 
@@ -54,12 +59,12 @@ def _named(run: str, found: list[tuple[str, dict[str, Any]]]) -> list[tuple[str,
 
 
 def _ask(name: str, kind: str) -> dict[str, Any] | None:
-    with socket.socket(socket.AF_UNIX) as line:
-        line.connect("\0" + name)
-        if peer(line)[1] != os.geteuid():  # anybody may bind such a name
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect("\0" + name)
+        if credentials(connection)[1] != os.geteuid():  # Anybody may bind such a name.
             return {}
-        line.sendall(wire.encode({"kind": kind}))
+        connection.sendall(wire.encode({"kind": kind}))
         try:
-            return wire.decode(dict, wire.parse(line.makefile("rb").readline()))
+            return wire.decode(dict, wire.parse(connection.makefile("rb").readline()))
         except wire.Malformed:
             return {}

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..config.command import which
+from ..base import procfs, programs, timings
 
 _SHELLS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "ksh", "dash")
 
@@ -29,12 +29,14 @@ def survey(environ: Mapping[str, str]) -> Machine:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else all_cpus
     machine = Machine(os.uname().nodename, cpus, all_cpus, _visible_gpus(environ))
     if job := environ.get("SLURM_JOB_ID"):
-        gres = "" if "SLURM_PROCID" in environ else ask(["squeue", "-h", "-j", job, "-o", "%b"])
+        gres = "" if "SLURM_PROCID" in environ else _ask(["squeue", "-h", "-j", job, "-o", "%b"])
         task = _slurm_task(environ.get("SLURM_TASK_PID", ""))
-        return machine._replace(srun=which("srun"), slurm_task=task, slurm_gres=gres.strip())
+        return machine._replace(
+            srun=programs.which("srun"), slurm_task=task, slurm_gres=gres.strip()
+        )
     if "FLUX_URI" in environ and "FLUX_TASK_RANK" not in environ:
         # A login shell may point at the system's instance, whose depth is 0: that is no job.
-        depth, size = (ask(["flux", "getattr", key]).strip() for key in ("instance-level", "size"))
+        depth, size = (_ask(["flux", "getattr", key]).strip() for key in ("instance-level", "size"))
         return machine._replace(flux_nodes=int(size) if size.isdigit() and depth != "0" else 0)
     host_file = environ.get("PBS_NODEFILE") or environ.get("PE_HOSTFILE", "")
     if os.path.isfile(host_file) and os.access(host_file, os.R_OK):
@@ -49,23 +51,8 @@ def cache_folder(environ: Mapping[str, str]) -> str:
     )
 
 
-def ask(argv: Sequence[str], limit: float = 5) -> str:
-    """A program's output, or nothing if it is missing, fails or hangs."""
-    if not which(argv[0]):
-        return ""
-    import subprocess
-
-    try:
-        null = subprocess.DEVNULL
-        process = subprocess.Popen(argv, stdin=null, stdout=subprocess.PIPE, stderr=null)
-    except OSError:
-        return ""
-    try:
-        output = process.communicate(timeout=limit)[0]
-    except subprocess.TimeoutExpired:
-        process.kill()  # and no wait: inside a wedged driver it will not die
-        return ""
-    return "" if process.returncode else output.decode(errors="replace")
+def _ask(argv: Sequence[str]) -> str:
+    return programs.ask(argv, timings.PROGRAM_ANSWERS)
 
 
 def _visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
@@ -75,24 +62,20 @@ def _visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
         return tuple(names[: [*valid, False].index(False)])  # CUDA stops at the first bad name
     # nvidia-smi takes seconds on a large node, so it is asked only where there are no devices.
     count = sum(bool(re.fullmatch(r"nvidia[0-9]+", name)) for name in os.listdir("/dev"))
-    count = count or len(re.findall(r"(?m)^GPU [0-9]+:", ask(["nvidia-smi", "-L"])))
+    count = count or len(re.findall(r"(?m)^GPU [0-9]+:", _ask(["nvidia-smi", "-L"])))
     return tuple(map(str, range(count)))
 
 
 def _slurm_task(pid: str) -> str:
     """Slurm's variables leak into nested jobs and shells; the processes above us do not."""
-    try:
-        with open(f"/proc/{int(pid)}/stat", "rb") as stat:
-            parent = int(stat.read().rpartition(b")")[2].split()[1])
-        if "".join(_command_line(parent)).endswith(".batch]"):
-            return "batch"
-        program, *arguments = _command_line(int(pid))
-    except (OSError, ValueError, IndexError):
+    if not (task := int(pid) if re.fullmatch("[0-9]{1,9}", pid) else 0):
         return ""
+    if "".join(_command_line(procfs.stat(task).parent)).endswith(".batch]"):
+        return "batch"
+    program, *arguments = _command_line(task)
     interactive = all(word.startswith("-") and word != "-c" for word in arguments)
     return "shell" if os.path.basename(program).lstrip("-") in _SHELLS and interactive else ""
 
 
 def _command_line(pid: int) -> list[str]:
-    with open(f"/proc/{pid}/cmdline", "rb") as file:
-        return os.fsdecode(file.read()).rstrip("\0 ").split("\0")
+    return os.fsdecode(procfs.read(f"/proc/{pid}/cmdline")).rstrip("\0 ").split("\0")

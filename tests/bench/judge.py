@@ -8,9 +8,11 @@ import time
 import psutil
 from common import folder_with
 from histories import crowd
+from safelaunch.run.group import Group
+from safelaunch.run.post import Post
 
 from safelaunch.base.loop import Loop
-from safelaunch.config.cli import Line
+from safelaunch.config.cli import Arguments
 from safelaunch.judge.judge import prove
 from safelaunch.link.link import Team
 from safelaunch.plan.request import understand
@@ -18,9 +20,7 @@ from safelaunch.plan.variables import Run
 from safelaunch.process.signals import Signals
 from safelaunch.report.reporter import Reporter
 from safelaunch.run import start
-from safelaunch.run.group import Group
 from safelaunch.run.leader import Leader
-from safelaunch.run.post import Post
 
 CHURN = """
 import multiprocessing, os, time
@@ -43,7 +43,7 @@ def week():
     with folder_with(CHURN) as folder:
         words, line, loop = (
             ["--devices=2", "--stall-timeout=off", f"{folder}/train.py"],
-            Line(),
+            Arguments(),
             Loop(),
         )
         line.parse(words)

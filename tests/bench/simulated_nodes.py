@@ -6,12 +6,12 @@ import time
 
 import common  # noqa: F401 - for the path to histories
 from histories import crowd, rank
+from safelaunch.run.group import State
 
 from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation
-from safelaunch.link.uplink import _introduce
+from safelaunch.link.uplink import introduce
 from safelaunch.model.evidence import Launch
-from safelaunch.run.group import State
 
 NODES, EACH = 1024, 16
 NOTICED_AFTER = 2  # seconds: two samples, as a real supervisor needs
@@ -39,7 +39,7 @@ answers[b'"End"'] = [messages.encode(messages.Ended())] * NODES
 beats = [messages.encode(messages.Beat())] * NODES
 
 invitation = Invitation(*json.loads(os.environ["SAFELAUNCH_LEADER"]))
-lines = [_introduce(invitation, "localhost", invitation.ports[0]) for _ in range(NODES)]
+lines = [introduce(invitation, "localhost", invitation.ports[0]) for _ in range(NODES)]
 launch = Launch(len(stuck), EACH, NODES)
 send(
     lines,

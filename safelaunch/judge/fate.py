@@ -1,0 +1,81 @@
+"""Whose fate a supervisor shares, which role that gives it, and whose ranks it judges.
+
+Supervisors that another launcher started may be independent runs. They share one fate only once a
+rank of one of them needs the others'.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from ..base import timings
+from ..model.evidence import (
+    GONE,
+    LOST,
+    SPINNING,
+    UNKNOWN,
+    WORKING,
+    Condition,
+    Evidence,
+    Launch,
+    LinkState,
+    NodeState,
+    Rank,
+)
+
+
+class Role(Enum):
+    LEADER = auto()  # It has no leader: it judges its own ranks, and those of any peers.
+    DIALLING = auto()  # It has just started, and gives its leader a moment to answer.
+    FOLLOWER = auto()  # It reports to its leader, and obeys.
+    INDEPENDENT = auto()  # It shares no fate with its leader, or never reached it: it judges.
+    CUT_OFF = auto()  # It was a follower. Until the link is back, it judges what it can see.
+    DEGRADED = auto()  # safelaunch's own code has failed, here or at the leader: it only waits.
+
+
+def role_of(link: LinkState, shares_fate: bool, seconds_watched: float) -> Role:
+    if link is LinkState.NO_LEADER:
+        return Role.LEADER
+    if link is LinkState.LEADER_DEGRADED:
+        return Role.DEGRADED
+    if link is LinkState.DIALLING:
+        return Role.DIALLING if seconds_watched < timings.PEERS_LINK else Role.INDEPENDENT
+    if not shares_fate:
+        return Role.INDEPENDENT
+    return Role.CUT_OFF if link is LinkState.DROPPED else Role.FOLLOWER
+
+
+def needs_peers(condition: Condition) -> bool:
+    """It has begun a rendezvous, or has made a Trainer that will."""
+    return bool(condition.join or (condition.shape and condition.shape.distributed))
+
+
+def is_busy(condition: Condition) -> bool:
+    return condition.state in (WORKING, SPINNING, UNKNOWN) or condition.helped
+
+
+def as_heard(state: NodeState, silence: float, is_degraded: bool) -> NodeState:
+    """A peer's state, for what its last word is still worth. A closed link is endless silence."""
+    if state.code is not None or silence < timings.PEER_STALE:
+        return state
+    if silence < timings.PEER_LOST:
+        ranks = [r._replace(condition=r.condition._replace(fresh=False)) for r in state.ranks]
+    else:
+        unheard = Condition(UNKNOWN if is_degraded else LOST, fresh=False)
+        ranks = [
+            r if r.state == GONE else Rank(r.number, unheard, r.host, r.pid) for r in state.ranks
+        ]
+    return state._replace(ranks=tuple(ranks))
+
+
+def combine(now: float, states: Sequence[NodeState], launch: Launch, role: Role) -> Evidence:
+    """The evidence of all the supervisors that share one fate."""
+    launch = launch._replace(world=max(state.world for state in states) or launch.world)
+    ranks = [rank for state in states for rank in state.ranks]
+    if role is Role.CUT_OFF:
+        world = max([launch.world, *(r.condition.join.world for r in ranks if r.condition.join)])
+        lost, known = Condition(LOST, fresh=False), {rank.number for rank in ranks}
+        ranks += [Rank(n, lost, "the rest of the job") for n in range(world) if n not in known]
+    ranks.sort(key=lambda rank: rank.number)
+    return Evidence(now, tuple(ranks), launch, not any(state.script_decides for state in states))

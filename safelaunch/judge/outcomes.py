@@ -1,0 +1,60 @@
+"""How a job that has not stalled comes to its end: success, failure or a signal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..base import timings
+from ..base.errors import exit_code
+from ..model.evidence import Evidence
+from ..model.verdict import Detail, Verdict
+from . import failures, stalls
+
+
+def first_failure(exits: Iterable[tuple[float, int]]) -> int:
+    """The exit code for processes that have ended, from each one's time and status."""
+    failed = [(at, status) for at, status in exits if status]
+    return exit_code(min(failed, key=lambda each: each[0])[1]) if failed else 0
+
+
+def finished(code: int, evidence: Evidence, signal: int = 0) -> Verdict:
+    """All that we started has ended by itself, and the judge has found no rank to blame."""
+    if signal:
+        return Verdict(outcome="interrupted", exit_code=128 + signal)
+    if not code:
+        return Verdict(outcome="succeeded", exit_code=0)
+    return (stalls.node_lost(evidence) or Verdict())._replace(outcome="failed", exit_code=code)
+
+
+def with_parents_code(verdict: Verdict, evidence: Evidence, code: int | None) -> Verdict:
+    """A script whose own rank failed may choose its code. 1, and 128 and up, are no choice."""
+    has_chosen = code is not None and 1 < code < 128
+    if code and has_chosen and verdict.outcome == "failed" and failures.failed(evidence):
+        return verdict._replace(exit_code=code)
+    return verdict
+
+
+def patience(verdict: Verdict) -> float:
+    """From SIGTERM to SIGKILL. A stalled rank will not use it; an interrupted one has had it."""
+    if verdict.outcome == "interrupted":
+        return 0
+    return timings.TERM_AFTER_FAILURE if verdict.outcome == "failed" else timings.TERM_AFTER_STALL
+
+
+class Interruption:
+    """The time after a signal that asks the job to stop. Ranks that die of it have not crashed."""
+
+    def __init__(self, signal: int, grace: float, now: float) -> None:
+        self.signal, self.grace, self._worked_at = signal, grace, now
+
+    def consider(self, evidence: Evidence, busy: bool, over: bool, insists: bool) -> Verdict | None:
+        """`insists` is a second Ctrl-C. Without one, ranks may take as long as they work."""
+        if busy:
+            self._worked_at = evidence.now
+        if not (over or insists or evidence.now - self._worked_at >= self.grace):
+            return None
+        verdict = finished(0, evidence, self.signal)
+        if over or not evidence.live:
+            return verdict
+        why = Detail.SECOND_CTRL_C if insists else Detail.GRACE_SPENT
+        return verdict._replace(detail=why, subjects=tuple(evidence.live))

@@ -1,0 +1,121 @@
+"""A rank's phases, and from what is seen of it to its part of the evidence."""
+
+from __future__ import annotations
+
+from ..model.evidence import GONE, NOW, WAITING, WORKING, Condition, Error, Join, Phase, Rank
+from ..model.observations import Answer, Joining, Leaving, Life, Observation
+from . import stacks
+from .activity import Activity
+
+_NOT_FAILURES = ("SystemExit", "GeneratorExit", "StopIteration")
+_PHASE_OF_JOIN = {"joining": Phase.JOINING, "done": Phase.JOINED}
+
+
+def after_join(join: Joining | None) -> Life:
+    """From any phase: a rank that joins has not left, whatever it said before."""
+    return Life(_PHASE_OF_JOIN.get(join.state if join else "", Phase.STARTED), join)
+
+
+def after_answer(life: Life, answer: Answer) -> Life:
+    """One that issues a collective after it began to leave has caught its SystemExit."""
+    goes_on = life.leaving and answer.sequences > life.leaving.sequences
+    return after_join(life.join) if goes_on else life
+
+
+def after_leaving(life: Life, told: Leaving, at: float) -> Life:
+    """A rank may say so several times. The first gives the place, the time and the error."""
+    first = life.leaving or told
+    errors = (error for error in (first.error, told.error) if error and error.type != "SystemExit")
+    code = first.code if told.code is None else told.code
+    phase = Phase.LEFT_GROUP if told.how == "destroy" else Phase.EXITING
+    leaving = first._replace(code=code, error=next(errors, None))
+    return Life(phase, life.join, leaving, life.left_at if life.leaving else at)
+
+
+def assess(seen: Observation, activity: Activity, in_detail: bool = False) -> Rank:
+    """Unless `in_detail`, a working rank's evidence is constant, so that the link stays quiet."""
+    life, works = seen.life, activity.state == WORKING
+    condition = Condition(
+        activity.state,
+        join=_join(seen, activity),
+        shape=seen.shape,
+        own_group=seen.own_group,
+        phase=life.phase,
+        left_from=life.leaving.stack if life.leaving else (),
+        error=_dying_of(seen),
+    )
+    rank = Rank(seen.number, condition, seen.host, seen.pid, left_at=life.left_at)
+    if seen.ended_at is not None:
+        condition, left_at = _gone(seen, condition, activity), min(life.left_at, seen.ended_at)
+        return rank._replace(condition=condition, progressed=0, active=0, left_at=left_at)
+    helped = activity.helped or seen.others_work
+    if in_detail or not works:
+        condition = _in_detail(seen, condition, activity)._replace(helped=helped)
+    return rank._replace(
+        condition=condition,
+        progressed=activity.progressed,
+        active=NOW if helped else activity.active,
+        record=None if works else seen.record,
+    )
+
+
+def _join(seen: Observation, activity: Activity) -> Join | None:
+    obstacle = seen.obstacle if activity.state == WAITING else None
+    if not (told := seen.life.join):
+        awaits_nodes = activity.inside == stacks.AGENT and seen.ended_at is None
+        return Join(0, seen.agent_endpoint, done=False, obstacle=obstacle) if awaits_nodes else None
+    done = told.state == "done"
+    return Join(
+        world=told.world,
+        endpoint=told.endpoint,
+        done=done,
+        offset=told.rank - seen.number,
+        debug=told.debug,
+        late_debug=told.late_debug,
+        stack=() if done and activity.state == WORKING else told.stack,
+        obstacle=None if done else obstacle,
+    )
+
+
+def _in_detail(seen: Observation, condition: Condition, activity: Activity) -> Condition:
+    answer, is_joining = (
+        seen.answer if seen.connected else None,
+        activity.inside == stacks.RENDEZVOUS,
+    )
+    joins_at = condition.join.stack if condition.join and is_joining else ()
+    return condition._replace(
+        # An old answer may be from a line that the rank has long left.
+        stack=seen.final_stack or (answer.stack if answer and seen.fresh else joins_at),
+        inside=activity.inside,
+        fresh=seen.fresh or is_joining,
+        uncertain=not answer or answer.threaded or seen.unsent,
+        uninterruptible=activity.uninterruptible,
+        worker=seen.worker,
+        issued_at=seen.issued_at,
+    )
+
+
+def _dying_of(seen: Observation) -> Error | None:
+    """The error that will end the rank, as opposed to one that it handles and survives."""
+    leaving, answer = seen.life.leaving, seen.answer
+    if leaving and leaving.error:
+        return leaving.error
+    if leaving and leaving.code:
+        return Error("SystemExit", str(leaving.code), leaving.stack)
+    if answer and answer.uncaught and stacks.shutting_down(answer.stack):
+        return answer.uncaught
+    if answer and answer.handling and answer.handling.type not in _NOT_FAILURES:
+        return answer.handling if stacks.unwinding(answer.stack) else None
+    return None
+
+
+def _gone(seen: Observation, condition: Condition, activity: Activity) -> Condition:
+    code, error, leaving = seen.code, condition.error, seen.life.leaving
+    if code is None and error and leaving:  # A process with no probe has reaped it.
+        code = leaving.code or 1
+    if code and seen.dumped:
+        error = Error("", "", seen.dumped)
+    if not code or (error and error.type == "SystemExit"):
+        error = None
+    condition = condition._replace(state=GONE, code=code, error=error, inside=activity.inside)
+    return condition._replace(out_of_memory=seen.out_of_memory)

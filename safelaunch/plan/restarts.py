@@ -1,0 +1,58 @@
+"""Whether a job that has failed or stalled is started again, and by which plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..model.verdict import Verdict
+from ..sites.site import TASK
+from .commands import SRUN_FAILED
+from .plan import Plan
+from .request import Request
+from .variables import LEADER
+
+
+class Attempt(NamedTuple):
+    verdict: Verdict
+    collectives: int  # the most that any rank issued
+    saved: bool = False  # it wrote a checkpoint
+
+
+def allow(request: Request) -> Plan:
+    """The plan, with the restarts that are this supervisor's to make."""
+    plan, settings, site = request.plan, request.settings, request.site
+    if site.kind != TASK:  # An elastic torchrun makes them itself.
+        return plan if request.is_elastic else plan._replace(restarts=settings.restarts)
+    if (
+        LEADER in request.environ or not settings.restarts
+    ):  # So does the safelaunch that ran our srun.
+        return plan
+    if plan.supervisors == 1 and not site.owns_rendezvous:
+        return plan._replace(restarts=settings.restarts)
+    note = "--restarts is ignored: another launcher started these copies; leave that one out"
+    return plan._replace(notes=(*plan.notes, note))
+
+
+def may_restart(plan: Plan, verdict: Verdict) -> bool:
+    srun_failed = not verdict.cause and verdict.exit_code == SRUN_FAILED
+    is_a_fault = verdict.outcome in ("failed", "stalled") and not srun_failed
+    return is_a_fault and plan.attempt < plan.restarts
+
+
+def is_futile(attempts: Sequence[Attempt]) -> bool:
+    """The last attempt met the same fault at the same line as the one before, and got no further.
+
+    A run that resumes counts its collectives from zero, so a checkpoint shows progress too.
+    """
+    if len(attempts) < 2:
+        return False
+    before, last = attempts[-2:]
+    faults = {(v.cause, v.where and v.where[:2], v.exit_code) for v, *_ in (before, last)}
+    return len(faults) == 1 and last.collectives <= before.collectives and not last.saved
+
+
+def replan(plan: Plan, attempts: Sequence[Attempt]) -> Plan | None:
+    """The plan for the next attempt, if there is to be one."""
+    goes_on = may_restart(plan, attempts[-1].verdict) and not is_futile(attempts)
+    return plan._replace(attempt=plan.attempt + 1) if goes_on else None

@@ -1,0 +1,14 @@
+"""The three ways to start ranks, behind one interface: by ourselves, by srun, by torchrun."""
+
+from ..plan.plan import SRUN, TORCHRUN, Plan
+from .local import Local
+from .starter import Starter
+
+
+def starter_for(plan: Plan) -> type[Starter]:
+    if plan.via not in (SRUN, TORCHRUN):
+        return Local
+    from .srun import Srun
+    from .torchrun import Torchrun
+
+    return Srun if plan.via == SRUN else Torchrun

@@ -1,0 +1,191 @@
+"""We start the ranks ourselves, or one process that may start them."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING
+
+from ..base import procfs, timings
+from ..base.addresses import is_loopback
+from ..base.console import say
+from ..base.loop import Loop
+from ..link.link import Link
+from ..model.evidence import GONE, Condition, Error, NodeState, Rank
+from ..observe.observer import Observer
+from ..observe.probes import Probes
+from ..observe.roster import LocalRank
+from ..plan import variables
+from ..plan.plan import ALONE
+from ..plan.request import Request
+from ..plan.variables import Endpoint, Run
+from ..process import children
+from ..process.signals import EVERYBODY, OUR_GROUP, STOPPING, Arrival
+from ..rendezvous import endpoints, network
+from .starter import Invocation, Starter
+
+if TYPE_CHECKING:
+    from .ending import Leftovers
+
+
+class Local(Starter):
+    def __init__(self, loop: Loop, request: Request, link: Link, probes: Probes) -> None:
+        super().__init__(loop, request, link, probes)
+        self.observer = Observer(loop, self.roster, request.machine.host)
+        self.finds_other_nodes = request.plan.via == ALONE or self.is_launcher
+        self._began, self._needs_peers = loop.now(), False
+        self._leftovers: Leftovers | None = None
+
+    @staticmethod
+    def find_endpoint(request: Request) -> Endpoint:
+        if request.site.owns_rendezvous:
+            master = request.variable("MASTER_ADDR")
+            return endpoints.toward(master, request) if request.site.nodes > 1 else Endpoint()
+        if request.plan.via == ALONE:
+            return Endpoint() if request.command.is_launcher else _for_one_process(request)
+        if request.plan.supervisors > 1:
+            return endpoints.unagreed(request)
+        return endpoints.on_this_machine(request)
+
+    @staticmethod
+    def invocation(request: Request, run: Run) -> Invocation:
+        return Invocation(list(request.command.argv), *variables.build(request, run))
+
+    async def prepare(self, run: Run, stop: Callable[[], object]) -> tuple[Endpoint, str]:
+        await self.link.open()
+        request, hub, link = self.request, self.link.hub, self.link.hub or self.link.uplink
+        if not link or self.finds_other_nodes or request.site.owns_rendezvous:
+            return await self.loop.in_thread(lambda: self.find_endpoint(request)), ""
+        from ..link.negotiation import Negotiator, attend
+
+        if hub:
+            self.loop.start(Negotiator(hub, run.id, request.plan.supervisors).run())
+        return await attend(self.loop, request, link, stop)
+
+    async def start(self, run: Run) -> Mapping[str, str]:
+        request, plan, invocation = (
+            self.request,
+            self.request.plan,
+            self.invocation(self.request, run),
+        )
+        if not run.attempt and not plan.first_local_rank:  # One supervisor speaks for each node.
+            for note in (*run.endpoint.notes, *(() if plan.supervisor else invocation.notes)):
+                if note.variable not in request.settings.env:
+                    say(note.text)
+        env, self._began = invocation.envs[0], self.loop.now()
+        if plan.launch.world:
+            endpoint = f"{env.get('MASTER_ADDR')}:{env.get('MASTER_PORT')}"
+            self.launch = self.launch._replace(endpoint=endpoint)
+        if not request.fault:
+            await self.spawn(invocation, "" if self.is_launcher else run.logs)
+        return env
+
+    async def look(self, deep: bool) -> NodeState:
+        if fault := self.request.fault:
+            condition = Condition(GONE, code=fault.code, error=Error("", str(fault)))
+            rank = Rank(self.request.plan.first_rank, condition, self.observer.host, left_at=0)
+            return NodeState((rank,), fault.code)
+        self.roster.refresh()
+        if self.finds_other_nodes and (others := self.roster.other_nodes()):
+            await self.link.extend(*others)
+        if self.code is None:
+            await self.observer.sample(deep)
+        state = await self.observer.state(self.code)
+        self._needs_peers = state.needs_peers
+        if state.code == 0 and children.alive():
+            from .ending import Leftovers
+
+            self._leftovers = self._leftovers or Leftovers(self.loop, self.roster.probes)
+            if not await self._leftovers.are_done():
+                return state._replace(code=None)
+            await self.kill()
+        return state
+
+    async def describe(
+        self, state: NodeState, culprits: Collection[int], ending: bool
+    ) -> NodeState:
+        if self.request.fault:
+            return state
+        return state._replace(ranks=await self.observer.describe(culprits, ending))
+
+    async def forward(self, arrival: Arrival) -> bool:
+        number = arrival.number
+        pids = [] if arrival.reached == EVERYBODY else self.addressees(number)
+        if arrival.reached == OUR_GROUP:
+            pids = [pid for pid in pids if not _is_in_our_group(pid)]
+        children.send(pids, number)
+        if self.link.hub and number in STOPPING and (self.launch.ours or self._needs_peers):
+            self.link.hub.signal(number)
+        return number == signal.SIGINT and await self.observer.is_being_debugged()
+
+    def addressees(self, number: int) -> list[int]:
+        """The ranks, never their workers. A parent that passes a signal on gets it instead."""
+        pids = []
+        for started in self.roster.started:
+            top, ranks = self.top_and_ranks(started)
+            if number not in STOPPING:  # It would kill a process that has no handler for it.
+                pids += [pid for pid in ranks + top if procfs.handles(pid, number)] or top or ranks
+            elif top and procfs.handles(started.top, number) and _passes_on(started, number):
+                pids += top
+            else:
+                pids += ranks + top
+        return pids
+
+    def top_and_ranks(self, started: LocalRank) -> tuple[list[int], list[int]]:
+        """Whichever still live of a process that we started, and of the ranks below it."""
+        below = self.roster.found.values() or [started]
+        ranks = [rank.pid for rank in below if rank.is_alive and rank.pid != started.top]
+        return [started.top] if started.ended_at is None else [], ranks
+
+    def peers_are_done(self) -> bool:
+        peers = self.link.peers
+        more_may_come = self.link.hub and len(peers) < self.request.plan.supervisors - 1
+        if more_may_come and self.loop.now() - self._began < timings.PEERS_LINK:
+            return False
+        return all(peer.is_done for peer in peers)
+
+    async def end(self, patience: float, grace: float) -> None:
+        if children.alive():
+            from .ending import end_ranks
+
+            # Signals go past a launcher of our own, so it is not waited for.
+            awaited = [*self.roster.ranks, *(() if self.is_launcher else self.roster.started)]
+            await end_ranks(self.roster, self.addressees(signal.SIGTERM), awaited, patience, grace)
+        await self.kill()
+
+
+def _passes_on(started: LocalRank, number: int) -> bool:
+    """A parent's handler passes the signal on, unless the parent is a rank or a shell."""
+    own = started.probe if started.pid == started.top else None
+    if own and own.join:  # Of the ranks that start their peers, only a Trainer tells them.
+        return bool(own.shape and own.shape.maker == "Trainer" and number == signal.SIGTERM)
+    return bool(own) or number != signal.SIGINT  # A shell only holds SIGINT back.
+
+
+def _is_in_our_group(pid: int) -> bool:
+    try:
+        return os.getpgid(pid) == os.getpgrp()
+    except OSError:
+        return True
+
+
+def _for_one_process(request: Request) -> Endpoint:
+    """It may start ranks, or be one of several started by hand. We change only what cannot work."""
+    wanted = endpoints.requested(request)
+    if request.ranks_environ.get("NODE_RANK", "0") != "0" or _is_another_host(wanted):
+        route = endpoints.toward(wanted.address, request) if wanted.address else Endpoint()
+        return route._replace(address=wanted.address, port=wanted.port or 0)
+    found = endpoints.on_this_machine(request, default="127.0.0.1")
+    address = found.address if wanted.as_written or found.address != "127.0.0.1" else ""
+    return found._replace(address=address, port=found.port if wanted.port else 0)
+
+
+def _is_another_host(wanted: endpoints.RequestedEndpoint) -> bool:
+    if not wanted.address or is_loopback(wanted.address):
+        return False
+    obstacle = network.obstacle(wanted.address, wanted.port or endpoints.TORCHS_PORT)
+    if obstacle and not obstacle.is_refusal:
+        return False
+    ips = network.resolve(wanted.address)
+    return not any(ip in (network.source_address(ip), "127.0.1.1") for ip in ips)

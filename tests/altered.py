@@ -1,0 +1,41 @@
+"""safelaunch, with changes that no option can make: altered.py CHANGE [safelaunch's words]."""
+
+import sys
+
+from safelaunch.base import procfs, timings
+from safelaunch.doctor import packages
+from safelaunch.judge.judge import Judge
+from safelaunch.main import main
+from safelaunch.observe.probes import Probes
+from safelaunch.report import text
+from safelaunch.starters.local import Local
+
+BREAKABLE = {
+    "/proc": procfs.io,
+    "the judge": Judge.consider,
+    "a probe's message": Probes._take,
+    "the choice of addressees": Local.addressees,
+    "the report": text.screen,
+    "the preflight": packages.check,
+}
+
+
+def scale(factor):
+    """Every duration at once, so that they keep their order."""
+    durations = {name: value for name, value in vars(timings).items() if name.isupper()}
+    vars(timings).update({name: value * factor for name, value in durations.items()})
+
+
+def program(change):
+    return [sys.executable, __file__, change]
+
+
+if __name__ == "__main__":
+    change = sys.argv.pop(1)
+    if change == "explains sooner":
+        timings.EXPLAIN_AFTER = 1
+    elif change == "five times as fast":
+        scale(1 / 5)
+    else:
+        BREAKABLE[change].__code__ = (lambda *_, **__: 1 / 0).__code__
+    sys.exit(main())
