@@ -1,35 +1,34 @@
-"""The entry point: which command, and what becomes of a refusal."""
+"""The entry point: which command. A job forks at once, so that its guard loads next to nothing."""
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
 
-from . import __version__
-from .base import console
+from .base import console, timings
 from .base.errors import Refusal
-from .config.cli import Arguments, help_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words, arguments = list(sys.argv[1:] if argv is None else argv), Arguments()
+    words = list(sys.argv[1:] if argv is None else argv)
+    gc.set_threshold(100_000)  # Evidence is many small tuples, and has no cycles.
     _fill_closed_streams()
     try:
-        return _run(words, arguments)
+        return _run(words)
     except Refusal as refusal:
         from .report.files import refuse
 
-        named = [flag.text for flag in arguments.flags if flag.option == "run-dir"]
-        return refuse(refusal, named[-1] if named else os.environ.get("SAFELAUNCH_RUN_DIR"))
+        return refuse(refusal, os.environ.get("SAFELAUNCH_RUN_DIR"))
     except KeyboardInterrupt:
         return 130
     finally:
         console.stdout.flush(None)
-        console.stderr.flush(1)
+        console.stderr.flush(timings.TICK)
 
 
-def _run(words: list[str], arguments: Arguments) -> int:
+def _run(words: list[str]) -> int:
     if words[:1] == ["doctor"]:
         from .doctor.doctor import doctor
 
@@ -42,25 +41,19 @@ def _run(words: list[str], arguments: Arguments) -> int:
         from .report.explain import explain
 
         return console.show(explain(words[1:]))
-    arguments.parse(words)
-    if arguments.asks:
-        return console.show(
-            help_text() if arguments.asks == "help" else f"safelaunch {__version__}"
-        )
-    from .plan.resolve import resolve_request
-
-    request = resolve_request(words, arguments, dict(os.environ))
-    if request.settings.dry_run:
-        from .run.dry_run import describe
-
-        return console.show(describe(request))
     from .process import guard
-    from .run import job
+
+    def supervise(from_guard: int) -> int:
+        from .run import job
+
+        return job.run(words, from_guard)
 
     # Inside another safelaunch's job, that one must not take our quiet waiting for a stall.
-    if outer := sys.modules.get("_safelaunch_probe.line"):
+    if outer := sys.modules.get("_safelaunch_probe.connection"):
         outer.tell({"kind": "nested"}, standing=True)
-    return guard.run(lambda from_guard: job.run(request, from_guard))
+    code = guard.run(supervise)
+    console.stderr.flush(timings.TICK)
+    os._exit(code)  # An orderly exit would take milliseconds, and the guard has nothing to save.
 
 
 def _fill_closed_streams() -> None:

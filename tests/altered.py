@@ -3,7 +3,7 @@
 import sys
 
 from safelaunch.base import procfs, timings
-from safelaunch.doctor import packages
+from safelaunch.doctor import environment
 from safelaunch.judge.judge import Judge
 from safelaunch.main import main
 from safelaunch.observe.probes import Probes
@@ -16,7 +16,7 @@ BREAKABLE = {
     "a probe's message": Probes._take,
     "the choice of addressees": Local.addressees,
     "the report": text.screen,
-    "the preflight": packages.check,
+    "the preflight": environment.check,
 }
 
 

@@ -24,6 +24,13 @@ def wait_for(condition, what="", seconds=120, every=0.05):
     return result
 
 
+def only_in_full(*values, **options):
+    """A row of a parametrized test that `tests/run` leaves to --full."""
+    import pytest  # The benchmarks use this file too, and may run where pytest is not installed.
+
+    return pytest.param(*values, marks=pytest.mark.full, **options)
+
+
 def clean_environment(cwd):
     env = {name: value for name, value in os.environ.items() if not name.startswith(_LEAKY)}
     env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}

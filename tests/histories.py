@@ -5,11 +5,7 @@ import functools
 from safelaunch.config.settings import Settings
 from safelaunch.judge.judge import Judge, Limits
 from safelaunch.model.evidence import (
-    GONE,
-    IDLE,
     NOW,
-    WAITING,
-    WORKING,
     Call,
     Condition,
     Error,
@@ -17,10 +13,11 @@ from safelaunch.model.evidence import (
     Frame,
     Group,
     Join,
-    Launch,
     Rank,
     Record,
 )
+from safelaunch.model.launch import Launch
+from safelaunch.model.states import GONE, IDLE, WAITING, WORKING
 from safelaunch.model.verdict import END
 from safelaunch.report.advice import Case, advise
 from safelaunch.report.summary import summarise

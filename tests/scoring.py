@@ -23,29 +23,30 @@ FOLDER = Path(__file__).parent / "cases"
 CASES = tomllib.loads((FOLDER / "cases.toml").read_text())["case"]
 
 
-def faults_of(case, cwd, stall_timeout, lull, provable=True):
+def faults_of(case, cwd, stall_timeout, lull, provable=True, **how):
     script = FOLDER / case["script"]
     options = ["--devices", case["ranks"]] if case["ranks"] else []
     options += ["--stall-timeout", 3600 if case["proven"] and provable else stall_timeout]
     words = [*options, "--run-dir", "run", script]
-    with Job(words, cwd, env={"LULL": lull}, stdin=subprocess.PIPE) as job:
+    with Job(words, cwd, env={"LULL": lull}, stdin=subprocess.PIPE, **how) as job:
         code = job.wait(180)
         faults = [f"{len(left)} processes left"] if (left := job.survivors()) else []
     if not case["causes"]:
         faults += [] if code == 0 and "finished" in job.out else [f"HEALTHY JOB ENDED: {code}"]
     else:
-        faults += ["exit 0"] if code == 0 else verdict_faults(script, case, job.report)
+        faults += ["exit 0"] if code == 0 else verdict_faults(case, job.report)
     return faults, job
 
 
-def verdict_faults(script, case, report):
+def verdict_faults(case, report, folder=FOLDER):
     faults = []
     if report["cause"] not in case["causes"]:
         faults.append(f"cause {report['cause']}, not {' or '.join(case['causes'])}")
     if report["culprits"] != case.get("culprits", report["culprits"]):
         faults.append(f"blamed {report['culprits']}, not {case['culprits']}")
-    lines = enumerate(script.read_text().splitlines(), 1)
-    marked = [{"file": str(script), "line": n} for n, line in lines if line.endswith("# <- here")]
+    file, text = str(folder / case["script"]), (FOLDER / case["script"]).read_text()
+    lines = enumerate(text.splitlines(), 1)
+    marked = [{"file": file, "line": n} for n, line in lines if line.endswith("# <- here")]
     if marked and report["where"] not in marked:
         faults.append(f"pointed at {report['where']}")
     if case.get("says", "") not in " ".join([report["summary"], *report["advice"]]):

@@ -4,8 +4,9 @@ from histories import ENDPOINT, at, evidence, inside, new_judge
 
 from safelaunch.judge import recorder
 from safelaunch.judge.activity import Activity
-from safelaunch.model.evidence import GONE, Condition, Join, Rank
+from safelaunch.model.evidence import Condition, Join, Rank
 from safelaunch.model.observations import Sample, Usage
+from safelaunch.model.states import GONE
 from safelaunch.model.verdict import END
 
 TICK = 0.5
@@ -155,10 +156,7 @@ class Job:
 
     def run(self):
         """The verdict that ended it; None if it ran to its end."""
-        watched, judge = (
-            [Watched(n, self.world) for n in range(self.world)],
-            new_judge(stall=10),
-        )
+        watched, judge = ([Watched(n, self.world) for n in range(self.world)], new_judge(stall=10))
         for now in (TICK * tick for tick in range(1, 4000)):
             ticks = [self.step(number, now) for number in range(self.world)]
             if not any(ticks):

@@ -2,7 +2,9 @@
 
 from histories import LIBRARY, at, gone, group, idle, joining, rank, waits
 
-from safelaunch.model.evidence import LOST, STOPPED, Error, Frame, Obstacle, Phase, Record
+from safelaunch.model.evidence import Error, Frame, Record
+from safelaunch.model.launch import Obstacle
+from safelaunch.model.states import LOST, STOPPED, Phase
 
 PEERS = [waits(0, "all_reduce"), waits(2, "all_reduce")]
 PEER_ERROR = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"

@@ -37,7 +37,7 @@ def states(sample_at):
         (lambda t: {"stack": SOCKET, "wakeups": t, "network": t}, "working"),
         (lambda t: {"stack": SOCKET, "network": t}, "idle"),
         (lambda t: {"delegated": t}, "working"),
-        (lambda t: {"helpers": Usage(runnable=frozenset({7}))}, "working"),
+        (lambda t: {"helpers": Usage(runnable=(7,))}, "working"),
         (lambda t: {"cpu": t}, "spinning"),
         (lambda t: {"cpu": t, "stack": None}, "spinning"),
         (lambda t: {"cpu": t, "pending": "gloo", "stack": at(5, "x @ y")}, "spinning"),

@@ -54,6 +54,7 @@ def test_an_address_that_is_swallowed(launch, script, swallowed):
 
 @pytest.mark.torch
 @pytest.mark.cluster
+@pytest.mark.full
 def test_gloos_own_address_is_swallowed_too(launch, script, swallowed):
     job = launch("--devices", 2, script(ALL_REDUCE), before=swallowed, env={"BOX": "127.0.0.1"})
     assert job.ends_with(0).out.count("sum 2") == 2
@@ -62,6 +63,7 @@ def test_gloos_own_address_is_swallowed_too(launch, script, swallowed):
 
 @pytest.mark.torch
 @pytest.mark.cluster
+@pytest.mark.full
 def test_a_name_with_one_swallowed_address_is_passed_over(launch, script, swallowed):
     """At localhost, a rank that comes first would be refused at ::1, and wait at 127.0.0.1."""
     script("import os, time, torch\ntime.sleep(3 * (os.environ['RANK'] == '0'))" + ALL_REDUCE)

@@ -32,6 +32,7 @@ def test_a_stall_ends_them_all_too(launch, script):
     assert not job.survivors()
 
 
+@pytest.mark.slow
 def test_what_the_script_leaves_may_finish_its_work_and_is_then_ended(launch, script, tmp_path):
     script("""
         import os, subprocess, time

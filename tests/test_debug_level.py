@@ -24,6 +24,7 @@ LATE = """
 ON_RANK_0 = "os.environ.get('LOCAL_RANK', '0') == '0'"
 
 
+@pytest.mark.full
 def test_it_hangs_under_python_and_not_under_safelaunch(launch, script):
     script(LATE.format(condition=True))
     hangs_sooner = version("torch").startswith("2.0.")

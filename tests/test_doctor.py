@@ -8,7 +8,7 @@ import sys
 import pytest
 from harness import BIN
 
-from safelaunch.doctor import connections, gpus, hardware, packages, risk, trials
+from safelaunch.doctor import connections, environment, hardware, risk, trials
 
 TOPOLOGY = """\t\x1b[4mGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\tNUMA Affinity\x1b[0m
 GPU0\t X \tNV4\tSYS\tPXB\t0-31\t0
@@ -94,9 +94,12 @@ def test_iommu_and_acs(tmp_path, fixture, iommu, acs):
 
 
 def test_nvidia_smi(with_gpus):
-    assert gpus.links(TOPOLOGY) == {(0, 1): "NV4", (0, 2): "SYS", (1, 2): "PHB"}
-    assert (gpus.some_lack_nvlink(["0", "1"]), gpus.some_lack_nvlink(["1", "2"])) == (False, True)
-    saw = [finding.saw for finding in gpus.check()]
+    assert hardware.links(TOPOLOGY) == {(0, 1): "NV4", (0, 2): "SYS", (1, 2): "PHB"}
+    assert (hardware.some_lack_nvlink(["0", "1"]), hardware.some_lack_nvlink(["1", "2"])) == (
+        False,
+        True,
+    )
+    saw = [finding.saw for finding in hardware.check_driver()]
     assert (
         saw[0] == "2 GPUs: NVIDIA RTX A6000, driver 535.104.05" and "pid 4242 (30100 MiB)" in saw[2]
     )
@@ -105,7 +108,7 @@ def test_nvidia_smi(with_gpus):
 def test_an_nvidia_smi_that_hangs(with_gpus, script, timings):
     script("#!/bin/sh\nexec sleep 9999", "bin/nvidia-smi")
     timings.NVIDIA_SMI_ANSWERS = 0.5
-    assert [finding.status for finding in gpus.check()] == ["failed"]
+    assert [finding.status for finding in hardware.check_driver()] == ["failed"]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,7 @@ def test_an_nvidia_smi_that_hangs(with_gpus, script, timings):
 def test_packages(tmp_path, installed, wrong):
     for name in installed.split():
         (tmp_path / f"{name}.dist-info").mkdir()
-    found = packages.check(packages.in_folders([str(tmp_path), "/absent"]), gpus=2)
+    found = environment.check(environment.in_folders([str(tmp_path), "/absent"]), gpus=2)
     assert [finding.check for finding in found if finding.is_wrong] == wrong
 
 
@@ -157,7 +160,7 @@ def test_nccls_choice_of_interface(setting, names, chosen):
 )
 def test_peer_to_peer_is_tried_and_then_tried_again(with_gpus, timings, manner, status, says):
     timings.TRIAL_STEPS = 3
-    finding = trials.peer_to_peer([with_gpus, "pairs"], {"MANNER": manner}, stop=lambda: False)
+    finding = trials.peer_to_peer(with_gpus, {"MANNER": manner}, stop=lambda: False)
     assert finding.status == status and says in finding.saw
 
 

@@ -23,6 +23,7 @@ def after(name):
         ("os.abort()", 134, "rank 1 was killed by SIGABRT"),
     ],
 )
+@pytest.mark.slow
 def test_peers_that_ignore_sigterm_are_ended(launch, script, failure, code, says):
     script(f"""{PRELUDE}
 if rank == 1:
@@ -56,6 +57,7 @@ time.sleep(9999)
     assert launch("--devices", 3, "train.py").wait() == 3
 
 
+@pytest.mark.slow
 def test_a_peer_that_is_writing_gets_its_grace(launch, script, tmp_path):
     script(f"""{PRELUDE}
 if rank == 1:
@@ -72,6 +74,7 @@ time.sleep(9999)
     assert (tmp_path / "model.ckpt").stat().st_size == 5000
 
 
+@pytest.mark.slow
 def test_a_peer_that_writes_for_ever_gets_no_more_than_its_grace(launch, script):
     script(f"""{PRELUDE}
 if rank == 1:

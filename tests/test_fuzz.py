@@ -1,13 +1,18 @@
 """Our parsers take any input, and answer with a value or a clear refusal."""
 
+import contextlib
+import enum
+import functools
 import json
 import math
 import tracemalloc
+import typing
 
 import pytest
 from histories import gone, idle, waits
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from simulation import entry
 
 from safelaunch.base import wire
 from safelaunch.base.addresses import clean
@@ -18,7 +23,7 @@ from safelaunch.config.settings import merge
 from safelaunch.judge import recorder
 from safelaunch.link import messages
 from safelaunch.model import observations as probe
-from safelaunch.model.evidence import NodeState
+from safelaunch.model.evidence import NodeState, Record, Shape
 from safelaunch.sites.slurm import expand_counts, expand_hosts
 
 JSON = st.recursive(
@@ -103,41 +108,149 @@ def test_evidence_survives_the_link_and_is_folded():
     assert messages.unfold(snapshot, 0) == STATE and len(snapshot.parts) == 6
 
 
-@given(st.data(), JSON)
-def test_link_messages_with_any_part_replaced(data, junk):
-    message = part = json.loads(messages.encode(messages.fold(STATE, "n1", 0)))
-    at = 1
-    while isinstance(part[at], list) and part[at] and data.draw(st.integers(0, 5)):
-        part = part[at]
-        at = data.draw(st.integers(0, len(part) - 1))
-    part[at] = junk
-    try:
-        state = messages.unfold(messages.decode(json.dumps(message).encode()), 0)
-    except wire.Malformed:
-        return
-    assert all(type(rank.number) is int and type(rank.state) is str for rank in state.ranks)
-    hash(state)
+@functools.cache
+def well_formed(kind):
+    """JSON that fits an annotation, with each record as a list."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Union:
+        return st.none() | well_formed(arguments[0])
+    if origin is tuple and arguments[-1] is ...:
+        return st.lists(well_formed(arguments[0]), max_size=2)
+    if origin is tuple or hasattr(kind, "_fields"):
+        parts = arguments or typing.get_type_hints(kind).values()
+        return st.tuples(*map(well_formed, parts)).map(list)
+    if isinstance(kind, enum.EnumMeta):
+        return st.sampled_from([member.value for member in kind])
+    if origin is dict:
+        return st.dictionaries(st.text(max_size=3), st.integers(0, 9), max_size=2)
+    plain = {int: st.integers(-(2**63), 2**63), float: st.floats(allow_nan=False)}
+    return {**plain, str: st.text(max_size=5), bool: st.booleans()}[kind]
+
+
+SCALARS = (bool, int, float, str)
+
+
+def damaged(data, value):
+    """A copy with one part, at any depth, replaced by junk, which may be of the right type."""
+    if not isinstance(value, (list, dict)) or not value or not data.draw(st.integers(0, 5)):
+        return data.draw(JSON | st.from_type(type(value)) if type(value) in SCALARS else JSON)
+    copy = value.copy()
+    key = data.draw(st.sampled_from(list(copy) if isinstance(copy, dict) else range(len(copy))))
+    copy[key] = damaged(data, copy[key])
+    return copy
+
+
+def fits(value, kind):
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Union:
+        return value is None or fits(value, arguments[0])
+    if type(value) is not (origin or kind):
+        return False
+    if origin is tuple and arguments[-1] is ...:
+        return all(fits(item, arguments[0]) for item in value)
+    if origin is tuple or hasattr(kind, "_fields"):
+        parts = arguments or typing.get_type_hints(kind).values()
+        return len(parts) == len(value) and all(map(fits, value, parts))
+    return True
+
+
+def some_pass_and_some_do_not(read, examples=100):
+    """`read` gives None for what is refused. Both must be common, or it tests next to nothing."""
+    outcomes = []
+
+    @settings(max_examples=examples)
+    @given(st.data())
+    def fuzz(data):
+        outcomes.append(read(data) is not None)
+
+    fuzz()
+    assert min(outcomes.count(True), outcomes.count(False)) >= len(outcomes) / 20, outcomes
+
+
+LINK_KINDS = list(dict.fromkeys([*messages.TO_THE_LEADER, *messages.FROM_THE_LEADER]))
+PROBE_KINDS = [probe.Greeting, probe.Answer, probe.Joining, probe.Leaving, Shape]
+
+
+@given(st.sampled_from(LINK_KINDS), st.data())
+def test_every_well_formed_link_message_is_read(kind, data):
+    line = json.dumps([kind.__name__, data.draw(well_formed(kind))], separators=(",", ":"))
+    assert messages.encode(messages.decode(line.encode())) == line.encode() + b"\n"
+
+
+def test_link_messages_with_any_part_replaced():
+    def read(data):
+        kind = data.draw(st.sampled_from(LINK_KINDS))
+        line = json.dumps([kind.__name__, damaged(data, data.draw(well_formed(kind)))])
+        with contextlib.suppress(wire.Malformed):
+            message = messages.decode(line.encode())
+            assert fits(message, kind)
+            return message
+
+    some_pass_and_some_do_not(read)
+
+
+def test_snapshots_with_any_part_replaced():
+    def read(data):
+        snapshot = messages.fold(STATE, "n1", 0)
+        parts = list(map(json.loads, snapshot.parts))
+        if in_a_part := data.draw(st.booleans()):
+            at = data.draw(st.sampled_from(range(len(parts))))
+            parts[at] = damaged(data, parts[at])
+        name, fields = json.loads(
+            messages.encode(snapshot._replace(parts=[*map(json.dumps, parts)]))
+        )
+        line = json.dumps([name, fields if in_a_part else damaged(data, fields)])
+        with contextlib.suppress(wire.Malformed):
+            state = messages.unfold(messages.decode(line.encode()), 0)
+            assert fits(state, NodeState)
+            return hash(state)
+
+    some_pass_and_some_do_not(read)
 
 
 @given(st.binary() | JSON.map(lambda value: json.dumps(value).encode()))
-def test_link_lines(line):
+def test_lines_that_are_no_message(line):
     with pytest.raises(wire.Malformed):
         messages.decode(line)
 
 
-@given(
-    st.sampled_from([probe.Greeting, probe.Answer, probe.Joining, probe.Leaving]),
-    st.data(),
-)
-def test_probe_messages(kind, data):
-    message = {name: data.draw(JSON) for name in kind._fields}
-    try:
-        assert isinstance(wire.decode(kind, message), kind)
-    except wire.Malformed as error:
-        assert "expected" in str(error) or "lacks" in str(error)
+def test_probe_messages_with_any_part_replaced():
+    def read(data):
+        kind = data.draw(st.sampled_from(PROBE_KINDS))
+        message = dict(zip(kind._fields, data.draw(well_formed(kind))))
+        assert fits(wire.decode(kind, message), kind)
+        try:
+            found = wire.decode(kind, damaged(data, message))
+        except wire.Malformed as error:
+            assert "expected" in str(error) or "lacks" in str(error)
+            return None
+        assert fits(found, kind)
+        return found
+
+    some_pass_and_some_do_not(read)
+
+
+REPLY = {
+    "dumps": {"nccl": {"entries": [entry(1, retired=True), entry(2), entry(3, "nccl:send")]}},
+    "members": {"0": [[0, 2, 1]]},
+    "groups_made": 1,
+    "backends": ["nccl"],
+    "used": True,
+}
+
+
+def test_recorder_dumps_with_any_part_replaced():
+    assert len(recorder.read(REPLY, 0).pending) == 2
+
+    def read(data):
+        found = recorder.read({**REPLY, "dumps": damaged(data, REPLY["dumps"])}, 0)
+        assert found is None or fits(found, Record)
+        return found
+
+    some_pass_and_some_do_not(read, examples=300)
 
 
 @given(JSON, JSON)
-def test_recorder_dumps(entries, members):
-    reply = {"dumps": {"gloo": {"entries": entries}}, "members": members, "used": True}
-    assert recorder.read({**reply, "groups_made": 1, "backends": []}, 0) is None
+def test_recorder_dumps_of_another_format(entries, members):
+    reply = {**REPLY, "dumps": {"gloo": {"entries": entries}}, "members": members}
+    assert recorder.read(reply, 0) is None

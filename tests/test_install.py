@@ -5,20 +5,14 @@ import subprocess
 import sys
 
 import pytest
-from harness import BIN, ROOT, clean_environment
+from harness import BIN, ROOT, clean_environment, only_in_full
 from versions import find_python, make_environment
 
-WITHOUT_TORCH = [
-    "launch",
-    "probe",
-    "signals",
-    "failures",
-    "stalls",
-    "link",
-    "settings",
-    "fuzz",
-    "judge",
+OTHER_PYTHONS = [
+    v for v in "3.9 3.10 3.11 3.12 3.13".split() if not sys.version.startswith(f"{v}.")
 ]
+WHAT_DIFFERS = "architecture probe settings policy loop status"
+WITHOUT_TORCH = f"{WHAT_DIFFERS} launch signals failures stalls link fuzz judge"
 
 
 def run(*argv, **options):
@@ -43,7 +37,7 @@ def source(tmp_path):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("way", ["a wheel built from the sdist", "a git URL"])
+@pytest.mark.parametrize("way", ["a wheel built from the sdist", only_in_full("a git URL")])
 def test_an_install_with_no_torch_runs_the_main_job_with_another_python(
     launch, source, tmp_path, way
 ):
@@ -67,15 +61,19 @@ def test_an_install_with_no_torch_runs_the_main_job_with_another_python(
     assert "trained on 3 ranks" in job.ends_with(0).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "version",
-    [v for v in ("3.9", "3.10", "3.11", "3.12", "3.13") if not sys.version.startswith(f"{v}.")],
+    ("version", "names"),
+    [
+        *(pytest.param(v, WHAT_DIFFERS, id=v) for v in (OTHER_PYTHONS[0], OTHER_PYTHONS[-1])),
+        *(only_in_full(v, WITHOUT_TORCH, id=f"{v} in full") for v in OTHER_PYTHONS),
+    ],
 )
-def test_the_launcher_and_the_probe_on_python(source, tmp_path, version):
+def test_the_launcher_and_the_probe_on_python(source, tmp_path, version, names):
     if not (python := find_python(version)):
         pytest.skip(f"needs Python {version}")
     make_environment(python, tmp_path / "env", source, "pytest", "hypothesis")
-    files = [ROOT / f"tests/test_{name}.py" for name in WITHOUT_TORCH]
+    files = [ROOT / f"tests/test_{name}.py" for name in names.split()]
     options = [
         "-q",
         "--tb=short",

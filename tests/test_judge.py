@@ -6,18 +6,8 @@ import pytest
 from histories import at, ending, evidence, gone, idle, joining, rank, replay, waits
 from stuck_jobs import PEER_ERROR, PROVEN, UNPROVEN, but
 
-from safelaunch.model.evidence import (
-    DEBUGGER,
-    LOST,
-    SPINNING,
-    STOPPED,
-    UNKNOWN,
-    WORKING,
-    Error,
-    Join,
-    Phase,
-    Shape,
-)
+from safelaunch.model.evidence import Error, Join, Shape
+from safelaunch.model.states import DEBUGGER, LOST, SPINNING, STOPPED, UNKNOWN, WORKING, Phase
 from safelaunch.report.summary import summarise
 
 

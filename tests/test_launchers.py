@@ -6,6 +6,7 @@ import signal
 import socket
 
 import pytest
+from harness import only_in_full
 from programs import ALL_REDUCE, LAST_RANK_STRAYS, PLACE, places
 
 pytestmark = pytest.mark.torch
@@ -38,9 +39,9 @@ def line_for(way):
 
 WAYS = [
     "torchrun --no-python",
-    "accelerate --no_python",
+    only_in_full("accelerate --no_python"),
     "over torchrun",
-    "over accelerate",
+    only_in_full("over accelerate"),
     "via torchrun",
 ]
 WAYS.append(pytest.param("mpirun", marks=pytest.mark.cluster))
@@ -125,7 +126,9 @@ def clouds(node, port):
     }
 
 
-@pytest.mark.parametrize("cloud", clouds(0, 0))
+@pytest.mark.parametrize(
+    "cloud", ["Kubeflow", "elastic", *map(only_in_full, ["SageMaker", "SkyPilot"])]
+)
 def test_two_nodes_under_our_torchrun(launch, script, cloud):
     port = free_port()
     script(ALL_REDUCE)

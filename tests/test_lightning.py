@@ -30,6 +30,7 @@ def test_the_example_learns_and_has_torchruns_weights_bit_for_bit(launch, tmp_pa
     assert len(ours) == 6 and all(torch.equal(ours[name], theirs[name]) for name in theirs)
 
 
+@pytest.mark.full
 def test_the_other_examples(launch):
     assert (
         "trained on 2 ranks: loss 0.0000"

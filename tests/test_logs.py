@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import pytest
 from harness import wait_for
 
 OPTIONS = ("--log-ranks", "--run-dir", "run")
@@ -46,6 +47,7 @@ def test_a_progress_bar_shows_before_its_line_ends(launch, script, tmp_path):
     assert job.ends_with(0).out_bytes == b"[rank 0] 10%\r[rank 0] 20%\r[rank 0] 100%\n"
 
 
+@pytest.mark.slow
 def test_a_reader_that_never_reads_does_not_stop_supervision(launch, script):
     script("import time\nprint('x\\n' * 500_000, flush=True)\ntime.sleep(9999)")
     job = launch("--stall-timeout", 2, *OPTIONS, "train.py", stdout=subprocess.PIPE).ends_with(124)

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import wait_for
+from harness import only_in_full, wait_for
 from programs import LAST_RANK_STRAYS, UNTIL_STOPPED
 
 pytestmark = [pytest.mark.cluster, pytest.mark.torch]
@@ -28,7 +28,7 @@ SKEWED = "srun sh -c 'exec unshare --time --monotonic $((SLURM_NODEID * 400000))
 
 
 @pytest.mark.parametrize(
-    "srun", ["", "srun", SKEWED], ids=["ours", "the user's", "clocks that differ"]
+    "srun", ["", only_in_full("srun"), SKEWED], ids=["ours", "the user's", "clocks that differ"]
 )
 def test_a_deadlock_gives_one_report_with_hosts(sbatch, script, tmp_path, srun):
     job = sbatch("-N3", f"{srun} safelaunch --run-dir run {script(LAST_RANK_STRAYS)}").ends_with(

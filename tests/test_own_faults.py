@@ -78,7 +78,7 @@ def test_a_full_disk(launch, script, tmp_path):
 def test_garbage_from_a_probe(launch, script):
     script("""
         import sys, time
-        line = sys.modules["_safelaunch_probe.line"]._line
+        line = sys.modules["_safelaunch_probe.connection"]._current
         for text in (b'{"kind": "join"}', b'{"kind": "answer", "stack": 5}', b"{" * 9999, b"\\xff"):
             line.sendall(text + b"\\n")
         time.sleep(1.5)

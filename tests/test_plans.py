@@ -8,9 +8,9 @@ from safelaunch.config.cli import Arguments
 from safelaunch.config.command import Command
 from safelaunch.config.settings import merge
 from safelaunch.plan import commands
+from safelaunch.plan.commands import Endpoint
 from safelaunch.plan.plan import decide
 from safelaunch.plan.request import Request
-from safelaunch.plan.variables import Endpoint
 from safelaunch.sites.machine import Machine
 from safelaunch.sites.slurm import expand_counts, expand_hosts
 

@@ -41,6 +41,11 @@ def test_the_same_fault_after_a_new_checkpoint_is_retried_until_the_count_is_spe
     assert launch("--restarts", 3, "train.py").ends_with(1).out == "ran\n" * 4
 
 
+def test_ranks_that_exit_at_once_are_reaped_by_their_own_attempt(launch, script):
+    script("#!/bin/sh\nexit $((SAFELAUNCH_RESTART_COUNT < 1))", "quick.sh")
+    assert launch("--devices", 24, "--log-ranks", "--restarts", 1, "./quick.sh").wait() == 0
+
+
 def test_a_users_signal_is_not_retried(launch, script):
     script(
         "import signal, time\nsignal.signal(15, lambda *_: exit(1))\n"
@@ -58,6 +63,7 @@ def test_under_our_torchrun(launch, script):
 
 
 @pytest.mark.torch
+@pytest.mark.full
 def test_the_example_resumes_and_ends_with_the_weights_of_an_unbroken_run(launch):
     words = ["--devices", 2, "--restarts", 1, ROOT / "examples/resume.py"]
     unbroken = launch(*words, "--folder", "a").ends_with(0)

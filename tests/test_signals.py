@@ -75,6 +75,15 @@ def test_a_signal_reaches_the_python_below_a_shell(launch, script, tmp_path):
     assert "next" not in job.ends_with(143).out
 
 
+def test_a_signal_ends_a_launch_that_hangs_before_it_has_started(launch, script, tmp_path):
+    script("#!/bin/sh\ntouch asked\nexec /bin/sleep 9999", "bin/squeue")
+    env = {"SLURM_JOB_ID": 1, "PATH": f"{tmp_path}/bin:/usr/bin"}
+    job = launch(script("open('ran', 'w')"), env=env)
+    wait_for((tmp_path / "asked").exists)
+    job.send(signal.SIGTERM)
+    assert job.ends_with(143).err == "" and not (tmp_path / "ran").exists()
+
+
 def test_nohup_is_respected(launch, script, tmp_path):
     job = launch("--devices", 2, script(COUNTER), before=["nohup"]).prints("up", 4)
     os.killpg(job.pid, signal.SIGHUP)
@@ -82,6 +91,7 @@ def test_nohup_is_respected(launch, script, tmp_path):
     assert "SIGHUP" not in job.ends_with(0).out
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_saving_outlasts_the_grace(launch, script, tmp_path):
     script("""
         import signal, sys, time
@@ -119,6 +129,7 @@ def test_the_child_inherits_untouched_signal_state(launch):
     assert launch(*words).ends_with(0).out == launch(*words, program=[]).ends_with(0).out
 
 
+@pytest.mark.slow
 def test_a_job_that_is_stopped_and_continued_is_not_stalled(launch, script, tmp_path):
     script("import os\nprint('up', flush=True)\nwhile not os.path.exists('stop'): pass")
     job = launch("--devices", 2, "--stall-timeout", 2, "train.py").prints("up", 2)
@@ -136,6 +147,7 @@ def test_a_job_that_is_stopped_and_continued_is_not_stalled(launch, script, tmp_
     assert job.wait() == 0, job
 
 
+@pytest.mark.slow
 def test_a_starved_supervisor_ends_nothing(launch, script):
     script("""
         import os, signal, time

@@ -6,6 +6,7 @@ import pytest
 from simulation import FAULTS, Job
 
 
+@pytest.mark.slow
 def test_no_healthy_history_is_condemned():
     verdicts = {seed: Job(random.Random(seed)).run() for seed in range(150)}
     assert {seed: verdict for seed, verdict in verdicts.items() if verdict} == {}

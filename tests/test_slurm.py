@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from harness import BIN, ROOT, SAFELAUNCH, wait_for
+from harness import BIN, ROOT, SAFELAUNCH, only_in_full, wait_for
 from lab import Batch
 from programs import ALL_REDUCE, PLACE, lightning, places, trained_on
 from terminal import Terminal
@@ -64,12 +64,14 @@ def test_each_header_makes_one_group(sbatch, script, srun, header, options, host
 @pytest.mark.parametrize(
     ("header", "line", "arguments", "ranks", "environment"),
     [
-        ("-n2", "srun safelaunch train.py", "", 2, "SLURM"),
+        only_in_full("-n2", "srun safelaunch train.py", "", 2, "SLURM"),
         ("-N2", "safelaunch train.py", "", 2, "SLURM"),
-        ("-N2 --ntasks-per-node=1", "srun safelaunch --devices 2 train.py", "", 4, "SLURM"),
-        ("-N1 -n1", "safelaunch train.py", "devices=4", 4, "Lightning"),
+        only_in_full(
+            "-N2 --ntasks-per-node=1", "srun safelaunch --devices 2 train.py", "", 4, "SLURM"
+        ),
+        only_in_full("-N1 -n1", "safelaunch train.py", "devices=4", 4, "Lightning"),
         ("-N1 -n1", "srun safelaunch train.py", "devices=2", 2, "Lightning"),
-        ("-n2 --job-name=bash", "safelaunch train.py", "", 2, "TorchElastic"),
+        only_in_full("-n2 --job-name=bash", "safelaunch train.py", "", 2, "TorchElastic"),
     ],
 )
 def test_lightning_trains(sbatch, script, header, line, arguments, ranks, environment):
@@ -79,6 +81,7 @@ def test_lightning_trains(sbatch, script, header, line, arguments, ranks, enviro
 
 
 @torch
+@pytest.mark.full
 def test_the_example(lab, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     job = Batch(lab, tmp_path, "examples/train.sbatch", "--epochs", 1).ends_with(0)
@@ -168,6 +171,7 @@ def test_an_interactive_shell(lab, script, tmp_path, shell):
     ],
     ids=["more than the job has", "uneven nodes"],
 )
+@pytest.mark.full
 def test_a_trainer_that_does_not_fit_is_refused_with_the_header(
     sbatch, script, header, arguments, says
 ):
@@ -245,7 +249,7 @@ def test_slurms_signals_reach_each_rank_once(lab, sbatch, script, tmp_path, line
 
 
 @torch
-@pytest.mark.parametrize("to", [["--batch"], []], ids=["B: and exec", "to the step"])
+@pytest.mark.parametrize("to", [["--batch"], only_in_full([])], ids=["B: and exec", "to the step"])
 def test_lightnings_auto_requeue(lab, script, tmp_path, to):
     """scancel sends what --signal would, hours later."""
     pauses = (
@@ -263,7 +267,7 @@ def test_lightnings_auto_requeue(lab, script, tmp_path, to):
 
 
 @pytest.mark.parametrize("line", ["safelaunch --devices 2", "srun safelaunch"])
-@pytest.mark.parametrize("how", ["scancel", "time limit"])
+@pytest.mark.parametrize("how", ["scancel", only_in_full("time limit")])
 def test_nothing_is_left_and_no_node_sticks(lab, sbatch, script, line, how):
     script(
         "import os, signal\nsignal.signal(15, signal.SIG_IGN)\nos.system('setsid sleep 9999 &')\n"
@@ -296,6 +300,7 @@ def test_host_names_that_resolve_to_loopback_and_a_leftover_address(lab, sbatch,
 
 
 @torch
+@pytest.mark.full
 def test_a_name_that_only_some_nodes_resolve_and_a_second_interface(lab, sbatch, script):
     lab.set_hosts("n2", lambda hosts: hosts.replace("10.77.0.1 n1\n", ""))
     lab.run(
@@ -317,6 +322,7 @@ def test_a_node_that_cannot_reach_the_master_is_named(lab, sbatch, script):
 
 
 @torch
+@pytest.mark.full
 def test_doctor_tests_every_node_and_names_one_that_fails(lab, sbatch):
     job = sbatch("-N2", "safelaunch doctor").ends_with(0)
     assert "the sum is right on 2 ranks (n1, n2)" in job.out

@@ -13,5 +13,6 @@ def test_chaos(seed):
 
 
 @pytest.mark.parametrize("seed", range(len(soak.LULLS)), ids=soak.LULLS)
+@pytest.mark.full
 def test_healthy(seed):
     assert not soak.healthy(seed).fault

@@ -37,6 +37,14 @@ def test_it_is_explained_and_then_ended_with_every_stack(launch, script, tmp_pat
     assert "\x1b" not in job.err
 
 
+@pytest.mark.slow
+def test_every_duration_can_be_scaled_at_once(launch, script):
+    """With the usual ones, the job would be ended before it was explained."""
+    program = altered.program("five times as fast")
+    job = launch("--stall-timeout", 8, script(IDLE), program=program).ends_with(124)
+    assert "Unless it recovers, the job is ended in" in job.err
+
+
 def test_with_no_run_dir_the_report_goes_to_a_new_folder(launch, script, tmp_path):
     job = launch("--stall-timeout", 1, script(IDLE)).ends_with(124)
     assert (tmp_path / job.err.split()[-1]).with_suffix(".json").exists()
@@ -77,6 +85,7 @@ def test_a_report_holds_no_control_characters(launch, script, tmp_path):
     assert "\\x1b[2J" in ours
 
 
+@pytest.mark.slow
 def test_a_safelaunch_below_another_is_left_to_judge(launch, script):
     script("import time\ntime.sleep(5)")
     assert launch("--stall-timeout", 1, "sh", "-c", "safelaunch train.py; true").wait() == 0

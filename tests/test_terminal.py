@@ -55,6 +55,7 @@ def test_ctrl_z_and_fg(terminal, script):
 @pytest.mark.parametrize(
     ("pause", "prompt"), [("breakpoint()", "(Pdb) "), ("input('key? ')", "key? ")]
 )
+@pytest.mark.slow
 def test_the_clocks_stand_still_at_a_prompt(terminal, script, pause, prompt):
     script(f"""
         import os, time

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import os
+import re
 import select
 
 _CHUNK = 4096  # PIPE_BUF: a pipe that polls as writable takes this much without blocking
@@ -65,3 +66,11 @@ def show(text: str) -> int:
     """The answer of a command that starts no job."""
     stdout.write(text.encode(errors="backslashreplace") + b"\n")
     return 0
+
+
+def redact(name: str, value: str) -> str:
+    """A variable's value, without what must not be pasted into a bug report."""
+    if re.search(r"(?i)token(?!izer)|secret|passw|credential|(^|_)(key|auth)(_|$)", name):
+        return "(hidden)"
+    may_hold_a_login = "proxy" in name.lower() or "://" in value
+    return re.sub(r"[^/\s]*@", "(hidden)@", value) if may_hold_a_login else value

@@ -1,4 +1,4 @@
-"""The supervisor's one queue of events.
+"""The supervisor's one queue of events, and the sockets that feed it lines of text.
 
 Descriptors, timers and threads put callbacks on the queue, and `Loop.run` alone takes them off.
 Logic that must wait is a coroutine: at an `await` it gives way to the loop, and nowhere else does
@@ -12,6 +12,7 @@ import contextlib
 import math
 import os
 import selectors
+import socket
 import time
 import types
 from collections import deque
@@ -62,16 +63,14 @@ class Loop:
             self._selector.unregister(fd)
 
     def later(self, seconds: float, callback: Callback) -> None:
-        """Unless that callback is due already."""
+        """A callback that is due already keeps its time."""
         self._timers.setdefault(callback, self.now() + seconds)
 
     def post(self, callback: Callback) -> None:
         """Put it on the queue, from any thread."""
         self._queue.append(callback)
-        try:
+        with contextlib.suppress(BlockingIOError):  # A full pipe wakes the loop as well.
             os.write(self._waker, b".")
-        except BlockingIOError:
-            pass  # A full pipe will wake the loop as well.
 
     def start(self, task: Task) -> None:
         """Run a coroutine beside the main one, until it returns or is cancelled."""
@@ -114,10 +113,8 @@ class Loop:
             self._queue.popleft()()
         for task in list(self._tasks)[1:]:
             del self._tasks[task]
-            try:
+            with contextlib.suppress(StopIteration):
                 self._tasks[task] = task.send(None)
-            except StopIteration:
-                continue
 
     def _wait_for_events(self) -> None:
         streams = [stream for stream in (console.stdout, console.stderr) if stream.backlog]
@@ -163,8 +160,10 @@ class Loop:
         """The way to make any call that may block."""
         return cast(T, await self.within(math.inf, call))
 
-    async def within(self, seconds: float, call: Callable[[], T]) -> T | None:
-        """As `in_thread`, but a call that is late is left behind, and gives None."""
+    async def within(
+        self, seconds: float, call: Callable[[], T], unless: Callback = lambda: False
+    ) -> T | None:
+        """As `in_thread`, but a call that is late or no longer wanted is left, and gives None."""
         results: list[T] = []
         errors: list[Exception] = []
 
@@ -175,7 +174,7 @@ class Loop:
                 self.post(partial(errors.append, error))
 
         _thread.start_new_thread(work, ())
-        await self.wait_for(lambda: results or errors, seconds)
+        await self.wait_for(lambda: results or errors or unless(), seconds)
         if errors:
             raise errors[0]
         return results[0] if results else None
@@ -186,3 +185,73 @@ def pipe() -> tuple[int, int]:
     for end in ends:
         os.set_blocking(end, False)
     return ends
+
+
+class Channel:
+    """Never blocks, and closes on a peer that sends or leaves unread too much."""
+
+    def __init__(self, loop: Loop, connection: socket.socket, most_bytes: int) -> None:
+        self.loop, self.socket, self.most = loop, connection, most_bytes
+        self.on_line: Callable[[bytes], object] | None = None
+        self.open, self.closed_at = True, 0.0
+        self._inbox, self._outbox = bytearray(), bytearray()
+        connection.setblocking(False)
+        loop.watch(connection.fileno(), self.receive)
+
+    def receive(self) -> bool:
+        try:
+            data = self.socket.recv(1 << 16) if self.open else b""
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        self._inbox += data
+        if b"\n" in data:
+            *lines, self._inbox = self._inbox.split(b"\n")
+            for line in lines:
+                if self.on_line and len(line) <= self.most:
+                    self.on_line(bytes(line))
+                else:
+                    self.close()
+        if not data or len(self._inbox) > self.most:
+            self.close()
+        return self.open
+
+    def drain(self) -> None:
+        """Take what a peer wrote before it exited."""
+        for _ in range(1000):
+            if not self.receive():
+                return
+
+    def send(self, data: bytes) -> None:
+        if self.open:
+            waiting = bool(self._outbox)
+            self._outbox += data
+            if len(self._outbox) > max(self.most, 1 << 16) * 2:
+                self.close()
+            elif not waiting and not self._write():
+                self.loop.watch(self.socket.fileno(), self._write_more, writing=True)
+
+    def _write(self) -> bool:
+        try:
+            del self._outbox[: self.socket.send(self._outbox)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._outbox.clear()  # Reading will tell that it is closed, after its last lines.
+        return not self._outbox
+
+    def _write_more(self) -> None:
+        if self._write():
+            self.loop.watch(self.socket.fileno(), self.receive)
+
+    @property
+    def sent_all(self) -> bool:
+        return not self._outbox or not self.open
+
+    def close(self) -> None:
+        if self.open:
+            self.open, self.closed_at = False, self.loop.now()
+            self.loop.forget(self.socket.fileno())
+            self.socket.close()
+            self.on_line = None  # It refers back to us, and cycles are seldom collected.

@@ -1,37 +1,46 @@
 """Processes as /proc shows them. psutil would double our start-up, and has no per-thread I/O."""
 
-from __future__ import annotations
-
+import functools
 import os
 import sys
-from typing import NamedTuple
+from contextlib import suppress
 
 AVAILABLE = sys.platform == "linux"
 _TICK = os.sysconf("SC_CLK_TCK")
 _READ_AND_WRITE = {"x86_64": (0, 1), "aarch64": (63, 64), "ppc64le": (3, 4)}
 
 
-class Stat(NamedTuple):
-    name: str = ""
-    status: str = ""  # empty if the process is gone
-    parent: int = 0
-    cpu: float = 0
-    children_cpu: float = 0  # of those that it has reaped
-    major_faults: int = 0
-    exit_status: int = 0  # of a zombie
-    arguments: tuple[int, int] = (0, 0)  # the addresses between which its command line lies
+class Stat:
+    """A plain class, since the guard is to do without the `typing` module and its memory."""
+
+    def __init__(self, text: bytes) -> None:
+        head, _, tail = text.rpartition(b") ")
+        fields = tail.split() + [b"0"] * 50  # Some kernels give fewer.
+        self.name = head.partition(b"(")[2].decode(errors="replace")
+        self.status = tail[:1].decode()  # empty if the process is gone
+        self.parent, self.major_faults = int(fields[1]), int(fields[9])
+        self.cpu = (int(fields[11]) + int(fields[12])) / _TICK
+        self.children_cpu = (int(fields[13]) + int(fields[14])) / _TICK  # of those it has reaped
+        self.arguments = int(fields[45]), int(fields[46])  # where its command line lies in memory
+        self.exit_status = int(fields[49])  # of a zombie
 
 
-class Io(NamedTuple):
-    read: int = 0
-    written: int = 0
-    storage: int = 0  # which, unlike the others, rises during one long call
+class Io:
+    def __init__(self, text: bytes) -> None:
+        values = [*map(int, text.split()[1::2]), 0, 0, 0, 0, 0, 0]
+        self.is_known, self.read, self.written = bool(text), values[0], values[1]
+        self.storage = values[4] + values[5]  # which, unlike the others, rises during one long call
+        self.total = self.read + self.written + self.storage
 
 
 def read(path: str) -> bytes:
+    """Without a file object, which would take twice as many system calls."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(functools.partial(os.read, fd, 16384), b""))
+        finally:
+            os.close(fd)
     except OSError:
         return b""
 
@@ -52,27 +61,11 @@ def threads(pid: int) -> list[int]:
 
 
 def stat(pid: int, thread: int = 0) -> Stat:
-    head, _, tail = read(_folder(pid, thread) + "/stat").rpartition(b") ")
-    if len(fields := tail.split()) < 50:
-        fields += [b"0"] * 50  # Some kernels give fewer.
-    user, system, children_user, children_system = map(int, fields[11:15])
-    return Stat(
-        name=head.partition(b"(")[2].decode(errors="replace"),
-        status=fields[0].decode() if tail else "",
-        parent=int(fields[1]),
-        cpu=(user + system) / _TICK,
-        children_cpu=(children_user + children_system) / _TICK,
-        major_faults=int(fields[9]),
-        exit_status=int(fields[49]),
-        arguments=(int(fields[45]), int(fields[46])),
-    )
+    return Stat(read(_folder(pid, thread) + "/stat"))
 
 
-def io(pid: int, thread: int = 0) -> Io | None:
-    values = read(_folder(pid, thread) + "/io").split()[1::2]
-    if len(values) < 6:
-        return None
-    return Io(int(values[0]), int(values[1]), int(values[4]) + int(values[5]))
+def io(pid: int, thread: int = 0) -> Io:
+    return Io(read(_folder(pid, thread) + "/io"))
 
 
 def wakeups(pid: int) -> int:
@@ -137,20 +130,26 @@ def is_alive(pid: int) -> bool:
 def handles(pid: int, signal: int) -> bool:
     """Whether a process catches, blocks or ignores a signal, rather than die of it."""
     lines = read(f"/proc/{pid}/status").splitlines()
-    masks = [
-        line.split()[1] for line in lines if line.startswith((b"SigCgt", b"SigIgn", b"SigBlk"))
-    ]
+    masks = [each.split()[1] for each in lines if each[:6] in (b"SigCgt", b"SigIgn", b"SigBlk")]
     return any(int(mask, 16) >> (signal - 1) & 1 for mask in masks)
 
 
 def descriptors(pid: int) -> dict[int, str]:
     found = {}
     for fd in _numbers_in(f"/proc/{pid}/fd"):
-        try:
+        with suppress(OSError):
             found[fd] = os.readlink(f"/proc/{pid}/fd/{fd}")
-        except OSError:
-            continue
     return found
+
+
+def network_sockets(pid: int) -> list[str]:
+    """Their names. Unix sockets are left out, where the kernel tells which those are."""
+    found = {fd: name for fd, name in descriptors(pid).items() if name.startswith("socket:")}
+    for fd in list(found):
+        with suppress(OSError):
+            if os.getxattr(f"/proc/{pid}/fd/{fd}", "system.sockprotoname").startswith(b"UNIX"):
+                del found[fd]
+    return list(found.values())
 
 
 def open_for_writing(pid: int, fd: int) -> bool:
@@ -165,14 +164,18 @@ def blocked_on_terminal(pid: int) -> bool:
     return descriptors(pid).get(int(call[1], 16), "").startswith(("/dev/pts/", "/dev/tty"))
 
 
-def oom_kills() -> int:
-    """How many processes the kernel has killed for memory, in our cgroup."""
+@functools.cache
+def _oom_counter() -> str:
     for line in os.fsdecode(read("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "" or "memory" in controllers.split(","):
             root, name = ("/memory", "memory.oom_control") if controllers else ("", "memory.events")
-            for folder in (path, ""):  # a container may see only its own part of the tree
-                text = read(f"/sys/fs/cgroup{root}{folder}/{name}")
-                if count := text.partition(b"oom_kill ")[2].split():
-                    return int(count[0])
-    return 0
+            for folder in (path, ""):  # A container may see only its own part of the tree.
+                if b"oom_kill " in read(file := f"/sys/fs/cgroup{root}{folder}/{name}"):
+                    return file
+    return ""
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory, in our cgroup."""
+    return int((read(_oom_counter()).partition(b"oom_kill ")[2].split() or [b"0"])[0])

@@ -10,11 +10,10 @@ from enum import EnumMeta
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_MOST_NUMBER = 2**63
 
 
 class Malformed(ValueError):
-    pass
+    """The JSON is not what the annotations say."""
 
 
 def parse(line: bytes | str) -> Any:
@@ -45,10 +44,11 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if origin is tuple:
         items = list(map(_reader, arguments))
         return lambda value: tuple(read(v) for read, v in zip(items, _sized(value, len(items))))
-    if isinstance(kind, EnumMeta):
-        return functools.partial(_member, kind=kind)
     if hasattr(kind, "_fields"):
         return _record_reader(kind)
+    if isinstance(kind, EnumMeta):
+        members: list[Any] = list(kind)
+        return lambda value: kind(_check(value, value in members, f"a {kind.__name__}"))
     return {float: _float, int: _int}.get(kind) or functools.partial(_expect, kind=origin or kind)
 
 
@@ -66,29 +66,22 @@ def _record_reader(kind: Any) -> Callable[[Any], Any]:
     return read
 
 
-def _expect(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise Malformed(f"expected {kind.__name__}")
+def _check(value: Any, is_right: bool, wanted: str) -> Any:
+    if not is_right:
+        raise Malformed(f"expected {wanted}")
     return value
 
 
-def _member(value: Any, kind: Any) -> Any:
-    try:
-        return kind(value)
-    except ValueError:
-        raise Malformed(f"expected a {kind.__name__}") from None
+def _expect(value: Any, kind: type) -> Any:
+    return _check(value, type(value) is kind, kind.__name__)
 
 
 def _sized(value: Any, size: int) -> Any:
-    if len(_expect(value, list)) != size:
-        raise Malformed(f"expected {size} items")
-    return value
+    return _check(value, len(_expect(value, list)) == size, f"{size} items")
 
 
-def _int(value: Any) -> int:
-    if type(value) is not int or abs(value) > _MOST_NUMBER:
-        raise Malformed("expected a whole number")
-    return value
+def _int(value: Any) -> Any:
+    return _check(value, type(value) is int and abs(value) <= 2**63, "a whole number")
 
 
 def _float(value: Any) -> float:

@@ -1,7 +1,5 @@
 """Numbers, ranks and durations as a reader would write them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from signal import Signals
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..base.errors import Refusal
 from ..base.words import shorten
@@ -62,7 +62,7 @@ class Arguments:
                 del words[0]
             elif not word.startswith("-") or word == "-":
                 break
-            elif re.fullmatch(r"--local[-_]rank=[0-9]+", word):  # deepspeed's, for the script
+            elif re.fullmatch(r"--local[-_]rank=[0-9]+", word):  # deepspeed adds this.
                 for_script.append(words.pop(0))
             elif self._python_option(words):
                 if self.form == "code":
@@ -103,7 +103,7 @@ class Arguments:
         if name in OPTIONS or name in _RENAMED:
             self.flags.append(Given(_RENAMED.get(name, name), text, typed))
         elif name in _FOR_TORCHRUN:
-            flag = "--" + name.replace("-", "_")  # the spelling that every torchrun knows
+            flag = "--" + name.replace("-", "_")  # Every torchrun knows this spelling.
             self.torchrun.append(flag if is_switch else f"{flag}={text}")
         elif name in _IGNORED:
             self.notes.append(f"{typed} is ignored: {_IGNORED[name]}")
@@ -112,9 +112,10 @@ class Arguments:
         else:
             self.form = "module" if name == "module" else "program"
 
-    def torchrun_value(self, option: str, default: str = "") -> str:
-        given = dict(word.partition("=")[::2] for word in self.torchrun)
-        return given.get(f"--{option}", default)
+    def run_dir(self, environ: Mapping[str, str]) -> str | None:
+        """For a refusal that comes before the settings have been read."""
+        named = [flag.text for flag in self.flags if flag.option == "run-dir"]
+        return named[-1] if named else environ.get("SAFELAUNCH_RUN_DIR")
 
     def devices_after_script(self) -> list[str]:
         """The script's last `--devices N`, as typed, if safelaunch is to read it too."""

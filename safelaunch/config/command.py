@@ -7,8 +7,8 @@ import sys
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
+from ..base.blocking import which
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
-from ..base.programs import which
 from .cli import USAGE, Arguments
 
 _LAUNCHERS = {
@@ -65,7 +65,7 @@ def _is_script(word: str, path: str | None) -> bool:
     if os.path.isdir(word):
         return os.path.exists(os.path.join(word, "__main__.py")) and not which(word, path)
     if not os.path.isfile(word):
-        return os.path.exists(word)  # a pipe, as in <(...), which must not be read here
+        return os.path.exists(word)  # It may be a pipe, as in <(...), which must not be read here.
     try:
         with open(word, "rb") as file:
             start = file.readline(200)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..base.errors import Refusal
@@ -14,16 +14,13 @@ from ..base.words import shorten
 MOST_DEVICES = 1024
 MOST_NODES = 100_000
 _UNITS = {
-    **dict.fromkeys(("ms",), 0.001),
+    "ms": 0.001,
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
     **dict.fromkeys(("d", "day", "days"), 86400),
 }
-_TRUTH = {
-    **dict.fromkeys(("1", "true", "yes", "on"), True),
-    **dict.fromkeys(("0", "false", "no", "off"), False),
-}
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 class Devices(NamedTuple):
@@ -55,8 +52,8 @@ def choice(*allowed: str) -> Callable[[str], str]:
 
 
 def switch(text: str) -> bool:
-    if text.strip().lower() in _TRUTH:
-        return _TRUTH[text.strip().lower()]
+    if text.strip().lower() in (*_TRUE, *_FALSE):
+        return text.strip().lower() in _TRUE
     raise ValueError("true or false")
 
 
@@ -84,17 +81,15 @@ def seconds(text: str) -> float:
 def timeout(text: str) -> float:
     if text.strip().lower() in ("off", "false"):
         return math.inf
-    try:
+    with suppress(ValueError):
         if value := seconds(text):
             return value
-    except ValueError:
-        pass
     raise ValueError("a duration above zero, such as 90, 90s, 5m, 2h or 00:10:00, or off")
 
 
 def devices(text: str) -> Devices:
     text = text.strip().lower()
-    try:
+    with suppress(ValueError):
         if text == "auto":
             return Devices(None)
         if "," not in text:
@@ -102,8 +97,6 @@ def devices(text: str) -> Devices:
         picks = tuple(map(whole(0, MOST_DEVICES - 1), text.removesuffix(",").split(",")))
         if len(set(picks)) == len(picks):
             return Devices(len(picks), picks)
-    except ValueError:
-        pass
     raise ValueError(
         f"a number of ranks from 1 to {MOST_DEVICES}, auto, or a list of different GPUs "
         "such as 0,2,3 (GPU 0 alone is `0,`)"
@@ -112,21 +105,19 @@ def devices(text: str) -> Devices:
 
 def nodes(text: str) -> Nodes:
     least, colon, most = text.partition(":")
-    try:
+    with suppress(ValueError):
         span = Nodes(*map(whole(1, MOST_NODES), (least, most if colon else least)))
         if span.least <= span.most:
             return span
-    except ValueError:
-        pass
     raise ValueError(f"a number from 1 to {MOST_NODES}, or an elastic range such as 2:4")
 
 
 def word_list(text: str) -> tuple[str, ...]:
-    try:
+    import shlex
+
+    with suppress(ValueError):
         if "\0" not in text:
             return tuple(shlex.split(text))
-    except ValueError:
-        pass
     raise ValueError("words with their quotes closed")
 
 

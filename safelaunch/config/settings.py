@@ -1,13 +1,19 @@
-"""Flags, variables and settings files, merged into one `Settings`."""
+"""Flags, variables and settings files as people really save them, merged into one `Settings`."""
 
 from __future__ import annotations
 
-import math
 import os
+import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .options import OPTIONS, Devices, Nodes, Option, word_list
+from ..base.errors import Refusal
+from ..base.words import shorten
+from .options import OPTIONS, Devices, Nodes, Option, nearest, word_list
+
+MOST_BYTES = 1_000_000
+_OUR_TABLE = r"""(?im)^[ \t\["']*(tool[ "']*\.[ "']*safelaunch|safelaunch[ "']*[.=])"""
 
 
 class Given(NamedTuple):
@@ -18,25 +24,29 @@ class Given(NamedTuple):
     origin: str
 
 
+def _default(option: str) -> Any:
+    return OPTIONS[option].parse(OPTIONS[option].default)
+
+
 class Settings(NamedTuple):
     devices: Devices | None = None
     nodes: Nodes | None = None
     node_rank: int | None = None
     master_addr: str | None = None
     master_port: int | None = None
-    via: str = "auto"
+    via: str = _default("via")
     srun_args: tuple[str, ...] = ()
     python: str | None = None
-    stall_timeout: float = 300
-    progress_timeout: float = math.inf
-    on_stall: str = "kill"
-    grace: float = 30
-    restarts: int = 0
+    stall_timeout: float = _default("stall-timeout")
+    progress_timeout: float = _default("progress-timeout")
+    on_stall: str = _default("on-stall")
+    grace: float = _default("grace")
+    restarts: int = _default("restarts")
     debug: bool = False
     env: Mapping[str, str] = {}
     run_dir: str | None = None
     log_ranks: bool = False
-    preflight: str = "auto"
+    preflight: str = _default("preflight")
     no_probe: bool = False
     dry_run: bool = False
     given: Mapping[str, Given] = {}  # what won, by option; a variable is under "env NAME"
@@ -62,7 +72,7 @@ def from_variables(environ: Mapping[str, str]) -> Iterator[Given]:
     for option in OPTIONS:
         variable = "SAFELAUNCH_" + option.upper().replace("-", "_")
         text = environ.get(variable, "")
-        if option == "env":
+        if text.strip() and option == "env":
             pairs: Any = Option(option, "", word_list, "").read(text, variable)
             yield from (Given(option, pair, variable) for pair in pairs)
         elif text.strip():
@@ -70,9 +80,91 @@ def from_variables(environ: Mapping[str, str]) -> Iterator[Given]:
 
 
 def load(flags: Iterable[Given], environ: Mapping[str, str]) -> Settings:
-    stored: list[Given] = []
-    if os.path.exists("pyproject.toml") or os.path.exists("safelaunch.toml"):
-        from . import settings_files
+    return merge([*from_files(), *from_variables(environ), *flags])
 
-        stored = settings_files.read()
-    return merge([*stored, *from_variables(environ), *flags])
+
+def from_files() -> list[Given]:
+    """The values of both files in the current folder, the stronger file's last."""
+    given: list[Given] = []
+    if os.path.isfile("pyproject.toml") and _mentions_us("pyproject.toml"):
+        table = _table(_table(_parse("pyproject.toml"), "tool"), "safelaunch")
+        given += _values(table, "pyproject.toml")
+    if os.path.exists("safelaunch.toml"):
+        document = _parse("safelaunch.toml")
+        # A table moved over from pyproject.toml often keeps its header.
+        nested = _table(_table(document, "tool"), "safelaunch") or _table(document, "safelaunch")
+        given += _values(nested if nested and len(document) == 1 else document, "safelaunch.toml")
+    return given
+
+
+def _text(path: str) -> str:
+    from json import detect_encoding
+
+    with open(path, "rb") as file:
+        data = file.read(MOST_BYTES)
+    # Bytes of another encoding are harmless in a comment; in a value they are refused below.
+    return re.sub(r"\r+\n?", "\n", data.decode(detect_encoding(data), "replace"))
+
+
+def _mentions_us(path: str) -> bool:
+    try:
+        return bool(re.search(_OUR_TABLE, _text(path)))
+    except OSError:
+        return False
+
+
+def _parse(path: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    if not os.path.isfile(path):
+        raise Refusal(f"{path} is not a regular file; remove or rename it")
+    try:
+        if os.path.getsize(path) > MOST_BYTES:
+            raise Refusal(f"{path} is over 1 MB, too large for a settings file")
+        return tomllib.loads(_text(path))
+    except OSError as error:
+        raise Refusal(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        hint = 'text needs plain quotes, as in stall-timeout = "5m"'
+        raise Refusal(f"{path} is not valid TOML: {error}; {hint}") from None
+
+
+def _table(parent: dict[str, Any], name: str) -> dict[str, Any]:
+    tables = [value for key, value in parent.items() if key.lower() == name]
+    return tables[0] if tables and isinstance(tables[0], dict) else {}
+
+
+def _values(table: dict[str, Any], path: str) -> Iterator[Given]:
+    import shlex
+
+    seen: dict[str, str] = {}
+    for key, value in table.items():
+        option = re.sub(r"[_ ]", "-", key.strip().lower())
+        origin = f"{path}: {shorten(key, 60)}"
+        if option not in OPTIONS:
+            raise Refusal(f"{origin} is no setting; did you mean {nearest(option, [*OPTIONS])}?")
+        if seen.setdefault(option, key) != key:
+            raise Refusal(f"{origin} repeats {seen[option]}; keep one of them")
+        if option == "env" and isinstance(value, dict):
+            for name, text in value.items():
+                where = f"{path}: env.{shorten(name, 60)}"
+                yield Given(option, f"{name}={_scalar(text, where)}", where)
+        elif isinstance(value, list) and option in ("env", "devices", "srun-args"):
+            items = [_scalar(item, origin) for item in value]
+            joined = {"devices": [",".join(items) + ","], "srun-args": [shlex.join(items)]}
+            yield from (Given(option, text, origin) for text in joined.get(option, items))
+        elif isinstance(value, bool) and OPTIONS[option].value:
+            yield Given(option, "true" if value else "off", origin)
+        else:
+            yield Given(option, _scalar(value, origin), origin)
+
+
+def _scalar(value: object, origin: str) -> str:
+    if isinstance(value, (dict, list)):
+        raise Refusal(f"{origin} takes a single value, not a list or a table")
+    if "\ufffd" in str(value):
+        raise Refusal(f"{origin} has bytes that are not UTF-8; save the file as UTF-8")
+    return str(int(value) if isinstance(value, bool) else value)

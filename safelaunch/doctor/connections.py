@@ -1,73 +1,55 @@
 """The rendezvous, the host's name, proxies, and the interfaces that the backends would pick."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
-from ..base import timings
-from ..base.addresses import is_loopback
-from ..base.errors import Refusal
-from ..base.redact import redact
-from ..base.timeouts import within
+from ..base import addresses, blocking, console, errors, timings
 from ..plan.request import Request
 from ..rendezvous import endpoints, network
 from ..starters import starter_for
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
+_LEAD_NOWHERE = ("br-", "veth", "tun", "wg", "tailscale")
 _MENDED = "a job started with plain python may hang or fail; safelaunch mends it"
 
 
 def check(request: Request, environ: Mapping[str, str]) -> Iterator[Finding]:
     yield _rendezvous(request)
     host = request.machine.host
-    ips = within(timings.CONNECT, lambda: network.resolve(host))
+    ips = blocking.within(timings.CONNECT, lambda: network.resolve(host))
     spread = request.plan.launch.nodes > 1
-    if not ips or (spread and all(map(is_loopback, ips))):
+    if not ips or (spread and all(map(addresses.is_loopback, ips))):
         saw = f"{host} resolves to {', '.join(ips or ['nothing'])}"
         consequence = "gloo listens on loopback, where other nodes cannot reach it"
-        yield Finding(
-            "hostname", WARNING, saw, consequence, "give it its real address in /etc/hosts"
-        )
+        fix = "give it its real address in /etc/hosts"
+        yield Finding("hostname", WARNING, saw, consequence, fix)
     else:
         yield Finding("hostname", OK, f"{host} resolves to {', '.join(ips)}")
-    proxies = [
-        f"{n}={redact(n, v)}"
-        for n, v in environ.items()
-        if n.lower() in ("http_proxy", "https_proxy", "all_proxy")
-    ]
-    saw = (
-        f"{', '.join(proxies)}; the job's hosts are added to no_proxy" if proxies else "none is set"
-    )
+    names = [name for name in environ if name.lower() in ("http_proxy", "https_proxy", "all_proxy")]
+    proxies = ", ".join(f"{name}={console.redact(name, environ[name])}" for name in names)
+    saw = f"{proxies}; the job's hosts are added to no_proxy" if proxies else "none is set"
     yield Finding("proxies", OK, saw)
     interfaces = network.interfaces()
     yield _gloo(environ, interfaces)
-    yield (
-        _nccl(environ, list(interfaces))
-        if request.machine.gpus
-        else Finding("nccl interface", NOT_APPLICABLE, "no GPUs")
-    )
+    no_gpus = Finding("nccl interface", NOT_APPLICABLE, "no GPUs")
+    yield _nccl(environ, list(interfaces)) if request.machine.gpus else no_gpus
 
 
 def _rendezvous(request: Request) -> Finding:
+    finding = partial(Finding, "rendezvous")
     try:
         if request.plan.has_agent:
             found = starter_for(request.plan).find_endpoint(request)
         elif request.plan.supervisors > 1 or request.site.owns_rendezvous:
-            return Finding(
-                "rendezvous", NOT_APPLICABLE, "the all-reduce below tests it on every node"
-            )
+            return finding(NOT_APPLICABLE, "the all-reduce below tests it on every node")
         else:
             found = endpoints.on_this_machine(request)
-    except Refusal as refusal:
-        return Finding(
-            "rendezvous", FAILED, refusal.problem, "the job would be refused", refusal.fix
-        )
+    except errors.Refusal as refusal:
+        return finding(FAILED, refusal.problem, "the job would be refused", refusal.fix)
     if found.notes:
         fix = "unset MASTER_ADDR and MASTER_PORT, or mend the firewall"
-        return Finding(
-            "rendezvous", WARNING, "; ".join(note.text for note in found.notes), _MENDED, fix
-        )
-    return Finding("rendezvous", OK, f"{found.address}, port {found.port}")
+        return finding(WARNING, "; ".join(note.text for note in found.notes), _MENDED, fix)
+    return finding(OK, f"{found.address}, port {found.port}")
 
 
 def _gloo(environ: Mapping[str, str], interfaces: Mapping[str, Sequence[str]]) -> Finding:
@@ -75,9 +57,8 @@ def _gloo(environ: Mapping[str, str], interfaces: Mapping[str, Sequence[str]]) -
         if set(named.split(",")) <= interfaces.keys():
             return Finding("gloo interface", OK, f"{named}, from GLOO_SOCKET_IFNAME")
         saw = f"GLOO_SOCKET_IFNAME={named} is not among {', '.join(interfaces)}"
-        return Finding(
-            "gloo interface", FAILED, saw, "gloo cannot start", "name one of those, in full"
-        )
+        fix = "name one of those, in full"
+        return Finding("gloo interface", FAILED, saw, "gloo cannot start", fix)
     ip = endpoints.gloo_address()
     name = next((name for name, ips in interfaces.items() if ip in ips), "lo")
     return Finding("gloo interface", OK, f"{name} ({ip})")
@@ -88,11 +69,8 @@ def nccl_choice(setting: str, names: Sequence[str]) -> list[str]:
     if setting:
         excludes, rest = setting.startswith("^"), setting.removeprefix("^")
         patterns = tuple(rest.removeprefix("=").split(","))
-        return [
-            n
-            for n in names
-            if (n in patterns if rest[:1] == "=" else n.startswith(patterns)) != excludes
-        ]
+        named = [n for n in names if n in patterns or (rest[:1] != "=" and n.startswith(patterns))]
+        return [name for name in names if (name in named) != excludes]
     orders = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
     return next(filter(None, (nccl_choice(order, names) for order in orders)), [])
 
@@ -103,11 +81,8 @@ def _nccl(environ: Mapping[str, str], names: Sequence[str]) -> Finding:
     if not (chosen := nccl_choice(setting, names)):
         saw = f"NCCL_SOCKET_IFNAME={setting} matches none of {', '.join(names)}"
         return Finding("nccl interface", FAILED, saw, "NCCL cannot start", fix)
-    if not setting and any(
-        name.startswith(("br-", "veth", "tun", "wg", "tailscale")) for name in chosen
-    ):
+    if not setting and any(name.startswith(_LEAD_NOWHERE) for name in chosen):
         consequence = "a bridge or VPN may win, and a job of several nodes then hangs"
-        return Finding(
-            "nccl interface", WARNING, f"NCCL would use {', '.join(chosen)}", consequence, fix
-        )
+        saw = f"NCCL would use {', '.join(chosen)}"
+        return Finding("nccl interface", WARNING, saw, consequence, fix)
     return Finding("nccl interface", OK, ", ".join(chosen))

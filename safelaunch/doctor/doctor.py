@@ -1,20 +1,17 @@
 """`safelaunch doctor`: every check, in order."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
 
 from .. import __version__
-from ..base import console
-from ..base.errors import Refusal
+from ..base import console, errors
 from ..config.cli import Arguments
 from ..plan.plan import announce
 from ..plan.request import Request
 from ..plan.resolve import resolve_request
-from . import connections, environment, gpus, hardware, packages, trials
+from . import connections, environment, hardware, trials
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, Stop
 
 _USAGE = "usage: safelaunch doctor [--json] [OPTIONS], with the options of the launch to be checked"
@@ -26,7 +23,7 @@ def doctor(words: Sequence[str]) -> int:
     if arguments.asks:
         return console.show(_USAGE)
     if arguments.target:
-        raise Refusal(f"doctor takes no script\n{_USAGE}")
+        raise errors.Refusal(f"doctor takes no script\n{_USAGE}")
     arguments.form, arguments.target = "code", ["pass"]
     found = []
     for finding in _examine_launch(words, arguments):
@@ -55,14 +52,11 @@ def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Find
     yield Finding("safelaunch", OK, f"{__version__}, Python {sys.version.split()[0]}, {system}")
     try:
         request = resolve_request(words, arguments, dict(os.environ))
-    except Refusal as refusal:
+    except errors.Refusal as refusal:
         saw = " ".join(str(refusal).split())
-        yield Finding(
-            "plan", FAILED, saw, "the job would be refused", "as it says; checking this host alone"
-        )
-        environ = {
-            name: value for name, value in os.environ.items() if not name.startswith("SAFELAUNCH_")
-        }
+        fix = "as it says; checking this host alone"
+        yield Finding("plan", FAILED, saw, "the job would be refused", fix)
+        environ = {n: text for n, text in os.environ.items() if not n.startswith("SAFELAUNCH_")}
         alone = Arguments()
         alone.parse(["--via=local", "--nodes=1", "--node-rank=0", "--devices=auto", "-c", "pass"])
         request = resolve_request([], alone, environ)
@@ -76,13 +70,13 @@ def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Find
 def examine(request: Request, stop: Stop = lambda: False) -> Iterator[Finding]:
     environ, visible = request.ranks_environ, request.machine.gpus
     yield from connections.check(request, environ)
-    versions = packages.installed(request.command.python, may_ask=True)
-    yield from packages.check(versions, len(visible))
-    yield from environment.check(environ)
-    drivers = list(gpus.check())
+    versions = environment.installed(request.command.python, may_ask=True)
+    yield from environment.check(versions, len(visible))
+    yield from environment.check_variables(environ)
+    drivers = list(hardware.check_driver())
     yield from drivers
     is_wedged = any(finding.status == FAILED for finding in drivers)
-    yield from hardware.check(not is_wedged and gpus.some_lack_nvlink(visible))
+    yield from hardware.check(not is_wedged and hardware.some_lack_nvlink(visible))
     yield hardware.shared_memory()
     yield from hardware.limits()
     if "torch" not in versions:
@@ -91,9 +85,7 @@ def examine(request: Request, stop: Stop = lambda: False) -> Iterator[Finding]:
     has_cuda = not versions["torch"].endswith("+cpu") and not is_wedged
     env_fixes = {}
     if len(visible) > 1 and has_cuda:
-        finding = trials.peer_to_peer(
-            [request.command.python, trials.EXERCISE, "pairs"], environ, stop
-        )
+        finding = trials.peer_to_peer(request.command.python, environ, stop)
         env_fixes = {"NCCL_P2P_DISABLE": "1"} if finding.status == WARNING else {}
         yield finding
     else:

@@ -4,8 +4,6 @@ exercise.py gloo|nccl    as a rank: an all-reduce
 exercise.py pairs        alone: a copy between each pair of GPUs, then NCCL across them all
 """
 
-from __future__ import annotations
-
 import importlib
 import itertools
 import os
@@ -52,6 +50,6 @@ def pairs(torch: Any) -> None:
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # this folder, whose `packages` and `environment` are not for torch to find
+    del sys.path[0]  # It is this folder, whose modules are not for torch to find.
     library = importlib.import_module("torch")
     pairs(library) if sys.argv[1] == "pairs" else all_reduce(library, sys.argv[1])

@@ -1,15 +1,69 @@
-"""The IOMMU, ACS, the CPU and the limits, from /sys and /proc. `root` is for fixtures."""
+"""The GPUs, the IOMMU, ACS, the CPU and the limits, from nvidia-smi, /sys and /proc.
+
+nvidia-smi may say nothing, since it hangs on a wedged driver too. `root` is for fixtures.
+"""
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-import resource
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from resource import RLIMIT_MEMLOCK, RLIMIT_NOFILE, getrlimit
 
+from ..base import blocking, timings
 from ..base.procfs import read
-from .finding import NOT_APPLICABLE, OK, WARNING, Finding
+from ..base.words import count, some
+from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
+
+
+def _ask(*arguments: str) -> str:
+    return blocking.ask(["nvidia-smi", *arguments], timings.NVIDIA_SMI_ANSWERS)
+
+
+def links(topology: str) -> dict[tuple[int, int], str]:
+    """From `nvidia-smi topo -m`: NV2, PIX, SYS and so on, for each pair."""
+    rows = [line.split() for line in re.sub(r"\x1b\[[0-9;]*m", "", topology).splitlines()]
+    rows = [row for row in rows if row and re.fullmatch("GPU[0-9]+", row[0]) and "X" in row]
+    pairs = itertools.combinations(range(len(rows)), 2)
+    return {(a, b): rows[a][1 + b] for a, b in pairs if 1 + b < len(rows[a])}
+
+
+def some_lack_nvlink(visible: Sequence[str]) -> bool:
+    if len(visible) < 2:
+        return False
+    pairs = links(_ask("topo", "-m"))
+    ours = [kind for pair, kind in pairs.items() if set(map(str, pair)) <= set(visible)]
+    return not pairs or not all(kind.startswith("NV") for kind in ours or pairs.values())
+
+
+def _table(query: str) -> list[list[str]]:
+    text = _ask(query, "--format=csv,noheader")
+    return [[cell.strip() for cell in line.split(",")] for line in text.splitlines() if "," in line]
+
+
+def check_driver() -> Iterator[Finding]:
+    if not blocking.which("nvidia-smi"):
+        yield Finding("gpus", NOT_APPLICABLE, "nvidia-smi is not installed")
+        return
+    if not (rows := _table("--query-gpu=name,driver_version")):
+        saw = f"nvidia-smi failed, or gave no answer in {timings.NVIDIA_SMI_ANSWERS:g} s"
+        fix = "see dmesg for Xid errors; reload the driver, or reboot"
+        yield Finding("gpus", FAILED, saw, "CUDA will fail or hang as well", fix)
+        return
+    models = some(row[0] for row in rows)
+    yield Finding("gpus", OK, f"{count(len(rows), 'GPU')}: {models}, driver {rows[0][1]}")
+    kinds = sorted(set(links(_ask("topo", "-m")).values()))
+    yield Finding("gpu links", OK if kinds else NOT_APPLICABLE, ", ".join(kinds) or "none")
+    if users := _table("--query-compute-apps=pid,used_memory"):
+        saw = f"the GPUs are in use by {some((f'pid {row[0]} ({row[1]})' for row in users), 8)}"
+        consequence = "a rank left from an earlier run holds memory, and perhaps its port"
+        fix = "end those that are yours and stale"
+        yield Finding("gpu processes", WARNING, saw, consequence, fix)
+    else:
+        yield Finding("gpu processes", OK, "none")
+
 
 LASTING_FIX = (
     "turn the IOMMU off in the BIOS or boot with iommu=pt, and turn ACS off on the PCIe switches"
@@ -83,17 +137,16 @@ def check(pcie_gpus: bool, root: str = "") -> Iterator[Finding]:
         yield Finding("acs", NOT_APPLICABLE, why)
         return
     if mode == "translating":
-        yield Finding(
-            "iommu", WARNING, "the IOMMU translates the GPUs' addresses", hangs, LASTING_FIX
-        )
+        saw = "the IOMMU translates the GPUs' addresses"
+        yield Finding("iommu", WARNING, saw, hangs, LASTING_FIX)
     else:
         yield Finding("iommu", OK, mode)
     if bridges:
         yield Finding("acs", WARNING, f"ACS is on at {', '.join(bridges)}", hangs, LASTING_FIX)
+    elif bridges is None:
+        yield Finding("acs", NOT_APPLICABLE, "only root can read it")
     else:
-        yield Finding(
-            "acs", *((OK, "off") if bridges == [] else (NOT_APPLICABLE, "only root can read it"))
-        )
+        yield Finding("acs", OK, "off")
 
 
 def shared_memory(path: str = "/dev/shm") -> Finding:
@@ -102,23 +155,18 @@ def shared_memory(path: str = "/dev/shm") -> Finding:
     usage = os.statvfs(path)
     free = usage.f_bavail * usage.f_frsize
     saw = f"{path} has {free >> 20} MiB free"
-    if free >= _LEAST_SHM or not usage.f_blocks:  # no size is no limit
+    if free >= _LEAST_SHM or not usage.f_blocks:  # No size means no limit.
         return Finding("shm", OK, saw)
     consequence = "NCCL and DataLoader workers may run out, and fail or hang"
-    return Finding(
-        "shm", WARNING, saw, consequence, "start the container with --shm-size=1g or more"
-    )
+    fix = "start the container with --shm-size=1g or more"
+    return Finding("shm", WARNING, saw, consequence, fix)
 
 
 def limits(root: str = "") -> Iterator[Finding]:
-    files, locked = (
-        resource.getrlimit(n)[0] for n in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK)
-    )
+    files, locked = getrlimit(RLIMIT_NOFILE)[0], getrlimit(RLIMIT_MEMLOCK)[0]
     if 0 <= files < _LEAST_FILES:
-        consequence = "loader workers and large groups may run out"
-        yield Finding(
-            "open files", WARNING, f"the limit is {files}", consequence, "ulimit -n 65536"
-        )
+        consequence, fix = "loader workers and large groups may run out", "ulimit -n 65536"
+        yield Finding("open files", WARNING, f"the limit is {files}", consequence, fix)
     else:
         yield Finding("open files", OK, f"the limit is {files}")
     saw = "unlimited" if locked < 0 else f"the limit is {locked >> 10} KiB"

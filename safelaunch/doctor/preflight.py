@@ -1,16 +1,13 @@
 """The part of doctor that runs before every job, and says only what is wrong."""
 
-from __future__ import annotations
-
-from ..base.console import say
-from ..base.errors import Refusal
+from ..base import console, errors
 from ..plan.request import Request
 from ..sites.site import TASK
-from . import environment, packages
+from . import environment
 from .finding import FAILED, WARNING, Finding, Stop
 
 
-def run(request: Request, speaks: bool, stop: Stop) -> dict[str, str]:
+def run(request: Request, stop: Stop) -> dict[str, str]:
     """Gives the variables that the job needs on this host."""
     level, environ = request.settings.preflight, request.ranks_environ
     if level == "off" or request.fault:
@@ -18,10 +15,10 @@ def run(request: Request, speaks: bool, stop: Stop) -> dict[str, str]:
     gpus = request.machine.gpus
     if level == "full" and request.site.kind != TASK:
         return _full(request, environ, stop)
-    if speaks:
-        versions = packages.installed(request.command.python, may_ask=False)
+    if request.speaks:
+        versions = environment.installed(request.command.python, may_ask=False)
         # A missing torch is the script's to report: it may need none.
-        _tell([f for f in packages.check(versions, len(gpus)) if f.status == WARNING])
+        _tell([f for f in environment.check(versions, len(gpus)) if f.status == WARNING])
         _tell(list(environment.risky(environ)))
     if len(gpus) < 2 or not request.plan.is_local or request.plan.launch.devices == 1:
         return {}
@@ -41,16 +38,15 @@ def _full(request: Request, environ: dict[str, str], stop: Stop) -> dict[str, st
     found = list(examine(request, stop))
     _tell(found)
     if (failed := [finding.check for finding in found if finding.status == FAILED]) and not stop():
-        raise Refusal(
-            f"the preflight failed ({', '.join(failed)}); mend that, or use --preflight auto"
-        )
+        fix = "mend that, or use --preflight auto"
+        raise errors.Refusal(f"the preflight failed ({', '.join(failed)})", fix=fix)
     return _env_fixes(found, environ, True)
 
 
 def _tell(findings: list[Finding]) -> None:
     for finding in findings:
         if finding.is_wrong:
-            say(f"warning: {finding.in_a_line()}")
+            console.say(f"warning: {finding.in_a_line()}")
 
 
 def _has_chosen(environ: dict[str, str]) -> bool:
@@ -58,8 +54,10 @@ def _has_chosen(environ: dict[str, str]) -> bool:
 
 
 def _env_fixes(findings: list[Finding], environ: dict[str, str], speaks: bool) -> dict[str, str]:
-    if _has_chosen(environ) or not any(f[:2] == ("peer-to-peer", WARNING) for f in findings):
+    if _has_chosen(environ) or not any(
+        (f.check, f.status) == ("peer-to-peer", WARNING) for f in findings
+    ):
         return {}
     if speaks:
-        say("exporting NCCL_P2P_DISABLE=1")
+        console.say("exporting NCCL_P2P_DISABLE=1")
     return {"NCCL_P2P_DISABLE": "1"}

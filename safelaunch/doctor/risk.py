@@ -1,46 +1,39 @@
 """Whether this host's GPUs are at risk, tested once for each boot and driver."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import time
-import zlib
+from binascii import crc32
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import IO
 
-from ..base import timings, wire
-from ..base.procfs import read
+from ..base import procfs, timings, wire
 from ..sites.machine import cache_folder
-from . import gpus, hardware
+from . import hardware
 from .finding import NOT_APPLICABLE, OK, Finding, Stop
 
 _SAFE = Finding("peer-to-peer", OK, "the host is not at risk")
 
 
 def assess(
-    python: str,
-    visible: Sequence[str],
-    environ: Mapping[str, str],
-    stop: Stop,
-    root: str = "",
+    python: str, visible: Sequence[str], environ: Mapping[str, str], stop: Stop, root: str = ""
 ) -> Finding:
     if hardware.iommu_mode(root) != "translating" and not hardware.acs_bridges(root):
         return _SAFE
 
     def test() -> Finding:
-        if not gpus.some_lack_nvlink(visible):
+        if not hardware.some_lack_nvlink(visible):
             return _SAFE
-        from .trials import EXERCISE, peer_to_peer
+        from .trials import peer_to_peer
 
-        return peer_to_peer([python, EXERCISE, "pairs"], environ, stop)
+        return peer_to_peer(python, environ, stop)
 
-    epoch = read(f"{root}/proc/sys/kernel/random/boot_id") + read(
-        f"{root}/proc/driver/nvidia/version"
-    )
+    epoch = procfs.read(f"{root}/proc/sys/kernel/random/boot_id")
+    epoch += procfs.read(f"{root}/proc/driver/nvidia/version")
     # Under a scheduler's cgroups, "0,1" may be other GPUs each time.
     which = f"{visible} {environ.get('SLURM_STEP_GPUS') or environ.get('SLURM_JOB_GPUS')}"
-    name = f"p2p-{os.uname().nodename}-{zlib.crc32(os.fsencode(which)):08x}.json"
+    name = f"p2p-{os.uname().nodename}-{crc32(os.fsencode(which)):08x}.json"
     try:
         os.makedirs(cache_folder(environ), 0o700, exist_ok=True)
         file = open(os.path.join(cache_folder(environ), name), "a+b", buffering=0)
@@ -54,20 +47,16 @@ def _cached(file: IO[bytes], epoch: str, test: Callable[[], Finding], stop: Stop
     deadline = time.monotonic() + timings.OTHERS_TRIAL
     while not _lock(file) and not stop() and time.monotonic() < deadline:
         time.sleep(timings.POLL)  # Another of this node's supervisors is testing.
-    try:
+    with suppress(OSError, wire.Malformed):
         file.seek(0)
         then, finding = wire.decode(tuple[str, Finding], wire.parse(file.read(1 << 16)))
         if then == epoch:
             return finding
-    except (OSError, wire.Malformed):
-        pass
     finding = test()
-    try:
+    with suppress(OSError):
         if finding.status != NOT_APPLICABLE:
             file.truncate(0)
             file.write(wire.encode([epoch, finding]))
-    except OSError:
-        pass
     return finding
 
 
@@ -75,5 +64,5 @@ def _lock(file: IO[bytes]) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        return not isinstance(error, BlockingIOError)  # some network mounts have no locks
+        return not isinstance(error, BlockingIOError)  # Some network mounts have no locks.
     return True

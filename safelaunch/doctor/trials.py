@@ -1,15 +1,13 @@
 """Checks that move real data. Each runs in child processes, under a time limit."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 
-from ..base import programs, timings, words
-from ..base.console import say
+from ..base import blocking, console, timings, words
 from ..plan.request import ENTRY, Request
 from ..sites.site import TASK
 from .exercise import CANNOT_TEST
@@ -22,42 +20,37 @@ _SETTINGS_FORCED = "stall-timeout=15 on-stall=kill restarts=0 preflight=off"
 _SETTINGS_FORCED += " dry-run=0 no-probe=0 log-ranks=0"
 
 
-def peer_to_peer(argv: Sequence[str], env: Mapping[str, str], stop: Stop) -> Finding:
+def peer_to_peer(python: str, env: Mapping[str, str], stop: Stop) -> Finding:
     """A warning means that turning peer-to-peer off is the cure."""
 
-    def trial(disabled: str) -> programs.Result:
-        given, steps = {**env, "NCCL_P2P_DISABLE": disabled}, timings.TRIAL_STEPS
-        return programs.run(argv, timings.TRIAL_STARTS, between_lines=steps, env=given, stop=stop)
+    def trial(disabled: str) -> blocking.Result:
+        argv, steps = [python, EXERCISE, "pairs"], timings.TRIAL_STEPS
+        given = {**env, "NCCL_P2P_DISABLE": disabled}
+        return blocking.run(argv, timings.TRIAL_STARTS, between_lines=steps, env=given, stop=stop)
 
-    say("testing copies between the GPUs")
+    finding = partial(Finding, "peer-to-peer")
+    console.say("testing copies between the GPUs")
     first = trial("0")
     if first.code == 0:
-        return Finding("peer-to-peer", OK, "every pair of GPUs copies correctly")
+        return finding(OK, "every pair of GPUs copies correctly")
     if first.code == CANNOT_TEST or not first.last_line or stop():
-        return Finding("peer-to-peer", NOT_APPLICABLE, first.last_line or "torch did not start")
+        return finding(NOT_APPLICABLE, first.last_line or "torch did not start")
     saw = f"{first.last_line} {'hung' if first.code is None else 'failed or gave wrong data'}"
-    say(f"{saw}; trying again with peer-to-peer off")
+    console.say(f"{saw}; trying again with peer-to-peer off")
     second = trial("1")
     if stop():
-        return Finding("peer-to-peer", NOT_APPLICABLE, "interrupted")
+        return finding(NOT_APPLICABLE, "interrupted")
     if second.code == 0:
-        return Finding(
-            "peer-to-peer",
-            WARNING,
-            f"{saw}, and it works with peer-to-peer off",
-            "NCCL_P2P_DISABLE=1 is the cure for NCCL, but not for DataParallel's direct copies",
-            LASTING_FIX,
-        )
+        cure = "NCCL_P2P_DISABLE=1 is the cure for NCCL, but not for DataParallel's direct copies"
+        return finding(WARNING, f"{saw}, and it works with peer-to-peer off", cure, LASTING_FIX)
     fix = "see dmesg and `nvidia-smi -q` for a faulty GPU or driver"
-    return Finding(
-        "peer-to-peer", FAILED, f"{saw}, also with peer-to-peer off", "that is not the cure", fix
-    )
+    return finding(FAILED, f"{saw}, also with peer-to-peer off", "that is not the cure", fix)
 
 
 def all_reduce(request: Request, backend: str, env_fixes: Mapping[str, str], stop: Stop) -> Finding:
     """As a job of its own under safelaunch, so on all the nodes, and with a verdict if it hangs."""
     check = f"{backend} all-reduce"
-    say(f"testing an all-reduce on {backend}")
+    console.say(f"testing an all-reduce on {backend}")
     given = request.settings.given.values()
     kept = [f"--{each.option}={each.text}" for each in given if each.option in _SETTINGS_KEPT]
     forced = [f"--{setting}" for setting in _SETTINGS_FORCED.split()]
@@ -65,7 +58,7 @@ def all_reduce(request: Request, backend: str, env_fixes: Mapping[str, str], sto
         options = [*kept, *forced, f"--run-dir={folder}", *_shape(request, backend)]
         argv = [sys.executable, ENTRY, *options, EXERCISE, backend]
         env = {**request.environ, **env_fixes}
-        outcome = programs.run(argv, timings.TRIAL_JOB, env=env, stop=stop, with_errors=True)
+        outcome = blocking.run(argv, timings.TRIAL_JOB, env=env, stop=stop, with_errors=True)
         try:
             with open(f"{folder}/report.json") as file:
                 report = json.load(file)
@@ -81,9 +74,8 @@ def all_reduce(request: Request, backend: str, env_fixes: Mapping[str, str], sto
     blamed = words.some(rank["host"] for rank in ranks if rank["rank"] in report["culprits"])
     fallback = f"mend or leave out {blamed}" if blamed else "see the other checks"
     fix = (report.get("fix") or fallback).rstrip(".")
-    return Finding(
-        check, FAILED, f"on {blamed}: {saw}" if blamed else saw, "no job can train here", fix
-    )
+    saw = f"on {blamed}: {saw}" if blamed else saw
+    return Finding(check, FAILED, saw, "no job can train here", fix)
 
 
 def _shape(request: Request, backend: str) -> list[str]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import deque
 
 from ..base import timings
-from ..model.evidence import DEBUGGER, IDLE, NOW, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
+from ..model.evidence import NOW
 from ..model.observations import Sample, Usage
+from ..model.states import DEBUGGER, IDLE, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
 from . import stacks
 
 _STARVED = 3  # samples in a row in which a thread wanted a CPU
@@ -25,7 +26,7 @@ class Meter:
         self._runnable: deque[frozenset[int]] = deque([frozenset()], _STARVED)
 
     def works(self, now: float, usage: Usage | None) -> bool:
-        self._runnable.append(usage.runnable if usage else frozenset())
+        self._runnable.append(frozenset(usage.runnable if usage else ()))
         if usage is None:
             self.quiet.clear()
             return False
@@ -90,7 +91,7 @@ class Activity:
         else:
             self.state = STOPPED if sample.status == "D" else IDLE
         self.uninterruptible = self.state == STOPPED and sample.status == "D"
-        polls_its_store = self.inside == stacks.AGENT  # torchrun does, a hundred times a second
+        polls_its_store = self.inside == stacks.AGENT  # It does so a hundred times a second.
         self.helped = self.state in (WAITING, IDLE) and self._meter.unsure and not polls_its_store
         self.inside = self.inside if self.state == WAITING else ""
         self.progressed = NOW if self.state == WORKING else min(self.progressed, last.now)
@@ -98,11 +99,12 @@ class Activity:
         self.active = min(self.active, last.now) if still else NOW
 
     def _waits_in(self, sample: Sample, last: Sample) -> str:
+        """The call in which the main thread waits for its peers, if it does."""
         stack = sample.stack or ()
         if call := stacks.distributed_call(stack):
             return call
         if sample.joining and sample.stack is None:
-            return stacks.RENDEZVOUS  # older torch holds the GIL there, and silences the probe
+            return stacks.RENDEZVOUS  # Older torch holds the GIL there, and silences the probe.
         place = stacks.possible_wait(stack)
         if not sample.pending:
             unrecorded = place == stacks.WAIT and "sends" in stack[0].marks
@@ -120,6 +122,7 @@ class Activity:
         return ""
 
     def _goes_on(self, sample: Sample, last: Sample) -> bool:
+        """It has issued a collective, has reached a new line, or moves bytes."""
         if sample.advanced or len(self._places) > _MOST_PLACES:
             self._places.clear()
         place = hash(tuple(frame[:2] for frame in sample.stack or ()))

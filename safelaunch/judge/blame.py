@@ -1,7 +1,5 @@
 """What every rule needs in order to state its verdict."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..model.evidence import Rank, Stack, numbers

@@ -6,7 +6,8 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from ..model.evidence import GONE, SPINNING, WAITING, Call, Evidence, Group, Rank, numbers
+from ..model.evidence import Call, Evidence, Group, Rank, numbers
+from ..model.states import GONE, SPINNING, WAITING
 from ..model.verdict import Detail, Side, Verdict
 from . import recorder, stacks
 from .blame import blame, blameless
@@ -54,7 +55,7 @@ class Ledger:
             for number, calls in by_rank.items():
                 for call in calls:
                     if not recorder.family(call) or number in by_sequence[call.sequence]:
-                        unclear.add(call.sequence)  # coalesced, or point to point
+                        unclear.add(call.sequence)  # It is coalesced, or point to point.
                     by_sequence[call.sequence][number] = call
             for sequence in sorted(by_sequence.keys() - unclear):
                 if len({_terms(call) for call in by_sequence[sequence].values()}) > 1:
@@ -132,7 +133,7 @@ def _blocked(rank: Rank, deserted: set[_Key], new_group_is_ahead: bool) -> bool:
     inside, pending = rank.condition.inside, rank.record.pending
     if any((call.backend, call.group) in deserted for call in pending):
         return inside != stacks.POLL or len(pending) == 1
-    if not pending:  # on NCCL, perhaps the slow set-up of a communicator
+    if not pending:  # On NCCL this may be the slow set-up of a communicator, and prove nothing.
         unrecorded = inside in stacks.POINT_TO_POINT
         makes_group = inside == "new_group" and new_group_is_ahead
         return rank.record.only_gloo and (unrecorded or makes_group)
@@ -172,11 +173,8 @@ def explain(evidence: Evidence, ledger: Ledger | None = None) -> Verdict | None:
 
 def _issued_in_different_orders(ranks: Sequence[Rank]) -> bool:
     """NCCL runs a GPU's collectives in turn, also across groups."""
-    orders = {
-        tuple((call.group, call.sequence) for call in rank.record.pending if call.backend == "nccl")
-        for rank in ranks
-        if rank.record
-    }
+    every = (rank.record.pending for rank in ranks if rank.record)
+    orders = {tuple((c.group, c.sequence) for c in queue if c.backend == "nccl") for queue in every}
     return len(orders) > len(set(map(frozenset, orders)))
 
 

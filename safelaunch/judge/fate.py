@@ -4,34 +4,12 @@ Supervisors that another launcher started may be independent runs. They share on
 rank of one of them needs the others'.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from enum import Enum, auto
 
 from ..base import timings
-from ..model.evidence import (
-    GONE,
-    LOST,
-    SPINNING,
-    UNKNOWN,
-    WORKING,
-    Condition,
-    Evidence,
-    Launch,
-    LinkState,
-    NodeState,
-    Rank,
-)
-
-
-class Role(Enum):
-    LEADER = auto()  # It has no leader: it judges its own ranks, and those of any peers.
-    DIALLING = auto()  # It has just started, and gives its leader a moment to answer.
-    FOLLOWER = auto()  # It reports to its leader, and obeys.
-    INDEPENDENT = auto()  # It shares no fate with its leader, or never reached it: it judges.
-    CUT_OFF = auto()  # It was a follower. Until the link is back, it judges what it can see.
-    DEGRADED = auto()  # safelaunch's own code has failed, here or at the leader: it only waits.
+from ..model.evidence import Condition, Evidence, NodeState, Rank
+from ..model.launch import Launch
+from ..model.states import GONE, LOST, SPINNING, UNKNOWN, WORKING, LinkState, Role
 
 
 def role_of(link: LinkState, shares_fate: bool, seconds_watched: float) -> Role:
@@ -59,13 +37,12 @@ def as_heard(state: NodeState, silence: float, is_degraded: bool) -> NodeState:
     """A peer's state, for what its last word is still worth. A closed link is endless silence."""
     if state.code is not None or silence < timings.PEER_STALE:
         return state
+    ranks = list(state.ranks)
     if silence < timings.PEER_LOST:
-        ranks = [r._replace(condition=r.condition._replace(fresh=False)) for r in state.ranks]
+        ranks = [r._replace(condition=r.condition._replace(fresh=False)) for r in ranks]
     else:
         unheard = Condition(UNKNOWN if is_degraded else LOST, fresh=False)
-        ranks = [
-            r if r.state == GONE else Rank(r.number, unheard, r.host, r.pid) for r in state.ranks
-        ]
+        ranks = [r if r.state == GONE else Rank(r.number, unheard, r.host, r.pid) for r in ranks]
     return state._replace(ranks=tuple(ranks))
 
 

@@ -1,13 +1,15 @@
-"""Rules about ranks that wait in the rendezvous."""
+"""Rules about ranks that do not come together: the wrong number of them, or a stuck rendezvous."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from ..base import timings
+from ..base import errors, timings
 from ..base.addresses import clean, is_loopback
-from ..model.evidence import GONE, WAITING, Evidence, Join, Phase, Rank, numbers
+from ..model.evidence import Evidence, Join, Rank, Shape, numbers
+from ..model.launch import Launch
+from ..model.states import GONE, WAITING, Phase
 from ..model.verdict import Detail, Verdict
 from . import stacks
 from .blame import blame, blameless
@@ -25,10 +27,8 @@ def _joining(evidence: Evidence) -> _Joined:
 
 
 def _dials(rank: Rank) -> bool:
-    stack = rank.condition.stack
-    return rank.condition.inside == stacks.RENDEZVOUS or bool(
-        stack and "TCPStore(" in stack[0].text
-    )
+    opens_a_store = any("TCPStore(" in frame.text for frame in rank.condition.stack[:1])
+    return rank.condition.inside == stacks.RENDEZVOUS or opens_a_store
 
 
 def may_be_napping(evidence: Evidence) -> bool:
@@ -123,3 +123,50 @@ def missing(evidence: Evidence) -> Verdict | None:
     if not absent:
         return None
     return blameless("missing-ranks", waiting, join.stack)._replace(absent=tuple(absent))
+
+
+def misfit(evidence: Evidence) -> Verdict | None:
+    if not evidence.launch.world:
+        return None
+    verdict = _wrong_shape(evidence) or _ranks_alone(evidence) or _groups_of_their_own(evidence)
+    return verdict and verdict._replace(outcome="refused", exit_code=errors.REFUSED)
+
+
+def fits(shape: Shape, launch: Launch) -> bool:
+    if not shape.distributed:
+        return True
+    if shape.environment == "SLURMEnvironment" and shape.nodes != launch.nodes:
+        return False
+    return shape.devices * shape.nodes == launch.world
+
+
+def _wrong_shape(evidence: Evidence) -> Verdict | None:
+    launch = evidence.launch
+    for rank in evidence.ranks:
+        shape = rank.condition.shape
+        # Lightning's fallback environment means that the script has hidden the launch from it.
+        if shape and shape.environment != "LightningEnvironment" and not fits(shape, launch):
+            return blameless("wrong-shape", [rank], shape.stack)
+    return None
+
+
+def _all_ours(evidence: Evidence) -> bool:
+    return evidence.launch.ours and len(evidence.ranks) == evidence.launch.world > 1
+
+
+def _ranks_alone(evidence: Evidence) -> Verdict | None:
+    shapes = [rank.condition.shape for rank in evidence.ranks if not rank.condition.join]
+    alone = [shape for shape in shapes if shape and shape.trains_alone]
+    if not _all_ours(evidence) or len(alone) < len(evidence.ranks):
+        return None
+    return blameless("ranks-alone", evidence.ranks, alone[0].stack)
+
+
+def _groups_of_their_own(evidence: Evidence) -> Verdict | None:
+    if not _all_ours(evidence):
+        return None
+    places = [rank.condition.own_group for rank in evidence.ranks if rank.condition.own_group]
+    # Such groups often collide on their port before the last of them has begun.
+    if len(places) < (1 if any(r.condition.code for r in evidence.ranks) else len(evidence.ranks)):
+        return None
+    return blameless("wrong-shape", evidence.ranks, places[0])._replace(detail=Detail.OWN_GROUPS)

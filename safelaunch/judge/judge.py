@@ -6,9 +6,10 @@ import math
 from typing import NamedTuple
 
 from ..base import timings
-from ..model.evidence import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING, Evidence
+from ..model.evidence import Evidence
+from ..model.states import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING
 from ..model.verdict import END, EXPLAIN, NOTE, RECOVERED, WARN, Decision, Outlook, Verdict
-from . import collectives, failures, joining, shapes, stacks, stalls
+from . import collectives, joining, outcomes, stacks, stalls
 
 
 class Limits(NamedTuple):
@@ -39,9 +40,9 @@ class Judge:
 
     def consider(self, evidence: Evidence) -> Decision | None:
         self._advance(evidence)
-        if verdict := shapes.misfit(evidence):
+        if verdict := joining.misfit(evidence):
             return Decision(END, verdict)
-        if evidence.shared_fate and failures.failed(evidence):
+        if evidence.shared_fate and outcomes.failed(evidence):
             return self._failure(evidence)
         if verdict := self._proof(evidence):
             return self._stalled(verdict, evidence, may_end=True)
@@ -74,11 +75,11 @@ class Judge:
     def _failure(self, evidence: Evidence) -> Decision | None:
         if self.failed_at is None:
             self.failed_at = evidence.now
-        has_origin = bool(failures.origins(evidence))
+        has_origin = bool(outcomes.origins(evidence))
         settles = timings.FAILURE_SETTLES if has_origin else timings.FAILURE_SETTLES_WITHOUT_ORIGIN
         if evidence.live and evidence.now - self.failed_at < settles:
             return None
-        return Decision(END, failures.explain(evidence))
+        return Decision(END, outcomes.explain_failure(evidence))
 
     def _proof(self, evidence: Evidence) -> Verdict | None:
         live, verdict = evidence.live, None

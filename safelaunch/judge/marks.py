@@ -1,7 +1,5 @@
 """What the code around a line does, as marks for a `Frame`."""
 
-from __future__ import annotations
-
 import ast
 import re
 
@@ -15,9 +13,9 @@ def of_line(tree: ast.AST, line: int) -> tuple[str, ...]:
     found: set[str] = set()
     for node in _enclosing(tree, line):
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-            found.clear()  # what surrounds a definition does not surround its calls
+            found.clear()  # What surrounds a definition does not surround its calls.
         elif isinstance(node, ast.If) and re.search(_RANK_TEST, ast.unparse(node.test), re.I):
-            found.add("guarded")  # only some ranks come here
+            found.add("guarded")  # Only some ranks come here.
         elif isinstance(node, ast.Try) and any(_holds(part, line) for part in node.finalbody):
             found.add("cleans")
         elif isinstance(node, ast.ExceptHandler) and _gives_up(node):
@@ -25,13 +23,13 @@ def of_line(tree: ast.AST, line: int) -> tuple[str, ...]:
         elif isinstance(node, (ast.While, ast.For)):
             calls = _calls(node)
             if isinstance(node, ast.While) and calls & {*_POLLS} and calls <= {*_HARMLESS}:
-                found.add("polls")  # a loop that does nothing but wait for a handle
+                found.add("polls")  # The loop does nothing but wait for a handle.
                 if "is_completed" in calls:
                     found.add("polls a collective")
             if re.search(_NETWORK, " ".join(calls)):
                 found.add("talks")
     if _calls(tree) & {"isend", "irecv", "batch_isend_irecv"}:
-        found.add("sends")  # so a wait() here may be for a message that the recorder cannot see
+        found.add("sends")  # A wait() here may be for a message that the recorder cannot see.
     return tuple(sorted(found))
 
 

@@ -1,20 +1,106 @@
-"""How a job that has not stalled comes to its end: success, failure or a signal."""
+"""How a job ends when it has not stalled: in success, in failure, or by a signal."""
 
 from __future__ import annotations
 
+import re
+import signal
 from collections.abc import Iterable
 
-from ..base import timings
-from ..base.errors import exit_code
-from ..model.evidence import Evidence
+from ..base import errors, timings
+from ..model.evidence import NOW, Evidence, Rank
+from ..model.states import GONE
 from ..model.verdict import Detail, Verdict
-from . import failures, stalls
+from . import stalls
+from .blame import blame
+from .collectives import ranks_left
+
+_FROM_A_PEER = (
+    r"(?i)gloo/transport|connection (closed|reset)|broken pipe|socket closed|failed to (recv|send)"
+    r"|remote process exited|ncclRemoteError|communicator was aborted|watchdog caught"
+    r"|timed out|wait timeout|socket timeout|monitoredBarrier"
+)
+_TORCH_ERRORS = r"RuntimeError|Dist(Backend|Network|Store)?Error"
+
+
+def failed(evidence: Evidence) -> list[Rank]:
+    return [rank for rank in evidence.ranks if rank.condition.code]
+
+
+def _is_failing(rank: Rank) -> bool:
+    return bool(rank.condition.code or (rank.condition.error and rank.state != GONE))
+
+
+def _follows_from_a_peer(rank: Rank) -> bool:
+    condition = rank.condition
+    if condition.code == -signal.SIGABRT and condition.inside:
+        return True  # NCCL's watchdog aborts a rank whose collective fails or times out.
+    error = condition.error
+    if not error or not re.fullmatch(_TORCH_ERRORS, error.type):
+        return False
+    return bool(re.search(_FROM_A_PEER, error.text))
+
+
+def origins(evidence: Evidence) -> list[Rank]:
+    """The ranks that failed by themselves, earliest first; some may still be cleaning up."""
+    ranks = [r for r in evidence.ranks if _is_failing(r) and not _follows_from_a_peer(r)]
+    # One that has only raised may yet go on, so those that are certain to die come first.
+    ranks = [r for r in ranks if r.condition.code or r.condition.phase.is_leaving] or ranks
+    victims = filter(_follows_from_a_peer, failed(evidence))
+    first_victim = min((rank.left_at for rank in victims), default=NOW)
+    # A launcher of the script's own kills the rest once it sees a victim die.
+    late = 0 if _quitters(evidence, first_victim) else timings.EXIT_NOTICED_LATE
+    ended = (-signal.SIGTERM, -signal.SIGKILL)
+    ranks = [r for r in ranks if r.condition.code not in ended or r.left_at <= first_victim + late]
+    return sorted(ranks, key=lambda rank: rank.left_at)
+
+
+def _quitters(evidence: Evidence, before: float) -> list[Rank]:
+    """Those that had left by then, with no error."""
+    left = (r for r in evidence.ranks if r.state == GONE or r.condition.phase.is_leaving)
+    return [r for r in left if r.left_at <= before and not (r.condition.code or r.condition.error)]
+
+
+def explain_failure(evidence: Evidence) -> Verdict:
+    """Which rank it began with. The first to die is often one that was only waiting."""
+    own, victims = origins(evidence), sorted(failed(evidence), key=lambda rank: rank.left_at)
+    first = (own or victims)[0]
+    a_little_later = first.left_at + timings.EXIT_NOTICED_LATE
+    if own:
+        verdict = _crashed(own)
+    elif lost := stalls.node_lost(evidence):
+        verdict = lost
+    elif left := _quitters(evidence, first.left_at) or _quitters(evidence, a_little_later):
+        verdict = ranks_left(left, victims)
+    else:  # The backend's own timeout may have run out, for a rank that is still stuck.
+        rules = (stalls.rank_stopped, stalls.loader_stuck, stalls.rank_blocked)
+        verdict = next(filter(None, (rule(evidence) for rule in rules)), None) or _crashed(victims)
+    return verdict._replace(outcome="failed", exit_code=_code(first))
+
+
+def _code(rank: Rank) -> int:
+    """Or the one that it would have had, if it has not finished dying."""
+    error = rank.condition.error
+    if not rank.condition.code and error and error.type == "SystemExit" and error.text.isdecimal():
+        return int(error.text) % 256 or 1
+    return errors.exit_code(rank.condition.code or 1)
+
+
+def _crashed(ranks: list[Rank]) -> Verdict:
+    first = ranks[0].condition
+    alike = [rank for rank in ranks if _manner(rank) == _manner(ranks[0])]
+    raised_at = first.error.stack if first.error else ()
+    return blame("rank-crashed", alike, raised_at, first.left_from)
+
+
+def _manner(rank: Rank) -> object:
+    error = rank.condition.error
+    return (error.type, error.stack[:1]) if error else rank.condition.code
 
 
 def first_failure(exits: Iterable[tuple[float, int]]) -> int:
     """The exit code for processes that have ended, from each one's time and status."""
     failed = [(at, status) for at, status in exits if status]
-    return exit_code(min(failed, key=lambda each: each[0])[1]) if failed else 0
+    return errors.exit_code(min(failed, key=lambda each: each[0])[1]) if failed else 0
 
 
 def finished(code: int, evidence: Evidence, signal: int = 0) -> Verdict:
@@ -29,7 +115,7 @@ def finished(code: int, evidence: Evidence, signal: int = 0) -> Verdict:
 def with_parents_code(verdict: Verdict, evidence: Evidence, code: int | None) -> Verdict:
     """A script whose own rank failed may choose its code. 1, and 128 and up, are no choice."""
     has_chosen = code is not None and 1 < code < 128
-    if code and has_chosen and verdict.outcome == "failed" and failures.failed(evidence):
+    if code and has_chosen and verdict.outcome == "failed" and failed(evidence):
         return verdict._replace(exit_code=code)
     return verdict
 

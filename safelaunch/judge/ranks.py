@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from ..model.evidence import GONE, NOW, WAITING, WORKING, Condition, Error, Join, Phase, Rank
+from ..model.evidence import NOW, Condition, Error, Join, Rank
 from ..model.observations import Answer, Joining, Leaving, Life, Observation
+from ..model.states import GONE, WORKING, Phase
 from . import stacks
 from .activity import Activity
 
@@ -60,10 +61,9 @@ def assess(seen: Observation, activity: Activity, in_detail: bool = False) -> Ra
 
 
 def _join(seen: Observation, activity: Activity) -> Join | None:
-    obstacle = seen.obstacle if activity.state == WAITING else None
     if not (told := seen.life.join):
-        awaits_nodes = activity.inside == stacks.AGENT and seen.ended_at is None
-        return Join(0, seen.agent_endpoint, done=False, obstacle=obstacle) if awaits_nodes else None
+        awaits = activity.inside == stacks.AGENT and seen.ended_at is None
+        return Join(0, seen.agent_endpoint, done=False, obstacle=seen.obstacle) if awaits else None
     done = told.state == "done"
     return Join(
         world=told.world,
@@ -73,15 +73,13 @@ def _join(seen: Observation, activity: Activity) -> Join | None:
         debug=told.debug,
         late_debug=told.late_debug,
         stack=() if done and activity.state == WORKING else told.stack,
-        obstacle=None if done else obstacle,
+        obstacle=seen.obstacle,
     )
 
 
 def _in_detail(seen: Observation, condition: Condition, activity: Activity) -> Condition:
-    answer, is_joining = (
-        seen.answer if seen.connected else None,
-        activity.inside == stacks.RENDEZVOUS,
-    )
+    answer = seen.answer if seen.connected else None
+    is_joining = activity.inside == stacks.RENDEZVOUS
     joins_at = condition.join.stack if condition.join and is_joining else ()
     return condition._replace(
         # An old answer may be from a line that the rank has long left.

@@ -11,16 +11,9 @@ from typing import Any
 from ..model.evidence import Call, Group, Record
 
 _MOST_PENDING = 64
-_BYTES = {
-    **dict.fromkeys(("Byte", "Char", "Bool"), 1),
-    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
-    **dict.fromkeys(("Float", "Int"), 4),
-    **dict.fromkeys(("Double", "Long"), 8),
-}
-_FAMILIES = (
-    *("allreduce", "allgather", "alltoall", "reducescatter"),
-    *("broadcast", "reduce", "gather", "scatter", "barrier"),
-)
+_TYPES = {1: "Byte Char Bool", 2: "Half BFloat16 Short", 4: "Float Int", 8: "Double Long"}
+_BYTES = {name: size for size, names in _TYPES.items() for name in names.split()}
+_FAMILIES = "allreduce allgather alltoall reducescatter broadcast reduce gather scatter barrier"
 
 
 def pending_backends(status: Mapping[str, Any]) -> set[str]:
@@ -49,7 +42,7 @@ def read(reply: Mapping[str, Any], joined_ns: int) -> Record | None:
         )
         made, only_gloo = int(reply["groups_made"]), reply["backends"] == ["gloo"]
         return Record(tuple(pending[:_MOST_PENDING]), groups, made, only_gloo)
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError):
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         return None
 
 
@@ -63,7 +56,7 @@ def _scan(entries: list[dict[str, Any]]) -> tuple[dict[str, dict[str, int]], lis
         if not entry.get("is_p2p"):
             issued.setdefault(group, {})[backend] = sequence
         elif backend == "gloo":
-            continue  # newer torch records these, but retires one only once it is waited for
+            continue  # Newer torch records these, but retires one only once it is waited for.
         if not entry["retired"]:
             queued = backend == "nccl" and timed and not entry.get("time_discovered_started_ns")
             record = int(entry["record_id"])
@@ -85,7 +78,7 @@ def family(call: Call) -> str:
     name = re.sub(r"^sparse|_|base$|into_tensor$", "", call.operation)
     if call.backend == "nccl" and name in ("allreducebarrier", "barrier"):
         return "allreduce"
-    return name if name in _FAMILIES else ""
+    return name if name in _FAMILIES.split() else ""
 
 
 def label(call: Call) -> str:

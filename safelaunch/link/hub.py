@@ -7,32 +7,18 @@ import math
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 from ..base import timings, wire
-from ..base.channel import Channel
-from ..base.loop import Loop
+from ..base.loop import Channel, Loop
 from ..model.evidence import NodeState
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune
-from .messages import (
-    Ask,
-    Degraded,
-    Describe,
-    End,
-    Ended,
-    Hello,
-    Offer,
-    Signal,
-    Snapshot,
-    Start,
-    Status,
-    Tried,
-    Watch,
-)
+from .messages import Degraded, Ended, Hello, Offer, Snapshot, Start, Tried
 
 _STRANGERS_MAY_SEND, _PEERS_MAY_SEND = 256, 8_000_000  # bytes in a line
 _MOST_STRANGERS, _MANY_PEERS = 2048, 100
@@ -58,6 +44,10 @@ class Peer:
     @property
     def is_done(self) -> bool:
         return self.node.code is not None or not self.channel.open
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state is PeerState.ENDED or not self.channel.open
 
     @property
     def is_degraded(self) -> bool:
@@ -110,17 +100,16 @@ class Hub:
 
     def _challenge(self, channel: Channel, ours: bytes, line: bytes) -> None:
         theirs, _, proof = line.partition(b" ")
-        if not hmac.compare_digest(proof, self.invitation.proof("member", ours, theirs)):
+        if not hmac.compare_digest(proof, self.invitation.proof("peer", ours, theirs)):
             return self._turn_away(channel)
         self._strangers.pop(channel, None)
         channel.most, channel.on_line = _PEERS_MAY_SEND, partial(self._admit, channel)
         channel.send(self.invitation.proof("leader", ours, theirs) + b"\n")
 
     def _admit(self, channel: Channel, line: bytes) -> None:
-        try:
+        hello = None
+        with suppress(wire.Malformed):
             hello = messages.decode(line)
-        except wire.Malformed:
-            hello = None
         if not isinstance(hello, Hello):
             return channel.close()
         peer = Peer(channel, hello)
@@ -145,7 +134,7 @@ class Hub:
             self.say(message, peer.hello.supervisor)
         elif isinstance(message, (Degraded, Ended)):
             peer.state = PeerState.ENDED if isinstance(message, Ended) else PeerState.DEGRADED
-        elif isinstance(message, Ask):
+        elif isinstance(message, messages.Ask):
             self.askers.append(peer.channel)
             self.loop.hurry()
 
@@ -175,39 +164,30 @@ class Hub:
             peer.channel.send(line)
 
     def watch(self, deep: bool, hurry: bool, shares_fate: bool) -> None:
-        self.order(Watch(deep, hurry, shares_fate))
+        self.order(messages.Watch(deep, hurry, shares_fate))
 
     def signal(self, number: int, only_we_got_it: bool = False) -> None:
-        self.order(Signal(number, only_we_got_it), standing=False)
+        self.order(messages.Signal(number, only_we_got_it), standing=False)
 
     def end(self, code: int, patience: float, again: bool) -> None:
-        self.order(End(code, patience, again))
+        self.order(messages.End(code, patience, again))
 
     def degrade(self) -> None:
         self.order(Degraded())
 
     def answer(self, status: dict[str, Any]) -> None:
         while self.askers:
-            self.askers.pop().send(messages.encode(Status(status)))
+            self.askers.pop().send(messages.encode(messages.Status(status)))
 
-    def ask_to_describe(
-        self, peers: Sequence[Peer], culprits: tuple[int, ...], ending: bool
-    ) -> list[Peer]:
+    def describe(self, peers: list[Peer], culprits: tuple[int, ...], ending: bool) -> list[Peer]:
         """Gives those from whom an answer is due."""
         self._serial += 1
         if asked := [peer for peer in peers if peer.state is PeerState.WATCHING]:
-            self.order(Describe(self._serial, culprits[:1000], ending), standing=False)
+            self.order(messages.Describe(self._serial, culprits[:1000], ending), standing=False)
         return asked
 
-    async def descriptions(self, asked: Sequence[Peer], seconds: float) -> None:
-        await self.loop.wait_for(
-            lambda: all(peer.is_done or peer.described == self._serial for peer in asked), seconds
-        )
-
-    async def endings(self, peers: Sequence[Peer], seconds: float) -> None:
-        await self.loop.wait_for(
-            lambda: all(p.state is PeerState.ENDED or not p.channel.open for p in peers), seconds
-        )
+    def have_described(self, peers: Sequence[Peer]) -> bool:
+        return all(peer.is_done or peer.described == self._serial for peer in peers)
 
     def close(self) -> None:
         self.loop.batches = False
@@ -220,8 +200,6 @@ class Hub:
 
 def _listen(ports: Sequence[int]) -> socket.socket:
     for port in ports:
-        try:
+        with suppress(OSError):
             return network.listen(port)
-        except OSError:
-            continue
     return network.listen()

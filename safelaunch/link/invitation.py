@@ -1,7 +1,5 @@
 """How a supervisor finds its leader, and how each proves to the other that it is of the job."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import hmac
@@ -10,8 +8,8 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..base import files, timings, wire
-from ..plan.variables import TOKEN
+from ..base import blocking, timings, wire
+from ..plan.commands import TOKEN
 from ..sites.machine import cache_folder
 
 
@@ -52,7 +50,7 @@ def publish(environ: Mapping[str, str], invitation: Invitation) -> None:
     path = _path(environ, invitation.job)
     with contextlib.suppress(OSError):  # Peers that have the token can do without it.
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        files.replace(path, [wire.encode(invitation).decode()], 0o600)
+        blocking.replace(path, [wire.encode(invitation).decode()], 0o600)
 
 
 def withdraw(environ: Mapping[str, str], job: str) -> None:
@@ -80,6 +78,5 @@ def tune(connection: socket.socket) -> None:
     """A peer that is stopped still acknowledges; one that is cut off closes the connection."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        connection.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timings.LINK_DEAD * 1000)
-        )
+        milliseconds = int(timings.LINK_DEAD * 1000)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

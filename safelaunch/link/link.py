@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..base.loop import Loop
-from ..model.evidence import LinkState
-from ..plan.request import Request
-from ..plan.variables import LEADER, TOKEN
+from ..model.states import LinkState
+from ..plan.commands import TOKEN
+from ..plan.request import LEADER, Request
 
 if TYPE_CHECKING:  # Most jobs have one supervisor, and should not pay for these imports.
     from .hub import Hub, Peer
-    from .invitation import Invitation
-    from .uplink import Uplink
+    from .uplink import Finder, OnSignal, Uplink
 
 
 class Link:
-    def __init__(
-        self, loop: Loop, request: Request, on_signal: Callable[[int, bool], None]
-    ) -> None:
+    def __init__(self, loop: Loop, request: Request, on_signal: OnSignal) -> None:
         self.loop, self.request, self._on_signal = loop, request, on_signal
         self.hub: Hub | None = None
         self.uplink: Uplink | None = None
@@ -77,7 +73,7 @@ class Link:
         invitation = self.lead(job, environ.get(TOKEN, "")).invitation
         await self.loop.within(timings.INVITATION_WRITTEN, lambda: publish(environ, invitation))
 
-    def _follow(self, place: int, find: Callable[[], list[Invitation]]) -> None:
+    def _follow(self, place: int, find: Finder) -> None:
         from .messages import Hello
         from .uplink import Uplink
 

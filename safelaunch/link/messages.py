@@ -4,7 +4,8 @@ import functools
 from typing import Any, NamedTuple, Optional
 
 from ..base import wire
-from ..model.evidence import Condition, Launch, NodeState, Rank, Record
+from ..model.evidence import Condition, NodeState, Rank, Record
+from ..model.launch import Launch
 
 # To the leader.
 

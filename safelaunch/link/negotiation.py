@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 from ..base import timings, words
 from ..base.addresses import is_loopback
 from ..base.console import say
-from ..base.loop import Loop
+from ..base.loop import Callback, Loop
+from ..plan.commands import HOW_TO_LINK, Endpoint, Note
 from ..plan.request import Request
-from ..plan.variables import HOW_TO_LINK, Endpoint, Note
 from ..rendezvous import endpoints, network
 from .hub import Hub
 from .messages import Offer, Start, Tried
@@ -54,26 +53,24 @@ class Negotiator:
         wanted = next((p.hello.supervisors for p in self.hub.peers.values()), self.supervisors)
         return sum(each.hosts == hosts for each in self.hub.tried.values()) >= wanted
 
-    async def _wait_for(self, condition: Callable[[], object]) -> bool:
+    async def _wait_for(self, condition: Callback) -> bool:
         """For as long as peers keep coming, and none gives up."""
         hub, present = self.hub, -1
 
-        def gave_up() -> bool:
-            return any(each.gave_up for each in hub.tried.values())
+        def has_news() -> bool:
+            gave_up = any(each.gave_up for each in hub.tried.values())
+            return bool(condition()) or gave_up or present != len(hub.peers)
 
-        while not condition() and not gave_up() and present != len(hub.peers):
+        while not condition() and present != len(hub.peers):
             present = len(hub.peers)
             # Until srun has started the first of them, there is nobody to keep waiting.
             alone = timings.FIRST_PEER_LINKS if hub.offered else math.inf
-            await hub.loop.wait_for(
-                lambda: condition() or gave_up() or present != len(hub.peers),  # noqa: B023
-                timings.NEXT_PEER_LINKS if present else alone,
-            )
-        return bool(condition()) and not gave_up()
+            await hub.loop.wait_for(has_news, timings.NEXT_PEER_LINKS if present else alone)
+        return bool(condition()) and not any(each.gave_up for each in hub.tried.values())
 
 
 async def attend(
-    loop: Loop, request: Request, link: Hub | Uplink, stop: Callable[[], object]
+    loop: Loop, request: Request, link: Hub | Uplink, stop: Callback
 ) -> tuple[Endpoint, str]:
     """The part of each supervisor that starts ranks. It gives the run's id as well."""
     notes: list[Note] = []
@@ -98,9 +95,7 @@ async def attend(
     return found._replace(interface=route.interface, notes=(*notes, *route.notes)), start.run_id
 
 
-async def _try_offers(
-    loop: Loop, link: Hub | Uplink, host: str, stop: Callable[[], object]
-) -> Start | None:
+async def _try_offers(loop: Loop, link: Hub | Uplink, host: str, stop: Callback) -> Start | None:
     began, tried = loop.now(), None
 
     def is_over() -> bool:

@@ -10,38 +10,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base import timings, wire
-from ..base.channel import Channel
-from ..base.loop import Loop
-from ..model.evidence import LinkState, NodeState
+from ..base.loop import Channel, Loop
+from ..model.evidence import NodeState
+from ..model.states import LinkState
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune
-from .messages import (
-    Ask,
-    Beat,
-    Degraded,
-    Describe,
-    End,
-    Hello,
-    Offer,
-    Signal,
-    Snapshot,
-    Start,
-    Status,
-    Watch,
-)
+from .messages import Beat, Describe, End, Hello, Offer, Snapshot, Start, Status, Watch
 
+Finder = Callable[[], Sequence[Invitation]]
+OnSignal = Callable[[int, bool], None]
 _MOST_BYTES = 32_000_000  # the status of a whole job
 
 
 class Uplink:
-    def __init__(
-        self,
-        loop: Loop,
-        hello: Hello,
-        find: Callable[[], Sequence[Invitation]],
-        on_signal: Callable[[int, bool], None],
-    ) -> None:
+    def __init__(self, loop: Loop, hello: Hello, find: Finder, on_signal: OnSignal) -> None:
         self.loop, self._find, self._on_signal = loop, find, on_signal
         self.state = LinkState.DIALLING
         self.offer: Offer | None = None  # These are the leader's latest orders.
@@ -100,9 +83,9 @@ class Uplink:
             self.describe = message
         elif isinstance(message, Status):
             self._status = message
-        elif isinstance(message, Signal):
+        elif isinstance(message, messages.Signal):
             self._on_signal(*message)
-        elif isinstance(message, Degraded):
+        elif isinstance(message, messages.Degraded):
             self.state = LinkState.LEADER_DEGRADED
         elif isinstance(message, End) and self.state is LinkState.LINKED:
             self.state, self.end = LinkState.TOLD_TO_END, message
@@ -115,7 +98,7 @@ class Uplink:
             self._channel.send(messages.encode(message))
 
     def degrade(self) -> None:
-        self.say(Degraded())
+        self.say(messages.Degraded())
 
     def report(self, state: NodeState, host: str, answers: int = 0) -> None:
         snapshot = messages.fold(state, host, answers)
@@ -129,8 +112,16 @@ class Uplink:
             return answer.reply
         if not self._is_asking:
             self._is_asking = True
-            self.say(Ask(), standing=False)
+            self.say(messages.Ask(), standing=False)
         return None
+
+    async def wait_for_end(self) -> None:
+        await self.loop.wait_for(lambda: self.end or not self.is_linked, timings.LEADER_DECIDES)
+
+    async def confirm_end(self, grace: float) -> None:
+        """Our exit may make the launcher kill the leader, so we stay until it has reported."""
+        self.say(messages.Ended())
+        await self.loop.wait_for(lambda: not self.is_linked, grace + timings.LEADER_REPORTS)
 
     async def leave(self) -> None:
         """Returns once the leader has read all that we sent."""
@@ -152,15 +143,13 @@ def introduce(invitation: Invitation, host: str, port: int) -> socket.socket | N
         connection = network.connect(host, port)
     except (OSError, OverflowError):
         return None
-    try:
+    with contextlib.suppress(OSError):
         connection.settimeout(timings.HANDSHAKE)
         theirs, ours = connection.recv(33, socket.MSG_WAITALL).rstrip(b"\n"), nonce()
-        connection.sendall(ours + b" " + invitation.proof("member", theirs, ours) + b"\n")
+        connection.sendall(ours + b" " + invitation.proof("peer", theirs, ours) + b"\n")
         proof = connection.recv(65, socket.MSG_WAITALL).rstrip(b"\n")
         if hmac.compare_digest(proof, invitation.proof("leader", theirs, ours)):
             tune(connection)
             return connection
-    except OSError:
-        pass
     connection.close()
     return None

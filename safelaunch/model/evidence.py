@@ -2,34 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from enum import Enum
 from typing import NamedTuple, Optional
 
-WORKING = "working"
-WAITING = "waiting"  # for peers
-SPINNING = "spinning"
-IDLE = "idle"
-STOPPED = "stopped"
-DEBUGGER = "debugger"  # or a prompt that somebody can answer
-GONE = "gone"
-UNKNOWN = "unknown"
-LOST = "lost"  # its supervisor has fallen silent
+from .launch import Launch, Obstacle
+from .states import GONE, Phase
 
 NOW = math.inf  # a time that keeps up with the clock, so that a working rank's evidence is constant
-
-
-class Phase(str, Enum):
-    """Where a rank is in its life. judge/ranks.py has the moves."""
-
-    STARTED = "started"
-    JOINING = "joining"  # in init_process_group
-    JOINED = "joined"
-    LEFT_GROUP = "left group"  # by destroy_process_group; it may join another
-    EXITING = "exiting"  # by sys.exit, an exception, or the end of its script
-
-    @property
-    def is_leaving(self) -> bool:
-        return self in (Phase.LEFT_GROUP, Phase.EXITING)
 
 
 class Frame(NamedTuple):
@@ -76,11 +54,6 @@ class Record(NamedTuple):
     groups: tuple[Group, ...] = ()
     groups_made: int = 0
     only_gloo: bool = True
-
-
-class Obstacle(NamedTuple):
-    text: str  # as the system words it
-    is_refusal: bool = False  # the host answers, but nothing listens on the port
 
 
 class Join(NamedTuple):
@@ -154,21 +127,6 @@ def numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:
     return tuple(sorted({rank.number for rank in ranks}))
 
 
-class Launch(NamedTuple):
-    world: int = 0  # 0: one process, which may start ranks of its own
-    devices: int = 0
-    nodes: int = 0  # 0: the launcher does not tell
-    endpoint: str = ""
-    ours: bool = False  # safelaunch chose to start this many ranks
-    slurm: bool = False
-    gpus: int = 0  # on each node, by the scheduler
-    probed: bool = True
-
-    @property
-    def is_even(self) -> bool:
-        return self.devices * self.nodes == self.world
-
-
 class Evidence(NamedTuple):
     now: float
     ranks: tuple[Rank, ...]
@@ -195,17 +153,6 @@ class Evidence(NamedTuple):
 
     def age(self, time: float) -> float:
         return max(0.0, self.now - time)
-
-
-class LinkState(Enum):
-    """How a supervisor stands with its leader."""
-
-    NO_LEADER = "no leader"
-    DIALLING = "dialling"  # for the first time
-    LINKED = "linked"
-    DROPPED = "dropped"  # and being dialled again
-    TOLD_TO_END = "told to end"  # This and the next outlast the connection.
-    LEADER_DEGRADED = "leader degraded"
 
 
 class NodeState(NamedTuple):

@@ -6,7 +6,9 @@ these annotations like any other input.
 
 from typing import Any, NamedTuple, Optional
 
-from .evidence import NOW, Error, Obstacle, Phase, Record, Shape, Stack
+from .evidence import NOW, Error, Record, Shape, Stack
+from .launch import Obstacle
+from .states import Phase
 
 
 class Greeting(NamedTuple):
@@ -60,7 +62,7 @@ class Usage(NamedTuple):
     cpu: float = 0
     read: float = 0
     written: float = 0  # and sent or received over TCP
-    runnable: frozenset[int] = frozenset()
+    runnable: tuple[int, ...] = ()  # the threads that want a CPU
 
 
 class Sample(NamedTuple):

@@ -12,9 +12,10 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from ..base import procfs, programs, timings
+from ..base import blocking, procfs, timings
 from ..judge import stacks
-from ..model.evidence import GONE, STOPPED, Frame, Rank, Stack
+from ..model.evidence import Frame, Rank, Stack
+from ..model.states import GONE, STOPPED
 from ..process import children
 from .probes import FRAMES, Probe, Probes
 
@@ -71,7 +72,7 @@ def _spy(pid: int, native: bool) -> Stack:
     argv = ["py-spy", "dump", "--json", "--full-filenames", "--pid", str(pid)]
     try:
         argv.append("--native" if native else "--nonblocking")
-        threads = json.loads(programs.ask(argv, timings.STACKS_ARRIVE))
+        threads = json.loads(blocking.ask(argv, timings.STACKS_ARRIVE))
         main = [thread for thread in threads if thread.get("os_thread_id") == pid] or threads[-1:]
         frames = tuple(map(_spied_frame, main[0]["frames"]))
     except (ValueError, LookupError, TypeError, AttributeError):

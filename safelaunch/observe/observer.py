@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from ..base import timings
-from ..base.addresses import clean
+from ..base import addresses, errors, timings
 from ..base.loop import Loop
 from ..judge import fate, ranks, stacks
 from ..judge.activity import Meter
-from ..model.evidence import WAITING, WORKING, NodeState, Obstacle, Rank
+from ..model.evidence import Condition, Error, NodeState, Rank
+from ..model.launch import Obstacle
 from ..model.observations import Observation, Sample
-from ..rendezvous import network
+from ..model.states import GONE, WAITING, WORKING
+from ..rendezvous.network import obstacle
 from .probe_source import ProbeSource
 from .probes import POLL, Probe
 from .proc_source import ProcSource
 from .roster import LocalRank, Roster, told
 from .script_text import ScriptText
+
+_Seen = dict[LocalRank, Observation]
 
 
 class Source(Protocol):
@@ -30,15 +32,16 @@ class Source(Protocol):
 
 
 class Observer:
-    def __init__(self, loop: Loop, roster: Roster, host: str) -> None:
+    def __init__(self, loop: Loop, roster: Roster, host: str, agent_endpoint: str) -> None:
         self.loop, self.roster, self.host = loop, roster, host
-        self.agent_endpoint = ""  # where our torchrun meets the others
+        self.agent_endpoint = agent_endpoint  # where our torchrun meets the others
         self._text = ScriptText(loop)
         self._probes, self._proc = ProbeSource(roster.probes, self._text), ProcSource(loop, roster)
         self._sources: list[Source] = [self._probes, self._proc]
         self._sampled_at = loop.now()
         self._others, self._others_work = Meter(), False
-        self._obstacles: dict[str, tuple[float, Obstacle | None]] = {}  # with when we last dialled
+        self._obstacles: dict[str, Obstacle | None] = {}  # by endpoint
+        self._dial_at: dict[str, float] = {}
 
     async def sample(self, deep: bool) -> None:
         if self.loop.now() - self._sampled_at < timings.SHORTEST_SAMPLE:
@@ -55,46 +58,45 @@ class Observer:
         self._others_work |= bool(usage and self._proc.others.opaque)
         if deep:
             await self._probes.read_recorders(live)
-        self.roster.refresh()
 
     async def state(self, code: int | None) -> NodeState:
         roster, local = self.roster, self.roster.ranks
-        seen = [self._observe(rank, in_detail=False) for rank in local]
-        assessed = await self._assess(local, seen, in_detail=False)
+        seen = {rank: self._observe(rank, in_detail=False) for rank in local}
+        assessed = await self._assess(seen, in_detail=False)
         conditions = [rank.condition for rank in assessed]
-        counts = [sum(each.life.leaving.sequences) for each in seen if each.life.leaving]
+        counts = [sum(e.life.leaving.sequences) for e in seen.values() if e.life.leaving]
         all_work = {condition.state for condition in conditions} == {WORKING}
         probe = next((rank.probe for rank in local if rank.probe), None) if roster.found else None
         # A launcher that makes no restarts ends its ranks when one fails. A script may do anything.
-        may_go_on = not roster.top_is_launcher or (
-            probe and told(probe, "TORCHELASTIC_MAX_RESTARTS")
-        )
+        restarts = told(probe, "TORCHELASTIC_MAX_RESTARTS") if probe else 0
+        may_go_on = bool(restarts) or not roster.top_is_launcher
         return NodeState(
             ranks=assessed,
             code=code,
             busy=any(map(fate.is_busy, conditions)),
             collectives=0 if all_work else max([self._probes.collectives, *counts]),
             needs_peers=any(map(fate.needs_peers, conditions)),
-            script_decides=bool(may_go_on) and not roster.top_is_rank and not code,
+            script_decides=may_go_on and not roster.top_is_rank and not code,
             world=(probe and roster.top_is_launcher and told(probe, "WORLD_SIZE")) or 0,
         )
+
+    def never_started(self, number: int, fault: errors.Refusal) -> NodeState:
+        condition = Condition(GONE, code=fault.code, error=Error("", str(fault)))
+        return NodeState((Rank(number, condition, self.host, left_at=0),), fault.code)
 
     async def describe(self, culprits: Collection[int], is_ending: bool) -> tuple[Rank, ...]:
         """The ranks as last sampled, with the stacks that are not taken every second."""
         from . import final_stacks
 
-        local = self.roster.ranks
-        seen = [self._observe(rank, in_detail=True) for rank in local]
-        assessed = await self._assess(local, seen, in_detail=True)
+        seen = {rank: self._observe(rank, in_detail=True) for rank in self.roster.ranks}
+        assessed = await self._assess(seen, in_detail=True)
         more = await final_stacks.gather(self.roster.probes, assessed, culprits, is_ending)
-        seen = [each._replace(**more.get(each.pid, {})) for each in seen]
-        return await self._assess(local, seen, in_detail=True)
+        seen = {rank: each._replace(**more.get(each.pid, {})) for rank, each in seen.items()}
+        return await self._assess(seen, in_detail=True)
 
-    async def _assess(
-        self, local: Sequence[LocalRank], seen: Sequence[Observation], in_detail: bool
-    ) -> tuple[Rank, ...]:
-        seen = [await self._text.added_to(each) for each in seen]
-        return tuple(ranks.assess(s, rank.activity, in_detail) for s, rank in zip(seen, local))
+    async def _assess(self, seen: _Seen, in_detail: bool) -> tuple[Rank, ...]:
+        read = [(await self._text.added_to(each), rank.activity) for rank, each in seen.items()]
+        return tuple(ranks.assess(each, activity, in_detail) for each, activity in read)
 
     def _observe(self, rank: LocalRank, in_detail: bool) -> Observation:
         tally = self._proc.tallies.get(rank.pid)
@@ -135,22 +137,15 @@ class Observer:
         if not is_joining or activity.state != WAITING:
             return None
         endpoint = join.endpoint if join else self.agent_endpoint
-        (host, port), (dialled_at, found) = (
-            clean(endpoint),
-            self._obstacles.get(endpoint, (-math.inf, None)),
-        )
-        is_due = (
-            now - activity.progressed >= timings.DIAL_AFTER
-            and now - dialled_at >= timings.DIAL_EVERY
-        )
-        if host and port and is_due:
-            self._obstacles[endpoint] = now, found
-            self.loop.start(self._dial(endpoint, host, port))
-        return found
+        if now >= max(activity.progressed + timings.DIAL_AFTER, self._dial_at.get(endpoint, 0)):
+            self._dial_at[endpoint] = now + timings.DIAL_EVERY
+            self.loop.start(self._dial(endpoint))
+        return self._obstacles.get(endpoint)
 
-    async def _dial(self, endpoint: str, host: str, port: int) -> None:
-        found = await self.loop.in_thread(lambda: network.obstacle(host, port))
-        self._obstacles[endpoint] = self._obstacles[endpoint][0], found
+    async def _dial(self, endpoint: str) -> None:
+        host, port = addresses.clean(endpoint)
+        if host and port:
+            self._obstacles[endpoint] = await self.loop.in_thread(lambda: obstacle(host, port))
 
     async def is_being_debugged(self) -> bool:
         """Or at Python's own prompt, where no frame is running."""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from ..base import timings
 from ..judge import recorder, stacks
-from ..model.evidence import IDLE, SPINNING, WAITING, Phase
 from ..model.observations import Answer, Sample
+from ..model.states import IDLE, SPINNING, WAITING, Phase
 from .probes import DEEP_POLL, POLL, RECORDER, Probe, Probes
 from .roster import LocalRank
 from .script_text import ScriptText
@@ -41,9 +41,8 @@ class ProbeSource:
             sample = sample._replace(stack=stack, attended=answer.debugger)
         if probe.join:
             calls = probe.record.pending if probe.record and probe.record_is_current else ()
-            sample = sample._replace(
-                pending=_pending(probe), queued=bool(calls and calls[0].queued)
-            )
+            queued = any(call.queued for call in calls[:1])
+            sample = sample._replace(pending=_pending(probe), queued=queued)
         if not rank.activity.needs_helpers:
             return sample
         probe.worker = None

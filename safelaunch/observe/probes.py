@@ -12,14 +12,12 @@ from functools import partial
 from typing import Any
 
 from ..base import procfs, wire
-from ..base.channel import Channel
-from ..base.loop import Loop
+from ..base.loop import Channel, Loop
 from ..judge import ranks, recorder
 from ..model.evidence import Frame, Record, Shape, Stack
 from ..model.observations import Answer, Greeting, Joining, Leaving, Life
 
 POLL, DEEP_POLL, RECORDER, FRAMES, FLUSH = b"p", b"d", b"r", b"f", b"e"
-SOCKET_PREFIX = "safelaunch-job-"
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
 
 
@@ -58,31 +56,16 @@ class Probe:
         return self.life.join
 
 
-class Visitors:
-    """`safelaunch status` comes by the probes' socket too."""
-
-    def __init__(self) -> None:
-        self.identity: dict[str, object] = {}
-        self.waiting: list[Channel] = []
-
-    def answer(self, reply: dict[str, Any]) -> None:
-        while self.waiting:
-            self.waiting.pop().send(wire.encode(reply))
-
-
 class Probes:
-    def __init__(self, loop: Loop, visitors: Visitors) -> None:
-        self.loop, self.visitors = loop, visitors
-        self.name = f"{SOCKET_PREFIX}{os.getuid()}-{os.urandom(8).hex()}"
+    def __init__(self, loop: Loop, listener: socket.socket) -> None:
+        self.loop, self._listener = loop, listener
         self.by_pid: dict[int, Probe] = {}
         self.reaped: dict[int, tuple[int, float]] = {}  # by the job's own processes: code, time
+        self.visitors: list[Channel] = []  # `safelaunch status` comes by this socket too
+        self.identity: dict[str, object] = {}
         self._channels: list[Channel] = []
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.setblocking(False)
         if procfs.AVAILABLE:
-            self._listener.bind("\0" + self.name)
-            self._listener.listen(4096)
-            loop.watch(self._listener.fileno(), self._accept)
+            loop.watch(listener.fileno(), self._accept)
 
     def _accept(self) -> None:
         while True:
@@ -146,9 +129,9 @@ class Probes:
         elif kind == "nested":
             probe.is_safelaunch = True
         elif kind == "identify":
-            probe.channel.send(wire.encode(self.visitors.identity))
+            probe.channel.send(wire.encode(self.identity))
         elif kind == "status":
-            self.visitors.waiting.append(probe.channel)
+            self.visitors.append(probe.channel)
             self.loop.hurry()
 
     def _enrol(self, probe: Probe) -> None:
@@ -167,6 +150,10 @@ class Probes:
         for probe in asked:
             probe.ask(question)
         await self.loop.wait_for(lambda: not any(p.owes_an_answer for p in asked), seconds)
+
+    def answer_visitors(self, status: dict[str, Any]) -> None:
+        while self.visitors:
+            self.visitors.pop().send(wire.encode(status))
 
     def below(self, pid: int) -> list[Probe]:
         return [probe for probe in self.by_pid.values() if pid in probe.ancestors]

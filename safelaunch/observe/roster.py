@@ -8,9 +8,12 @@ from collections.abc import Iterable
 
 from ..base import procfs, timings
 from ..base.addresses import clean
+from ..judge import outcomes
 from ..judge.activity import Activity
 from ..model.evidence import Stack
 from .probes import Probe, Probes
+
+Tops = Iterable[tuple[int, int]]  # the rank and the pid of each process that we started
 
 
 class LocalRank:
@@ -41,9 +44,9 @@ class LocalRank:
 
 
 class Roster:
-    def __init__(self, probes: Probes, discovers: bool, top_is_launcher: bool) -> None:
-        self.probes, self.discovers, self.top_is_launcher = probes, discovers, top_is_launcher
-        self.started: list[LocalRank] = []  # by us
+    def __init__(self, probes: Probes, tops: Tops, discovers: bool, launcher: bool) -> None:
+        self.probes, self.discovers, self.top_is_launcher = probes, discovers, launcher
+        self.started = [LocalRank(number, pid) for number, pid in tops]  # by us
         self.found: dict[int, LocalRank] = {}  # below the one process that we started, by pid
         self._oom_kills = procfs.oom_kills()
         self._retired: set[int] = set()
@@ -63,6 +66,10 @@ class Roster:
     @property
     def live(self) -> list[LocalRank]:
         return [rank for rank in self.ranks if rank.is_alive]
+
+    @property
+    def code(self) -> int:
+        return outcomes.first_failure((rank.ended_at or 0, rank.code or 0) for rank in self.started)
 
     @property
     def top_is_rank(self) -> bool:

@@ -41,9 +41,8 @@ class ScriptText:
     def _read(self, value: T) -> T:
         if len(self._known) > _MOST_FRAMES:
             self._known = {}
-        value = _annotate(
-            value, lambda f: self._known.get(f) or self._known.setdefault(f, _look_up(f))
-        )
+        known = self._known
+        value = _annotate(value, lambda f: known.get(f) or known.setdefault(f, _look_up(f)))
         self._hung_until = 0
         return value
 

@@ -39,7 +39,7 @@ def _dump(kernel: socket.socket, family: int) -> Iterator[bytes]:
         data, at = kernel.recv(1 << 16), 0
         while at < len(data):
             size, kind = struct.unpack_from("IH", data, at)
-            if kind != _BY_FAMILY:  # the end, or an error
+            if kind != _BY_FAMILY:  # This is the end, or an error.
                 return
             yield data[at + 16 : at + size]
             at += (size + 3) & ~3

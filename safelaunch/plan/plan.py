@@ -1,7 +1,5 @@
 """Who starts how many ranks."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from ..base.errors import Refusal
@@ -9,7 +7,7 @@ from ..base.words import count
 from ..config.cli import Arguments
 from ..config.command import Command
 from ..config.settings import Settings
-from ..model.evidence import Launch
+from ..model.launch import Launch
 from ..sites import slurm
 from ..sites.machine import Machine
 from ..sites.site import ALLOCATION, MACHINE, NODE, TASK, Site
@@ -34,6 +32,10 @@ class Plan(NamedTuple):
     notes: tuple[str, ...] = ()
     attempt: int = 0
     restarts: int = 0  # the most that this supervisor may make
+
+    @property
+    def again(self) -> "Plan":
+        return self._replace(attempt=self.attempt + 1)
 
     @property
     def has_agent(self) -> bool:
@@ -171,10 +173,8 @@ def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
     world = 0 if lone else sum(ranks)
     launch = Launch(world, ranks[0], nodes, ours=True, slurm=True, gpus=site.gpus)
     regrouped = ranks != tasks
-    supervisors = nodes if regrouped else sum(tasks)
-    plan = Plan(
-        SRUN, reason, launch, supervisors=supervisors, regrouped=regrouped, notes=tuple(notes)
-    )
+    plan = Plan(SRUN, reason, launch, supervisors=nodes if regrouped else sum(tasks))
+    plan = plan._replace(regrouped=regrouped, notes=tuple(notes))
     if machine.srun:
         return plan
     if sum(tasks) > 1:

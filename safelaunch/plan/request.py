@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-import zlib
+from binascii import crc32
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from ..sites.machine import Machine
 from ..sites.site import TASK, Site
 from .plan import Plan
 
+LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
 ENTRY = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "__main__.py")
 
 
@@ -39,15 +40,19 @@ class Request(NamedTuple):
         return self.settings.env.get(name, self.environ.get(name, ""))
 
     @property
+    def speaks(self) -> bool:
+        """Of a job's supervisors, this is the one that says how it starts."""
+        return self.plan.supervisor == 0 and LEADER not in self.environ
+
+    @property
     def own_command(self) -> list[str]:
         """This very launch, for srun to run on each node."""
         return [sys.executable, ENTRY, *self.argv]
 
-    @property
-    def rdzv_endpoint(self) -> str:
-        return self.arguments.torchrun_value(
-            "rdzv_endpoint", self.environ.get("PET_RDZV_ENDPOINT", "")
-        )
+    def torchrun_value(self, option: str) -> str:
+        """As torchrun would read it, from its flag or its variable."""
+        flags = dict(word.partition("=")[::2] for word in self.arguments.torchrun)
+        return flags.get(f"--{option}", self.environ.get(f"PET_{option.upper()}", ""))
 
     @property
     def is_elastic(self) -> bool:
@@ -64,5 +69,5 @@ class Request(NamedTuple):
             name = self.site.job
         elif plan.has_agent and plan.launch.nodes > 1:
             master = settings.master_addr or self.site.master_addr or self.variable("MASTER_ADDR")
-            name = f"{master} {settings.master_port} {self.arguments.torchrun_value('rdzv_id')}"
-        return f"job-{zlib.crc32(os.fsencode(name)):08x}" if name else ""
+            name = f"{master} {settings.master_port} {self.torchrun_value('rdzv_id')}"
+        return f"job-{crc32(os.fsencode(name)):08x}" if name else ""

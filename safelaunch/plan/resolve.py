@@ -1,8 +1,6 @@
 """From the command line to a `Request`. Only this file of the folder asks the system anything."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from .. import sites
 from ..base.addresses import clean
@@ -11,15 +9,13 @@ from ..config.cli import AFTER_SCRIPT, Arguments
 from ..config.command import Command, resolve
 from ..config.settings import Given, load
 from ..sites.machine import survey
-from ..sites.site import TASK, Site
+from ..sites.site import TASK, Environ, Site
 from . import restarts
 from .plan import check_gpus, decide
 from .request import Request
 
 
-def resolve_request(
-    argv: Sequence[str], arguments: Arguments, environ: Mapping[str, str]
-) -> Request:
+def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ) -> Request:
     settings = load(arguments.flags, environ)
     machine = survey({**environ, **settings.env})
     site = sites.detect(environ, machine)
@@ -50,7 +46,7 @@ def resolve_request(
 
 def _check_master(request: Request) -> None:
     told = (request.settings.master_addr, request.site.master_addr, request.variable("MASTER_ADDR"))
-    is_placed = any(clean(text or "")[0] for text in told) or request.rdzv_endpoint
+    is_placed = request.torchrun_value("rdzv_endpoint") or any(clean(t or "")[0] for t in told)
     if request.plan.has_agent and (nodes := request.plan.launch.nodes) > 1 and not is_placed:
         raise Refusal(
             f"a job of {nodes} nodes needs --master-addr: the name or address of the node that has "

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..model.verdict import Verdict
 from ..sites.site import TASK
 from .commands import SRUN_FAILED
 from .plan import Plan
-from .request import Request
-from .variables import LEADER
+from .request import LEADER, Request
+
+if TYPE_CHECKING:
+    from ..model.verdict import Verdict
 
 
 class Attempt(NamedTuple):
@@ -55,4 +56,4 @@ def is_futile(attempts: Sequence[Attempt]) -> bool:
 def replan(plan: Plan, attempts: Sequence[Attempt]) -> Plan | None:
     """The plan for the next attempt, if there is to be one."""
     goes_on = may_restart(plan, attempts[-1].verdict) and not is_futile(attempts)
-    return plan._replace(attempt=plan.attempt + 1) if goes_on else None
+    return plan.again if goes_on else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import frames, line
+from . import connection, frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _DEBUGGERS = ("/bdb.py", "/pdb.py")
 _RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
-finished = False  # torch may be torn down from here on
+finished = False  # Once this is set, torch may be torn down.
 _last_sequences: list[int] = []
 
 
@@ -32,7 +32,7 @@ def answer(question: str) -> dict[str, object]:
         if question == "f":
             return {"kind": "frames", "pickles": _with_frames()}
         if question == "e" and sys.__stdout__:
-            sys.__stdout__.flush()  # the job is about to be ended: keep what it printed
+            sys.__stdout__.flush()  # The job is about to be ended, so keep what it printed.
     except Exception:
         return {"kind": {"r": "recorder", "f": "frames"}.get(question, "flushed")}
     if question == "e":
@@ -47,11 +47,11 @@ def _progress() -> dict[str, object]:
     global _last_sequences
     before, _last_sequences = _last_sequences, sequences()
     return {
-        "stack": frames.stack_of(line.main_thread),
+        "stack": frames.stack_of(connection.main_thread),
         "sequences": _last_sequences,
         # The recorder reads this table without a lock, so leave it alone while groups are busy.
         "status": _status() if before == _last_sequences else None,
-        "handling": frames.describe(frames.exception_in(line.main_thread)),
+        "handling": frames.describe(frames.exception_in(connection.main_thread)),
         "uncaught": frames.describe(getattr(sys, "last_value", None)),
     }
 
@@ -82,7 +82,7 @@ def _dumps(suffix: str, *arguments: bool) -> dict[str, bytes]:
     native = sys.modules.get("torch._C._distributed_c10d") if _groups() else None
     found = {backend: getattr(native, name + suffix, None) for backend, name in _RECORDERS.items()}
     if any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT):
-        del found["nccl"]  # nothing retires then, so every call would look pending
+        del found["nccl"]  # Nothing retires then, so every call would look pending.
     return {backend: dump(*arguments) for backend, dump in found.items() if dump}
 
 
@@ -98,14 +98,14 @@ def _with_frames() -> list[str]:
             del torch["_inductor"]
 
 
-def _status() -> dict[str, line.Json]:
+def _status() -> dict[str, connection.Json]:
     """The recorders' counters. They come with each group's members, which are many, so cut."""
     status = {}
     try:
         for backend, dump in _dumps("_json", False).items():
             table = dump.partition(b'"pg_status":')[2]
             if table.startswith(b'{"'):
-                status[backend] = line.Json(table[: table.index(b"}}") + 2])
+                status[backend] = connection.Json(table[: table.index(b"}}") + 2])
     except Exception:
         return {}
     return status
@@ -115,7 +115,7 @@ def _recorder() -> dict[str, object]:
     world = _world()
     configs = list(getattr(world, "pg_backend_config", {}).values())
     return {
-        "dumps": {name: line.Json(dump) for name, dump in _dumps("_json", True).items()},
+        "dumps": {name: connection.Json(dump) for name, dump in _dumps("_json", True).items()},
         "members": {world.pg_names[g]: _runs(sorted(world.pg_group_ranks[g])) for g in _groups()},
         "groups_made": world.group_count,
         "backends": sorted({part.rpartition(":")[2] for c in configs for part in c.split(",")}),
@@ -137,21 +137,20 @@ def _runs(ranks: list[int]) -> list[list[int]]:
 
 
 def _other_threads() -> dict[str, object]:
-    codes = frames.code_of_other_threads(line.main_thread)
+    codes = frames.code_of_other_threads(connection.main_thread)
     rpc = getattr(sys.modules.get("torch._C._distributed_rpc"), "_is_current_rpc_agent_set", bool)
     return {
         "threaded": bool(not finished and rpc()) or any(map(_may_communicate, codes)),
-        "debugger": any(
-            code.co_filename.endswith(_DEBUGGERS) or code.co_name == "do_wait_suspend"
-            for code in codes
-        ),
+        "debugger": any(map(_is_a_debuggers, codes)),
     }
+
+
+def _is_a_debuggers(code: Any) -> bool:
+    return bool(code.co_filename.endswith(_DEBUGGERS) or code.co_name == "do_wait_suspend")
 
 
 def _may_communicate(code: Any) -> bool:
     names = set(code.co_names)
-    return bool(
-        code.co_filename.endswith("distributed_c10d.py")
-        or names & _COLLECTIVES
-        or (names & _ALSO_OTHER_THINGS and names & {"dist", "distributed"})
-    )
+    may_be_torchs = names & _ALSO_OTHER_THINGS and names & {"dist", "distributed"}
+    in_torch = code.co_filename.endswith("distributed_c10d.py")
+    return bool(in_torch or names & _COLLECTIVES or may_be_torchs)

@@ -34,6 +34,5 @@ def _find(flag: list[str], words: list[str]) -> int | None:
 
 def _takes_devices(parser: Any) -> bool:
     commands = [getattr(action, "_name_parser_map", {}) for action in parser._actions]
-    return "--devices" in parser._option_string_actions or any(
-        _takes_devices(command) for table in commands for command in table.values()
-    )
+    below = (command for table in commands for command in table.values())
+    return "--devices" in parser._option_string_actions or any(map(_takes_devices, below))

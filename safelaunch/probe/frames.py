@@ -41,9 +41,9 @@ def _without_gc(*steps: Callable[[], object]) -> None:
 def _walk(innermost: Iterable[Any]) -> list[Place]:
     frames: list[Any] = []
     places: list[Place] = []
-    _without_gc(
+    _without_gc(  # The second step extends the list that it reads, and so walks up the stack.
         partial(frames.extend, filter(None, innermost)),
-        partial(frames.extend, filter(None, map(attrgetter("f_back"), frames))),  # feeds itself
+        partial(frames.extend, filter(None, map(attrgetter("f_back"), frames))),
         partial(places.extend, map(attrgetter("f_code", "f_lineno"), frames)),
         frames.clear,
     )

@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident
 from time import monotonic_ns, time_ns
 
-from . import answers, frames, imports, line
+from . import answers, connection, frames, imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def leaving(how: str, code: object = None) -> None:
             "error": frames.describe(error),
             "sequences": answers.sequences(),
         }
-        line.tell(message)
+        connection.tell(message)
 
     quietly(tell)
     answers.finished |= how == "atexit"
@@ -56,7 +56,7 @@ class Exit:
         self.__wrapped__ = original
 
     def __call__(self, status: object = None, /) -> NoReturn:
-        if get_ident() == line.main_thread:
+        if get_ident() == connection.main_thread:
             leaving("exit", status)
         self.__wrapped__(status)
 
@@ -75,14 +75,14 @@ def patch_multiprocessing(module: Any) -> None:
 def _tell_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
     running = child.returncode is None
     result = original(child, *args, **kwargs)
-    if running and child.returncode is not None and line is not None:  # None late in shutdown
-        quietly(line.tell, {"kind": "reaped", "pid": child.pid, "status": child.returncode})
+    if running and child.returncode is not None and connection is not None:  # None late in shutdown
+        quietly(connection.tell, {"kind": "reaped", "pid": child.pid, "status": child.returncode})
     return result
 
 
 def patch_spawn(module: Any) -> None:
     def run(original: Any, function: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
-        quietly(line.tell, {"kind": "spawned", "index": index}, True)
+        quietly(connection.tell, {"kind": "spawned", "index": index}, True)
         return original(function, index, *args, **kwargs)
 
     imports.wrap(module, "_wrap", run)
@@ -112,13 +112,13 @@ def _init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return result
     finally:
         if join:
-            quietly(line.tell, {**join, "state": state}, True)
+            quietly(connection.tell, {**join, "state": state}, True)
 
 
 def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
     if arguments.get("backend") == "fake" or sys.modules["torch.distributed"].is_initialized():
         return None
-    line.connect(answers.answer)
+    connection.connect(answers.answer)
     method, _, query = (arguments.get("init_method") or "env://").partition("?")
     in_url = dict(item.split("=", 1) for item in query.split("&") if "=" in item)
 
@@ -140,7 +140,7 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
         "stack": frames.stack_here(),
         **_settle_debug_level(),
     }
-    line.tell(join, standing=True)
+    connection.tell(join, standing=True)
     return join
 
 
@@ -164,7 +164,9 @@ def _settle_debug_level() -> dict[str, str]:
 
 def _started_its_peers() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
-    if "LOCAL_RANK" in line.variables or (multiprocessing and multiprocessing.parent_process()):
+    if "LOCAL_RANK" in connection.variables or (
+        multiprocessing and multiprocessing.parent_process()
+    ):
         return False
     try:
         if hasattr(os, "waitid"):

@@ -25,12 +25,12 @@ def _apply(patch: Callable[[Any], None], module: Any) -> None:
     try:
         patch(module)
     except Exception:
-        return  # a version that we do not know: the job runs as it would without us
+        return  # We do not know this version, so the job runs as it would without us.
 
 
 class _Finder:
     def __init__(self) -> None:
-        self.finding: set[str] = set()  # another hook like this one may ask us in turn
+        self.finding: set[str] = set()  # Another hook like this one may ask us in turn.
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in _patches or name in self.finding:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from . import frames, imports, line
+from . import connection, frames, imports
 from .hooks import quietly
 
 TYPE_CHECKING = False
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 _OWN_ENVIRONMENTS = ("TorchElasticEnvironment", "SLURMEnvironment", "LightningEnvironment")
 _launched: dict[str, int] = {}
-_first: dict[str, Any] = {}  # a later Trainer may well run alone, to test on rank 0
+_first: dict[str, Any] = {}  # A later Trainer may well run alone, to test on rank 0.
 
 
 def install(config: dict[str, str]) -> None:
     _launched.update({key: int(config[key]) for key in ("devices", "num_nodes") if key in config})
-    if "elastic" in config and "GROUP_WORLD_SIZE" in os.environ:  # as many nodes as have come
+    if "elastic" in config and "GROUP_WORLD_SIZE" in os.environ:  # Not all nodes may have come.
         _launched["num_nodes"] = int(os.environ["GROUP_WORLD_SIZE"])
     for package in ("lightning.pytorch", "pytorch_lightning"):
         imports.after(f"{package}.trainer.trainer", lambda module: _patch(module.Trainer, "fit"))
@@ -36,7 +36,7 @@ def install(config: dict[str, str]) -> None:
 
 def _patch(cls: Any, *training_methods: str) -> None:
     def construct(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
-        if not args:  # only Lightning 1 takes positional arguments; those we leave alone
+        if not args:  # Only Lightning 1 takes positional arguments, and we leave those alone.
             kwargs.update(quietly(_defaults, cls.__name__, kwargs) or {})
         try:
             original(self, *args, **kwargs)
@@ -70,11 +70,8 @@ def _defaults(kind: str, given: dict[str, Any]) -> dict[str, int]:
     if given.get("gpus") or given.get("num_processes"):  # Lightning 1's names for devices
         unnamed["devices"] = False
     prefix = "PL_TRAINER_" if kind == "Trainer" else "LT_"
-    return {
-        key: value
-        for key, value in _launched.items()
-        if unnamed[key] and prefix + key.upper() not in os.environ
-    }
+    keys = [key for key in _launched if unnamed[key] and prefix + key.upper() not in os.environ]
+    return {key: _launched[key] for key in keys}
 
 
 def _tell_shape(kind: str, self: Any, given: dict[str, Any]) -> None:
@@ -96,13 +93,13 @@ def _tell_shape(kind: str, self: Any, given: dict[str, Any]) -> None:
         "stack": frames.stack_here(),
     }
     _first.update(owner=id(self), shape=shape)
-    if environment in (*_OWN_ENVIRONMENTS, "unknown"):  # a custom one has rules of its own
-        line.tell(shape, standing=True)
+    if environment in (*_OWN_ENVIRONMENTS, "unknown"):  # A custom one has rules of its own.
+        connection.tell(shape, standing=True)
 
 
 def _train(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _first.get("owner") == id(self) and not _first["shape"]["distributed"]:
-        line.tell({**_first["shape"], "trains_alone": True}, standing=True)
+        connection.tell({**_first["shape"], "trains_alone": True}, standing=True)
     return original(self, *args, **kwargs)
 
 

@@ -7,16 +7,16 @@ import atexit
 import os
 import sys
 
-from . import answers, arguments, hooks, imports, lightning, line
+from . import answers, arguments, connection, hooks, imports, lightning
 
 
 def start() -> None:
     config = dict(item.split("=", 1) for item in os.environ["SAFELAUNCH_PROBE"].split())
-    line.address = config.get("socket", "")
+    connection.address = config.get("socket", "")
     # With nobody listening, our variables have leaked out of their job, into sbatch say.
-    if line.address and not line.connect(answers.answer):
+    if connection.address and not connection.connect(answers.answer):
         return
-    if line.address:
+    if connection.address:
         os.register_at_fork(after_in_child=_after_fork)
         atexit.register(hooks.leaving, "atexit")
         sys.exit = hooks.Exit(sys.exit)
@@ -36,12 +36,12 @@ def start() -> None:
 
 
 def _after_fork() -> None:
-    line.forget()
+    connection.forget()
     # A worker or a rank gets a probe of its own. Any other child, such as one that is about to
     # exec, stays single-threaded unless it joins a process group.
     caller = sys._getframe().f_back
     if caller and caller.f_code.co_filename.endswith(("popen_fork.py", "forkserver.py")):
-        line.connect(answers.answer)
+        connection.connect(answers.answer)
 
 
 class _ForkWarning:

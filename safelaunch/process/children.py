@@ -9,13 +9,21 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from contextlib import suppress
 
-from ..base import procfs, timings
-from ..base.console import say
-from ..base.errors import CANNOT_RUN, NOT_FOUND
+from ..base import console, errors, procfs, timings
 
+TYPE_CHECKING = False  # The guard is to do without the `typing` module and its memory.
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+Env = Mapping[str, str]
+Fds = Mapping[int, int]
 PARENT_DEATH_SIGNAL, NAME, SUBREAPER = 1, 15, 36  # prctl's options
+
+STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_RELAYED = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)  # unless inherited ignored, as from nohup
+CAUGHT = {signal.SIGCHLD, *(n for n in _RELAYED if signal.getsignal(n) != signal.SIG_IGN)}
 
 # What a child of the user's own shell would have had.
 _MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
@@ -48,19 +56,15 @@ def rename(name: bytes) -> None:
 
 def allow_many_files() -> None:
     """One for each Python process below us, and for each linked supervisor."""
-    try:
+    with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
-    except (OSError, ValueError):
-        pass
 
 
-def spawn(
-    argv: Sequence[str], env: Mapping[str, str], streams: Mapping[int, int], launcher: bool = False
-) -> int:
+def spawn(argv: Sequence[str], env: Env, streams: Fds, launcher: bool) -> int:
     """srun and torchrun get a process group of their own, so that only we signal them."""
     parent = os.getpid()
     # Until exec, a signal would run our handlers in the child and be lost.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)
     try:
         if pid := os.fork():
             return pid
@@ -69,24 +73,18 @@ def spawn(
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _become(
-    argv: Sequence[str],
-    env: Mapping[str, str],
-    streams: Mapping[int, int],
-    launcher: bool,
-    parent: int,
-) -> NoReturn:
-    code = CANNOT_RUN
+def _become(argv: Sequence[str], env: Env, streams: Fds, launcher: bool, parent: int) -> NoReturn:
+    code = errors.CANNOT_RUN
     try:
         signal.set_wakeup_fd(-1)
-        for number in signal.valid_signals():
-            # Python itself ignores SIGPIPE and SIGXFSZ; any other that is ignored, the user chose.
-            if callable(signal.getsignal(number)) or number in (signal.SIGPIPE, signal.SIGXFSZ):
-                signal.signal(number, signal.SIG_DFL)
+        for number in (*CAUGHT, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores the last two.
+            signal.signal(number, signal.SIG_DFL)
         prctl(PARENT_DEATH_SIGNAL, signal.SIGTERM if launcher else signal.SIGKILL)
         if launcher:
             os.setpgid(0, 0)
-            signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it writes to a terminal not its own
+            signal.signal(
+                signal.SIGTTOU, signal.SIG_IGN
+            )  # It writes to a terminal that is not its own.
         for fd, source in streams.items():
             os.dup2(source, fd)
         resource.setrlimit(resource.RLIMIT_NOFILE, _FILE_LIMIT)
@@ -94,8 +92,8 @@ def _become(
         if os.getppid() == parent:
             os.execvpe(argv[0], list(argv), env)
     except OSError as error:
-        code = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
-        say(f"{argv[0]} cannot be run: {error.strerror}; check its first line (#!)")
+        code = errors.NOT_FOUND if isinstance(error, FileNotFoundError) else errors.CANNOT_RUN
+        console.say(f"{argv[0]} cannot be run: {error.strerror}; check its first line (#!)")
     finally:
         os._exit(code)
 
@@ -103,11 +101,9 @@ def _become(
 def reap() -> dict[int, int]:
     """The exit code of each child that has ended; negative for a signal."""
     codes = {}
-    try:
+    with suppress(ChildProcessError):
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
             codes[found[0]] = os.waitstatus_to_exitcode(found[1])
-    except ChildProcessError:
-        pass
     return codes
 
 
@@ -118,12 +114,9 @@ def alive(spared: frozenset[int] = frozenset()) -> list[int]:
 def send(pids: Iterable[int], number: int) -> None:
     """Only to processes that are below us now: a remembered pid may have been reused."""
     ours = set(procfs.descendants(os.getpid()))
-    for pid in pids:
-        try:
-            if pid in ours:
-                os.kill(pid, number)
-        except OSError:
-            continue
+    for pid in (pid for pid in pids if pid in ours):
+        with suppress(OSError):
+            os.kill(pid, number)
 
 
 def send_to_main_thread(pid: int, number: int) -> None:
@@ -152,7 +145,7 @@ def kill_all(spared: frozenset[int] = frozenset(), reaps: bool = True) -> None:
 
     if not _wait(all_dead, timings.UNKILLABLE_AFTER):
         for name in names(alive(spared)):
-            say(f"{name} cannot be killed, and is left: it is stuck in a driver or a mount")
+            console.say(f"{name} cannot be killed, and is left: it is stuck in a driver or a mount")
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:

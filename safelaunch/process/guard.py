@@ -4,51 +4,49 @@ The guard is the one that the user started and signals. It forks the supervisor,
 rest. Both adopt orphans, so nothing escapes by a double fork or a session of its own.
 """
 
-from __future__ import annotations
-
+import gc
 import os
 import signal
 from collections.abc import Callable
 
-from ..base import procfs
-from ..base.console import say
-from ..base.errors import REFUSED, exit_code
+from ..base import console, errors, procfs
 from . import children
-from .signals import FROM_SLURM, relayed
+
+FROM_SLURM = 0x80  # a flag beside the signal's number
 
 
 def run(supervise: Callable[[int], int]) -> int:
     """`supervise` gets a pipe that brings each signal's number, and closes if we die."""
-    signals = {*relayed(), signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, lambda *_: None)  # if ignored, children would vanish unreaped
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    inherited = frozenset(procfs.children(os.getpid()))  # a shell's `tee`, from before its `exec`
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # If ignored, children would vanish unreaped.
+    signal.pthread_sigmask(signal.SIG_BLOCK, children.CAUGHT)
+    inherited = frozenset(procfs.children(os.getpid()))  # A shell that `exec`s may leave a `tee`.
     children.prctl(children.SUBREAPER, 1)
+    gc.freeze()  # A collection would copy the pages that we share, and would slow our exit.
     from_guard, to_supervisor = os.pipe()
     if not (supervisor := os.fork()):
-        code = REFUSED
+        code = errors.REFUSED
         try:
             os.close(to_supervisor)
             children.prctl(children.SUBREAPER, 1)
-            children.rename(b"supervisor")  # or `pkill -f safelaunch` would look like a killpg
-            children.prctl(children.PARENT_DEATH_SIGNAL, signal.SIGCONT)  # in case it is stopped
+            children.rename(b"supervisor")  # Or `pkill -f safelaunch` would look like a killpg.
+            children.prctl(children.PARENT_DEATH_SIGNAL, signal.SIGCONT)  # It may be stopped.
             code = supervise(from_guard)
         finally:
             os._exit(code)
     while True:
-        if (number := _next_signal(signals)) & ~FROM_SLURM != signal.SIGCHLD:
-            os.write(to_supervisor, bytes([number]))  # we hold both ends, so this cannot fail
+        if (number := _next_signal()) & ~FROM_SLURM != signal.SIGCHLD:
+            os.write(to_supervisor, bytes([number]))  # We hold both ends, so this cannot fail.
         elif (status := children.reap().get(supervisor)) is not None:
             break
     if status < 0:
-        say(f"the supervisor was killed by signal {-status}; ending the job")
+        console.say(f"the supervisor was killed by signal {-status}; ending the job")
         children.kill_all(inherited)
-    return exit_code(status)
+    return errors.exit_code(status)
 
 
-def _next_signal(signals: set[signal.Signals]) -> int:
+def _next_signal() -> int:
     if not hasattr(signal, "sigwaitinfo"):
-        return signal.sigwait(signals)
-    info = signal.sigwaitinfo(signals)
+        return signal.sigwait(children.CAUGHT)
+    info = signal.sigwaitinfo(children.CAUGHT)
     from_slurm = info.si_pid and procfs.stat(info.si_pid).name == "slurmstepd"
     return info.si_signo | (FROM_SLURM if from_slurm else 0)

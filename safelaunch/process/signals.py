@@ -15,17 +15,11 @@ from typing import NamedTuple
 
 from ..base import timings
 from ..base.loop import Callback, Loop, pipe
+from .children import CAUGHT, STOPPING
+from .guard import FROM_SLURM
 
-STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-FROM_SLURM = 0x80  # a flag beside the number that the guard writes
 NOBODY, OUR_GROUP, EVERYBODY = "nobody", "our process group", "everybody"
 GUARD, WITNESS, LEADER, SLURM, NO_OTHER = "guard", "witness", "leader", "slurm", "no other"
-
-
-def relayed() -> list[signal.Signals]:
-    """Not those that we inherited ignored, as from nohup."""
-    every = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)
-    return [number for number in every if signal.getsignal(number) != signal.SIG_IGN]
 
 
 class Arrival(NamedTuple):
@@ -73,10 +67,9 @@ class Signals:
         self._interrupts: list[float] = []
         self._wakeup, waker = pipe()
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-        ours = [*relayed(), signal.SIGCHLD]
-        for number in ours:
+        for number in CAUGHT:
             signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, ours)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)
         loop.watch(self._wakeup, self._read_own)
         loop.watch(from_guard, self._read_guard)
 
@@ -107,6 +100,9 @@ class Signals:
         if number in STOPPING and not self.stopping:
             self.stopping = number
         self._loop.hurry()
+
+    def is_stopping(self) -> bool:
+        return bool(self.stopping)
 
     @property
     def insists(self) -> bool:

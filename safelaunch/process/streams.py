@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import re
 
-from ..base import timings
-from ..base.console import Stream, say
+from ..base import console, timings
 from ..base.loop import Loop
 
-_MOST_BACKLOG = 64_000_000  # beyond it the ranks wait for the reader, as they would without us
+_MOST_BACKLOG = 64_000_000  # Beyond it the ranks wait for the reader, as they would without us.
 
 
 class Output:
@@ -17,7 +16,7 @@ class Output:
 
     _mid_line: dict[int, Output] = {}  # noqa: RUF012 - who left each stream in the middle of a line
 
-    def __init__(self, loop: Loop, rank: int, stream: Stream, log: int | None) -> None:
+    def __init__(self, loop: Loop, rank: int, stream: console.Stream, log: int | None) -> None:
         self.loop, self.stream, self.log = loop, stream, log
         self.prefix = b"[rank %d] " % rank
         self.fd, self.write_end = os.pipe()
@@ -61,7 +60,7 @@ class Output:
                 data = data[os.write(self.log, data) :]
         except OSError as error:
             self.log = None
-            say(f"a rank's log file is no longer written: {error.strerror}")
+            console.say(f"a rank's log file is no longer written: {error.strerror}")
 
     def _show(self, text: bytes) -> None:
         if not text:
@@ -88,14 +87,14 @@ def open_log(rank: int, folder: str) -> int | None:
         os.makedirs(folder, exist_ok=True)
         return os.open(f"{folder}/rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     except OSError as error:
-        say(f"rank {rank}'s log cannot be kept in {folder}: {error.strerror}")
+        console.say(f"rank {rank}'s log cannot be kept in {folder}: {error.strerror}")
         return None
 
 
 def pump_terminal(loop: Loop) -> int:
     """A pipe that brings what is typed. Outside the foreground, a reader would be stopped."""
     read_end, write_end = os.pipe()
-    onward = Stream(write_end)
+    onward = console.Stream(write_end)
 
     def copy() -> None:
         try:

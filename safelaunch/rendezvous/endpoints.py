@@ -5,21 +5,21 @@ from __future__ import annotations
 import os
 import socket
 import sys
-import zlib
+from binascii import crc32
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from ..base import timings
+from ..base import blocking, timings
 from ..base.addresses import clean, is_loopback
 from ..base.errors import Refusal
-from ..base.timeouts import within
+from ..plan.commands import Endpoint, Note
 from ..plan.request import Request
-from ..plan.variables import Endpoint, Note
 from ..sites.site import NODE
 from . import network
 
 LOOPBACKS = ("localhost", "127.0.0.1", "::1")
-PORTS = range(20000, 29000)  # below the ephemeral ports, which any connection may take from us
+PORTS = range(20000, 29000)  # Any connection may take an ephemeral port, so we stay below those.
 TORCHS_PORT = 29500
 _claims: dict[int, socket.socket] = {}
 
@@ -53,7 +53,7 @@ def unagreed(request: Request) -> Endpoint:
         address = address or "localhost"
     elif not address or is_loopback(address):
         address = site.master_addr
-    return Endpoint(address, wanted.port or PORTS[zlib.crc32(site.job.encode()) % len(PORTS)])
+    return Endpoint(address, wanted.port or PORTS[crc32(site.job.encode()) % len(PORTS)])
 
 
 def _claim(port: int) -> bool:
@@ -80,17 +80,13 @@ def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> network.Beacon:
     if wanted.port and (beacon := _beacon(wanted.port)):
         return beacon
     if wanted.port and wanted.port_is_firm:
-        raise Refusal(
-            f"port {wanted.port} is taken by {network.holder(wanted.port)}",
-            fix="choose another --master-port, or leave it out",
-        )
+        fix = "choose another --master-port, or leave it out"
+        raise Refusal(f"port {wanted.port} is taken by {network.holder(wanted.port)}", fix=fix)
     for _ in range(200):
         port = PORTS[int.from_bytes(os.urandom(4), "big") % len(PORTS)]
         if port not in _claims and (beacon := _beacon(port)):
-            if wanted.port:
-                notes.append(
-                    Note(f"MASTER_PORT={wanted.port} is taken; using {port}", "MASTER_PORT")
-                )
+            note = Note(f"MASTER_PORT={wanted.port} is taken; using {port}", "MASTER_PORT")
+            notes += [note] if wanted.port else []
             return beacon
     raise Refusal(f"no port from {PORTS[0]} to {PORTS[-1]} can be opened", fix="give --master-port")
 
@@ -122,14 +118,11 @@ def on_this_machine(request: Request, default: str = "") -> Endpoint:
         address = address or _first_that_works(network.own_addresses(), beacon)
         if not address:
             address = hosts[0]
-            notes.append(
-                Note(f"no address of this host connects to itself; trying {address} anyway")
-            )
+            notes += [Note(f"no address of this host connects to itself; trying {address} anyway")]
         elif not wanted.as_written and address != hosts[0]:
             notes.append(Note(f"{hosts[0]} does not connect; using MASTER_ADDR={address}"))
-        interface = (
-            "" if "GLOO_SOCKET_IFNAME" in request.ranks_environ else _local_interface(beacon, notes)
-        )
+        is_named = "GLOO_SOCKET_IFNAME" in request.ranks_environ
+        interface = "" if is_named else _local_interface(beacon, notes)
     finally:
         beacon.close()
     return Endpoint(address, beacon.port, interface, (*address_note(wanted, address), *notes))
@@ -140,15 +133,12 @@ def gloo_address() -> str:
 
     def first_bindable() -> str:
         for *kind, _, address in socket.getaddrinfo(os.fsencode(os.uname().nodename), 0):
-            try:
-                with socket.socket(*kind) as trial:
-                    trial.bind(address)
+            with suppress(OSError), socket.socket(*kind) as trial:
+                trial.bind(address)
                 return str(address[0])
-            except OSError:
-                continue
         return ""
 
-    return within(timings.CONNECT, first_bindable) or "127.0.0.1"
+    return blocking.within(timings.CONNECT, first_bindable) or "127.0.0.1"
 
 
 def _local_interface(beacon: network.Beacon, notes: list[Note]) -> str:
@@ -157,9 +147,7 @@ def _local_interface(beacon: network.Beacon, notes: list[Note]) -> str:
         return ""
     others = {ips[0]: name for name, ips in network.interfaces().items() if ips[0] != usual}
     if ip := _first_that_works(list(others), beacon):
-        notes.append(
-            Note(f"gloo's address {usual} does not connect; GLOO_SOCKET_IFNAME={others[ip]}")
-        )
+        notes += [Note(f"gloo's address {usual} does not connect; GLOO_SOCKET_IFNAME={others[ip]}")]
         return others[ip]
     notes.append(Note(f"gloo would use {usual}, which does not connect; check the firewall"))
     return ""
@@ -167,7 +155,7 @@ def _local_interface(beacon: network.Beacon, notes: list[Note]) -> str:
 
 def toward(master: str, request: Request) -> Endpoint:
     """The interface for gloo in a job of several nodes, where its own choice is not on the way."""
-    ips = within(timings.CONNECT, lambda: network.resolve(master)) or []
+    ips = blocking.within(timings.CONNECT, lambda: network.resolve(master)) or []
     if "GLOO_SOCKET_IFNAME" in request.ranks_environ or not ips or is_loopback(master):
         return Endpoint()
     usual, interfaces = gloo_address(), network.interfaces()

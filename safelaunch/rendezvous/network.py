@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import socket
-import threading
-import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from ..base import timings
 from ..base.addresses import is_loopback
-from ..base.timeouts import each_within, within
-from ..model.evidence import Obstacle
+from ..base.blocking import each_within, within
+from ..model.launch import Obstacle
 
 
 def listen(port: int = 0) -> socket.socket:
@@ -65,27 +65,23 @@ class Beacon:
         self.listener = listen(port)
         self.port: int = self.listener.getsockname()[1]
         self.nonce = os.urandom(8).hex()
-        self._closing = False
+        self._closing, self._serving = False, _thread.allocate_lock()
         self.listener.settimeout(timings.POLL)  # On macOS, nothing else interrupts accept.
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
+        self._serving.acquire()
+        _thread.start_new_thread(self._serve, ())
 
     def _serve(self) -> None:
         while not self._closing:
-            try:
-                with self.listener.accept()[0] as visitor:
-                    visitor.sendall(self.nonce.encode())
-            except OSError:
-                time.sleep(0 if self._closing else timings.POLL / 20)
+            with suppress(OSError), self.listener.accept()[0] as visitor:
+                visitor.sendall(self.nonce.encode())
+        self._serving.release()
 
     def close(self) -> None:
         self._closing = True
-        try:
+        with suppress(OSError):
             self.listener.shutdown(socket.SHUT_RDWR)
-        except OSError:
-            pass
-        self._thread.join()
-        self.listener.close()
+        with self._serving:
+            self.listener.close()
 
 
 def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
@@ -109,9 +105,8 @@ def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
                 continue
         return answered
 
-    return [
-        ip or "" for ip in each_within(timings.CONNECT, [partial(attempt, host) for host in hosts])
-    ]
+    attempts = [partial(attempt, host) for host in hosts]
+    return [ip or "" for ip in each_within(timings.CONNECT, attempts)]
 
 
 def interfaces() -> dict[str, list[str]]:
@@ -147,10 +142,8 @@ def source_address(ip: str) -> str:
 def holder(port: int) -> str:
     import psutil
 
-    try:
+    with suppress(psutil.Error):
         for each in psutil.net_connections("tcp"):
             if each.laddr and each.laddr.port == port and each.pid:
                 return f"{psutil.Process(each.pid).name()} (pid {each.pid})"
-    except psutil.Error:
-        pass
     return "another job, or another user's process"

@@ -4,15 +4,101 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..base import words
 from ..judge import collectives, stacks
-from ..model.evidence import WAITING, Evidence, Rank
+from ..model.evidence import Evidence, Rank, Stack
+from ..model.states import WAITING
 from ..model.verdict import Detail, Verdict
-from . import hints
-from .hints import Advice
+
+
+class Advice(NamedTuple):
+    likely: str = ""
+    fix: str = ""
+    to_copy: tuple[str, ...] = ()  # the lines that belong to the fix, which are never wrapped
+    other_fix: str = ""
+    note: str = ""
+
+    def items(self) -> list[tuple[str, str, tuple[str, ...]]]:
+        """The label, the text and the lines to copy, of each part that is present."""
+        fixes = [("fix", self.fix, self.to_copy), ("fix", self.other_fix, ())]
+        parts = [("likely", self.likely, ()), *fixes, ("note", self.note, ())]
+        return [part for part in parts if part[1]]
+
+
+Hint = tuple[str, str, str]  # a pattern to search for in a sketch, what is likely, and the fix
+
+
+def sketch(*several: Stack) -> str:
+    """A line of `file:function` for each library frame, and the text of the user's own line."""
+    frames = [frame for stack in several for frame in stack if not stacks.is_users(frame)]
+    texts = [frame.text for frame in map(stacks.users_frame, several) if frame]
+    return "\n".join([*(f"{frame.file}:{frame.function}" for frame in frames), *texts])
+
+
+def find(hints: Sequence[Hint], *several: Stack) -> Advice | None:
+    text = sketch(*several)
+    return next((Advice(*hint[1:]) for hint in hints if re.search(hint[0], text, re.M)), None)
+
+
+# fmt: off
+HIDDEN_COLLECTIVES = (
+    (r"lightning.*/signal_connector\.py:",
+     "Lightning's signal handler makes a collective call, and the signal found the ranks at "
+     "different points of a step.",
+     "save checkpoints at intervals, and resume from the last (--restarts)."),
+    (r"/fabric\.py:(save|load)$",
+     "fabric.save() and load() end in a barrier, and only some ranks call them.",
+     "call them on every rank: Fabric itself lets only rank 0 write."),
+    (r"lightning.*:_?save_checkpoint$",
+     "save_checkpoint() ends in a barrier, and only some ranks call it.",
+     "call it on every rank: Lightning itself lets only rank 0 write."),
+    (r"lightning.*:log_dir$",
+     "trainer.log_dir is a broadcast, and only some ranks read it.",
+     "read it on every rank, outside the rank test, and keep the value."),
+    (r"logger_connector/result\.py:",
+     "self.log(..., sync_dist=True) is a collective, and only some ranks log that key.",
+     "log it on every rank; or pass rank_zero_only=True and leave out sync_dist."),
+    (r"/torchmetrics/",
+     "a metric's compute() gathers from all ranks, and only some call it.",
+     "call compute() on every rank, or build the metric with sync_on_compute=False."),
+    (r":(full_tensor|state_dict|get_state_dict|save_state|save_model)$",
+     "saving gathers from all ranks, and only some call it.",
+     "gather on every rank, and write on one."),
+)
+
+BLOCKERS = (
+    (r"\b(input|getpass)\b|stdin|:prompt$|:_?login$",
+     "it waits at a prompt that nobody can answer.",
+     "give the answer beforehand, in a variable (WANDB_API_KEY, HF_TOKEN) or a file."),
+    (r"file_baton|filelock|\b(flock|lockf)\(|lock\w*\.(exists|is_file)|exists\(.*lock",
+     "it waits for a lock file, perhaps a stale one that a killed run left behind.",
+     "check that nothing holds the lock, then delete the file (for extensions, under "
+     "~/.cache/torch_extensions)."),
+    (r"/queues?\.py:(get|put|join)$",
+     "the thread or process at the other end of a queue has ended or is stuck.",
+     "let that side always send an end marker, and give get() a timeout."),
+    (r"/subprocess\.py:|os\.system\(",
+     "a subprocess waits, for input or on a full pipe.",
+     "give it stdin=DEVNULL and a timeout, and read its output with communicate()."),
+    (r"/(socket|ssl)\.py:|\.(recv|accept|connect)\w*\(",
+     "a network peer does not answer; compute nodes often have no internet.",
+     "set a timeout on the call, or fetch beforehand and run offline (HF_HUB_OFFLINE=1, "
+     "WANDB_MODE=offline)."),
+    (r"\bsleep\(",
+     "it sleeps, or polls for what does not come, such as the removal of a stale lock file.",
+     "see what it waits for, and give it a deadline. If the wait is meant, raise "
+     "--stall-timeout."),
+    (r"/multiprocessing/(pool|connection|popen_fork)|/concurrent/",
+     "a worker process or thread is stuck; a fork while a lock is held does that.",
+     "start pools with the spawn method, and wait for results with a timeout."),
+    (r"(?i)lock|mutex|acquire|/threading\.py:",
+     "it waits for a lock, event or thread that nothing will release.",
+     "find who holds it, and wait with a timeout."),
+)
+# fmt: on
 
 
 class Case(NamedTuple):
@@ -22,9 +108,8 @@ class Case(NamedTuple):
     devices_words: tuple[str, ...] = ()
 
     @property
-    def culprits(self) -> list[Rank]:
-        blamed = set(self.verdict.culprits)
-        return [rank for rank in self.evidence.ranks if rank.number in blamed]
+    def culprit(self) -> Rank:
+        return next(rank for rank in self.evidence.ranks if rank.number == self.verdict.culprits[0])
 
     @property
     def all_are_joining(self) -> bool:
@@ -33,34 +118,28 @@ class Case(NamedTuple):
     def command(self, options: str = "") -> str:
         """The user's command, less the --devices that we read after the script."""
         typed, size = list(self.typed), len(self.devices_words)
-        for at in reversed(range(len(typed) if size else 0)):
-            if tuple(typed[at : at + size]) == self.devices_words:
-                del typed[at : at + size]
-                break
+        found = [n for n in range(len(typed)) if self.typed[n : n + size] == self.devices_words]
+        for at in found[-1:]:
+            del typed[at : at + size]
         return " ".join(filter(None, ("safelaunch", options, shlex.join(typed)))).replace("\n", " ")
 
 
 def _mismatch(case: Case) -> Advice:
-    culprit, detail = case.culprits[0], case.verdict.detail
+    culprit, detail = case.culprit, case.verdict.detail
     stack, waiting = culprit.condition.stack, case.evidence.having(WAITING)
-    if known := hints.find(hints.HIDDEN_COLLECTIVES, stack, culprit.condition.issued_at):
+    if known := find(HIDDEN_COLLECTIVES, stack, culprit.condition.issued_at):
         return known
     if detail is Detail.CALL_SIZE:
-        return Advice(
-            "the ranks reduce tensors of different shapes or types, or one has skipped a call.",
-            "pad the tensors to one shape, and let every rank make every call.",
-        )
+        likely = "the ranks reduce tensors of different shapes or types, or one has skipped a call."
+        return Advice(likely, "pad the tensors to one shape, and let every rank make every call.")
     if detail is Detail.CALL_GROUP:
-        return Advice(
-            "the ranks use their process groups in different orders.",
-            "issue collectives in one order on every rank, on every branch.",
-        )
+        fix = "issue collectives in one order on every rank, on every branch."
+        return Advice("the ranks use their process groups in different orders.", fix)
     all_send = {rank.condition.inside for rank in waiting} <= stacks.POINT_TO_POINT
     if all_send and not collectives.oldest_call(culprit):
-        return Advice(
-            "each waits for a message, or a receiver, that the other has not got to.",
-            "let one side send first, and check peers and tags; or use batch_isend_irecv.",
-        )
+        likely = "each waits for a message, or a receiver, that the other has not got to."
+        fix = "let one side send first, and check peers and tags; or use batch_isend_irecv."
+        return Advice(likely, fix)
     training = [r for r in waiting if r.condition.inside in (stacks.BACKWARD, stacks.DDP)]
     guarded = any("guarded" in frame.marks for frame in (*stack, *culprit.condition.issued_at))
     if training and not guarded:
@@ -81,21 +160,17 @@ def _mismatch(case: Case) -> Advice:
 def _transport(case: Case) -> Advice:
     doctor = "and run `safelaunch doctor`, which also tests GPU peer-to-peer, the IOMMU and ACS."
     if case.all_are_joining:
-        return Advice(
-            "the ranks cannot connect to one another; no rank is at fault.",
-            "check firewalls, name the interface in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME, "
-            + doctor,
-        )
+        likely = "the ranks cannot connect to one another; no rank is at fault."
+        fix = "check firewalls, name the interface in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME"
+        return Advice(likely, f"{fix}, {doctor}")
     if all(rank.record and rank.record.only_gloo for rank in case.evidence.live):
-        return Advice(
-            "the network between the ranks drops their packets; no rank is at fault.",
-            "check links and firewalls, name the interface in GLOO_SOCKET_IFNAME (for NCCL, "
-            f"NCCL_SOCKET_IFNAME), {doctor}",
-        )
+        likely = "the network between the ranks drops their packets; no rank is at fault."
+        fix = "check links and firewalls, name the interface in GLOO_SOCKET_IFNAME"
+        return Advice(likely, f"{fix} (for NCCL, NCCL_SOCKET_IFNAME), {doctor}")
     return Advice(
         "the path between the GPUs does not carry data, or a kernel before the call never ends. "
         "Peer-to-peer hangs where the IOMMU or PCIe ACS is on.",
-        "run `safelaunch doctor`. Try --env NCCL_P2P_DISABLE=1; if that env_fixes it, turn off the "
+        "run `safelaunch doctor`. Try --env NCCL_P2P_DISABLE=1; if that cures it, turn off the "
         "IOMMU (or boot with iommu=pt) and ACS. Across nodes, set NCCL_SOCKET_IFNAME to the "
         "interface that joins them.",
     )
@@ -103,23 +178,23 @@ def _transport(case: Case) -> Advice:
 
 def _blocked(case: Case) -> Advice:
     fix = "see what that line waits for. If the wait is meant, raise --stall-timeout."
-    return hints.find(hints.BLOCKERS, case.culprits[0].condition.stack) or Advice(fix=fix)
+    return find(BLOCKERS, case.culprit.condition.stack) or Advice(fix=fix)
 
 
 def _loader(case: Case) -> Advice:
-    worker = case.culprits[0].condition.worker
-    if not worker or re.search("(?i)lock|mutex|acquire|logging", hints.sketch(worker)):
+    worker = case.culprit.condition.worker
+    if not worker or re.search("(?i)lock|mutex|acquire|logging", sketch(worker)):
         return Advice(
             "the worker was forked while a lock was held, and its copy is never released.",
             'pass multiprocessing_context="spawn" to the DataLoader, or create the lock in the '
             "worker. num_workers=0 tells whether that is the cause.",
         )
     fix = "see what the worker's line waits for; give the DataLoader a timeout."
-    return hints.find(hints.BLOCKERS, worker) or Advice(fix=fix)
+    return find(BLOCKERS, worker) or Advice(fix=fix)
 
 
 def _crashed(case: Case) -> Advice:
-    condition = case.culprits[0].condition
+    condition = case.culprit.condition
     text = condition.error.text if condition.error else ""
     if condition.out_of_memory:
         fix = "ask for more memory (#SBATCH --mem), or use fewer loader workers or smaller batches."
@@ -128,10 +203,8 @@ def _crashed(case: Case) -> Advice:
         note = "the cgroup counted no kill for memory, so see who else sends SIGKILL"
         return Advice(note=f"{note}: a person, a scheduler.")
     if "your machine only has" in text or "invalid device ordinal" in text:
-        return Advice(
-            "each task sees only its own GPU, as with --gpus-per-task.",
-            "ask for GPUs by node (#SBATCH --gpus-per-node), or add --gpu-bind=none.",
-        )
+        fix = "ask for GPUs by node (#SBATCH --gpus-per-node), or add --gpu-bind=none."
+        return Advice("each task sees only its own GPU, as with --gpus-per-task.", fix)
     if case.devices_words and not condition.join and (condition.code or 0) > 0:
         flag = " ".join(case.devices_words)
         fix = f"if the script does not take {flag}, put it before the script:"
@@ -159,11 +232,9 @@ def _shape(case: Case) -> Advice:
 
 
 def _alone(case: Case) -> Advice:
-    return Advice(
-        "the script says devices=1, or names a single-device strategy.",
-        f"leave devices out, or set devices={case.evidence.launch.devices}. For one process:",
-        to_copy=(case.command(),),
-    )
+    likely = "the script says devices=1, or names a single-device strategy."
+    fix = f"leave devices out, or set devices={case.evidence.launch.devices}. For one process:"
+    return Advice(likely, fix, to_copy=(case.command(),))
 
 
 def _missing(case: Case) -> Advice:
@@ -172,11 +243,9 @@ def _missing(case: Case) -> Advice:
         each = "each with its own --node-rank and the same --master-addr"
         return Advice(fix=f"run the same line on every node, {each}.")
     world = max(rank.condition.join.world for rank in ranks if rank.condition.join)
-    return Advice(
-        "the script names a world size of its own, or some ranks were never started.",
-        "let init_process_group read WORLD_SIZE, or start that many:",
-        to_copy=(case.command(f"--devices {world // max(launch.nodes, 1)}"),),
-    )
+    likely = "the script names a world size of its own, or some ranks were never started."
+    fix = "let init_process_group read WORLD_SIZE, or start that many:"
+    return Advice(likely, fix, (case.command(f"--devices {world // max(launch.nodes, 1)}"),))
 
 
 def _settings(case: Case) -> Advice:
@@ -226,12 +295,8 @@ def advise(case: Case) -> Advice:
     advice = found if isinstance(found, Advice) else found(case)
     needs_records = case.verdict.cause in ("collective-mismatch", "transport-stuck", "unknown")
     has_records = any(rank.record for rank in case.evidence.ranks)
-    if (
-        needs_records
-        and not has_records
-        and case.evidence.launch.probed
-        and not case.all_are_joining
-    ):
+    could_have = case.evidence.launch.probed and not case.all_are_joining
+    if needs_records and could_have and not has_records:
         note = "this torch gave no Flight Recorder data, so this rests on stacks alone."
         return advice._replace(note=note)
     return advice

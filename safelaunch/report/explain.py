@@ -1,7 +1,5 @@
 """`safelaunch explain`: the page on causes, a section at a time."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 
@@ -23,7 +21,6 @@ def explain(words: Sequence[str]) -> str:
         return "\n".join(["safelaunch explain CAUSE, where CAUSE is one of:", *rows])
     cause = " ".join(words).strip("[]").lower().replace("_", "-")
     if cause not in known:
-        raise Refusal(
-            f"{shorten(cause, 60)!r} is no cause; did you mean {nearest(cause, [*known])}?"
-        )
+        fix = f"did you mean {nearest(cause, [*known])}?"
+        raise Refusal(f"{shorten(cause, 60)!r} is no cause", fix=fix)
     return f"{cause}\n\n{known[cause]}"

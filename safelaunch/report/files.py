@@ -9,11 +9,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..base import files, timings
-from ..base.console import printable, say
-from ..base.errors import Refusal
-from ..base.redact import redact
-from ..base.timeouts import within
+from ..base import blocking, errors, timings
+from ..base.console import printable, redact, say
 from ..model.evidence import Evidence, Frame, Rank, Stack
 from ..model.verdict import Verdict
 from . import text
@@ -90,18 +87,18 @@ def write(folder: str, account: text.Account, environ: Mapping[str, str]) -> boo
     def attempt() -> str:
         try:
             os.makedirs(folder, exist_ok=True)
-            files.replace(os.path.join(folder, "report.json"), _json(document(account, variables)))
-            files.replace(os.path.join(folder, "report.txt"), whole)
+            blocking.replace(f"{folder}/report.json", _json(document(account, variables)))
+            blocking.replace(f"{folder}/report.txt", whole)
         except OSError as error:
             return error.strerror or str(error)
         return ""
 
-    if (why := within(timings.REPORT_WRITTEN, attempt)) != "":
+    if (why := blocking.within(timings.REPORT_WRITTEN, attempt)) != "":
         say(f"the report could not be written to {folder}: {why or 'it does not respond'}")
     return why == ""
 
 
-def refuse(refusal: Refusal, folder: str | None) -> int:
+def refuse(refusal: errors.Refusal, folder: str | None) -> int:
     """Say it, keep it if the user has named a folder, and give its exit code."""
     say(str(refusal))
     if folder:

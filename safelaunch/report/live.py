@@ -1,13 +1,12 @@
 """What `safelaunch status` shows of a job that is running."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 from ..base import words
 from ..judge import stacks
-from ..model.evidence import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Rank
+from ..model.evidence import Evidence, Rank
+from ..model.states import GONE, SPINNING, UNKNOWN, WAITING, WORKING
 from . import files, text
 
 

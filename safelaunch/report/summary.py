@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from ..base import words
 from ..judge.collectives import call_of
-from ..model.evidence import GONE, Evidence, Rank, numbers
+from ..model.evidence import Evidence, Rank, numbers
+from ..model.states import GONE
 from ..model.verdict import Detail, Verdict
 
 _TOLD_APART: dict[Detail | None, str] = {

@@ -7,25 +7,12 @@ import textwrap
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from ..base import words
-from ..base.console import printable
+from ..base import console, words
 from ..judge import collectives, stacks
-from ..model.evidence import (
-    DEBUGGER,
-    GONE,
-    IDLE,
-    LOST,
-    SPINNING,
-    STOPPED,
-    WAITING,
-    WORKING,
-    Evidence,
-    Frame,
-    Rank,
-    Stack,
-)
+from ..model.evidence import Evidence, Frame, Rank, Stack
+from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, WAITING, WORKING
 from ..model.verdict import Verdict
-from .hints import Advice
+from .advice import Advice
 from .summary import how_it_ended
 
 _MOST_LINES = 14  # of ranks, so that the whole report fits one screen
@@ -55,14 +42,11 @@ def _label(account: Account) -> str:
 
 
 def screen(account: Account, foot: str = "", colour: bool = False) -> str:
-    label, summary = _label(account), printable(account.summary)
+    label, summary = _label(account), console.printable(account.summary)
     head = f"{_RED}{label}: {_PLAIN}{_BOLD}{summary}{_PLAIN}" if colour else f"{label}: {summary}"
-    parts = [
-        ranks(account.evidence, account.verdict),
-        _advice(account.advice),
-        [foot] if foot else [],
-    ]
-    lines = [printable(line) for part in parts if part for line in ("", *part)]
+    parts = [ranks(account.evidence, account.verdict), _advice(account.advice)]
+    parts += [[foot]] if foot else []
+    lines = [console.printable(line) for part in parts if part for line in ("", *part)]
     return "\n".join([f"safelaunch: {head}", *lines, ""])
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from ..base import timings
 from ..base.loop import Loop
 from ..judge import fate
-from ..judge.fate import Role
 from ..link.link import Link
-from ..model.evidence import Evidence, Launch, NodeState
-from ..plan.request import Request
-from ..plan.variables import LEADER
+from ..model.evidence import Evidence, NodeState
+from ..model.launch import Launch
+from ..model.states import Role
+from ..plan.request import LEADER, Request
 from ..starters.starter import Starter
 
 if TYPE_CHECKING:
@@ -24,10 +24,6 @@ class ClusterView:
         self.role, self.own = Role.LEADER, NodeState()
         plan = request.plan
         self.shares_fate = plan.launch.ours or plan.supervisors == 1 or LEADER in request.environ
-        self._began = 0.0
-
-    def begin(self) -> None:
-        self._began = self.loop.now()
 
     @property
     def peers(self) -> list[Peer]:
@@ -42,15 +38,15 @@ class ClusterView:
         now = self.loop.now()
         return [peer for peer in self.peers if peer.silence(now) < timings.PEER_LOST]
 
-    def update_role(self) -> Role:
+    def update_role(self, seconds_watched: float) -> Role:
         states = (self.own, *(peer.node for peer in self.link.peers))
         self.shares_fate |= any(state.needs_peers for state in states)
         self.shares_fate |= bool(self.link.uplink and self.link.uplink.watch.shares_fate)
-        self.role = fate.role_of(self.link.state, self.shares_fate, self.loop.now() - self._began)
+        self.role = fate.role_of(self.link.state, self.shares_fate, seconds_watched)
         return self.role
 
     def evidence(self) -> Evidence:
-        now, launch = self.loop.now(), self.starter.launched()
+        now, launch = self.loop.now(), self.starter.launch
         theirs = [fate.as_heard(p.node, p.silence(now), p.is_degraded) for p in self.peers]
         launch = launch if self.shares_fate else Launch(probed=launch.probed)
         return fate.combine(now, [self.own, *theirs], launch, self.role)
@@ -58,12 +54,11 @@ class ClusterView:
     async def describe(self, culprits: tuple[int, ...] = (), ending: bool = False) -> Evidence:
         """The present evidence, with the stacks that are not taken every second."""
         hub = self.link.hub
-        asked = hub.ask_to_describe(self._heard(), culprits, ending) if hub else []
+        asked = hub.describe(self._heard(), culprits, ending) if hub else []
         self.own = await self.starter.describe(self.own, culprits, ending)
         if hub:
-            await hub.descriptions(
-                asked, timings.PEERS_DESCRIBE if culprits or ending else timings.TICK
-            )
+            seconds = timings.PEERS_DESCRIBE if culprits or ending else timings.TICK
+            await self.loop.wait_for(lambda: hub.have_described(asked), seconds)
         return self.evidence()
 
     async def end(self, code: int, patience: float, grace: float, again: bool) -> None:
@@ -71,6 +66,6 @@ class ClusterView:
         if hub:  # Peers that share no fate with us obey this once they begin a rendezvous.
             hub.end(code, patience, again)
         await self.starter.end(patience, grace)
-        if hub:
-            await hub.endings(heard, patience + grace + timings.PEERS_END)
+        seconds = patience + grace + timings.PEERS_END
+        await self.loop.wait_for(lambda: all(peer.has_ended for peer in heard), seconds)
         await self.starter.after_peers_have_ended(evidence)

@@ -1,17 +1,14 @@
 """--dry-run: what was detected, and what would be started."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping
 
-from ..base.console import printable
-from ..base.redact import redact
+from ..base.console import printable, redact
 from ..base.words import count, some
 from ..config.options import OPTIONS
+from ..plan.commands import Run
 from ..plan.plan import announce
 from ..plan.request import Request
-from ..plan.variables import Run
 from ..starters import starter_for
 
 
@@ -41,9 +38,7 @@ def _commands(request: Request) -> list[str]:
     lines.append(f"command: {shlex.join(argv)}")
     if not plan.is_local:
         return [*lines, f"         which runs {shlex.join(request.command.argv)}"]
-    common = {
-        name: text for name, text in each[0].items() if all(e.get(name) == text for e in each)
-    }
+    common = {n: text for n, text in each[0].items() if all(env.get(n) == text for env in each)}
     lines += ["variables:", *(f"  {pair}" for pair in _changes(common, request.environ))]
     lines += [f"  unset {name}" for name in sorted(request.environ) if name not in each[0]]
     for rank, env in enumerate(each if len(each) > 1 else (), plan.first_rank):

@@ -1,105 +1,117 @@
-"""A job in the supervisor's process: its preflight, each attempt, and each attempt's report."""
+"""The supervisor's process, from the command line to the start of each attempt."""
 
 from __future__ import annotations
 
-import gc
+import math
 import os
+import time
+from functools import partial
 
-from ..base import console, procfs, timings
-from ..base.console import report_internal_error, say
-from ..base.errors import REFUSED, Refusal
-from ..base.loop import Loop
+from .. import __version__
+from ..base import console, errors, procfs, timings
+from ..base.loop import Callback, Loop
+from ..config.cli import Arguments, help_text
 from ..doctor import preflight
-from ..model.events import Event
-from ..model.verdict import END, RESTART, Decision
+from ..link.link import Link
+from ..plan.commands import SOCKET_PREFIX, Run
 from ..plan.plan import announce
-from ..plan.request import Request
-from ..plan.variables import LEADER
+from ..plan.request import LEADER, Request
+from ..plan.resolve import resolve_request
+from ..plan.restarts import Attempt
 from ..process import children
 from ..process.signals import Signals
-from ..report.reporter import Reporter
-from .attempts import Attempts, Ending
-from .supervisor import Supervisor
+from ..starters import starter_for
+from ..starters.starter import Starter
 
+_VERSION = f"safelaunch {__version__}"
 _ONLY_LINUX = "only Linux shows what ranks do: here exits and signals are handled, stalls are not"
 
 
-def run(request: Request, from_guard: int) -> int:
-    children.allow_many_files()
-    gc.set_threshold(100_000)  # Evidence is many small tuples, and has no cycles.
-    loop, code = Loop(), REFUSED
+def run(words: list[str], from_guard: int) -> int:
+    loop, arguments, request, code = Loop(), Arguments(), None, errors.REFUSED
     signals = Signals(loop, from_guard, on_orphaned=_abandon)
     try:
-        code = loop.run(_job(loop, request, signals))
-    except Refusal as refusal:
+        arguments.parse(words)
+        if arguments.asks:
+            code = console.show(help_text() if arguments.asks == "help" else _VERSION)
+        elif not (request := loop.run(_resolve(loop, words, arguments, signals.is_stopping))):
+            code = 128 + signals.stopping
+        elif request.settings.dry_run:
+            from .dry_run import describe
+
+            code = console.show(describe(request))
+        else:
+            children.allow_many_files()
+            code = loop.run(_job(loop, request, signals))
+    except errors.Refusal as refusal:
         from ..report.files import refuse
 
-        code = refuse(refusal, request.settings.run_dir)
+        folder = request.settings.run_dir if request else arguments.run_dir(os.environ)
+        code = refuse(refusal, folder)
     except Exception as error:
-        report_internal_error(error, "the job could not be started")
+        console.report_internal_error(error, "the job could not be started")
     finally:
         children.kill_all()
     loop.run(_flush(loop, signals, patient=not code))
     return code
 
 
+async def _resolve(loop: Loop, argv: list[str], args: Arguments, stop: Callback) -> Request | None:
+    """A hung mount or scheduler may hold this up, and a signal must still end it."""
+    resolve = partial(resolve_request, argv, args, dict(os.environ))
+    return await loop.within(math.inf, resolve, unless=stop)
+
+
 async def _job(loop: Loop, request: Request, signals: Signals) -> int:
-    speaks = request.plan.supervisor == 0 and LEADER not in request.environ
-    if speaks:
-        _announce(request)
-    env_fixes = await _preflight(loop, request, signals, speaks)
-    reporter, attempts = Reporter(loop, request), Attempts(loop, request.plan)
+    if request.speaks:
+        notes = [*request.arguments.notes, *request.plan.notes]
+        notes += [] if procfs.AVAILABLE else [_ONLY_LINUX]
+        for line in (announce(request.plan, request.site), *notes):
+            console.say(line)
+    name, history = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getppid()}", list[Attempt]()
+    run = Run(name, env_fixes=await _preflight(loop, request, signals.is_stopping))
     while True:
-        supervisor = Supervisor(loop, request, signals, reporter, attempts)
+        link = Link(loop, request, signals.from_leader)
+        starter = starter_for(request.plan)(loop, request, link)
         try:
-            ending = await supervisor.run(env_fixes)
-            if retry := supervisor.starter.retry(ending.code):
-                request = retry
-                continue
-            leads = not supervisor.link.uplink
-            await supervisor.starter.close()  # The report must come after all that the ranks wrote.
-            await _report(reporter, ending, request.plan.attempt, leads)
+            prepared = await _prepare(starter, run, signals.is_stopping)
+            if signals.stopping:
+                return 128 + signals.stopping
+            await starter.start(prepared)
+            # The ranks need none of the code that watches them, so it loads while they start.
+            from .supervisor import Supervisor
+
+            outcome = await Supervisor(starter, link, signals, prepared, history).run()
         finally:
-            await supervisor.starter.close()
-            await supervisor.link.close()
-        if not ending.again or signals.stopping:
-            return 128 + signals.stopping if ending.again else ending.code
-        request = request._replace(plan=attempts.begin_next())
-        await reporter.publish(Event(Decision(RESTART), attempt=request.plan.attempt, leads=speaks))
+            await starter.close()
+            await link.close()
+            signals.on_child = None  # This attempt's reaper must not take the next one's ranks.
+        if isinstance(outcome, int):
+            return outcome
+        request = outcome
 
 
-def _announce(request: Request) -> None:
-    for line in (
-        announce(request.plan, request.site),
-        *request.arguments.notes,
-        *request.plan.notes,
-    ):
-        say(line)
-    if not procfs.AVAILABLE:
-        say(_ONLY_LINUX)
-
-
-async def _preflight(
-    loop: Loop, request: Request, signals: Signals, speaks: bool
-) -> dict[str, str]:
+async def _preflight(loop: Loop, request: Request, stop: Callback) -> dict[str, str]:
     try:
-        return await loop.in_thread(
-            lambda: preflight.run(request, speaks, lambda: signals.stopping)
-        )
-    except Refusal:
+        return await loop.in_thread(lambda: preflight.run(request, stop))
+    except errors.Refusal:
         raise
     except Exception as error:
-        report_internal_error(error, "the job starts without its preflight")
+        console.report_internal_error(error, "the job starts without its preflight")
         return {}
 
 
-async def _report(reporter: Reporter, ending: Ending, attempt: int, leads: bool) -> None:
-    try:
-        if ending.verdict:
-            decision = Decision(END, ending.verdict)
-            await reporter.publish(Event(decision, ending.evidence, attempt, ending.again, leads))
-    except Exception as error:
-        report_internal_error(error, "the report is incomplete")
+async def _prepare(starter: Starter, run: Run, stop: Callback) -> Run:
+    """Settle the endpoint, and what the run is called: by the leader, if there is one."""
+    request, attempt = starter.request, starter.request.plan.attempt
+    endpoint, agreed = await starter.prepare(run.id, stop)
+    if LEADER in request.environ:  # The restarts are then the leader's to count, too.
+        agreed = agreed or request.environ["SAFELAUNCH_RUN_ID"]
+        attempt = int(request.environ["SAFELAUNCH_RESTART_COUNT"])
+    folder = request.settings.run_dir or os.path.join("safelaunch-runs", agreed or run.id)
+    run = run._replace(id=agreed or request.common_id or run.id, folder=folder)
+    socket = f"{SOCKET_PREFIX}{os.getuid()}-{os.urandom(8).hex()}"
+    return run._replace(attempt=attempt, socket=socket, endpoint=endpoint)
 
 
 async def _flush(loop: Loop, signals: Signals, patient: bool) -> None:

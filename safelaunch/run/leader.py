@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import re
+import time
+from typing import NamedTuple
+
 from ..base import timings
-from ..config.settings import Settings
+from ..base.console import say
 from ..judge import outcomes
 from ..judge.judge import Judge, Limits, reconsider
-from ..model.events import Event
-from ..model.evidence import DEBUGGER, Evidence
+from ..model.evidence import Evidence
+from ..model.states import DEBUGGER
 from ..model.verdict import END, RECOVERED, WARN, Decision, Verdict
+from ..plan.plan import Plan
+from ..plan.restarts import Attempt, is_futile, may_restart, replan
 from ..process.signals import Signals
-from ..report.reporter import Reporter
-from .attempts import Attempts, Ending
+from ..report.reporter import Event, Reporter
 from .cluster import ClusterView
+
+_CHECKPOINT = r"(?i)\.(ckpt|pth?|safetensors|distcp|bin|pkl|npz)$|checkpoint|ckpt|state|step"
+_MOST_FOLDERS = 2000
+
+
+class Ending(NamedTuple):
+    code: int
+    verdict: Verdict | None = None  # None leaves the report to another supervisor
+    evidence: Evidence = Evidence(0, ())
+    next_plan: Plan | None = None
 
 
 class Leader:
     def __init__(
-        self,
-        view: ClusterView,
-        settings: Settings,
-        signals: Signals,
-        reporter: Reporter,
-        attempts: Attempts,
+        self, view: ClusterView, signals: Signals, reporter: Reporter, history: list[Attempt]
     ) -> None:
-        self.view, self.signals, self.reporter, self.attempts = view, signals, reporter, attempts
-        self.starter, self.grace = view.starter, settings.grace
+        self.view, self.signals, self.reporter, self.history = view, signals, reporter, history
+        self.starter, settings = view.starter, view.starter.request.settings
+        self.plan, self.grace, self._began = view.starter.request.plan, settings.grace, time.time()
         kill, was_set = settings.on_stall == "kill", "stall-timeout" in settings.given
         self.judge = Judge(Limits(settings.stall_timeout, settings.progress_timeout, kill, was_set))
         self._interruption: outcomes.Interruption | None = None
@@ -41,9 +54,7 @@ class Leader:
         self.reporter.remark_on(evidence)
         number = next((peer.node.stopping for peer in view.peers if peer.node.stopping), 0)
         if number and not signals.stopping and not evidence.having(DEBUGGER):
-            signals.from_leader(
-                number
-            )  # A signal to one of the job's supervisors is meant for all.
+            signals.from_leader(number)  # A signal to one supervisor is meant for all.
         if signals.stopping:
             return await self._wind_down(evidence)
         self._interruption = None
@@ -83,6 +94,25 @@ class Leader:
             evidence = await self.view.describe(verdict.culprits, ending=True)
             verdict = reconsider(verdict, evidence)
         verdict = outcomes.with_parents_code(verdict, evidence, self.starter.parents_code)
-        again = await self.attempts.add(verdict, max(s.collectives for s in self.view.states))
-        await self.view.end(verdict.exit_code, outcomes.patience(verdict), self.grace, again)
-        return Ending(verdict.exit_code, verdict, evidence, again)
+        plan = await self._replan(Attempt(verdict, max(s.collectives for s in self.view.states)))
+        await self.view.end(verdict.exit_code, outcomes.patience(verdict), self.grace, bool(plan))
+        return Ending(verdict.exit_code, verdict, evidence, plan)
+
+    async def _replan(self, attempt: Attempt) -> Plan | None:
+        self.history.append(attempt)
+        # The search for a checkpoint is slow, so it is made only where it can decide the matter.
+        if may_restart(self.plan, attempt.verdict) and is_futile(self.history):
+            if await self.view.loop.within(timings.CHECKPOINT_SEARCH, self._has_saved):
+                self.history[-1] = attempt._replace(saved=True)
+            else:
+                say("not restarting: the same fault at the same line, and no progress since")
+        return replan(self.plan, self.history)
+
+    def _has_saved(self) -> bool:
+        with contextlib.suppress(OSError):
+            for _, (folder, inner, files) in zip(range(_MOST_FOLDERS), os.walk(".")):
+                inner[:] = [name for name in inner if name[0] != "." and name != "site-packages"]
+                paths = (os.path.join(folder, n) for n in files if re.search(_CHECKPOINT, n))
+                if any(os.lstat(path).st_mtime > self._began for path in paths):
+                    return True
+        return False

@@ -10,20 +10,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..base import console, procfs, timings, wire
-from ..base.errors import Refusal
-from ..base.timeouts import each_within, within
-from ..observe.probes import SOCKET_PREFIX, credentials
+from ..base import blocking, console, errors, procfs, timings, wire
+from ..observe.probes import credentials
+from ..plan.commands import SOCKET_PREFIX
 
 
 def status(words: Sequence[str]) -> int:
     as_json, named = "--json" in words, [word for word in words if word != "--json"]
     if len(named) > 1 or any(word.startswith("-") for word in named):
-        raise Refusal("usage: safelaunch status [--json] [RUN]")
+        raise errors.Refusal("usage: safelaunch status [--json] [RUN]")
     sockets = procfs.abstract_sockets(f"{SOCKET_PREFIX}{os.getuid()}-")
-    replies = each_within(
-        timings.JOB_IDENTIFIES, [partial(_ask, name, "identify") for name in sockets]
-    )
+    questions = [partial(_ask, name, "identify") for name in sockets]
+    replies = blocking.each_within(timings.JOB_IDENTIFIES, questions)
     found = [(name, reply) for name, reply in zip(sockets, replies) if reply and reply.get("run")]
     silent = sum(reply is None for reply in replies)
     if named:
@@ -34,7 +32,7 @@ def status(words: Sequence[str]) -> int:
     detail = None
     if len(jobs) == 1:
         name, _ = next(iter(jobs.values()))
-        detail = within(timings.JOB_DESCRIBES, partial(_ask, name, "status"))
+        detail = blocking.within(timings.JOB_DESCRIBES, partial(_ask, name, "status"))
     if as_json:
         shown = {key: value for key, value in (detail or {}).items() if key != "text"}
         return console.show(json.dumps({"jobs": listed, **shown}, indent=1))
@@ -55,7 +53,7 @@ def _named(run: str, found: list[tuple[str, dict[str, Any]]]) -> list[tuple[str,
     exact = [pair for pair in found if run in (pair[1]["run"], str(pair[1]["pid"]))]
     if chosen := exact or [pair for pair in found if pair[1]["run"].startswith(run)]:
         return chosen
-    raise Refusal(f"you have no job {run!r} on this host; `safelaunch status` lists them")
+    raise errors.Refusal(f"you have no job {run!r} on this host; `safelaunch status` lists them")
 
 
 def _ask(name: str, kind: str) -> dict[str, Any] | None:

@@ -1,84 +1,85 @@
-"""One attempt at a job: start the ranks, and watch them in whichever role falls to us."""
+"""Watching one attempt's ranks, in whichever role falls to this supervisor."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
 
-from .. import starters
-from ..base import procfs, timings
-from ..base.console import report_internal_error
-from ..base.loop import Loop
+from ..base import console, procfs, timings
 from ..judge import outcomes
-from ..judge.fate import Role
 from ..link.link import Link
 from ..model.evidence import Evidence
-from ..observe.probes import Probes, Visitors
+from ..model.states import Role
+from ..model.verdict import END, RESTART, Decision
+from ..plan.commands import Run
 from ..plan.request import Request
-from ..plan.variables import LEADER, Run
+from ..plan.restarts import Attempt
 from ..process.signals import Arrival, Signals
-from ..report.reporter import Reporter
-from .attempts import Attempts, Ending
+from ..report.reporter import Event, Reporter
+from ..starters.starter import Starter
 from .cluster import ClusterView
-from .leader import Leader
+from .leader import Ending, Leader
+
+_ONLY_WAITS = "from now on it only waits for the job and forwards signals"
 
 
 class Supervisor:
     def __init__(
-        self, loop: Loop, request: Request, signals: Signals, reporter: Reporter, attempts: Attempts
+        self, starter: Starter, link: Link, signals: Signals, run: Run, history: list[Attempt]
     ) -> None:
-        self.loop, self.request, self.signals, self.reporter = loop, request, signals, reporter
-        self.link, self.visitors = Link(loop, request, signals.from_leader), Visitors()
-        self.probes = Probes(loop, self.visitors)
-        self.starter = starters.starter_for(request.plan)(loop, request, self.link, self.probes)
-        self.view = ClusterView(loop, request, self.starter, self.link)
-        self.leader = Leader(self.view, request.settings, signals, reporter, attempts)
-        signals.on_child = self.starter.reap
+        self.starter, self.link, self.signals, self.run_id = starter, link, signals, run.id
+        self.loop, self.request, self.probes = starter.loop, starter.request, starter.roster.probes
+        command = self.request.command.typed
+        self.probes.identity = {"run": run.id, "pid": os.getppid(), "command": command}
+        self.reporter = Reporter(self.loop, self.request, run.folder, starter.variables)
+        self.view = ClusterView(self.loop, self.request, starter, link)
+        self.leader = Leader(self.view, signals, self.reporter, history)
+        signals.on_child = starter.reap
+        starter.reap()
 
-    async def run(self, env_fixes: Mapping[str, str]) -> Ending:
-        run = await self._prepare(env_fixes)
-        await self.loop.sleep(0)  # A signal may be waiting.
-        if self.signals.stopping:
-            return Ending(128 + self.signals.stopping)
-        self.reporter.files.variables = await self.starter.start(run)
+    async def run(self) -> int | Request:
+        """Gives the job's exit code, or the request for its next attempt."""
+        ending = await self._supervise()
+        if retry := self.starter.retry(ending.code):
+            return retry
+        await self.starter.close()  # The report must come after all that the ranks wrote.
+        try:
+            if ending.verdict:
+                decision, leads = Decision(END, ending.verdict), not self.link.uplink
+                await self.reporter.publish(
+                    Event(decision, ending.evidence, ending.next_plan, leads)
+                )
+        except Exception as error:
+            console.report_internal_error(error, "the report is incomplete")
+        if not ending.next_plan or self.signals.stopping:
+            return 128 + self.signals.stopping if ending.next_plan else ending.code
+        await self.reporter.publish(Event(Decision(RESTART), next_plan=ending.next_plan))
+        return self.request._replace(plan=ending.next_plan)
+
+    async def _supervise(self) -> Ending:
         try:
             with self.loop.beside(self.signals.relay(self._pass_on)):
                 if ending := await self._watch():
                     return ending
         except Exception as error:
-            consequence = "from now on it only waits for the job and forwards signals"
-            report_internal_error(error, consequence)
+            console.report_internal_error(error, _ONLY_WAITS)
         with self.loop.beside(self.signals.relay(self._pass_on_somehow)):
             return await self._only_wait()
 
-    async def _prepare(self, env_fixes: Mapping[str, str]) -> Run:
-        request, reporter = self.request, self.reporter
-        run = Run(reporter.files.name, request.plan.attempt, self.probes.name, env_fixes=env_fixes)
-        if LEADER in request.environ:  # The restarts are then the leader's to count.
-            run = run._replace(attempt=int(request.environ["SAFELAUNCH_RESTART_COUNT"]))
-        endpoint, leaders_id = await self.starter.prepare(run, lambda: self.signals.stopping)
-        reporter.adopt(leaders_id)
-        self.visitors.identity.update(
-            run=reporter.run_id, pid=os.getppid(), command=request.command.typed
-        )
-        logs = reporter.files.folder if request.settings.log_ranks else ""
-        return run._replace(id=reporter.run_id, endpoint=endpoint, logs=logs)
-
     async def _watch(self) -> Ending | None:
         """Gives None if the leader's own code has failed."""
-        self.view.begin()
+        began = self.loop.now()
         while True:
             await self.loop.tick(self._interval())
             await self._look()
-            role, uplink, ending = self.view.update_role(), self.link.uplink, None
+            role, ending = self.view.update_role(self.loop.now() - began), None
             if role is Role.DEGRADED:
                 return None
             if role is Role.FOLLOWER:
                 ending = await self._follow()
             elif role is not Role.DIALLING:
                 ending = await self._judge()
-                if ending and uplink:
+                if ending and (uplink := self.link.uplink):
                     await self._look()
                     await uplink.leave()
             if ending:
@@ -90,35 +91,44 @@ class Supervisor:
         return self.leader.interval
 
     async def _look(self) -> None:
-        view, uplink = self.view, self.link.uplink
-        if uplink and uplink.describe:
-            from . import follower
-
-            view.own = await follower.describe(uplink, self.starter, view.own)
+        view, uplink, host = self.view, self.link.uplink, self.request.machine.host
+        if uplink and (asked := uplink.describe):
+            # We take no new sample: the ranks' states must be those that the leader has judged.
+            uplink.describe = None
+            view.own = await self.starter.describe(view.own, asked.culprits, asked.ending)
+            uplink.report(view.own, host, asked.serial)
+            if asked.ending:  # A newer report would replace these stacks before they are used.
+                await uplink.wait_for_end()
             return
-        state = await self.starter.look(
-            self.leader.judge.attention.deep or bool(uplink and uplink.watch.deep)
-        )
-        view.own = state._replace(stopping=self.signals.stopping)
-        if self.link.uplink:  # The look may have opened another.
-            self.link.uplink.report(view.own, self.request.machine.host)
+        deep = self.leader.judge.attention.deep or bool(uplink and uplink.watch.deep)
+        view.own = (await self.starter.look(deep))._replace(stopping=self.signals.stopping)
+        if self.link.uplink:  # The look may have opened it.
+            self.link.uplink.report(view.own, host)
 
     async def _follow(self) -> Ending | None:
-        from . import follower
-
-        assert self.link.uplink
-        if self.visitors.waiting and (reply := self.link.uplink.status()):
-            self.visitors.answer(reply)
-        return await follower.obey(self.link.uplink, self.starter, self.view.own)
+        uplink, own, settings = self.link.uplink, self.view.own, self.request.settings
+        assert uplink
+        if self.probes.visitors and (reply := uplink.status()):
+            self.probes.answer_visitors(reply)
+        if end := uplink.end:
+            await self.starter.end(end.patience, settings.grace)
+            await uplink.confirm_end(settings.grace)
+            return Ending(end.code, next_plan=self.request.plan.again if end.again else None)
+        # A failure is the leader's to judge. After a success, a peer may yet cause a restart.
+        awaits_the_leader = own.code or (settings.restarts and self.starter.restarts_with_peers)
+        if own.code is None or (awaits_the_leader and not own.stopping):
+            return None
+        await uplink.leave()
+        return Ending(128 + own.stopping if own.stopping else 0)
 
     async def _judge(self) -> Ending | None:
         if hub := self.link.hub:
             hub.watch(*self.leader.judge.attention, self.view.shares_fate)
-        if self.visitors.waiting or (hub and hub.askers):
+        if self.probes.visitors or (hub and hub.askers):
             from ..report.live import status
 
-            reply = status(self.reporter.run_id, await self.view.describe())
-            self.visitors.answer(reply)
+            reply = status(self.run_id, await self.view.describe())
+            self.probes.answer_visitors(reply)
             if hub:
                 hub.answer(reply)
         return await self.leader.step()
@@ -146,6 +156,7 @@ class Supervisor:
         while any(each.ended_at is None for each in started) or any(map(procfs.is_alive, found)):
             with contextlib.suppress(Exception):
                 await self.loop.sleep(timings.FAILURE_TICK)
-        code = outcomes.first_failure((each.ended_at or 0, each.code or 0) for each in started)
-        verdict = outcomes.finished(code, Evidence(0, ()), self.signals.stopping)
+        verdict = outcomes.finished(
+            self.starter.roster.code, Evidence(0, ()), self.signals.stopping
+        )
         return Ending(verdict.exit_code, verdict)

@@ -1,6 +1,6 @@
 """Variables to a `Site`. The innermost launcher wins, since the outer ones' variables leak in."""
 
-from __future__ import annotations
+from functools import partial
 
 from . import slurm, table
 from .machine import Machine
@@ -8,15 +8,8 @@ from .site import Environ, Site
 
 
 def detect(environ: Environ, machine: Machine) -> Site:
-    for launcher in table.LAUNCHERS:
-        if site := launcher(environ):
-            return site
-    return (
-        slurm.detect(environ, machine)
-        or table.kubeflow(environ)
-        or table.sagemaker(environ)
-        or table.skypilot(environ)
-        or table.by_hand(environ)
-        or table.batch_shell(environ, machine)
-        or Site()
-    )
+    in_slurm = partial(slurm.detect, machine=machine)
+    in_batch = partial(table.batch_shell, machine=machine)
+    clouds = (table.kubeflow, table.sagemaker, table.skypilot)
+    rows = (*table.LAUNCHERS, in_slurm, *clouds, table.by_hand, in_batch)
+    return next(filter(None, (row(environ) for row in rows)), Site())

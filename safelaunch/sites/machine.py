@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..base import procfs, programs, timings
+from ..base import procfs
+from ..base.blocking import ask, which
 
 _SHELLS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "ksh", "dash")
 
@@ -29,14 +30,12 @@ def survey(environ: Mapping[str, str]) -> Machine:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else all_cpus
     machine = Machine(os.uname().nodename, cpus, all_cpus, _visible_gpus(environ))
     if job := environ.get("SLURM_JOB_ID"):
-        gres = "" if "SLURM_PROCID" in environ else _ask(["squeue", "-h", "-j", job, "-o", "%b"])
+        gres = "" if "SLURM_PROCID" in environ else ask(["squeue", "-h", "-j", job, "-o", "%b"])
         task = _slurm_task(environ.get("SLURM_TASK_PID", ""))
-        return machine._replace(
-            srun=programs.which("srun"), slurm_task=task, slurm_gres=gres.strip()
-        )
+        return machine._replace(srun=which("srun"), slurm_task=task, slurm_gres=gres.strip())
     if "FLUX_URI" in environ and "FLUX_TASK_RANK" not in environ:
         # A login shell may point at the system's instance, whose depth is 0: that is no job.
-        depth, size = (_ask(["flux", "getattr", key]).strip() for key in ("instance-level", "size"))
+        depth, size = (ask(["flux", "getattr", key]).strip() for key in ("instance-level", "size"))
         return machine._replace(flux_nodes=int(size) if size.isdigit() and depth != "0" else 0)
     host_file = environ.get("PBS_NODEFILE") or environ.get("PE_HOSTFILE", "")
     if os.path.isfile(host_file) and os.access(host_file, os.R_OK):
@@ -46,23 +45,18 @@ def survey(environ: Mapping[str, str]) -> Machine:
 
 
 def cache_folder(environ: Mapping[str, str]) -> str:
-    return os.path.join(
-        environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "safelaunch"
-    )
-
-
-def _ask(argv: Sequence[str]) -> str:
-    return programs.ask(argv, timings.PROGRAM_ANSWERS)
+    root = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(root, "safelaunch")
 
 
 def _visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
     if "CUDA_VISIBLE_DEVICES" in environ:
         names = [name.strip() for name in environ["CUDA_VISIBLE_DEVICES"].split(",")]
         valid = [bool(re.fullmatch(r"[0-9]+|(GPU|MIG)-.+", name)) for name in names]
-        return tuple(names[: [*valid, False].index(False)])  # CUDA stops at the first bad name
+        return tuple(names[: [*valid, False].index(False)])  # CUDA stops at the first bad name.
     # nvidia-smi takes seconds on a large node, so it is asked only where there are no devices.
     count = sum(bool(re.fullmatch(r"nvidia[0-9]+", name)) for name in os.listdir("/dev"))
-    count = count or len(re.findall(r"(?m)^GPU [0-9]+:", _ask(["nvidia-smi", "-L"])))
+    count = count or len(re.findall(r"(?m)^GPU [0-9]+:", ask(["nvidia-smi", "-L"])))
     return tuple(map(str, range(count)))
 
 

@@ -1,7 +1,5 @@
 """Where we are, and who else is there."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

@@ -6,14 +6,13 @@ import itertools
 import math
 import re
 
-from ..base.errors import Refusal
-from ..base.words import shorten
+from ..base import errors, words
 from ..config.options import MOST_NODES
 from .machine import Machine
 from .site import ALLOCATION, MOST_TASKS, TASK, Environ, Site, joined, number
 
 NAME = "Slurm"
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps lie above it
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch, extern and interactive steps lie above it.
 _MOST_NAME = 255
 
 
@@ -105,7 +104,7 @@ def expand_hosts(text: str) -> tuple[str, ...]:
         raise malformed
     hosts: list[str] = []
     for name in names:
-        pieces = re.split(r"\[([^\]]*)\]", name)  # text and ranges, in turn
+        pieces = re.split(r"\[([^\]]*)\]", name)  # This gives text and ranges in turn.
         ranges = [[_span(part, malformed) for part in piece.split(",")] for piece in pieces[1::2]]
         if sum(map(len, pieces[::2])) + 9 * len(ranges) > _MOST_NAME:
             raise malformed
@@ -118,15 +117,15 @@ def expand_hosts(text: str) -> tuple[str, ...]:
     return tuple(hosts)
 
 
-def _span(text: str, malformed: Refusal) -> tuple[range, int]:
+def _span(text: str, malformed: errors.Refusal) -> tuple[range, int]:
     found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)
     if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
         raise malformed
     return span, len(found[1])
 
 
-def _unreadable(what: str, text: str, why: str) -> Refusal:
-    return Refusal(
-        f"cannot read Slurm's {what} {shorten(text, 60)!r}: {why}. "
+def _unreadable(what: str, text: str, why: str) -> errors.Refusal:
+    return errors.Refusal(
+        f"cannot read Slurm's {what} {words.shorten(text, 60)!r}: {why}. "
         "Leave SLURM_* variables as Slurm set them, or use --via local."
     )

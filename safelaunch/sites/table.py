@@ -92,31 +92,22 @@ def sagemaker(environ: Environ) -> Site | None:
     hosts = tuple(re.findall(r'"([^"]+)"', environ.get("SM_HOSTS", "")))
     if len(hosts) < 2 or environ.get("SM_CURRENT_HOST") not in hosts:
         return None
-    return Site(
-        "SageMaker",
-        NODE,
-        local_tasks=number(environ, "SM_NUM_GPUS") or 1,
-        node=hosts.index(environ["SM_CURRENT_HOST"]),
-        nodes=len(hosts),
-        hosts=hosts,
-        master_addr=environ.get("SM_MASTER_ADDR") or hosts[0],
-        master_port=number(environ, "SM_MASTER_PORT"),
-    )
+    site = _among("SageMaker", hosts, hosts.index(environ["SM_CURRENT_HOST"]))
+    address, port = environ.get("SM_MASTER_ADDR") or hosts[0], number(environ, "SM_MASTER_PORT")
+    gpus = number(environ, "SM_NUM_GPUS")
+    return site._replace(local_tasks=gpus or 1, master_addr=address, master_port=port)
 
 
 def skypilot(environ: Environ) -> Site | None:
     hosts = tuple(environ.get("SKYPILOT_NODE_IPS", "").split())
     if len(hosts) < 2 or "SKYPILOT_NODE_RANK" not in environ:
         return None
-    return Site(
-        "SkyPilot",
-        NODE,
-        local_tasks=number(environ, "SKYPILOT_NUM_GPUS_PER_NODE") or 1,
-        node=number(environ, "SKYPILOT_NODE_RANK"),
-        nodes=len(hosts),
-        hosts=hosts,
-        master_addr=hosts[0],
-    )
+    site = _among("SkyPilot", hosts, number(environ, "SKYPILOT_NODE_RANK"))
+    return site._replace(local_tasks=number(environ, "SKYPILOT_NUM_GPUS_PER_NODE") or 1)
+
+
+def _among(name: str, hosts: tuple[str, ...], node: int) -> Site:
+    return Site(name, NODE, node=node, nodes=len(hosts), hosts=hosts, master_addr=hosts[0])
 
 
 def by_hand(environ: Environ) -> Site | None:

@@ -1,7 +1,5 @@
 """How ranks are ended without cutting a checkpoint short, and what outlives a script."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal
@@ -9,14 +7,13 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from ..base import procfs, timings, words
-from ..base.console import say
+from ..base import console, procfs, timings, words
 from ..base.loop import Loop
 from ..judge.activity import FLOORS, Meter
-from ..model.evidence import WORKING
+from ..model.states import WORKING
 from ..observe.probes import FLUSH, Probes
+from ..observe.proc_source import Sockets, Tally
 from ..observe.roster import LocalRank, Roster
-from ..observe.usage import Sockets, Tally
 from ..process import children
 
 _LOGS = r"\.(log|txt|out|err|csv|jsonl|wandb|lock|pid)$|tfevents|^/(dev|proc|sys|memfd:)"
@@ -57,11 +54,11 @@ async def end_ranks(
 
 
 def _written(pids: Sequence[int]) -> int:
-    return sum((procfs.io(pid) or procfs.Io()).written for pid in pids)
+    return sum(procfs.io(pid).written for pid in pids)
 
 
 def _has_just_written(pids: Sequence[int]) -> bool:
-    """To a file that is no log."""
+    """Logs do not count: they are written until the last moment, and lose little."""
     for pid in pids:
         for fd, path in procfs.descriptors(pid).items():
             is_a_file = fd > 2 and path.startswith("/") and not re.search(_LOGS, path)
@@ -72,10 +69,8 @@ def _has_just_written(pids: Sequence[int]) -> bool:
 
 def _is_fresh(path: str) -> bool:
     try:
-        return (
-            os.path.getsize(path) > 0
-            and time.time() - os.path.getmtime(path) < timings.JUST_WRITTEN
-        )
+        status = os.stat(path)
+        return status.st_size > 0 and time.time() - status.st_mtime < timings.JUST_WRITTEN
     except OSError:
         return False
 
@@ -97,11 +92,11 @@ class Leftovers:
         if self._meter.works(now, await self.loop.in_thread(measure)):
             self._worked_at = now
             if not self._said:
-                say(f"waiting for {words.some(children.names(pids))}, still at work")
+                console.say(f"waiting for {words.some(children.names(pids))}, still at work")
             self._said = True
         if now - self._worked_at < timings.LEFTOVERS_MAY_IDLE:
             return False
-        say(f"ending what the script left idle: {words.some(children.names(pids), 5)}")
+        console.say(f"ending what the script left idle: {words.some(children.names(pids), 5)}")
         children.send(pids, signal.SIGTERM)
         await self.loop.wait_for(lambda: not children.alive(), timings.TERM_AFTER_STALL)
         return True

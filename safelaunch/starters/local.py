@@ -4,38 +4,44 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ..base import procfs, timings
-from ..base.addresses import is_loopback
-from ..base.console import say
-from ..base.loop import Loop
-from ..link.link import Link
-from ..model.evidence import GONE, Condition, Error, NodeState, Rank
-from ..observe.observer import Observer
-from ..observe.probes import Probes
-from ..observe.roster import LocalRank
-from ..plan import variables
+from ..base import addresses, console, procfs, timings
+from ..base.loop import Callback
+from ..plan import commands
+from ..plan.commands import Endpoint, Run
 from ..plan.plan import ALONE
 from ..plan.request import Request
-from ..plan.variables import Endpoint, Run
 from ..process import children
-from ..process.signals import EVERYBODY, OUR_GROUP, STOPPING, Arrival
+from ..process.children import STOPPING
+from ..process.signals import EVERYBODY, OUR_GROUP, Arrival
 from ..rendezvous import endpoints, network
 from .starter import Invocation, Starter
 
 if TYPE_CHECKING:
+    from ..model.evidence import NodeState
+    from ..observe.observer import Observer
+    from ..observe.roster import LocalRank
     from .ending import Leftovers
 
 
 class Local(Starter):
-    def __init__(self, loop: Loop, request: Request, link: Link, probes: Probes) -> None:
-        super().__init__(loop, request, link, probes)
-        self.observer = Observer(loop, self.roster, request.machine.host)
-        self.finds_other_nodes = request.plan.via == ALONE or self.is_launcher
-        self._began, self._needs_peers = loop.now(), False
-        self._leftovers: Leftovers | None = None
+    agent_endpoint = ""
+    _needs_peers = False
+    _leftovers: Leftovers | None = None
+
+    @cached_property
+    def observer(self) -> Observer:
+        from ..observe.observer import Observer
+
+        return Observer(self.loop, self.roster, self.request.machine.host, self.agent_endpoint)
+
+    @property
+    def finds_other_nodes(self) -> bool:
+        """We learn of them only from the ranks that something below us starts."""
+        return self.request.plan.via == ALONE or self.is_launcher
 
     @staticmethod
     def find_endpoint(request: Request) -> Endpoint:
@@ -50,9 +56,9 @@ class Local(Starter):
 
     @staticmethod
     def invocation(request: Request, run: Run) -> Invocation:
-        return Invocation(list(request.command.argv), *variables.build(request, run))
+        return Invocation(list(request.command.argv), *commands.build(request, run))
 
-    async def prepare(self, run: Run, stop: Callable[[], object]) -> tuple[Endpoint, str]:
+    async def prepare(self, run_id: str, stop: Callback) -> tuple[Endpoint, str]:
         await self.link.open()
         request, hub, link = self.request, self.link.hub, self.link.hub or self.link.uplink
         if not link or self.finds_other_nodes or request.site.owns_rendezvous:
@@ -60,39 +66,34 @@ class Local(Starter):
         from ..link.negotiation import Negotiator, attend
 
         if hub:
-            self.loop.start(Negotiator(hub, run.id, request.plan.supervisors).run())
+            self.loop.start(Negotiator(hub, run_id, request.plan.supervisors).run())
         return await attend(self.loop, request, link, stop)
 
-    async def start(self, run: Run) -> Mapping[str, str]:
-        request, plan, invocation = (
-            self.request,
-            self.request.plan,
-            self.invocation(self.request, run),
-        )
+    async def start(self, run: Run) -> None:
+        request, plan = self.request, self.request.plan
+        invocation = self.invocation(request, run)
         if not run.attempt and not plan.first_local_rank:  # One supervisor speaks for each node.
             for note in (*run.endpoint.notes, *(() if plan.supervisor else invocation.notes)):
                 if note.variable not in request.settings.env:
-                    say(note.text)
-        env, self._began = invocation.envs[0], self.loop.now()
+                    console.say(note.text)
+        self.variables = env = invocation.envs[0]
         if plan.launch.world:
             endpoint = f"{env.get('MASTER_ADDR')}:{env.get('MASTER_PORT')}"
             self.launch = self.launch._replace(endpoint=endpoint)
-        if not request.fault:
-            await self.spawn(invocation, "" if self.is_launcher else run.logs)
-        return env
+        await self.spawn(invocation._replace(envs=[]) if request.fault else invocation, run)
 
     async def look(self, deep: bool) -> NodeState:
         if fault := self.request.fault:
-            condition = Condition(GONE, code=fault.code, error=Error("", str(fault)))
-            rank = Rank(self.request.plan.first_rank, condition, self.observer.host, left_at=0)
-            return NodeState((rank,), fault.code)
+            return self.observer.never_started(self.request.plan.first_rank, fault)
         self.roster.refresh()
-        if self.finds_other_nodes and (others := self.roster.other_nodes()):
-            await self.link.extend(*others)
         if self.code is None:
             await self.observer.sample(deep)
+            if self.code is not None:  # It has ended meanwhile.
+                self.roster.refresh()
         state = await self.observer.state(self.code)
         self._needs_peers = state.needs_peers
+        if self.finds_other_nodes and (others := self.roster.other_nodes()):
+            await self.link.extend(*others)
         if state.code == 0 and children.alive():
             from .ending import Leftovers
 
@@ -102,9 +103,7 @@ class Local(Starter):
             await self.kill()
         return state
 
-    async def describe(
-        self, state: NodeState, culprits: Collection[int], ending: bool
-    ) -> NodeState:
+    async def describe(self, state: NodeState, culprits: Sequence[int], ending: bool) -> NodeState:
         if self.request.fault:
             return state
         return state._replace(ranks=await self.observer.describe(culprits, ending))
@@ -182,7 +181,7 @@ def _for_one_process(request: Request) -> Endpoint:
 
 
 def _is_another_host(wanted: endpoints.RequestedEndpoint) -> bool:
-    if not wanted.address or is_loopback(wanted.address):
+    if not wanted.address or addresses.is_loopback(wanted.address):
         return False
     obstacle = network.obstacle(wanted.address, wanted.port or endpoints.TORCHS_PORT)
     if obstacle and not obstacle.is_refusal:

@@ -4,35 +4,32 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable, Mapping
 
-from ..base import procfs, timings, wire
+from ..base import errors, procfs, timings, wire
 from ..base.console import say
-from ..base.errors import Refusal
 from ..base.loop import Loop
 from ..link.link import Link
 from ..link.negotiation import Negotiator
-from ..model.evidence import LOST, Evidence, Launch, NodeState
-from ..observe.probes import Probes
+from ..model.evidence import Evidence, NodeState
+from ..model.states import LOST
 from ..plan import commands
-from ..plan.request import Request
-from ..plan.variables import LEADER, Endpoint, Run
+from ..plan.commands import Run
+from ..plan.request import LEADER, Request
 from ..process import children
-from ..process.signals import EVERYBODY, STOPPING, Arrival
+from ..process.children import STOPPING
+from ..process.signals import EVERYBODY, Arrival
 from .starter import Invocation, Starter
 
 
 class Srun(Starter):
     is_launcher = True
 
-    def __init__(self, loop: Loop, request: Request, link: Link, probes: Probes) -> None:
-        super().__init__(loop, request, link, probes)
-        self._hub, self._began = link.lead(request.site.job), loop.now()
+    def __init__(self, loop: Loop, request: Request, link: Link) -> None:
+        super().__init__(loop, request, link)
+        self._hub = link.lead(request.site.job)
         # The socket's name tells this job's other launches of this one.
-        self._mark, self._marks = (
-            socket.socket(socket.AF_UNIX),
-            f"safelaunch-step-{request.environ['SLURM_JOB_ID'][:20]}-",
-        )
+        self._marks = f"safelaunch-step-{request.environ['SLURM_JOB_ID'][:20]}-"
+        self._mark = socket.socket(socket.AF_UNIX)
         self._mark.bind(f"\0{self._marks}{os.urandom(8).hex()}")
         self._had_company = self._has_company()
 
@@ -40,44 +37,32 @@ class Srun(Starter):
         return len(procfs.abstract_sockets(self._marks)) > 1
 
     @staticmethod
-    def find_endpoint(request: Request) -> Endpoint:
-        return Endpoint()  # The supervisors below srun negotiate it.
-
-    @staticmethod
     def invocation(request: Request, run: Run) -> Invocation:
         argv, env = commands.srun(request)
         env.update(SAFELAUNCH_RUN_ID=run.id, SAFELAUNCH_RESTART_COUNT=str(run.attempt))
         return Invocation(argv, [env])
 
-    async def prepare(self, run: Run, stop: Callable[[], object]) -> tuple[Endpoint, str]:
-        return Endpoint(), ""
-
-    async def start(self, run: Run) -> Mapping[str, str]:
+    async def start(self, run: Run) -> None:
         self.loop.start(Negotiator(self._hub, run.id, self.request.plan.supervisors).run())
         invocation = self.invocation(self.request, run)
         invocation.envs[0][LEADER] = wire.encode(self._hub.invitation).decode().strip()
-        await self.spawn(invocation)
-        return self.request.environ
+        await self.spawn(invocation, run)
 
     async def look(self, deep: bool) -> NodeState:
         self.roster.probes.forget_the_dead(except_for=())
+        if peer := next(iter(self._hub.peers.values()), None):  # --srun-args may change the shape.
+            theirs = peer.hello.launch
+            self.launch = self.launch._replace(world=theirs.world, nodes=theirs.nodes)
+        if start := self._hub.start:
+            self.launch = self.launch._replace(endpoint=f"{start.host}:{start.port}")
         return NodeState(code=self.code)
-
-    def launched(self) -> Launch:
-        """As our peers have found it, since --srun-args may have changed it."""
-        if not (peer := next(iter(self._hub.peers.values()), None)):
-            return self.launch
-        theirs, start = peer.hello.launch, self._hub.start
-        endpoint = f"{start.host}:{start.port}" if start else ""
-        return self.launch._replace(world=theirs.world, nodes=theirs.nodes, endpoint=endpoint)
 
     async def forward(self, arrival: Arrival) -> bool:
         # srun turns SIGTERM into SIGKILL, so it gets a signal only for those that we cannot reach.
         enough = 1 if arrival.number in STOPPING else self.request.plan.supervisors
         if len(self.link.peers) >= enough:
-            self._hub.signal(
-                arrival.number, arrival.reached != EVERYBODY and not arrival.from_leader
-            )
+            only_we_got_it = arrival.reached != EVERYBODY and not arrival.from_leader
+            self._hub.signal(arrival.number, only_we_got_it)
         elif arrival.reached != EVERYBODY:
             children.send([srun.top for srun in self.roster.live], arrival.number)
         return False
@@ -102,11 +87,11 @@ class Srun(Starter):
             return request._replace(site=request.site._replace(overlap=True))
         header = f"\n  #SBATCH --nodes={launch.nodes}\n  #SBATCH --ntasks-per-node={launch.devices}"
         if was_busy:
-            raise Refusal(
+            raise errors.Refusal(
                 "another step holds this job's resources, so the ranks cannot start. Let it end, "
                 f'share them with --srun-args "--overlap", or ask for more than:{header}'
             )
-        raise Refusal(
+        raise errors.Refusal(
             "srun could not start the ranks; its reason is above. Correct --srun-args, or ask for "
             f"what the step needs, which is at least:{header}"
         )

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+import socket
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..base import console
-from ..base.loop import Loop
-from ..judge import outcomes
+from ..base import console, procfs
+from ..base.loop import Callback, Loop
 from ..link.link import Link
-from ..model.evidence import Evidence, Launch, NodeState
-from ..observe.probes import Probes
-from ..observe.roster import LocalRank, Roster
+from ..plan.commands import Endpoint, Note, Run
 from ..plan.request import Request
-from ..plan.variables import Endpoint, Note, Run
 from ..process import children, streams
 from ..process.signals import Arrival
+
+if TYPE_CHECKING:
+    from ..model.evidence import Evidence, NodeState
+    from ..observe.roster import Roster
 
 
 class Invocation(NamedTuple):
@@ -27,73 +27,76 @@ class Invocation(NamedTuple):
     notes: Sequence[Note] = ()
 
 
-class Starter(ABC):
+class Starter:
+    """Its defaults are those of a starter whose ranks are all its peers' to supervise."""
+
     is_launcher = False  # What it starts is no rank, and gets a process group of its own.
     restarts_with_peers = False  # Having succeeded, it may yet be told to start again.
 
-    def __init__(self, loop: Loop, request: Request, link: Link, probes: Probes) -> None:
+    def __init__(self, loop: Loop, request: Request, link: Link) -> None:
         self.loop, self.request, self.link = loop, request, link
         self.launch = request.plan.launch._replace(probed=not request.settings.no_probe)
-        multiplies = self.launch.ours and self.launch.world > 1 and not self.is_launcher
-        top_is_launcher = self.is_launcher or request.command.is_launcher
-        self.roster = Roster(probes, not multiplies, top_is_launcher)
+        self.variables: Mapping[str, str] = request.environ  # for the report
+        self._began, self._listener = loop.now(), socket.socket(socket.AF_UNIX)
+        self._pids: list[int] = []
         self._outputs: list[streams.Output] = []
 
     @staticmethod
-    @abstractmethod
     def find_endpoint(request: Request) -> Endpoint:
         """Where the ranks are to meet, if no other supervisor has a say. This blocks."""
+        return Endpoint()
 
     @staticmethod
-    @abstractmethod
-    def invocation(request: Request, run: Run) -> Invocation: ...
+    def invocation(request: Request, run: Run) -> Invocation:
+        raise NotImplementedError
 
-    @abstractmethod
-    async def prepare(self, run: Run, stop: Callable[[], object]) -> tuple[Endpoint, str]:
+    async def prepare(self, run_id: str, stop: Callback) -> tuple[Endpoint, str]:
         """Open the link and settle the endpoint. It also gives the leader's run id, if any."""
+        return Endpoint(), ""
 
-    @abstractmethod
-    async def start(self, run: Run) -> Mapping[str, str]:
-        """Gives the variables that a report is to show."""
+    async def start(self, run: Run) -> None:
+        raise NotImplementedError
 
-    @abstractmethod
-    async def look(self, deep: bool) -> NodeState: ...
+    async def look(self, deep: bool) -> NodeState:
+        raise NotImplementedError
 
-    async def describe(
-        self, state: NodeState, culprits: Collection[int], ending: bool
-    ) -> NodeState:
+    async def describe(self, state: NodeState, culprits: Sequence[int], ending: bool) -> NodeState:
         """The same state, with the stacks that are not taken every second."""
         return state
 
-    @abstractmethod
     async def forward(self, arrival: Arrival) -> bool:
         """Pass a signal on to the ranks. Says whether it was a Ctrl-C that a debugger took."""
+        raise NotImplementedError
 
-    @abstractmethod
     def peers_are_done(self) -> bool:
         """Given that all that we started has ended: no more is to be heard from any peer."""
+        raise NotImplementedError
 
-    async def end(self, patience: float, grace: float) -> None:  # noqa: B027
+    async def end(self, patience: float, grace: float) -> None:
         """End the ranks that no peer of ours supervises."""
 
-    async def after_peers_have_ended(self, evidence: Evidence) -> None:  # noqa: B027
-        pass
+    async def after_peers_have_ended(self, evidence: Evidence) -> None:
+        """End whatever had to outlive them."""
 
     def retry(self, code: int) -> Request | None:
         """If the code means that no rank could be started: another way to try, or a `Refusal`."""
-        return None
 
-    def launched(self) -> Launch:
-        return self.launch
+    @cached_property
+    def roster(self) -> Roster:
+        from ..observe.probes import Probes
+        from ..observe.roster import Roster
+
+        multiplies = self.launch.ours and self.launch.world > 1 and not self.is_launcher
+        top_is_launcher = self.is_launcher or self.request.command.is_launcher
+        started = enumerate(self._pids, self.request.plan.first_rank)
+        return Roster(Probes(self.loop, self._listener), started, not multiplies, top_is_launcher)
 
     @property
     def code(self) -> int | None:
         """That of the first process to fail, once all have ended."""
-        started = self.roster.started
-        if any(rank.is_alive for rank in started):
+        if any(rank.is_alive for rank in self.roster.started):
             return None
-        code = outcomes.first_failure((rank.ended_at or 0, rank.code or 0) for rank in started)
-        return None if not code and self.roster.live else code
+        return self.roster.code or (None if self.roster.live else 0)
 
     @property
     def parents_code(self) -> int | None:
@@ -105,12 +108,16 @@ class Starter(ABC):
         """A launcher on this host may wait on when its ranks have gone, or start them again."""
         return self.roster.top_is_launcher and self.request.plan.is_local
 
-    async def spawn(self, invocation: Invocation, logs: str = "") -> None:
-        plan = self.request.plan
+    async def spawn(self, invocation: Invocation, run: Run) -> None:
+        plan, self._began = self.request.plan, self.loop.now()
+        self._listener.setblocking(False)
+        if procfs.AVAILABLE:  # A probe that finds nobody listening does not try again.
+            self._listener.bind("\0" + run.socket)
+            self._listener.listen(4096)
         for number, env in enumerate(invocation.envs, plan.first_rank):
             given = {}
-            if logs:
-                log = await self.loop.in_thread(partial(streams.open_log, number, logs))
+            if self.request.settings.log_ranks and not self.is_launcher:
+                log = await self.loop.in_thread(partial(streams.open_log, number, run.folder))
                 for stream in (console.stdout, console.stderr):
                     self._outputs.append(output := streams.Output(self.loop, number, stream, log))
                     given[stream.fd] = output.write_end
@@ -118,8 +125,7 @@ class Starter(ABC):
                 given[0] = os.open(os.devnull, os.O_RDONLY)
             elif self.is_launcher and os.isatty(0):
                 given[0] = streams.pump_terminal(self.loop)
-            pid = children.spawn(invocation.argv, env, given, self.is_launcher)
-            self.roster.started.append(LocalRank(number, pid))
+            self._pids.append(children.spawn(invocation.argv, env, given, self.is_launcher))
             for fd in given.values():
                 os.close(fd)
 

@@ -1,13 +1,9 @@
 """Our own torchrun starts this node's ranks, and meets the other nodes' torchruns."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-
 from ..base.addresses import clean
 from ..plan import commands
+from ..plan.commands import Endpoint, Note, Run
 from ..plan.request import Request
-from ..plan.variables import Endpoint, Note, Run
 from ..rendezvous import endpoints, network
 from ..sites.site import NODE
 from .local import Local
@@ -21,19 +17,19 @@ class Torchrun(Local):
     @staticmethod
     def find_endpoint(request: Request) -> Endpoint:
         is_spread = request.plan.launch.nodes > 1
-        if given := request.rdzv_endpoint:
+        if given := request.torchrun_value("rdzv_endpoint"):
             return endpoints.toward(clean(given)[0], request) if is_spread else Endpoint()
         return _as_all_were_told(request) if is_spread else endpoints.on_this_machine(request)
 
     @staticmethod
     def invocation(request: Request, run: Run) -> Invocation:
-        argv = commands.torchrun(request, run.endpoint, run.logs)
+        argv = commands.torchrun(request, run.endpoint, run.folder)
         return Local.invocation(request, run)._replace(argv=argv)
 
-    async def start(self, run: Run) -> Mapping[str, str]:
+    async def start(self, run: Run) -> None:
         ours = f"{run.endpoint.address}:{run.endpoint.port}"
-        self.observer.agent_endpoint = self.request.rdzv_endpoint or ours
-        return await super().start(run)
+        self.agent_endpoint = self.request.torchrun_value("rdzv_endpoint") or ours
+        await super().start(run)
 
     def addressees(self, number: int) -> list[int]:
         """torchrun would follow a signal with SIGKILL, however busy the ranks are."""

@@ -1,20 +1,22 @@
 """What the benchmarks share."""
 
 import contextlib
-import statistics
+import shutil
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from harness import BIN, Job, wait_for
+from harness import BIN, ROOT, Job, wait_for
+from versions import make_environment
 
-__all__ = ["BIN", "LAUNCHERS", "Job", "folder_with", "interval", "wait_for"]
+__all__ = ["BIN", "LAUNCHERS", "Job", "folder_with", "installed_from_a_wheel", "wait_for"]
 
 LAUNCHERS = {
     "safelaunch": "safelaunch --devices 2",
-    "torchrun": "torchrun --standalone --nproc_per_node=2",
+    "torchrun": "python -m torch.distributed.run --standalone --nproc_per_node=2",
     "fabric run": "fabric run --accelerator=cpu --devices=2",
     "accelerate launch": "accelerate launch --multi_gpu --num_processes=2 --gpu_ids=all",
     "ft_launcher": "ft_launcher --standalone --nproc_per_node=2",
@@ -28,6 +30,15 @@ def folder_with(script):
         yield Path(folder)
 
 
-def interval(values):
-    """The mean, and half the width of its 95% interval (for ten values or more)."""
-    return statistics.mean(values), 2.26 * statistics.stdev(values) / len(values) ** 0.5
+@contextlib.contextmanager
+def installed_from_a_wheel():
+    """An environment's bin folder. It sees the tests' packages, but not their start-up hooks."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "source")
+        shutil.copytree(ROOT / "safelaunch", source / "safelaunch")
+        for name in ("pyproject.toml", "README.md", "LICENSE"):
+            shutil.copy(ROOT / name, source)
+        python = make_environment(sys.executable, f"{folder}/env", source)
+        (packages,) = Path(folder).glob("env/lib/*/site-packages")
+        (packages / "torch.pth").write_text(sysconfig.get_paths()["purelib"])
+        yield Path(python).parent

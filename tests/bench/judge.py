@@ -1,26 +1,19 @@
 """The time of a verdict on simulated ranks, and the supervisor's memory over a simulated week."""
 
 import gc
+import itertools
 import os
+import signal
 import sys
 import time
 
 import psutil
 from common import folder_with
 from histories import crowd
-from safelaunch.run.group import Group
-from safelaunch.run.post import Post
 
 from safelaunch.base.loop import Loop
-from safelaunch.config.cli import Arguments
 from safelaunch.judge.judge import prove
-from safelaunch.link.link import Team
-from safelaunch.plan.request import understand
-from safelaunch.plan.variables import Run
-from safelaunch.process.signals import Signals
-from safelaunch.report.reporter import Reporter
-from safelaunch.run import start
-from safelaunch.run.leader import Leader
+from safelaunch.main import main
 
 CHURN = """
 import multiprocessing, os, time
@@ -40,30 +33,20 @@ def verdicts():
 
 def week():
     """The real supervisor, of two real processes whose workers come and go, on a racing clock."""
+    ticks = itertools.count(1)
+
+    async def tick(loop, seconds):
+        loop._clock += STRIDE
+        await loop.sleep(0)
+        days, rest = divmod(next(ticks) * STRIDE, 86400)
+        if not rest:
+            print(f"day {days}: {psutil.Process().memory_info().rss / 1e6:.1f} MB", flush=True)
+        if (days, rest) == (7, 0):
+            os.kill(os.getppid(), signal.SIGTERM)
+
+    Loop.tick = tick
     with folder_with(CHURN) as folder:
-        words, line, loop = (
-            ["--devices=2", "--stall-timeout=off", f"{folder}/train.py"],
-            Arguments(),
-            Loop(),
-        )
-        line.parse(words)
-        request = understand(words, line, dict(os.environ))
-        group, reporter = Group(loop, request.plan, "host", False), Reporter(request)
-        post = Post(request, loop, Signals(loop, os.pipe()[0], bool), group, Team(loop, request, 0))
-        endpoint = start.start(post, reporter, start.prepare(post, reporter, Run()))
-        leader, reporter.interim = (
-            Leader(post, reporter, endpoint, lambda *_: False),
-            lambda *_: None,
-        )
-        try:
-            for day in range(1, 8):
-                for _ in range(86400 // STRIDE):
-                    loop._clock += STRIDE
-                    loop.step()
-                    assert leader.step() is None
-                print(f"day {day}: {psutil.Process().memory_info().rss / 1e6:.1f} MB", flush=True)
-        finally:
-            group.close()
+        main(["--devices=2", "--stall-timeout=off", f"{folder}/train.py"])
 
 
 gc.set_threshold(100_000)  # as the supervisor does

@@ -1,10 +1,16 @@
-"""Two ranks under each launcher that is installed: start to exit, memory, CPU, and a deadlock."""
+"""Two ranks under each launcher that is installed: start to exit, memory, CPU, and a deadlock.
 
+python tests/bench/launchers.py [safelaunch] [torchrun] ...
+"""
+
+import contextlib
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import psutil
-from common import BIN, LAUNCHERS, Job, folder_with
+from common import BIN, LAUNCHERS, Job, folder_with, installed_from_a_wheel
 
 STEPS = """
 import os, time, torch, torch.distributed as dist
@@ -22,43 +28,56 @@ dist.barrier()
 os.write(1, b"fault\\n")
 dist.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1))
 """
-WATCH_FOR = 10
+WATCH_FOR, ROUNDS = 10, 11
 
 
 def start(name, folder):
-    return Job([*LAUNCHERS[name].split(), "train.py"], folder, program=[])
+    env = {"PATH": f"{wheel}:{BIN}:/usr/bin:/bin"}
+    return Job([*LAUNCHERS[name].split(), "train.py"], folder, env, program=[])
 
 
-def start_to_exit(name):
-    times = []
+def start_to_exit(names):
+    """Medians. The launchers take turns, since a machine's speed drifts."""
+    times = {name: [] for name in names}
     with folder_with("") as folder:
-        for _ in range(3):
+        for name in names * ROUNDS:
             began = time.perf_counter()
             with start(name, folder) as job:
                 assert job.process.wait() == 0, job
-                times.append(time.perf_counter() - began)
-    return statistics.median(times)
+                times[name].append(time.perf_counter() - began)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
-def cpu_seconds(pid, threads):
-    return (
-        sum(int(open(f"/proc/{pid}/task/{t}/schedstat").read().split()[0]) for t in threads) / 1e9
-    )
+def cpu_seconds(own, probes):
+    """A process's clock counts its threads that have come and gone, too."""
+    clocks = (time.clock_gettime(~pid << 3 | 2) for pid in own)  # as clock_getcpuclockid gives
+    threads = (Path(f"/proc/{pid}/task/{thread}/schedstat") for pid, thread in probes.items())
+    return sum(clocks) + sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
 
-def while_watching(name, script):
-    """PSS in MB and percent of a core, of every process but the ranks, and of their probes."""
-    with folder_with(script) as folder, start(name, folder) as job:
-        ranks = {int(word) for word in job.prints("rank ", 2).out.split() if word.isdigit()}
+def supervision(name, job):
+    """Every process but the ranks, and the thread of each rank's probe."""
+    ranks = {int(word) for word in job.prints("rank ", 2).out.split() if word.isdigit()}
+    probed = ranks if name == "safelaunch" else ()  # A probe is its process's second thread.
+    return set(job.survivors()) - ranks, {p: psutil.Process(p).threads()[1].id for p in probed}
+
+
+def memory(name):
+    """PSS in MB. It runs alone, since PSS falls with each process that shares a library."""
+    with folder_with(SLEEPS) as folder, start(name, folder) as job:
+        own, _ = supervision(name, job)
+        time.sleep(5)
+        return sum(psutil.Process(pid).memory_full_info().pss for pid in own) / 1e6
+
+
+def cpu(names, script):
+    """Percent of a core. The launchers run side by side, so that they meet the same noise."""
+    with folder_with(script) as folder, contextlib.ExitStack() as stack:
+        parts = {n: supervision(n, stack.enter_context(start(n, folder))) for n in names}
         time.sleep(3)
-        own = [psutil.Process(pid) for pid in set(job.survivors()) - ranks]
-        threads = {process.pid: [thread.id for thread in process.threads()] for process in own}
-        if name == "safelaunch":  # a probe is its process's second thread
-            threads.update({pid: [psutil.Process(pid).threads()[1].id] for pid in ranks})
-        before = sum(cpu_seconds(*pair) for pair in threads.items())
-        time.sleep(WATCH_FOR)
-        used = sum(cpu_seconds(*pair) for pair in threads.items()) - before
-        return sum(process.memory_full_info().pss for process in own) / 1e6, used / WATCH_FOR * 100
+        before = {name: cpu_seconds(*parts[name]) for name in names}
+        time.sleep(2 * WATCH_FOR)
+        return {n: (cpu_seconds(*parts[n]) - before[n]) / (2 * WATCH_FOR) * 100 for n in names}
 
 
 def fault_to_exit(name):
@@ -71,9 +90,10 @@ def fault_to_exit(name):
 
 
 print("launcher           start to exit   PSS, idle   CPU, idle   CPU, training   deadlock ended")
-for name, line in LAUNCHERS.items():
-    if (BIN / line.split()[0]).exists():
-        memory, idle = while_watching(name, SLEEPS)
-        training = while_watching(name, STEPS)[1]
-        figures = f"{start_to_exit(name):11.3f} s {memory:8.0f} MB {idle:9.2f} % {training:13.2f} %"
-        print(f"{name:18} {figures}   {fault_to_exit(name)}", flush=True)
+with installed_from_a_wheel() as wheel:
+    names = [n for n in sys.argv[1:] or LAUNCHERS if (BIN / LAUNCHERS[n].split()[0]).exists()]
+    seconds, idle, training = start_to_exit(names), cpu(names, SLEEPS), cpu(names, STEPS)
+    for name in names:
+        row = f"{seconds[name]:11.3f} s {memory(name):8.1f} MB"
+        row += f" {idle[name]:9.2f} % {training[name]:13.2f} %"
+        print(f"{name:18} {row}   {fault_to_exit(name)}", flush=True)

@@ -6,19 +6,21 @@ import time
 
 import common  # noqa: F401 - for the path to histories
 from histories import crowd, rank
-from safelaunch.run.group import State
 
 from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation
 from safelaunch.link.uplink import introduce
-from safelaunch.model.evidence import Launch
+from safelaunch.model.evidence import NodeState
+from safelaunch.model.launch import Launch
 
 NODES, EACH = 1024, 16
 NOTICED_AFTER = 2  # seconds: two samples, as a real supervisor needs
 
 
 def snapshots(ranks, still_for=1, answers=0):
-    states = (State(tuple(ranks[n * EACH : (n + 1) * EACH]), bound=True) for n in range(NODES))
+    states = (
+        NodeState(tuple(ranks[n * EACH : (n + 1) * EACH]), needs_peers=True) for n in range(NODES)
+    )
     folded = (messages.fold(state, f"n{n}", answers) for n, state in enumerate(states))
     return [messages.encode(snapshot._replace(now=still_for)) for snapshot in folded]
 

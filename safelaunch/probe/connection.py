@@ -1,0 +1,168 @@
+"""The probe's connection to its supervisor, and the thread that listens on it."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import faulthandler
+import os
+from _json import encode_basestring_ascii as quoted
+
+# Bound now, because gevent and its like replace these in their modules.
+from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
+from fcntl import F_DUPFD_CLOEXEC, fcntl
+from os import close, fstat, getpid, getppid
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Answerer = Callable[[str], dict[str, object]]
+
+STACK_SIGNAL = getattr(_signal, "SIGRTMAX", 0) - 3  # SIGUSR1 and SIGUSR2 belong to the user.
+_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("LOCAL_WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"),
+)
+
+address = ""
+main_thread = get_ident()
+variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+_standing: dict[str, dict[str, object]] = {}  # told again over a new connection
+_current: _Socket | None = None
+_report_crashes = not faulthandler.is_enabled()
+
+
+class Json(bytes):
+    """Text that is JSON already."""
+
+
+class _Socket(_socket.socket):
+    inode = 0
+
+    def __init__(self) -> None:
+        low = _socket.socket(_socket.AF_UNIX)
+        try:
+            low.setblocking(False)  # A supervisor that is stopped must not hold up the script.
+            low.connect("\0" + address)
+            super().__init__(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, _high_copy(low.fileno()))
+        finally:
+            low.close()
+        self.setblocking(True)
+        self.inode = fstat(self.fileno()).st_ino
+        self.sending = allocate_lock()
+
+    def __del__(self) -> None:
+        """Never close: by now the descriptor may be one of the script's."""
+
+    def is_ours(self) -> bool:
+        try:
+            return fstat(self.fileno()).st_ino == self.inode
+        except OSError:
+            return False
+
+
+def _high_copy(fd: int) -> int:
+    for lowest in (900, 200):
+        try:
+            return fcntl(fd, F_DUPFD_CLOEXEC, lowest)
+        except OSError:
+            continue
+    return fcntl(fd, F_DUPFD_CLOEXEC, 20)
+
+
+def connect(answer: Answerer) -> bool:
+    """Make sure that this process has a connection and a thread, and say whether it has."""
+    if _current or not address:
+        return bool(_current)
+    sock = _open()
+    if sock:
+        # The thread inherits this mask, so it never takes a signal that the script waits for.
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            start_new_thread(_serve, (sock, answer))
+        except RuntimeError:
+            pass  # No more threads are allowed. Exits and crashes are still told.
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+    return bool(sock)
+
+
+def _open() -> _Socket | None:
+    global _current
+    try:
+        _current = sock = _Socket()
+    except OSError:
+        _current = None
+        return None
+    # All threads at once would be more telling, but that dump can crash a busy process.
+    faulthandler.register(STACK_SIGNAL, sock.fileno(), all_threads=False)
+    if _report_crashes:
+        faulthandler.enable(sock.fileno(), all_threads=False)
+    tell({"kind": "hello", "parent": getppid(), "variables": variables})
+    for message in list(_standing.values()):
+        tell(message)
+    return sock
+
+
+def forget() -> None:
+    """In a forked child: let go of the parent's connection."""
+    global _current, main_thread
+    sock, _current, main_thread = _current, None, get_ident()
+    _standing.clear()
+    if sock:
+        faulthandler.unregister(STACK_SIGNAL)
+        if sock.is_ours():
+            # The number stays taken, since faulthandler may still write to it.
+            null = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(null, sock.fileno(), inheritable=False)
+            close(null)
+
+
+def _serve(sock: _Socket | None, answer: Answerer) -> None:
+    pid, thread = getpid(), get_native_id()
+    try:
+        while sock and getpid() == pid:
+            question = sock.recv(1) if sock.is_ours() else b""
+            if not sock.is_ours():  # The script has closed every descriptor.
+                sock = _open()
+            elif not question:
+                return
+            else:
+                message = answer(question.decode())
+                message["thread"] = thread
+                text = _encode(message) + b"\n"
+                with sock.sending:
+                    if sock.is_ours():
+                        sock.sendall(text, _socket.MSG_NOSIGNAL)
+    except BaseException:
+        return  # The supervisor takes silence for missing evidence.
+
+
+def tell(message: dict[str, object], standing: bool = False) -> None:
+    """Send from one of the script's threads, which must never wait long for us."""
+    if standing:
+        _standing[str(message["kind"])] = message
+    sock = _current
+    if sock and sock.is_ours() and sock.sending.acquire(timeout=0.2):
+        try:
+            sock.send(_encode(message) + b"\n", _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT)
+        except OSError:
+            pass
+        finally:
+            sock.sending.release()
+
+
+def _encode(value: object) -> bytes:
+    """JSON, without the json module: the script may have a json.py of its own."""
+    if isinstance(value, tuple):  # Only frames are tuples, and they are most of an answer.
+        return f"[{quoted(value[0])},{value[1]},{quoted(value[2])}]".encode()
+    if isinstance(value, str):
+        return quoted(value).encode()
+    if isinstance(value, Json):
+        return value
+    if isinstance(value, dict):
+        return b"{%s}" % b",".join([_encode(k) + b":" + _encode(v) for k, v in value.items()])
+    if isinstance(value, list):
+        return b"[%s]" % b",".join(map(_encode, value))
+    return b"null" if value is None else str(value).lower().encode()

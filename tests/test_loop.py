@@ -1,0 +1,61 @@
+"""The one queue of events."""
+
+import threading
+
+import pytest
+
+from safelaunch.base.loop import Loop
+
+
+def test_it_cannot_be_run_from_inside():
+    loop = Loop()
+
+    async def nests():
+        inner = loop.sleep(0)
+        try:
+            loop.run(inner)
+        finally:
+            inner.close()
+
+    with pytest.raises(AssertionError, match="from inside"):
+        loop.run(nests())
+
+
+def test_events_and_other_tasks_go_on_while_a_call_blocks():
+    loop, released, order = Loop(), threading.Event(), []
+
+    async def releases():
+        await loop.wait_for(lambda: order)
+        order.append("task")
+        released.set()
+
+    async def main():
+        loop.start(releases())
+        loop.later(0, lambda: order.append("timer"))
+        return await loop.in_thread(released.wait), order
+
+    assert loop.run(main()) == (True, ["timer", "task"])
+
+
+def test_a_call_that_is_late_is_left_behind():
+    loop, released = Loop(), threading.Event()
+    assert loop.run(loop.within(0.01, released.wait)) is None
+    released.set()
+
+
+@pytest.mark.parametrize("place", ["callback", "task", "thread"])
+def test_an_error_is_raised_where_the_main_task_waits(place):
+    loop = Loop()
+
+    async def fails():
+        raise ZeroDivisionError
+
+    async def main():
+        with pytest.raises(ZeroDivisionError):
+            if place == "thread":
+                await loop.in_thread(lambda: 1 / 0)
+            loop.post(lambda: 1 / 0) if place == "callback" else loop.start(fails())
+            await loop.sleep(60)
+        return await loop.in_thread(lambda: "it goes on")
+
+    assert loop.run(main()) == "it goes on"

@@ -1,0 +1,210 @@
+"""Success, interruption, shared fate, restarts and a rank's phases, from data."""
+
+import math
+import signal
+
+import pytest
+from histories import at, evidence, gone, idle, rank
+
+from safelaunch.judge import fate, outcomes, ranks
+from safelaunch.judge.activity import Activity
+from safelaunch.model.evidence import Condition, Error, Join, NodeState, Shape
+from safelaunch.model.launch import Launch
+from safelaunch.model.observations import Answer, Joining, Leaving, Life, Observation
+from safelaunch.model.states import GONE, LOST, UNKNOWN, WORKING, LinkState, Phase, Role
+from safelaunch.model.verdict import Detail, Verdict
+from safelaunch.plan.commands import SRUN_FAILED
+from safelaunch.plan.plan import RANKS, Plan
+from safelaunch.plan.restarts import Attempt, replan
+from safelaunch.process import signals
+from safelaunch.process.signals import GUARD, LEADER, NO_OTHER, SLURM, WITNESS, Arrival, Arrivals
+
+LIVE = evidence([rank(0, WORKING), idle(1)])
+
+
+@pytest.mark.parametrize(
+    ("exits", "code"),
+    [([(1, 0), (2, 0)], 0), ([(3, 1), (1, 0), (2, 7)], 7), ([(1, -9), (2, 1)], 137), ([], 0)],
+)
+def test_the_first_failure_gives_the_code(exits, code):
+    assert outcomes.first_failure(exits) == code
+
+
+@pytest.mark.parametrize(
+    ("code", "other", "number", "wanted"),
+    [
+        (0, gone(1), 0, ("succeeded", None, 0)),
+        (3, gone(1), 0, ("failed", None, 3)),
+        (3, rank(1, LOST), 0, ("failed", "node-lost", 3)),
+        (0, gone(1), 15, ("interrupted", None, 143)),
+    ],
+)
+def test_a_job_that_ends_by_itself(code, other, number, wanted):
+    verdict = outcomes.finished(code, evidence([gone(0), other]), number)
+    assert (verdict.outcome, verdict.cause, verdict.exit_code) == wanted
+
+
+@pytest.mark.parametrize(("parents", "code"), [(9, 9), (1, 23), (143, 23), (0, 23), (None, 23)])
+def test_a_parent_may_choose_the_code_of_its_ranks_failure(parents, code):
+    failed = Verdict("rank-crashed", outcome="failed", exit_code=23)
+    assert outcomes.with_parents_code(failed, evidence([gone(0, 23)]), parents).exit_code == code
+    assert outcomes.with_parents_code(Verdict(), evidence([gone(0, 23)]), parents).exit_code == 124
+
+
+def interrupted(works_until=0, over_at=math.inf, insists_at=math.inf):
+    interruption = outcomes.Interruption(signal.SIGTERM, grace=30, now=0)
+    for now in range(1000):
+        facts = now <= works_until, now >= over_at, now >= insists_at
+        if verdict := interruption.consider(LIVE._replace(now=now), *facts):
+            assert (verdict.outcome, verdict.exit_code) == ("interrupted", 143)
+            return now, verdict.detail
+    return None
+
+
+def test_after_a_signal_ranks_are_killed_only_once_none_has_worked_for_the_grace():
+    assert interrupted() == (30, Detail.GRACE_SPENT)
+    assert interrupted(works_until=500) == (530, Detail.GRACE_SPENT)
+    assert interrupted(works_until=math.inf) is None
+    assert interrupted(over_at=4) == (4, None)
+    assert interrupted(works_until=500, insists_at=7) == (7, Detail.SECOND_CTRL_C)
+
+
+@pytest.mark.parametrize(
+    ("link", "shares_fate", "seconds", "role"),
+    [
+        (LinkState.NO_LEADER, False, 0, Role.LEADER),
+        (LinkState.DIALLING, True, 1, Role.DIALLING),
+        (LinkState.DIALLING, True, 3, Role.INDEPENDENT),
+        (LinkState.LINKED, False, 3, Role.INDEPENDENT),
+        (LinkState.LINKED, True, 0, Role.FOLLOWER),
+        (LinkState.DROPPED, True, 3, Role.CUT_OFF),
+        (LinkState.DROPPED, False, 3, Role.INDEPENDENT),
+        (LinkState.TOLD_TO_END, True, 3, Role.FOLLOWER),
+        (LinkState.TOLD_TO_END, False, 3, Role.INDEPENDENT),
+        (LinkState.LEADER_DEGRADED, True, 3, Role.DEGRADED),
+    ],
+)
+def test_roles(link, shares_fate, seconds, role):
+    assert fate.role_of(link, shares_fate, seconds) is role
+
+
+@pytest.mark.parametrize(
+    ("facts", "shared"),
+    [
+        ({}, False),
+        ({"shape": Shape("Trainer", 1, 1, distributed=False)}, False),
+        ({"shape": Shape("Trainer", 2, 1)}, True),
+        ({"join": Join(2, done=False)}, True),
+    ],
+)
+def test_a_fate_is_shared_from_the_first_sign_of_a_group(facts, shared):
+    assert fate.needs_peers(Condition(WORKING, **facts)) is shared
+
+
+@pytest.mark.parametrize(
+    ("code", "silence", "is_degraded", "state", "fresh"),
+    [
+        (None, 1, False, WORKING, True),
+        (None, 4, False, WORKING, False),
+        (None, 7, False, LOST, False),
+        (None, math.inf, True, UNKNOWN, False),
+        (0, math.inf, False, WORKING, True),
+    ],
+)
+def test_a_peers_word_fades(code, silence, is_degraded, state, fresh):
+    told = NodeState((rank(0, WORKING), gone(1)), code)
+    live, dead = fate.as_heard(told, silence, is_degraded).ranks
+    assert (live.state, live.condition.fresh, dead.state) == (state, fresh, GONE)
+
+
+def test_evidence_is_combined_and_a_node_that_is_cut_off_counts_the_rest_as_lost():
+    ours, theirs = NodeState((idle(2),)), NodeState((idle(0),), world=3, script_decides=True)
+    both = fate.combine(0, [ours, theirs], Launch(), Role.LEADER)
+    assert ([r.number for r in both.ranks], both.launch.world) == ([0, 2], 3)
+    alone = fate.combine(0, [ours], Launch(), Role.CUT_OFF)
+    assert [each.state for each in alone.ranks] == [LOST, LOST, "idle"]
+    assert alone.shared_fate and not both.shared_fate
+
+
+def crash(line, collectives=5, saved=False):
+    verdict = Verdict("rank-crashed", where=at(line)[0], outcome="failed", exit_code=1)
+    return Attempt(verdict, collectives, saved)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "again"),
+    [
+        ([crash(1)], True),
+        ([Attempt(Verdict("rank-blocked"), 0)], True),
+        ([crash(1), crash(2)], True),
+        ([crash(1), crash(1)], False),
+        ([crash(1), crash(1, collectives=6)], True),
+        ([crash(1), crash(1, saved=True)], True),
+        ([crash(1), crash(2), crash(3)], False),
+        ([Attempt(Verdict("wrong-shape", outcome="refused"), 0)], False),
+        ([Attempt(Verdict(outcome="interrupted"), 0)], False),
+        ([Attempt(Verdict(outcome="failed", exit_code=SRUN_FAILED), 0)], False),
+    ],
+)
+def test_whether_to_restart(attempts, again):
+    plan = Plan(RANKS, "", attempt=len(attempts) - 1, restarts=2)
+    assert replan(plan, attempts) == (plan._replace(attempt=len(attempts)) if again else None)
+
+
+def joins(state):
+    return Joining(0, 2, "n1:1", state, 0, at(3), "OFF", "")
+
+
+def leaves(how, line, code=None, error=None):
+    return Leaving(how, 0, code, at(line), error, sequences=(5,))
+
+
+def test_a_ranks_phases():
+    moves = [
+        (lambda _: ranks.after_join(joins("joining")), Phase.JOINING),
+        (lambda _: ranks.after_join(joins("failed")), Phase.STARTED),
+        (lambda _: ranks.after_join(joins("done")), Phase.JOINED),
+        (lambda life: ranks.after_leaving(life, leaves("exit", 7, 2), 1), Phase.EXITING),
+        (lambda life: ranks.after_answer(life, Answer(0, (), (5,))), Phase.EXITING),
+        (lambda life: ranks.after_answer(life, Answer(0, (), (6,))), Phase.JOINED),
+        (lambda life: ranks.after_leaving(life, leaves("destroy", 8), 2), Phase.LEFT_GROUP),
+        (lambda life: ranks.after_leaving(life, leaves("atexit", 9), 3), Phase.EXITING),
+    ]
+    life = Life()
+    for move, phase in moves:
+        life = move(life)
+        assert life.phase is phase
+    assert (life.left_at, life.leaving.stack) == (2, at(8))
+
+
+@pytest.mark.parametrize(
+    ("stack", "dying"), [(at(5, "close()", "cleans"), True), (at(5, "retry()"), False)]
+)
+def test_an_error_that_a_rank_handles_is_fatal_only_where_it_cleans_up(stack, dying):
+    answer = Answer(0, stack, (), handling=Error("OSError", "x"))
+    seen = Observation(0, "n1", 1, answer=answer, connected=True, fresh=True)
+    assert bool(ranks.assess(seen, Activity()).condition.error) is dying
+
+
+@pytest.mark.parametrize(
+    ("heard", "wanted"),
+    [
+        ({0: [GUARD]}, [Arrival(15, signals.NOBODY)]),
+        ({0: [GUARD], 0.1: [WITNESS]}, [Arrival(15, signals.OUR_GROUP)]),
+        ({0: [WITNESS], 0.5: [GUARD, SLURM]}, [Arrival(15, signals.EVERYBODY)]),
+        ({0: [GUARD], 2: [GUARD]}, [Arrival(15, signals.NOBODY)] * 2),
+        ({0: [GUARD, WITNESS, SLURM], 1: [LEADER]}, [Arrival(15, signals.EVERYBODY)]),
+        (
+            {0: [GUARD], 1: [LEADER, NO_OTHER]},
+            [Arrival(15, signals.NOBODY), Arrival(15, signals.NOBODY, from_leader=True)],
+        ),
+    ],
+    ids=["kill", "killpg", "Slurm", "twice", "the leader's echo", "the leader's own"],
+)
+def test_each_signal_is_passed_on_once(heard, wanted):
+    arrivals, taken = Arrivals(), []
+    for now in (tenth / 10 for tenth in range(50)):
+        for source in heard.get(now, ()):
+            arrivals.hear(15, source, now)
+        taken += arrivals.take(now)
+    assert taken == wanted
