@@ -13,10 +13,10 @@ from safelaunch.model.evidence import (
     Frame,
     Group,
     Join,
+    Launch,
     Rank,
     Record,
 )
-from safelaunch.model.launch import Launch
 from safelaunch.model.states import GONE, IDLE, WAITING, WORKING
 from safelaunch.model.verdict import END
 from safelaunch.report.advice import Case, advise

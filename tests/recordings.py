@@ -24,8 +24,7 @@ from safelaunch.judge import ranks
 from safelaunch.judge.activity import Activity
 from safelaunch.judge.judge import Judge, Limits, reconsider
 from safelaunch.main import main
-from safelaunch.model.evidence import Evidence
-from safelaunch.model.launch import Launch
+from safelaunch.model.evidence import Evidence, Launch
 from safelaunch.model.observations import Observation, Sample
 from safelaunch.model.verdict import END
 from safelaunch.report.files import document

@@ -85,6 +85,12 @@ def test_imports_run_one_way(folder):
         if name.startswith("safelaunch.")
     }
     assert {pair for pair in used if pair[1] not in {folder, *allowed}} == set()
+    row = re.search(
+        rf"(?m)^\| `{folder}/` .*\|(.*)\|$", (ROOT / "docs/architecture.md").read_text()
+    )
+    assert (
+        folder in ("probe", "run") or row[1].replace(",", "").split() == MAY_IMPORT[folder].split()
+    )
 
 
 def test_no_two_files_import_each_other_by_any_route():

@@ -8,8 +8,7 @@ from histories import at, evidence, gone, idle, rank
 
 from safelaunch.judge import fate, outcomes, ranks
 from safelaunch.judge.activity import Activity
-from safelaunch.model.evidence import Condition, Error, Join, NodeState, Shape
-from safelaunch.model.launch import Launch
+from safelaunch.model.evidence import Condition, Error, Join, Launch, NodeState, Shape
 from safelaunch.model.observations import Answer, Joining, Leaving, Life, Observation
 from safelaunch.model.states import GONE, LOST, UNKNOWN, WORKING, LinkState, Phase, Role
 from safelaunch.model.verdict import Detail, Verdict

@@ -11,15 +11,10 @@ from typing import NamedTuple
 from ..base.errors import Refusal
 from ..base.words import shorten
 
-MOST_DEVICES = 1024
-MOST_NODES = 100_000
-_UNITS = {
-    "ms": 0.001,
-    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
-    **dict.fromkeys(("d", "day", "days"), 86400),
-}
+MOST_DEVICES, MOST_NODES = 1024, 100_000
+_SPELLINGS = {0.001: "ms", 1: "s sec secs second seconds", 60: "m min mins minute minutes"}
+_SPELLINGS |= {3600: "h hr hrs hour hours", 86400: "d day days"}
+_UNITS = {"": 1, **{unit: size for size, units in _SPELLINGS.items() for unit in units.split()}}
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 

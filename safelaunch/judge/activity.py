@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from ..base import timings
-from ..model.evidence import NOW
-from ..model.observations import Sample, Usage
-from ..model.states import DEBUGGER, IDLE, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
+from ..model import DEBUGGER, IDLE, NOW, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Sample, Usage
 from . import stacks
 
 _STARVED = 3  # samples in a row in which a thread wanted a CPU

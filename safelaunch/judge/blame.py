@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..model.evidence import Rank, Stack, numbers
-from ..model.verdict import Verdict
+from ..model import Rank, Stack, Verdict, numbers
 from .stacks import users_frame
 
 

@@ -6,9 +6,8 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from ..model.evidence import Call, Evidence, Group, Rank, numbers
+from ..model import Call, Detail, Evidence, Group, Rank, Side, Verdict, numbers
 from ..model.states import GONE, SPINNING, WAITING
-from ..model.verdict import Detail, Side, Verdict
 from . import recorder, stacks
 from .blame import blame, blameless
 

@@ -7,8 +7,7 @@ rank of one of them needs the others'.
 from collections.abc import Sequence
 
 from ..base import timings
-from ..model.evidence import Condition, Evidence, NodeState, Rank
-from ..model.launch import Launch
+from ..model import Condition, Evidence, Launch, NodeState, Rank
 from ..model.states import GONE, LOST, SPINNING, UNKNOWN, WORKING, LinkState, Role
 
 

@@ -7,10 +7,8 @@ from collections.abc import Callable, Sequence
 
 from ..base import errors, timings
 from ..base.addresses import clean, is_loopback
-from ..model.evidence import Evidence, Join, Rank, Shape, numbers
-from ..model.launch import Launch
+from ..model import Detail, Evidence, Join, Launch, Rank, Shape, Verdict, numbers
 from ..model.states import GONE, WAITING, Phase
-from ..model.verdict import Detail, Verdict
 from . import stacks
 from .blame import blame, blameless
 from .collectives import ranks_left

@@ -6,9 +6,8 @@ import math
 from typing import NamedTuple
 
 from ..base import timings
-from ..model.evidence import Evidence
+from ..model import END, EXPLAIN, NOTE, RECOVERED, WARN, Decision, Evidence, Outlook, Verdict
 from ..model.states import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING
-from ..model.verdict import END, EXPLAIN, NOTE, RECOVERED, WARN, Decision, Outlook, Verdict
 from . import collectives, joining, outcomes, stacks, stalls
 
 

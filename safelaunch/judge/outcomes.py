@@ -7,9 +7,7 @@ import signal
 from collections.abc import Iterable
 
 from ..base import errors, timings
-from ..model.evidence import NOW, Evidence, Rank
-from ..model.states import GONE
-from ..model.verdict import Detail, Verdict
+from ..model import GONE, NOW, Detail, Evidence, Rank, Verdict
 from . import stalls
 from .blame import blame
 from .collectives import ranks_left

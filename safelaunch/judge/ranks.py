@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ..model.evidence import NOW, Condition, Error, Join, Rank
-from ..model.observations import Answer, Joining, Leaving, Life, Observation
+from ..model import NOW, Answer, Condition, Error, Join, Joining, Leaving, Life, Observation, Rank
 from ..model.states import GONE, WORKING, Phase
 from . import stacks
 from .activity import Activity

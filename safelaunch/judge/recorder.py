@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..model.evidence import Call, Group, Record
+from ..model import Call, Group, Record
 
 _MOST_PENDING = 64
 _TYPES = {1: "Byte Char Bool", 2: "Half BFloat16 Short", 4: "Float Int", 8: "Double Long"}
@@ -18,13 +18,13 @@ _FAMILIES = "allreduce allgather alltoall reducescatter broadcast reduce gather 
 
 def pending_backends(status: Mapping[str, Any]) -> set[str]:
     """A cheap hint from the counters. A destroyed group may leave them unequal for ever."""
-    return {
-        backend
-        for backend, groups in status.items()
-        for group in (groups.values() if isinstance(groups, dict) else ())
-        if isinstance(group, dict)
-        and group.get("last_enqueued_collective") != group.get("last_completed_collective")
-    }
+    tables = {name: groups.values() for name, groups in status.items() if isinstance(groups, dict)}
+    return {backend for backend, groups in tables.items() if any(map(_is_behind, groups))}
+
+
+def _is_behind(group: object) -> bool:
+    counters = group if isinstance(group, dict) else {}
+    return counters.get("last_enqueued_collective") != counters.get("last_completed_collective")
 
 
 def read(reply: Mapping[str, Any], joined_ns: int) -> Record | None:

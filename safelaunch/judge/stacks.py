@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..model.evidence import Frame, Stack
+from ..model import Frame, Stack
 
 RENDEZVOUS = "init_process_group"
 AGENT = "torchrun's rendezvous"

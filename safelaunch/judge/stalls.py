@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from ..model.evidence import Evidence, Rank, Stack, numbers
+from ..model import Detail, Evidence, Rank, Stack, Verdict, numbers
 from ..model.states import GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Phase
-from ..model.verdict import Detail, Verdict
 from . import collectives, joining, stacks
 from .blame import blame
 

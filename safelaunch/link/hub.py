@@ -14,7 +14,7 @@ from typing import Any
 
 from ..base import timings, wire
 from ..base.loop import Channel, Loop
-from ..model.evidence import NodeState
+from ..model import NodeState
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune

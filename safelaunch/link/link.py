@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..base.loop import Loop
-from ..model.states import LinkState
+from ..model import LinkState
 from ..plan.commands import TOKEN
 from ..plan.request import LEADER, Request
 

@@ -4,8 +4,7 @@ import functools
 from typing import Any, NamedTuple, Optional
 
 from ..base import wire
-from ..model.evidence import Condition, NodeState, Rank, Record
-from ..model.launch import Launch
+from ..model import Condition, Launch, NodeState, Rank, Record
 
 # To the leader.
 

@@ -11,8 +11,7 @@ from typing import Any
 
 from ..base import timings, wire
 from ..base.loop import Channel, Loop
-from ..model.evidence import NodeState
-from ..model.states import LinkState
+from ..model import LinkState, NodeState
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune

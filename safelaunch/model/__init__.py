@@ -1,1 +1,6 @@
-"""The records that pass between the parts. Nothing here decides or acts."""
+"""The records that pass between the parts, under one name. Nothing here decides or acts."""
+
+from .evidence import *
+from .observations import *
+from .states import *
+from .verdict import *

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Optional
 
-from .launch import Launch, Obstacle
 from .states import GONE, Phase
 
 NOW = math.inf  # a time that keeps up with the clock, so that a working rank's evidence is constant
@@ -54,6 +53,11 @@ class Record(NamedTuple):
     groups: tuple[Group, ...] = ()
     groups_made: int = 0
     only_gloo: bool = True
+
+
+class Obstacle(NamedTuple):
+    text: str  # as the system words it
+    is_refusal: bool = False  # the host answers, but nothing listens on the port
 
 
 class Join(NamedTuple):
@@ -125,6 +129,21 @@ class Rank(NamedTuple):
 
 def numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:
     return tuple(sorted({rank.number for rank in ranks}))
+
+
+class Launch(NamedTuple):
+    world: int = 0  # 0: one process, which may start ranks of its own
+    devices: int = 0
+    nodes: int = 0  # 0: the launcher does not tell
+    endpoint: str = ""
+    ours: bool = False  # safelaunch chose to start this many ranks
+    slurm: bool = False
+    gpus: int = 0  # on each node, by the scheduler
+    probed: bool = True
+
+    @property
+    def is_even(self) -> bool:
+        return self.devices * self.nodes == self.world
 
 
 class Evidence(NamedTuple):

@@ -6,8 +6,7 @@ these annotations like any other input.
 
 from typing import Any, NamedTuple, Optional
 
-from .evidence import NOW, Error, Record, Shape, Stack
-from .launch import Obstacle
+from .evidence import NOW, Error, Obstacle, Record, Shape, Stack
 from .states import Phase
 
 

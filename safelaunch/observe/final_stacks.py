@@ -14,8 +14,7 @@ from typing import Any, NoReturn
 
 from ..base import blocking, procfs, timings
 from ..judge import stacks
-from ..model.evidence import Frame, Rank, Stack
-from ..model.states import GONE, STOPPED
+from ..model import GONE, STOPPED, Frame, Rank, Stack
 from ..process import children
 from .probes import FRAMES, Probe, Probes
 

@@ -9,9 +9,7 @@ from ..base import addresses, errors, timings
 from ..base.loop import Loop
 from ..judge import fate, ranks, stacks
 from ..judge.activity import Meter
-from ..model.evidence import Condition, Error, NodeState, Rank
-from ..model.launch import Obstacle
-from ..model.observations import Observation, Sample
+from ..model import Condition, Error, NodeState, Observation, Obstacle, Rank, Sample
 from ..model.states import GONE, WAITING, WORKING
 from ..rendezvous.network import obstacle
 from .probe_source import ProbeSource

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from ..base import timings
 from ..judge import recorder, stacks
-from ..model.observations import Answer, Sample
-from ..model.states import IDLE, SPINNING, WAITING, Phase
+from ..model import IDLE, SPINNING, WAITING, Answer, Phase, Sample
 from .probes import DEEP_POLL, POLL, RECORDER, Probe, Probes
 from .roster import LocalRank
 from .script_text import ScriptText

@@ -14,8 +14,7 @@ from typing import Any
 from ..base import procfs, wire
 from ..base.loop import Channel, Loop
 from ..judge import ranks, recorder
-from ..model.evidence import Frame, Record, Shape, Stack
-from ..model.observations import Answer, Greeting, Joining, Leaving, Life
+from ..model import Answer, Frame, Greeting, Joining, Leaving, Life, Record, Shape, Stack
 
 POLL, DEEP_POLL, RECORDER, FRAMES, FLUSH = b"p", b"d", b"r", b"f", b"e"
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ..base import addresses, procfs, timings
 from ..base.loop import Loop
 from ..judge import stacks
-from ..model.evidence import Stack
-from ..model.observations import Sample, Usage
+from ..model import Sample, Stack, Usage
 from . import tcp
 from .roster import LocalRank, Roster
 

@@ -10,7 +10,7 @@ from ..base import procfs, timings
 from ..base.addresses import clean
 from ..judge import outcomes
 from ..judge.activity import Activity
-from ..model.evidence import Stack
+from ..model import Stack
 from .probes import Probe, Probes
 
 Tops = Iterable[tuple[int, int]]  # the rank and the pid of each process that we started

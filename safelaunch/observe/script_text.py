@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from ..base import timings
 from ..base.loop import Loop
 from ..judge import stacks
-from ..model.evidence import Frame, Record
+from ..model import Frame, Record
 
 if TYPE_CHECKING:
     import ast

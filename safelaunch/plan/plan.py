@@ -7,7 +7,7 @@ from ..base.words import count
 from ..config.cli import Arguments
 from ..config.command import Command
 from ..config.settings import Settings
-from ..model.launch import Launch
+from ..model import Launch
 from ..sites import slurm
 from ..sites.machine import Machine
 from ..sites.site import ALLOCATION, MACHINE, NODE, TASK, Site

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from ..model import Verdict
 from ..sites.site import TASK
 from .commands import SRUN_FAILED
 from .plan import Plan
 from .request import LEADER, Request
-
-if TYPE_CHECKING:
-    from ..model.verdict import Verdict
 
 
 class Attempt(NamedTuple):

@@ -26,21 +26,17 @@ _last_sequences: list[int] = []
 
 
 def answer(question: str) -> dict[str, object]:
+    kind = {"r": "recorder", "f": "frames", "e": "flushed"}.get(question, "answer")
     try:
-        if question == "r":
-            return {"kind": "recorder", **_recorder()}
-        if question == "f":
-            return {"kind": "frames", "pickles": _with_frames()}
-        if question == "e" and sys.__stdout__:
+        if kind == "answer":
+            return {"kind": kind, **_progress(), **(_other_threads() if question == "d" else {})}
+        if kind == "flushed" and sys.__stdout__:
             sys.__stdout__.flush()  # The job is about to be ended, so keep what it printed.
+        if kind == "frames":
+            return {"kind": kind, "pickles": _with_frames()}
+        return {"kind": kind, **(_recorder() if kind == "recorder" else {})}
     except Exception:
-        return {"kind": {"r": "recorder", "f": "frames"}.get(question, "flushed")}
-    if question == "e":
-        return {"kind": "flushed"}
-    try:
-        return {"kind": "answer", **_progress(), **(_other_threads() if question == "d" else {})}
-    except Exception:
-        return {"kind": "puzzled"}
+        return {"kind": "puzzled" if kind == "answer" else kind}
 
 
 def _progress() -> dict[str, object]:

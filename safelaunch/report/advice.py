@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from ..base import words
 from ..judge import collectives, stacks
-from ..model.evidence import Evidence, Rank, Stack
-from ..model.states import WAITING
-from ..model.verdict import Detail, Verdict
+from ..model import WAITING, Detail, Evidence, Rank, Stack, Verdict
 
 
 class Advice(NamedTuple):

@@ -11,8 +11,7 @@ from typing import Any
 
 from ..base import blocking, errors, timings
 from ..base.console import printable, redact, say
-from ..model.evidence import Evidence, Frame, Rank, Stack
-from ..model.verdict import Verdict
+from ..model import Evidence, Frame, Rank, Stack, Verdict
 from . import text
 
 SCHEMA = 1

@@ -5,8 +5,7 @@ from typing import Any
 
 from ..base import words
 from ..judge import stacks
-from ..model.evidence import Evidence, Rank
-from ..model.states import GONE, SPINNING, UNKNOWN, WAITING, WORKING
+from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Rank
 from . import files, text
 
 

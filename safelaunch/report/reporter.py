@@ -14,9 +14,7 @@ from ..base import console, timings, words
 from ..base.console import say
 from ..base.loop import Loop
 from ..judge import stacks
-from ..model.evidence import Evidence
-from ..model.states import LOST
-from ..model.verdict import END, NOTE, RECOVERED, RESTART, WARN, Decision, Outlook
+from ..model import END, LOST, NOTE, RECOVERED, RESTART, WARN, Decision, Evidence, Outlook
 from ..plan.commands import HOW_TO_LINK
 from ..plan.plan import Plan
 from ..plan.request import Request

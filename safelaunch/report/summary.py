@@ -6,9 +6,7 @@ from collections.abc import Callable
 
 from ..base import words
 from ..judge.collectives import call_of
-from ..model.evidence import Evidence, Rank, numbers
-from ..model.states import GONE
-from ..model.verdict import Detail, Verdict
+from ..model import GONE, Detail, Evidence, Rank, Verdict, numbers
 
 _TOLD_APART: dict[Detail | None, str] = {
     Detail.CALL_SIZE: " of {} bytes",

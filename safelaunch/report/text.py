@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from ..base import console, words
 from ..judge import collectives, stacks
-from ..model.evidence import Evidence, Frame, Rank, Stack
+from ..model import Evidence, Frame, Rank, Stack, Verdict
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, WAITING, WORKING
-from ..model.verdict import Verdict
 from .advice import Advice
 from .summary import how_it_ended
 

@@ -8,9 +8,7 @@ from ..base import timings
 from ..base.loop import Loop
 from ..judge import fate
 from ..link.link import Link
-from ..model.evidence import Evidence, NodeState
-from ..model.launch import Launch
-from ..model.states import Role
+from ..model import Evidence, Launch, NodeState, Role
 from ..plan.request import LEADER, Request
 from ..starters.starter import Starter
 

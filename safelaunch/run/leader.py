@@ -12,9 +12,7 @@ from ..base import timings
 from ..base.console import say
 from ..judge import outcomes
 from ..judge.judge import Judge, Limits, reconsider
-from ..model.evidence import Evidence
-from ..model.states import DEBUGGER
-from ..model.verdict import END, RECOVERED, WARN, Decision, Verdict
+from ..model import DEBUGGER, END, RECOVERED, WARN, Decision, Evidence, Verdict
 from ..plan.plan import Plan
 from ..plan.restarts import Attempt, is_futile, may_restart, replan
 from ..process.signals import Signals

@@ -8,9 +8,7 @@ import os
 from ..base import console, procfs, timings
 from ..judge import outcomes
 from ..link.link import Link
-from ..model.evidence import Evidence
-from ..model.states import Role
-from ..model.verdict import END, RESTART, Decision
+from ..model import END, RESTART, Decision, Evidence, Role
 from ..plan.commands import Run
 from ..plan.request import Request
 from ..plan.restarts import Attempt

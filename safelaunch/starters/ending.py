@@ -10,7 +10,7 @@ from functools import partial
 from ..base import console, procfs, timings, words
 from ..base.loop import Loop
 from ..judge.activity import FLOORS, Meter
-from ..model.states import WORKING
+from ..model import WORKING
 from ..observe.probes import FLUSH, Probes
 from ..observe.proc_source import Sockets, Tally
 from ..observe.roster import LocalRank, Roster

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..base import addresses, console, procfs, timings
 from ..base.loop import Callback
+from ..model import NodeState
 from ..plan import commands
 from ..plan.commands import Endpoint, Run
 from ..plan.plan import ALONE
@@ -21,7 +22,6 @@ from ..rendezvous import endpoints, network
 from .starter import Invocation, Starter
 
 if TYPE_CHECKING:
-    from ..model.evidence import NodeState
     from ..observe.observer import Observer
     from ..observe.roster import LocalRank
     from .ending import Leftovers

@@ -10,8 +10,7 @@ from ..base.console import say
 from ..base.loop import Loop
 from ..link.link import Link
 from ..link.negotiation import Negotiator
-from ..model.evidence import Evidence, NodeState
-from ..model.states import LOST
+from ..model import LOST, Evidence, NodeState
 from ..plan import commands
 from ..plan.commands import Run
 from ..plan.request import LEADER, Request

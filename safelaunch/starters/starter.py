@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..base import console, procfs
 from ..base.loop import Callback, Loop
 from ..link.link import Link
+from ..model import Evidence, NodeState
 from ..plan.commands import Endpoint, Note, Run
 from ..plan.request import Request
 from ..process import children, streams
 from ..process.signals import Arrival
 
 if TYPE_CHECKING:
-    from ..model.evidence import Evidence, NodeState
     from ..observe.roster import Roster
 
 
