@@ -19,12 +19,9 @@ usage: safelaunch [OPTIONS] SCRIPT [ARGS...]
 AFTER_SCRIPT = "--devices after the script"
 
 _RENAMED = {"nproc-per-node": "devices", "nnodes": "nodes", "max-restarts": "restarts"}
-_FOR_TORCHRUN = (
-    *("rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf", "local-addr", "role", "log-dir"),
-    *("redirects", "tee", "local-ranks-filter", "logs-specs", "numa-binding"),
-    *("duplicate-stdout-filters", "duplicate-stderr-filters", "event-log-handler"),
-    "virtual-local-rank",
-)
+_FOR_TORCHRUN = """rdzv-backend rdzv-endpoint rdzv-id rdzv-conf local-addr role log-dir redirects
+    tee local-ranks-filter logs-specs numa-binding duplicate-stdout-filters duplicate-stderr-filters
+    event-log-handler virtual-local-rank""".split()
 _IGNORED = {
     "monitor-interval": "safelaunch sees a rank end at once",
     "start-method": "ranks are always new processes",
@@ -39,8 +36,6 @@ _SHORT = {"-m": "--module", "-r": "--redirects", "-t": "--tee", "-h": "--help", 
 
 
 class Arguments:
-    """A parsed command line."""
-
     def __init__(self) -> None:
         self.flags: list[Given] = []
         self.form = "script"  # or "module", "code", "program"; a script may yet prove a program

@@ -11,12 +11,10 @@ from ..base.blocking import which
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
 from .cli import USAGE, Arguments
 
-_LAUNCHERS = {
-    *("torchrun", "torch.distributed.run", "torch.distributed.launch", "ft_launcher"),
-    *("accelerate", "accelerate-launch", "accelerate.commands.launch", "fabric"),
-    *("deepspeed", "deepspeed.launcher.launch", "deepspeed.launcher.runner"),
-    *("srun", "mpirun", "mpiexec", "jsrun", "flux", "horovodrun", "composer", "colossalai"),
-}
+_LAUNCHERS = """torchrun torch.distributed.run torch.distributed.launch ft_launcher accelerate
+    accelerate-launch accelerate.commands.launch fabric deepspeed deepspeed.launcher.launch
+    deepspeed.launcher.runner srun mpirun mpiexec jsrun flux horovodrun composer
+    colossalai""".split()
 
 
 class Command(NamedTuple):

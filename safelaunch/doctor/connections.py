@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from ..base import addresses, blocking, console, errors, timings
-from ..plan.request import Request
+from ..plan import Request
 from ..rendezvous import endpoints, network
 from ..starters import starter_for
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from .. import __version__
 from ..base import console, errors
 from ..config.cli import Arguments
-from ..plan.plan import announce
-from ..plan.request import Request
+from ..plan import Request, announce
 from ..plan.resolve import resolve_request
 from . import connections, environment, hardware, trials
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, Stop

@@ -1,7 +1,7 @@
 """The part of doctor that runs before every job, and says only what is wrong."""
 
 from ..base import console, errors
-from ..plan.request import Request
+from ..plan import Request
 from ..sites.site import TASK
 from . import environment
 from .finding import FAILED, WARNING, Finding, Stop

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from ..base import blocking, console, timings, words
-from ..plan.request import ENTRY, Request
+from ..plan import ENTRY, Request
 from ..sites.site import TASK
 from .exercise import CANNOT_TEST
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, Stop

@@ -35,15 +35,9 @@ def after_leaving(life: Life, told: Leaving, at: float) -> Life:
 def assess(seen: Observation, activity: Activity, in_detail: bool = False) -> Rank:
     """Unless `in_detail`, a working rank's evidence is constant, so that the link stays quiet."""
     life, works = seen.life, activity.state == WORKING
-    condition = Condition(
-        activity.state,
-        join=_join(seen, activity),
-        shape=seen.shape,
-        own_group=seen.own_group,
-        phase=life.phase,
-        left_from=life.leaving.stack if life.leaving else (),
-        error=_dying_of(seen),
-    )
+    join, left_from = _join(seen, activity), life.leaving.stack if life.leaving else ()
+    condition = Condition(activity.state, join=join, shape=seen.shape, own_group=seen.own_group)
+    condition = condition._replace(phase=life.phase, left_from=left_from, error=_dying_of(seen))
     rank = Rank(seen.number, condition, seen.host, seen.pid, left_at=life.left_at)
     if seen.ended_at is not None:
         condition, left_at = _gone(seen, condition, activity), min(life.left_at, seen.ended_at)
@@ -51,12 +45,8 @@ def assess(seen: Observation, activity: Activity, in_detail: bool = False) -> Ra
     helped = activity.helped or seen.others_work
     if in_detail or not works:
         condition = _in_detail(seen, condition, activity)._replace(helped=helped)
-    return rank._replace(
-        condition=condition,
-        progressed=activity.progressed,
-        active=NOW if helped else activity.active,
-        record=None if works else seen.record,
-    )
+    rank = rank._replace(condition=condition, record=None if works else seen.record)
+    return rank._replace(progressed=activity.progressed, active=NOW if helped else activity.active)
 
 
 def _join(seen: Observation, activity: Activity) -> Join | None:
@@ -64,16 +54,9 @@ def _join(seen: Observation, activity: Activity) -> Join | None:
         awaits = activity.inside == stacks.AGENT and seen.ended_at is None
         return Join(0, seen.agent_endpoint, done=False, obstacle=seen.obstacle) if awaits else None
     done = told.state == "done"
-    return Join(
-        world=told.world,
-        endpoint=told.endpoint,
-        done=done,
-        offset=told.rank - seen.number,
-        debug=told.debug,
-        late_debug=told.late_debug,
-        stack=() if done and activity.state == WORKING else told.stack,
-        obstacle=seen.obstacle,
-    )
+    stack = () if done and activity.state == WORKING else told.stack
+    join = Join(told.world, told.endpoint, done=done, offset=told.rank - seen.number, stack=stack)
+    return join._replace(debug=told.debug, late_debug=told.late_debug, obstacle=seen.obstacle)
 
 
 def _in_detail(seen: Observation, condition: Condition, activity: Activity) -> Condition:

@@ -20,10 +20,8 @@ _CALLS = (
     r"|batch_isend_irecv|(new|split|init_process|destroy_process)_group"
 )
 _LOCAL_WORK = ("_object_to_tensor", "_tensor_to_object")
-_DDP_CALLS = (
-    *("_verify_param_shape_across_processes", "_sync_params_and_buffers"),
-    "_distributed_broadcast_coalesced",
-)
+_DDP_CALLS = """_verify_param_shape_across_processes _sync_params_and_buffers
+    _distributed_broadcast_coalesced""".split()
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/api.py")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..base import blocking, timings, wire
-from ..plan.commands import TOKEN
+from ..plan import TOKEN
 from ..sites.machine import cache_folder
 
 

@@ -9,8 +9,7 @@ from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..base.loop import Loop
 from ..model import LinkState
-from ..plan.commands import TOKEN
-from ..plan.request import LEADER, Request
+from ..plan import LEADER, TOKEN, Request
 
 if TYPE_CHECKING:  # Most jobs have one supervisor, and should not pay for these imports.
     from .hub import Hub, Peer

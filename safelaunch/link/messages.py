@@ -1,6 +1,7 @@
 """What supervisors tell each other: a line of JSON each."""
 
 import functools
+from collections import defaultdict
 from typing import Any, NamedTuple, Optional
 
 from ..base import wire
@@ -135,21 +136,14 @@ def fold(state: NodeState, host: str, answers: int) -> Snapshot:
 
 def unfold(snapshot: Snapshot, now: float) -> NodeState:
     """Times move to our clock by their age alone, so the nodes' clocks need not agree."""
-    shift, parts = now - snapshot.now, dict(enumerate(snapshot.parts))
-    ranks = (
-        Rank(
-            number=row.number,
-            condition=_condition(parts.get(row.condition, "")),
-            host=snapshot.host,
-            pid=row.pid,
-            progressed=row.progressed + shift,
-            active=row.active + shift,
-            left_at=row.left_at + shift,
-            record=_record(parts.get(row.record, "")),
-        )
-        for row in snapshot.rows
-    )
-    return snapshot.state._replace(ranks=tuple(ranks))
+    shift, parts = now - snapshot.now, defaultdict(str, enumerate(snapshot.parts))
+
+    def rank(row: Row) -> Rank:
+        condition, record = _condition(parts[row.condition]), _record(parts[row.record])
+        times = row.progressed + shift, row.active + shift, row.left_at + shift
+        return Rank(row.number, condition, snapshot.host, row.pid, *times, record)
+
+    return snapshot.state._replace(ranks=tuple(map(rank, snapshot.rows)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,8 +9,7 @@ from ..base import timings, words
 from ..base.addresses import is_loopback
 from ..base.console import say
 from ..base.loop import Callback, Loop
-from ..plan.commands import HOW_TO_LINK, Endpoint, Note
-from ..plan.request import Request
+from ..plan import HOW_TO_LINK, Endpoint, Note, Request
 from ..rendezvous import endpoints, network
 from .hub import Hub
 from .messages import Offer, Start, Tried
@@ -18,8 +17,6 @@ from .uplink import Uplink
 
 
 class Negotiator:
-    """The leader's part."""
-
     def __init__(self, hub: Hub, run_id: str, supervisors: int) -> None:
         self.hub, self.run_id, self.supervisors = hub, run_id, supervisors
 

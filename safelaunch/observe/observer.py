@@ -98,18 +98,10 @@ class Observer:
 
     def _observe(self, rank: LocalRank, in_detail: bool) -> Observation:
         tally = self._proc.tallies.get(rank.pid)
-        seen = Observation(
-            rank.number,
-            self.host,
-            rank.pid,
-            own_group=rank.own_group,
-            unsent=bool(tally and tally.unsent),
-            others_work=self._others_work,
-            agent_endpoint=self.agent_endpoint,
-            ended_at=None if rank.is_alive else rank.ended_at,
-            code=rank.code,
-            out_of_memory=rank.out_of_memory,
-        )
+        seen = Observation(rank.number, self.host, rank.pid, own_group=rank.own_group)
+        if not rank.is_alive:
+            seen = seen._replace(ended_at=rank.ended_at, code=rank.code, out_of_memory=rank.oom)
+        seen = seen._replace(unsent=bool(tally and tally.unsent), others_work=self._others_work)
         if not (probe := rank.probe):
             return seen
         answer, shape, worker = probe.answer, probe.shape, probe.worker and probe.worker.answer
@@ -125,6 +117,7 @@ class Observer:
             record=probe.record if probe.record_is_current else None,
             worker=stacks.workers_part(worker.stack) if worker else (),
             dumped=probe.dumped,
+            agent_endpoint=self.agent_endpoint,
             obstacle=self._obstacle(rank),
         )
 

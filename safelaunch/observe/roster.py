@@ -24,7 +24,7 @@ class LocalRank:
         self.probe: Probe | None = None
         self.code: int | None = None
         self.ended_at: float | None = None
-        self.out_of_memory = False
+        self.oom = False  # the kernel killed it for memory
         self.own_group: Stack = ()
         self.activity = Activity()
 
@@ -88,7 +88,7 @@ class Roster:
                 if rank.ended_at is None:
                     just_before = closed and at - closed < timings.EXIT_FOLLOWS_CLOSE
                     rank.ended_at = closed if just_before else at
-                rank.out_of_memory = code == -9 and procfs.oom_kills() > self._oom_kills
+                rank.oom = code == -9 and procfs.oom_kills() > self._oom_kills
 
     def refresh(self) -> None:
         if self.discovers:

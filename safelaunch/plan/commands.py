@@ -116,28 +116,20 @@ def _share_the_node(env: dict[str, str], request: Request, notes: list[Note]) ->
 
 def _rank(env: Mapping[str, str], site: Site, plan: Plan, run: Run, at: int) -> dict[str, str]:
     launch, rank, local = plan.launch, plan.first_rank + at, plan.first_local_rank + at
-    values: dict[str, object] = {
-        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
-        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), launch.world),
-        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), plan.node),
-        "LOCAL_RANK": local,
-        "LOCAL_WORLD_SIZE": launch.devices,
-        "GROUP_WORLD_SIZE": launch.nodes or site.nodes,
-    }
-    if site.name == "torchrun" and not plan.regrouped:
-        values = {"NODE_RANK": plan.node}
+    values: dict[str, object] = {"NODE_RANK": plan.node}
+    if site.name != "torchrun" or plan.regrouped:  # torchrun's own are right as they are.
+        values.update(RANK=rank, ROLE_RANK=rank, LOCAL_RANK=local, GROUP_RANK=plan.node)
+        values.update(WORLD_SIZE=launch.world, ROLE_WORLD_SIZE=launch.world)
+        values.update(LOCAL_WORLD_SIZE=launch.devices, GROUP_WORLD_SIZE=launch.nodes or site.nodes)
     defaults = {"ROLE_NAME": "default", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if site.name == slurm.NAME:
         values["SLURM_NTASKS_PER_NODE"] = launch.devices  # Without it, Lightning refuses.
         values.update(SLURM_PROCID=rank, SLURM_LOCALID=local, SLURM_NTASKS=launch.world)
     # Lightning requeues only when it sees Slurm, and it sees Slurm only when it sees no torchrun.
     if site.name != slurm.NAME or env.get("SLURM_JOB_NAME") in ("bash", "interactive"):
-        defaults.update(
-            TORCHELASTIC_RUN_ID=run.id,
-            TORCHELASTIC_RESTART_COUNT="0",  # It keys torch's store, which is new each time.
-            TORCHELASTIC_MAX_RESTARTS="0",
-            TORCHELASTIC_USE_AGENT_STORE="False",
-        )
+        defaults.update(TORCHELASTIC_RUN_ID=run.id, TORCHELASTIC_USE_AGENT_STORE="False")
+        # The count keys torch's store, which is new in each attempt of ours.
+        defaults.update(TORCHELASTIC_RESTART_COUNT="0", TORCHELASTIC_MAX_RESTARTS="0")
     values.update({name: value for name, value in defaults.items() if name not in env})
     return {name: str(value) for name, value in values.items()}
 
@@ -165,11 +157,9 @@ def _add_probe(env: dict[str, str], request: Request, run: Run) -> None:
 
 
 SRUN_FAILED = 118  # the exit code that we ask srun to give for a fault of its own
-_PER_TASK = (
-    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_NTASKS_PER_GPU"),
-    *("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK"),
-    *("SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_SOCKET", "SLURM_NTASKS_PER_CORE"),
-)
+_PER_TASK = """SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_NTASKS_PER_GPU
+    SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_GPU_BIND
+    SLURM_TRES_BIND SLURM_NTASKS_PER_SOCKET SLURM_NTASKS_PER_CORE""".split()
 
 
 def srun(request: Request) -> tuple[list[str], dict[str, str]]:

@@ -125,22 +125,16 @@ def _wrapped(settings: Settings, site: Site, machine: Machine) -> Plan:
     if settings.devices and site.tasks == site.nodes:
         devices, reason = _devices(settings, site.gpus or len(machine.gpus))
         launch = launch._replace(world=site.tasks * devices, devices=devices, nodes=site.nodes)
-        return plan._replace(
-            reason=reason,
-            launch=launch._replace(ours=devices > 1),
-            processes=devices,
-            first_rank=site.task * devices,
-            node=site.task,
-            regrouped=devices > 1,
-        )
+        plan = plan._replace(launch=launch._replace(ours=devices > 1), regrouped=devices > 1)
+        first = site.task * devices
+        return plan._replace(reason=reason, processes=devices, first_rank=first, node=site.task)
     if settings.devices and settings.devices.number not in (None, site.local_tasks):
         started = count(site.local_tasks, "rank")
         notes.append(f"--devices is ignored: {site.name} has started {started} on this node")
     if in_slurm and 0 < site.gpus < site.local_tasks:
-        notes.append(
-            f"{site.local_tasks} tasks share {count(site.gpus, 'GPU')} on this node, and NCCL "
-            f"needs one for each rank. Use:\n  #SBATCH --ntasks-per-node={site.gpus}"
-        )
+        shared = f"{site.local_tasks} tasks share {count(site.gpus, 'GPU')} on this node"
+        header = f"#SBATCH --ntasks-per-node={site.gpus}"
+        notes.append(f"{shared}, and NCCL needs one for each rank. Use:\n  {header}")
     plan = plan._replace(first_rank=site.task, first_local_rank=site.local_task, node=site.node)
     return plan._replace(notes=tuple(notes))
 
@@ -148,10 +142,8 @@ def _wrapped(settings: Settings, site: Site, machine: Machine) -> Plan:
 def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
     nodes = min(settings.nodes.most, site.nodes) if settings.nodes else site.nodes
     if settings.nodes and settings.nodes.least > site.nodes:
-        raise Refusal(
-            f"--nodes {settings.nodes.least} is more than this job's {site.nodes}. Ask for them:"
-            f"\n  #SBATCH --nodes={settings.nodes.least}"
-        )
+        fix = f"Ask for them:\n  #SBATCH --nodes={settings.nodes.least}"
+        raise Refusal(f"--nodes {settings.nodes.least} is more than this job's {site.nodes}. {fix}")
     tasks, notes = site.tasks_per_node[:nodes], []
     ranks, reason = tasks, "from Slurm's tasks"
     if settings.devices:
@@ -159,17 +151,15 @@ def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
         ranks = (devices,) * nodes
     elif 0 < site.gpus < max(tasks):
         ranks, reason = (site.gpus,) * nodes, "from Slurm's GPUs"
-        notes.append(
-            f"{max(tasks)} tasks per node were cut to the {count(site.gpus, 'GPU')}: a rank needs "
-            "a GPU of its own. For loader workers, ask for --cpus-per-task instead."
-        )
+        gpus = count(site.gpus, "GPU")
+        why = "a rank needs a GPU of its own. For loader workers, ask for --cpus-per-task instead."
+        notes.append(f"{max(tasks)} tasks per node were cut to the {gpus}: {why}")
     lone = ranks == tasks == (1,) and not settings.devices
     if max(ranks) < site.gpus:
         unless = ", unless the script starts its own ranks" if lone else ""
-        notes.append(
-            f"{site.gpus - max(ranks)} of the {site.gpus} GPUs on each node are unused{unless}. "
-            f"To use them: --devices {site.gpus}, or #SBATCH --ntasks-per-node={site.gpus}"
-        )
+        unused = f"{site.gpus - max(ranks)} of the {site.gpus} GPUs on each node are unused{unless}"
+        fix = f"--devices {site.gpus}, or #SBATCH --ntasks-per-node={site.gpus}"
+        notes.append(f"{unused}. To use them: {fix}")
     world = 0 if lone else sum(ranks)
     launch = Launch(world, ranks[0], nodes, ours=True, slurm=True, gpus=site.gpus)
     regrouped = ranks != tasks
@@ -192,15 +182,12 @@ def check_gpus(settings: Settings, plan: Plan, site: Site, machine: Machine) -> 
         return
     needed = max([plan.launch.devices, *(pick + 1 for pick in settings.devices.picks)])
     if site.name == slurm.NAME and 0 < site.gpus < needed:
-        raise Refusal(
-            f"--devices needs {needed} GPUs on each node, and the job has {site.gpus}. Lower it, "
-            f"or ask for them:\n  #SBATCH --gres=gpu:{needed}"
-        )
+        problem = f"--devices needs {needed} GPUs on each node, and the job has {site.gpus}"
+        raise Refusal(f"{problem}. Lower it, or ask for them:\n  #SBATCH --gres=gpu:{needed}")
     if plan.via != SRUN and 0 < len(machine.gpus) < needed:
-        raise Refusal(
-            f"--devices needs {needed} GPUs, and {machine.host} shows {len(machine.gpus)}; lower "
-            "it, or widen CUDA_VISIBLE_DEVICES (set it empty to run on CPUs)"
-        )
+        problem = f"--devices needs {needed} GPUs, and {machine.host} shows {len(machine.gpus)}"
+        fix = "lower it, or widen CUDA_VISIBLE_DEVICES (set it empty to run on CPUs)"
+        raise Refusal(problem, fix=fix)
 
 
 def announce(plan: Plan, site: Site) -> str:

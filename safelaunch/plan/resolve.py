@@ -48,7 +48,5 @@ def _check_master(request: Request) -> None:
     told = (request.settings.master_addr, request.site.master_addr, request.variable("MASTER_ADDR"))
     is_placed = request.torchrun_value("rdzv_endpoint") or any(clean(t or "")[0] for t in told)
     if request.plan.has_agent and (nodes := request.plan.launch.nodes) > 1 and not is_placed:
-        raise Refusal(
-            f"a job of {nodes} nodes needs --master-addr: the name or address of the node that has "
-            "--node-rank 0, the same on every node"
-        )
+        which = "the name or address of the node that has --node-rank 0, the same on every node"
+        raise Refusal(f"a job of {nodes} nodes needs --master-addr: {which}")

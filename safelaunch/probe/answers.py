@@ -11,11 +11,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_COLLECTIVES = frozenset(
-    "all_reduce all_gather all_gather_object all_gather_into_tensor all_to_all all_to_all_single "
-    "barrier broadcast broadcast_object_list gather_object reduce_scatter reduce_scatter_tensor "
-    "isend irecv".split()
-)
+_COLLECTIVES = """all_reduce all_gather all_gather_object all_gather_into_tensor all_to_all
+    all_to_all_single barrier broadcast broadcast_object_list gather_object reduce_scatter
+    reduce_scatter_tensor isend irecv""".split()
 _ALSO_OTHER_THINGS = frozenset(("send", "recv", "reduce", "gather", "scatter"))
 _DEBUGGERS = ("/bdb.py", "/pdb.py")
 _RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
@@ -149,4 +147,4 @@ def _may_communicate(code: Any) -> bool:
     names = set(code.co_names)
     may_be_torchs = names & _ALSO_OTHER_THINGS and names & {"dist", "distributed"}
     in_torch = code.co_filename.endswith("distributed_c10d.py")
-    return bool(in_torch or names & _COLLECTIVES or may_be_torchs)
+    return bool(in_torch or names & {*_COLLECTIVES} or may_be_torchs)

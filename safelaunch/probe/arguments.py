@@ -25,7 +25,7 @@ def install(flag: list[str]) -> None:
         return original(parser, words, *args, **kwargs)
 
     # The private method is the one that jsonargparse, and so LightningCLI, goes through too.
-    imports.after("argparse", lambda m: imports.wrap(m.ArgumentParser, "_parse_known_args", parse))
+    imports.patch("argparse", "ArgumentParser._parse_known_args", parse)
 
 
 def _find(flag: list[str], words: list[str]) -> int | None:

@@ -64,15 +64,7 @@ class Exit:
         return eval, ("__import__('sys').exit",)
 
 
-def patch_subprocess(module: Any) -> None:
-    imports.wrap(module.Popen, "_handle_exitstatus", _tell_exit_code)
-
-
-def patch_multiprocessing(module: Any) -> None:
-    imports.wrap(module.Popen, "poll", _tell_exit_code)
-
-
-def _tell_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
+def tell_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
     running = child.returncode is None
     result = original(child, *args, **kwargs)
     if running and child.returncode is not None and connection is not None:  # None late in shutdown
@@ -80,21 +72,14 @@ def _tell_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> 
     return result
 
 
-def patch_spawn(module: Any) -> None:
-    def run(original: Any, function: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
-        quietly(connection.tell, {"kind": "spawned", "index": index}, True)
-        return original(function, index, *args, **kwargs)
-
-    imports.wrap(module, "_wrap", run)
+def spawned(original: Any, function: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
+    quietly(connection.tell, {"kind": "spawned", "index": index}, True)
+    return original(function, index, *args, **kwargs)
 
 
-def patch_submitit(module: Any) -> None:
-    """Its helper refuses to set the rank variables if anybody else has."""
-
-    def export(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original(self, *args[:1], **{**kwargs, "overwrite": True})
-
-    imports.wrap(module.TorchDistributedEnvironment, "export", export)
+def export_ranks(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """submitit's helper refuses to set the rank variables if anybody else has."""
+    return original(self, *args[:1], **{**kwargs, "overwrite": True})
 
 
 def patch_c10d(module: Any) -> None:

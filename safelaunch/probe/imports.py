@@ -21,6 +21,12 @@ def after(name: str, patch: Callable[[Any], None]) -> None:
     _patches[name] = patch
 
 
+def patch(name: str, attribute: str, around: Callable[..., Any]) -> None:
+    """Wrap a module's function, or its `Class.method`, once the module is imported."""
+    owner, _, function = attribute.rpartition(".")
+    after(name, lambda module: wrap(vars(module)[owner] if owner else module, function, around))
+
+
 def _apply(patch: Callable[[Any], None], module: Any) -> None:
     try:
         patch(module)

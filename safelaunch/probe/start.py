@@ -22,14 +22,14 @@ def start() -> None:
         sys.exit = hooks.Exit(sys.exit)
         if sys.version_info >= (3, 12):
             _hide_fork_warning()
-    imports.after("subprocess", hooks.patch_subprocess)
-    imports.after("multiprocessing.popen_fork", hooks.patch_multiprocessing)
+    imports.patch("subprocess", "Popen._handle_exitstatus", hooks.tell_exit_code)
+    imports.patch("multiprocessing.popen_fork", "Popen.poll", hooks.tell_exit_code)
     if "agent" in config:  # --no-probe under torchrun: we are here only for the exit codes
         del os.environ["SAFELAUNCH_PROBE"]
         return
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
-    imports.after("torch.multiprocessing.spawn", hooks.patch_spawn)
-    imports.after("submitit.helpers", hooks.patch_submitit)
+    imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)
+    imports.patch("submitit.helpers", "TorchDistributedEnvironment.export", hooks.export_ranks)
     lightning.install(config)
     if "flag" in config:
         arguments.install(config["flag"].split(","))

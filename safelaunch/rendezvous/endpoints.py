@@ -13,8 +13,7 @@ from typing import NamedTuple
 from ..base import blocking, timings
 from ..base.addresses import clean, is_loopback
 from ..base.errors import Refusal
-from ..plan.commands import Endpoint, Note
-from ..plan.request import Request
+from ..plan import Endpoint, Note, Request
 from ..sites.site import NODE
 from . import network
 

@@ -96,6 +96,26 @@ BLOCKERS = (
      "it waits for a lock, event or thread that nothing will release.",
      "find who holds it, and wait with a timeout."),
 )
+
+ALWAYS: dict[str | None, Advice] = {
+    "unreachable-master": Advice(
+        fix="use an address of rank 0's node that every node can reach (--master-addr), open its "
+        "port in the firewall, and do not set MASTER_ADDR in the script."),
+    "rank-stopped": Advice(
+        fix="if it was stopped, find what sends SIGSTOP. Uninterruptible sleep means a hung mount "
+        "or driver: see dmesg on that node."),
+    "stuck-exiting": Advice(
+        "its clean-up waits for a thread, process or collective that nothing will finish.",
+        "mend the error, if there is one; stop helpers before joining them, and call no "
+        "collective in `finally`."),
+    "rank-left": Advice(
+        "it decided by itself to stop, on its own loss or an empty shard.",
+        "let all ranks decide together: all_reduce the flag, and give each the same number of "
+        "steps."),
+    "node-lost": Advice(
+        fix="check that node's network, memory and dmesg; with Slurm, --exclude it."),
+    "no-progress": Advice(fix="if that work is meant to take so long, raise --progress-timeout."),
+}
 # fmt: on
 
 
@@ -253,7 +273,7 @@ def _settings(case: Case) -> Advice:
     return Advice(fix=fix)
 
 
-_BY_CAUSE: dict[str | None, Advice | Callable[[Case], Advice]] = {
+_BY_CAUSE: dict[str | None, Callable[[Case], Advice]] = {
     "collective-mismatch": _mismatch,
     "transport-stuck": _transport,
     "rank-blocked": _blocked,
@@ -263,35 +283,13 @@ _BY_CAUSE: dict[str | None, Advice | Callable[[Case], Advice]] = {
     "ranks-alone": _alone,
     "missing-ranks": _missing,
     "settings-differ": _settings,
-    "unreachable-master": Advice(
-        fix="use an address of rank 0's node that every node can reach (--master-addr), open its "
-        "port in the firewall, and do not set MASTER_ADDR in the script."
-    ),
-    "rank-stopped": Advice(
-        fix="if it was stopped, find what sends SIGSTOP. Uninterruptible sleep means a hung mount "
-        "or driver: see dmesg on that node."
-    ),
-    "stuck-exiting": Advice(
-        "its clean-up waits for a thread, process or collective that nothing will finish.",
-        "mend the error, if there is one; stop helpers before joining them, and call no "
-        "collective in `finally`.",
-    ),
-    "rank-left": Advice(
-        "it decided by itself to stop, on its own loss or an empty shard.",
-        "let all ranks decide together: all_reduce the flag, and give each the same number of "
-        "steps.",
-    ),
-    "node-lost": Advice(
-        fix="check that node's network, memory and dmesg; with Slurm, --exclude it."
-    ),
-    "no-progress": Advice(fix="if that work is meant to take so long, raise --progress-timeout."),
 }
 
 
 def advise(case: Case) -> Advice:
-    found = _BY_CAUSE.get(case.verdict.cause, Advice())
-    advice = found if isinstance(found, Advice) else found(case)
-    needs_records = case.verdict.cause in ("collective-mismatch", "transport-stuck", "unknown")
+    cause = case.verdict.cause
+    advice = _BY_CAUSE[cause](case) if cause in _BY_CAUSE else ALWAYS.get(cause, Advice())
+    needs_records = cause in ("collective-mismatch", "transport-stuck", "unknown")
     has_records = any(rank.record for rank in case.evidence.ranks)
     could_have = case.evidence.launch.probed and not case.all_are_joining
     if needs_records and could_have and not has_records:

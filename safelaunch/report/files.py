@@ -15,11 +15,9 @@ from ..model import Evidence, Frame, Rank, Stack, Verdict
 from . import text
 
 SCHEMA = 1
-_BEAR_ON_THE_LAUNCH = (
-    *("MASTER_", "NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "TORCH_FR_"),
-    *("CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING", "OMP_NUM_THREADS", "WORLD_SIZE"),
-    *("SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SAFELAUNCH_RUN_ID", "SAFELAUNCH_RESTART_COUNT"),
-)
+_BEAR_ON_THE_LAUNCH = """MASTER_ NCCL_ GLOO_ TORCH_NCCL_ TORCH_DISTRIBUTED_ TORCH_FR_
+    CUDA_VISIBLE_DEVICES CUDA_LAUNCH_BLOCKING OMP_NUM_THREADS WORLD_SIZE SLURM_JOB_ID
+    SLURM_JOB_NODELIST SAFELAUNCH_RUN_ID SAFELAUNCH_RESTART_COUNT""".split()
 
 
 def place(frame: Frame) -> dict[str, object]:
@@ -76,7 +74,7 @@ def _json(report: dict[str, Any]) -> Iterator[str]:
 
 def write(folder: str, account: text.Account, environ: Mapping[str, str]) -> bool:
     """Each file whole or not at all. A failure is said, and changes nothing else."""
-    names = sorted(name for name in environ if name.startswith(_BEAR_ON_THE_LAUNCH))
+    names = sorted(name for name in environ if name.startswith(tuple(_BEAR_ON_THE_LAUNCH)))
     variables = {printable(name): printable(redact(name, environ[name])) for name in names}
     lines = text.full_stacks(account.evidence)
     if variables:

@@ -13,14 +13,8 @@ def status(run_id: str, evidence: Evidence) -> dict[str, Any]:
     def describe(rank: Rank) -> dict[str, Any]:
         age = None if rank.state == GONE else round(evidence.age(rank.progressed), 1)
         frame = stacks.users_frame(rank.condition.stack)
-        return {
-            "rank": rank.number,
-            "host": rank.host,
-            "pid": rank.pid,
-            "state": rank.state,
-            "where": frame and files.place(frame),
-            "seconds_since_progress": age,
-        }
+        who = {"rank": rank.number, "host": rank.host, "pid": rank.pid, "state": rank.state}
+        return {**who, "where": frame and files.place(frame), "seconds_since_progress": age}
 
     summary = _hung_or_slow(evidence)
     shown = "\n".join([summary, *text.ranks(evidence)])

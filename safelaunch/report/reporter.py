@@ -15,9 +15,7 @@ from ..base.console import say
 from ..base.loop import Loop
 from ..judge import stacks
 from ..model import END, LOST, NOTE, RECOVERED, RESTART, WARN, Decision, Evidence, Outlook
-from ..plan.commands import HOW_TO_LINK
-from ..plan.plan import Plan
-from ..plan.request import Request
+from ..plan import HOW_TO_LINK, Plan, Request
 
 if TYPE_CHECKING:
     from .text import Account

@@ -9,7 +9,7 @@ from ..base.loop import Loop
 from ..judge import fate
 from ..link.link import Link
 from ..model import Evidence, Launch, NodeState, Role
-from ..plan.request import LEADER, Request
+from ..plan import LEADER, Request
 from ..starters.starter import Starter
 
 if TYPE_CHECKING:

@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from ..base.console import printable, redact
 from ..base.words import count, some
 from ..config.options import OPTIONS
-from ..plan.commands import Run
-from ..plan.plan import announce
-from ..plan.request import Request
+from ..plan import Request, Run, announce
 from ..starters import starter_for
 
 

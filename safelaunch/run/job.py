@@ -13,9 +13,7 @@ from ..base.loop import Callback, Loop
 from ..config.cli import Arguments, help_text
 from ..doctor import preflight
 from ..link.link import Link
-from ..plan.commands import SOCKET_PREFIX, Run
-from ..plan.plan import announce
-from ..plan.request import LEADER, Request
+from ..plan import LEADER, SOCKET_PREFIX, Request, Run, announce
 from ..plan.resolve import resolve_request
 from ..plan.restarts import Attempt
 from ..process import children

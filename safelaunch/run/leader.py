@@ -13,7 +13,7 @@ from ..base.console import say
 from ..judge import outcomes
 from ..judge.judge import Judge, Limits, reconsider
 from ..model import DEBUGGER, END, RECOVERED, WARN, Decision, Evidence, Verdict
-from ..plan.plan import Plan
+from ..plan import Plan
 from ..plan.restarts import Attempt, is_futile, may_restart, replan
 from ..process.signals import Signals
 from ..report.reporter import Event, Reporter

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..base import blocking, console, errors, procfs, timings, wire
 from ..observe.probes import credentials
-from ..plan.commands import SOCKET_PREFIX
+from ..plan import SOCKET_PREFIX
 
 
 def status(words: Sequence[str]) -> int:

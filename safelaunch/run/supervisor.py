@@ -9,8 +9,7 @@ from ..base import console, procfs, timings
 from ..judge import outcomes
 from ..link.link import Link
 from ..model import END, RESTART, Decision, Evidence, Role
-from ..plan.commands import Run
-from ..plan.request import Request
+from ..plan import Request, Run
 from ..plan.restarts import Attempt
 from ..process.signals import Arrival, Signals
 from ..report.reporter import Event, Reporter

@@ -28,31 +28,18 @@ def detect(environ: Environ, machine: Machine) -> Site | None:
         nodelist = environ.get("SLURM_STEP_NODELIST") or nodelist
     hosts = expand_hosts(nodelist)
     per_node = _tasks_per_node(environ, len(hosts), in_step)
-    site = Site(
-        NAME,
-        ALLOCATION,
-        tasks=sum(per_node),
-        local_tasks=per_node[0],
-        nodes=len(hosts),
-        tasks_per_node=per_node,
-        hosts=hosts,
-        gpus=_gpus(environ, machine, per_node),
-        job="slurm " + joined(environ, "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
-        master_addr=hosts[0],
-    )
+    job = "slurm " + joined(environ, "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+    site = Site(NAME, ALLOCATION, job=job, nodes=len(hosts), hosts=hosts, master_addr=hosts[0])
+    site = site._replace(tasks=sum(per_node), local_tasks=per_node[0], tasks_per_node=per_node)
+    site = site._replace(gpus=_gpus(environ, machine, per_node))
     if not in_step:
         return site
     if machine.slurm_task == "shell" and site.tasks > 1:
         return site._replace(overlap=True)
     node = min(number(environ, "SLURM_NODEID"), len(hosts) - 1)
-    return site._replace(
-        kind=TASK,
-        task=number(environ, "SLURM_PROCID"),
-        local_task=number(environ, "SLURM_LOCALID"),
-        local_tasks=per_node[node],
-        node=node,
-        job=f"{site.job} step {step}",
-    )
+    task, local_task = number(environ, "SLURM_PROCID"), number(environ, "SLURM_LOCALID")
+    site = site._replace(kind=TASK, task=task, local_task=local_task, node=node)
+    return site._replace(local_tasks=per_node[node], job=f"{job} step {step}")
 
 
 def _tasks_per_node(environ: Environ, nodes: int, in_step: bool) -> tuple[int, ...]:

@@ -34,13 +34,8 @@ class Launcher(NamedTuple):
             raise Refusal(f"{self.task}={task} is not below {self.tasks}={tasks}; correct them")
         nodes = number(environ, self.nodes)
         local_tasks = number(environ, self.local_tasks) or -(-tasks // (nodes or 1))
-        return Site(
-            self.name,
-            TASK,
-            task,
-            tasks,
-            number(environ, self.local_task),
-            local_tasks,
+        site = Site(self.name, TASK, task, tasks, number(environ, self.local_task), local_tasks)
+        return site._replace(
             node=number(environ, self.node, task // local_tasks),
             nodes=nodes or -(-tasks // local_tasks),
             job=f"{self.name} {joined(environ, *self.job)}",
@@ -77,15 +72,10 @@ def kubeflow(environ: Environ) -> Site | None:
     # torchrun reads PET_* itself, so an elastic range and PET_RDZV_* need no translation.
     most = {"PET_NNODES": environ["PET_NNODES"].rpartition(":")[2]}
     per_node = environ.get("PET_NPROC_PER_NODE", "")
-    return Site(
-        "Kubeflow",
-        NODE,
-        local_tasks=number(environ, "PET_NPROC_PER_NODE") if per_node.isdigit() else 0,
-        node=number(environ, "PET_NODE_RANK"),
-        nodes=number(most, "PET_NNODES"),
-        master_addr=environ.get("PET_MASTER_ADDR", ""),
-        master_port=number(environ, "PET_MASTER_PORT"),
-    )
+    tasks = number(environ, "PET_NPROC_PER_NODE") if per_node.isdigit() else 0
+    site = Site("Kubeflow", NODE, local_tasks=tasks, node=number(environ, "PET_NODE_RANK"))
+    address, port = environ.get("PET_MASTER_ADDR", ""), number(environ, "PET_MASTER_PORT")
+    return site._replace(nodes=number(most, "PET_NNODES"), master_addr=address, master_port=port)
 
 
 def sagemaker(environ: Environ) -> Site | None:

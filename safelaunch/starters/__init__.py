@@ -1,6 +1,6 @@
 """The three ways to start ranks, behind one interface: by ourselves, by srun, by torchrun."""
 
-from ..plan.plan import SRUN, TORCHRUN, Plan
+from ..plan import SRUN, TORCHRUN, Plan
 from .local import Local
 from .starter import Starter
 

@@ -11,10 +11,7 @@ from typing import TYPE_CHECKING
 from ..base import addresses, console, procfs, timings
 from ..base.loop import Callback
 from ..model import NodeState
-from ..plan import commands
-from ..plan.commands import Endpoint, Run
-from ..plan.plan import ALONE
-from ..plan.request import Request
+from ..plan import ALONE, Endpoint, Request, Run, commands
 from ..process import children
 from ..process.children import STOPPING
 from ..process.signals import EVERYBODY, OUR_GROUP, Arrival

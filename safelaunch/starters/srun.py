@@ -11,9 +11,7 @@ from ..base.loop import Loop
 from ..link.link import Link
 from ..link.negotiation import Negotiator
 from ..model import LOST, Evidence, NodeState
-from ..plan import commands
-from ..plan.commands import Run
-from ..plan.request import LEADER, Request
+from ..plan import LEADER, Request, Run, commands
 from ..process import children
 from ..process.children import STOPPING
 from ..process.signals import EVERYBODY, Arrival
@@ -85,15 +83,12 @@ class Srun(Starter):
             say("another safelaunch in this job holds its CPUs and GPUs; sharing them (--overlap)")
             return request._replace(site=request.site._replace(overlap=True))
         header = f"\n  #SBATCH --nodes={launch.nodes}\n  #SBATCH --ntasks-per-node={launch.devices}"
+        problem = "srun could not start the ranks; its reason is above"
+        fix = "Correct --srun-args, or ask for what the step needs, which is at least"
         if was_busy:
-            raise errors.Refusal(
-                "another step holds this job's resources, so the ranks cannot start. Let it end, "
-                f'share them with --srun-args "--overlap", or ask for more than:{header}'
-            )
-        raise errors.Refusal(
-            "srun could not start the ranks; its reason is above. Correct --srun-args, or ask for "
-            f"what the step needs, which is at least:{header}"
-        )
+            problem = "another step holds this job's resources, so the ranks cannot start"
+            fix = 'Let it end, share them with --srun-args "--overlap", or ask for more than'
+        raise errors.Refusal(f"{problem}. {fix}:{header}")
 
     async def close(self) -> None:
         self._mark.close()

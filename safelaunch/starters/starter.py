@@ -12,8 +12,7 @@ from ..base import console, procfs
 from ..base.loop import Callback, Loop
 from ..link.link import Link
 from ..model import Evidence, NodeState
-from ..plan.commands import Endpoint, Note, Run
-from ..plan.request import Request
+from ..plan import Endpoint, Note, Request, Run
 from ..process import children, streams
 from ..process.signals import Arrival
 

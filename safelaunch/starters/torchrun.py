@@ -1,9 +1,7 @@
 """Our own torchrun starts this node's ranks, and meets the other nodes' torchruns."""
 
 from ..base.addresses import clean
-from ..plan import commands
-from ..plan.commands import Endpoint, Note, Run
-from ..plan.request import Request
+from ..plan import Endpoint, Note, Request, Run, commands
 from ..rendezvous import endpoints, network
 from ..sites.site import NODE
 from .local import Local
