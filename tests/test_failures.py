@@ -75,6 +75,25 @@ time.sleep(9999)
 
 
 @pytest.mark.slow
+def test_a_signal_during_the_ending_cuts_no_checkpoint_short(launch, script, tmp_path):
+    script(f"""{PRELUDE}
+if rank == 1:
+    after("model.ckpt")
+    time.sleep(1)
+    sys.exit(5)
+print("ending")  # It stays in the buffer until safelaunch begins to end the ranks.
+with open("model.ckpt", "wb", buffering=0) as file:
+    for _ in range(40):
+        file.write(bytes(100))
+        time.sleep(0.2)
+""")
+    job = launch("--devices", 2, "train.py").prints("ending\n")
+    job.send(signal.SIGTERM)
+    job.ends_with(5)
+    assert (tmp_path / "model.ckpt").stat().st_size == 4000
+
+
+@pytest.mark.slow
 def test_a_peer_that_writes_for_ever_gets_no_more_than_its_grace(launch, script):
     script(f"""{PRELUDE}
 if rank == 1:

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from safelaunch.base import console
 from safelaunch.base.loop import Loop
 
 
@@ -35,6 +36,26 @@ def test_events_and_other_tasks_go_on_while_a_call_blocks():
         return await loop.in_thread(released.wait), order
 
     assert loop.run(main()) == (True, ["timer", "task"])
+
+
+def test_a_thread_may_be_in_the_middle_of_a_message_to_a_regular_file(tmp_path):
+    loop = Loop()
+    with open(tmp_path / "log", "wb") as log:
+        console.stderr.fd, console.stderr.backlog = log.fileno(), bytearray(b"hello")
+        try:
+            assert loop.run(loop.wait_for(lambda: not console.stderr.backlog, 60))
+        finally:
+            console.stderr.fd = 2
+    assert (tmp_path / "log").read_text() == "hello"
+
+
+def test_a_call_is_still_made_when_no_thread_can_be_started():
+    loop = Loop()
+    threading.stack_size(1 << 60)  # No such stack can be had.
+    try:
+        assert loop.run(loop.in_thread(threading.get_ident)) == threading.get_ident()
+    finally:
+        threading.stack_size(0)
 
 
 def test_a_call_that_is_late_is_left_behind():

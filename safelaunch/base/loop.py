@@ -119,7 +119,8 @@ class Loop:
     def _wait_for_events(self) -> None:
         streams = [stream for stream in (console.stdout, console.stderr) if stream.backlog]
         for stream in streams:
-            self.watch(stream.fd, stream.flush, writing=True)
+            with contextlib.suppress(PermissionError):  # A thread is writing to a regular file.
+                self.watch(stream.fd, stream.flush, writing=True)
         if self.batches:
             time.sleep(timings.POLL)
         deadline = min([*self._tasks.values(), *self._timers.values()])
@@ -173,7 +174,10 @@ class Loop:
             except Exception as error:
                 self.post(partial(errors.append, error))
 
-        _thread.start_new_thread(work, ())
+        try:
+            _thread.start_new_thread(work, ())
+        except RuntimeError:  # The job has used up its threads. To block is better than to fail.
+            work()
         await self.wait_for(lambda: results or errors or unless(), seconds)
         if errors:
             raise errors[0]

@@ -16,6 +16,9 @@ usage: safelaunch [OPTIONS] SCRIPT [ARGS...]
        safelaunch [OPTIONS] -m MODULE [ARGS...]
        safelaunch [OPTIONS] [--] PROGRAM [ARGS...]
        safelaunch doctor [--json] | status [--json] [RUN] | explain [CAUSE]"""
+_PURPOSE = "Runs a training script as python would, and explains and ends its hangs."
+_ALSO = """python's options (-u, -X, -c) and torchrun's are accepted too. Each option above can also
+be set as SAFELAUNCH_<OPTION>, in safelaunch.toml, or in [tool.safelaunch]."""
 AFTER_SCRIPT = "--devices after the script"
 
 _RENAMED = {"nproc-per-node": "devices", "nnodes": "nodes", "max-restarts": "restarts"}
@@ -24,8 +27,7 @@ _FOR_TORCHRUN = """rdzv-backend rdzv-endpoint rdzv-id rdzv-conf local-addr role 
     event-log-handler virtual-local-rank""".split()
 _IGNORED = {
     "monitor-interval": "safelaunch sees a rank end at once",
-    "start-method": "ranks are always new processes",
-    "run-path": "ranks are always new processes",
+    **dict.fromkeys(("start-method", "run-path"), "ranks are always new processes"),
     "use-env": "ranks always get LOCAL_RANK",
     "signals-to-handle": "safelaunch forwards signals itself",
     "shutdown-timeout": "--grace does that here",
@@ -147,24 +149,15 @@ def _full_name(typed: str) -> str:
         longer = [option for option in _TORCHRUN if option.startswith(name)]
         if len(longer) == 1 and len(name) >= 5:
             return longer[0]
-    raise Refusal(
-        f"{shorten(typed, 60)} is no option; did you mean --{nearest(name, known)}? "
-        "The script's own options go after its name."
-    )
+    fix = f"did you mean --{nearest(name, known)}? The script's own options go after its name."
+    raise Refusal(f"{shorten(typed, 60)} is no option", fix=fix)
 
 
 def help_text() -> str:
     import textwrap
 
-    lines = [USAGE, "", "Runs a training script as python would, and explains and ends its hangs."]
-    lines += ["", "options:"]
+    lines = [USAGE, "", _PURPOSE, "", "options:"]
     for option in OPTIONS.values():
         flag = f"  --{option.name} {option.value}".ljust(34)
         lines += textwrap.wrap(option.help, 100, initial_indent=flag, subsequent_indent=" " * 34)
-    lines += [
-        "  --help, --version",
-        "",
-        "python's options (-u, -X, -c) and torchrun's are accepted too. Each option above can also",
-        "be set as SAFELAUNCH_<OPTION>, in safelaunch.toml, or in [tool.safelaunch].",
-    ]
-    return "\n".join(lines)
+    return "\n".join([*lines, "  --help, --version", "", _ALSO])

@@ -65,9 +65,8 @@ def check_driver() -> Iterator[Finding]:
         yield Finding("gpu processes", OK, "none")
 
 
-LASTING_FIX = (
-    "turn the IOMMU off in the BIOS or boot with iommu=pt, and turn ACS off on the PCIe switches"
-)
+LASTING_FIX = "turn the IOMMU off in the BIOS or boot with iommu=pt"
+LASTING_FIX += ", and turn ACS off on the PCIe switches"
 _NVIDIA, _DISPLAY = b"0x10de", b"0x03"
 _ACS, _REDIRECTS = 0x000D, 0b1101  # source validation, request and completion redirect
 _LEAST_SHM, _LEAST_FILES, _LEAST_MEMLOCK = 1 << 30, 4096, 1 << 30

@@ -54,9 +54,8 @@ def _has_chosen(environ: dict[str, str]) -> bool:
 
 
 def _env_fixes(findings: list[Finding], environ: dict[str, str], speaks: bool) -> dict[str, str]:
-    if _has_chosen(environ) or not any(
-        (f.check, f.status) == ("peer-to-peer", WARNING) for f in findings
-    ):
+    is_curable = any(f.check == "peer-to-peer" and f.status == WARNING for f in findings)
+    if _has_chosen(environ) or not is_curable:
         return {}
     if speaks:
         console.say("exporting NCCL_P2P_DISABLE=1")

@@ -36,10 +36,8 @@ def read(reply: Mapping[str, Any], joined_ns: int) -> Record | None:
         # A group that is made again has the old one's name.
         entries = [entry for entry in entries if int(entry["time_created_ns"]) >= joined_ns]
         issued, pending = _scan([e for e in entries if e["process_group"][0] in reply["members"]])
-        groups = tuple(
-            Group(name, tuple((a, b, c) for a, b, c in runs), tuple(issued.get(name, {}).items()))
-            for name, runs in reply["members"].items()
-        )
+        runs = {name: tuple((a, b, c) for a, b, c in its) for name, its in reply["members"].items()}
+        groups = tuple(Group(n, runs[n], tuple(issued.get(n, {}).items())) for n in runs)
         made, only_gloo = int(reply["groups_made"]), reply["backends"] == ["gloo"]
         return Record(tuple(pending[:_MOST_PENDING]), groups, made, only_gloo)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):

@@ -15,10 +15,8 @@ POINT_TO_POINT = frozenset(("send", "recv", WAIT))
 
 _STANDARD = r"^<|/lib(64)?/python3[.0-9]*t?/(?!site-packages|dist-packages)"
 _FRAMEWORK = r"/(torch|lightning|pytorch_lightning|lightning_fabric|accelerate|torchmetrics)/"
-_CALLS = (
-    r"_?(all_|broadcast|gather|scatter|reduce|i?send|i?recv)\w*|(monitored_)?barrier"
-    r"|batch_isend_irecv|(new|split|init_process|destroy_process)_group"
-)
+_CALLS = r"_?(all_|broadcast|gather|scatter|reduce|i?send|i?recv)\w*|(monitored_)?barrier"
+_CALLS += r"|batch_isend_irecv|(new|split|init_process|destroy_process)_group"
 _LOCAL_WORK = ("_object_to_tensor", "_tensor_to_object")
 _DDP_CALLS = """_verify_param_shape_across_processes _sync_params_and_buffers
     _distributed_broadcast_coalesced""".split()

@@ -83,11 +83,9 @@ def finished_and_stuck(evidence: Evidence) -> Verdict | None:
 def explain(evidence: Evidence) -> Verdict:
     if not evidence.launch.probed:
         return Verdict("unknown")
-    rules = (
-        *(node_lost, rank_stopped, rank_died, raised_and_stuck, joining.settings_differ),
-        *(loader_stuck, rank_blocked, finished_and_stuck, joining.unreachable, joining.missing),
-        collectives.explain,
-    )
+    rules = [node_lost, rank_stopped, rank_died, raised_and_stuck, joining.settings_differ]
+    rules += [loader_stuck, rank_blocked, finished_and_stuck, joining.unreachable, joining.missing]
+    rules += [collectives.explain]
     return next(filter(None, (rule(evidence) for rule in rules)), Verdict("unknown"))
 
 

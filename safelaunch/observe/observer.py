@@ -36,7 +36,7 @@ class Observer:
         self._text = ScriptText(loop)
         self._probes, self._proc = ProbeSource(roster.probes, self._text), ProcSource(loop, roster)
         self._sources: list[Source] = [self._probes, self._proc]
-        self._sampled_at = loop.now()
+        self._sampled_at = roster.probes.opened_at
         self._others, self._others_work = Meter(), False
         self._obstacles: dict[str, Obstacle | None] = {}  # by endpoint
         self._dial_at: dict[str, float] = {}

@@ -57,7 +57,7 @@ class Probe:
 
 class Probes:
     def __init__(self, loop: Loop, listener: socket.socket) -> None:
-        self.loop, self._listener = loop, listener
+        self.loop, self._listener, self.opened_at = loop, listener, loop.now()
         self.by_pid: dict[int, Probe] = {}
         self.reaped: dict[int, tuple[int, float]] = {}  # by the job's own processes: code, time
         self.visitors: list[Channel] = []  # `safelaunch status` comes by this socket too

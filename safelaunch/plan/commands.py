@@ -14,10 +14,8 @@ from .request import LEADER, Request
 SOCKET_PREFIX = "safelaunch-job-"
 PROBE = "SAFELAUNCH_PROBE"
 TOKEN = "SAFELAUNCH_TOKEN"
-HOW_TO_LINK = (
-    f"give all nodes the same secret in {TOKEN}, or a home folder that they share, "
-    "and let them connect to each other"
-)
+HOW_TO_LINK = f"give all nodes the same secret in {TOKEN}, or a home folder that they share"
+HOW_TO_LINK += ", and let them connect to each other"
 _FOR_OUR_SRUN = (LEADER, "SLURM_EXIT_ERROR", "SAFELAUNCH_DEVICES")
 _DEBUG = {"NCCL_DEBUG": "INFO", "TORCH_DISTRIBUTED_DEBUG": "INFO", "TORCH_CPP_LOG_LEVEL": "INFO"}
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")

@@ -69,5 +69,6 @@ class Request(NamedTuple):
             name = self.site.job
         elif plan.has_agent and plan.launch.nodes > 1:
             master = settings.master_addr or self.site.master_addr or self.variable("MASTER_ADDR")
-            name = f"{master} {settings.master_port} {self.torchrun_value('rdzv_id')}"
+            rdzv = [word for word in self.arguments.torchrun if word.startswith("--rdzv_id")]
+            name = f"{master} {settings.master_port} {rdzv}"
         return f"job-{crc32(os.fsencode(name)):08x}" if name else ""

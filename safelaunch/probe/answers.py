@@ -133,10 +133,8 @@ def _runs(ranks: list[int]) -> list[list[int]]:
 def _other_threads() -> dict[str, object]:
     codes = frames.code_of_other_threads(connection.main_thread)
     rpc = getattr(sys.modules.get("torch._C._distributed_rpc"), "_is_current_rpc_agent_set", bool)
-    return {
-        "threaded": bool(not finished and rpc()) or any(map(_may_communicate, codes)),
-        "debugger": any(map(_is_a_debuggers, codes)),
-    }
+    threaded = bool(not finished and rpc()) or any(map(_may_communicate, codes))
+    return {"threaded": threaded, "debugger": any(map(_is_a_debuggers, codes))}
 
 
 def _is_a_debuggers(code: Any) -> bool:

@@ -102,8 +102,6 @@ def describe(error: BaseException | None) -> dict[str, object] | None:
     plain = [str(value) for value in arguments if type(value) in (str, int)]
     lookup = next(vars(c)["__str__"] for c in type.mro(type(error)) if "__str__" in vars(c))
     harmless = type(lookup) is _SLOT and len(plain) == len(arguments)
-    return {
-        "type": vars(type)["__name__"].__get__(type(error)),
-        "text": (str(error) if harmless else ", ".join(plain))[:1000],
-        "stack": _named(places[::-1]),
-    }
+    name = vars(type)["__name__"].__get__(type(error))
+    text = str(error) if harmless else ", ".join(plain)
+    return {"type": name, "text": text[:1000], "stack": _named(places[::-1])}

@@ -29,16 +29,9 @@ def quietly(action: Callable[..., object], *arguments: Any) -> Any:
 def leaving(how: str, code: object = None) -> None:
     def tell() -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        message = {
-            "kind": "leaving",
-            "how": how,
-            "at": monotonic_ns(),
-            "code": code if type(code) is int else None,
-            "stack": frames.stack_here(),
-            "error": frames.describe(error),
-            "sequences": answers.sequences(),
-        }
-        connection.tell(message)
+        when = {"kind": "leaving", "how": how, "at": monotonic_ns(), "stack": frames.stack_here()}
+        why = {"code": code if type(code) is int else None, "error": frames.describe(error)}
+        connection.tell({**when, **why, "sequences": answers.sequences()})
 
     quietly(tell)
     answers.finished |= how == "atexit"
@@ -115,16 +108,10 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
         method = "a store"
     elif method == "env://":
         method = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-    join = {
-        "kind": "join",
-        "rank": number("rank"),
-        "world": number("world_size"),
-        "endpoint": method[6:] if method.startswith("tcp://") else method,
-        "state": "joining",
-        "began": time_ns(),
-        "stack": frames.stack_here(),
-        **_settle_debug_level(),
-    }
+    endpoint = method[6:] if method.startswith("tcp://") else method
+    join: dict[str, object] = {"kind": "join", "state": "joining", "endpoint": endpoint}
+    join.update(rank=number("rank"), world=number("world_size"), began=time_ns())
+    join.update(_settle_debug_level(), stack=frames.stack_here())
     connection.tell(join, standing=True)
     return join
 
@@ -148,10 +135,8 @@ def _settle_debug_level() -> dict[str, str]:
 
 
 def _started_its_peers() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    if "LOCAL_RANK" in connection.variables or (
-        multiprocessing and multiprocessing.parent_process()
-    ):
+    library = sys.modules.get("multiprocessing")
+    if "LOCAL_RANK" in connection.variables or (library and library.parent_process()):
         return False
     try:
         if hasattr(os, "waitid"):

@@ -63,10 +63,8 @@ def _patch_fabric(module: Any) -> None:
 def _defaults(kind: str, given: dict[str, Any]) -> dict[str, int]:
     # LightningCLI passes every argument, also those that the user did not name.
     from_cli = any(frame[2] == "_instantiate_trainer" for frame in frames.stack_here()[:3])
-    unnamed = {
-        "devices": given.get("devices") in (None, "auto"),
-        "num_nodes": "num_nodes" not in given or (from_cli and given["num_nodes"] == 1),
-    }
+    unnamed = {"devices": given.get("devices") in (None, "auto")}
+    unnamed["num_nodes"] = "num_nodes" not in given or (from_cli and given["num_nodes"] == 1)
     if given.get("gpus") or given.get("num_processes"):  # Lightning 1's names for devices
         unnamed["devices"] = False
     prefix = "PL_TRAINER_" if kind == "Trainer" else "LT_"
@@ -83,15 +81,8 @@ def _tell_shape(kind: str, self: Any, given: dict[str, Any]) -> None:
     else:  # the constructor failed, perhaps because it wants more GPUs than there are
         parallel, devices, nodes = True, given["devices"], given.get("num_nodes", 1)
         environment = "unknown"
-    shape = {
-        "kind": "shape",
-        "maker": kind,
-        "devices": int(devices),
-        "nodes": int(nodes),
-        "distributed": bool(parallel),
-        "environment": environment,
-        "stack": frames.stack_here(),
-    }
+    shape = {"kind": "shape", "maker": kind, "devices": int(devices), "nodes": int(nodes)}
+    shape.update(distributed=bool(parallel), environment=environment, stack=frames.stack_here())
     _first.update(owner=id(self), shape=shape)
     if environment in (*_OWN_ENVIRONMENTS, "unknown"):  # A custom one has rules of its own.
         connection.tell(shape, standing=True)

@@ -115,13 +115,11 @@ def interfaces() -> dict[str, list[str]]:
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     families = (socket.AF_INET, socket.AF_INET6)
-    found = {
-        name: [a.address for a in addresses if a.family in families and "%" not in a.address]
-        for name, addresses in psutil.net_if_addrs().items()
-        if name in up
-    }
+    found = {}
+    for name, every in psutil.net_if_addrs().items():
+        found[name] = [a.address for a in every if a.family in families and "%" not in a.address]
     order = sorted(found, key=lambda name: name.startswith(("docker", "br-", "virbr", "veth")))
-    return {name: found[name] for name in order if found[name]}
+    return {name: found[name] for name in order if found[name] and name in up}
 
 
 def own_addresses() -> list[str]:

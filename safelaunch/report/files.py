@@ -33,11 +33,9 @@ def _places(stack: Stack) -> list[object]:
 def _describe(rank: Rank) -> dict[str, object]:
     condition, error = rank.condition, rank.condition.error
     told = error and {"type": printable(error.type), "text": printable(error.text)}
+    who = {"rank": rank.number, "host": printable(rank.host), "pid": rank.pid, "state": rank.state}
     return {
-        "rank": rank.number,
-        "host": printable(rank.host),
-        "pid": rank.pid,
-        "state": rank.state,
+        **who,
         "stack": _places(condition.stack or (error.stack if error else condition.left_from)),
         "exit_status": condition.code,
         "error": {**told, "stack": _places(error.stack)} if error and told else None,

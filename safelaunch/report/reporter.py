@@ -148,9 +148,10 @@ def _what_next(decision: Decision) -> str:
 
 
 class Reporter:
+    _remarked = False  # This is the class's, since each attempt has a reporter of its own.
+
     def __init__(self, loop: Loop, request: Request, folder: str, variables: Environ) -> None:
         self.sinks: list[Sink] = [ReportFiles(loop, request, folder, variables), Terminal(request)]
-        self._remarked = request.plan.attempt > 0
 
     async def publish(self, event: Event) -> None:
         for sink in self.sinks:
@@ -160,7 +161,7 @@ class Reporter:
         joins = (rank.condition.join for rank in evidence.ranks)
         if self._remarked or not (join := next((j for j in joins if j and j.late_debug), None)):
             return
-        self._remarked, setting = True, f"TORCH_DISTRIBUTED_DEBUG={join.late_debug}"
+        Reporter._remarked, setting = True, f"TORCH_DISTRIBUTED_DEBUG={join.late_debug}"
         late = f"the script set {setting} after importing torch"
         if join.debug == join.late_debug:
             say(f"{late}; all ranks use {join.debug}, since those that it started inherit it")

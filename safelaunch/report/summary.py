@@ -8,11 +8,8 @@ from ..base import words
 from ..judge.collectives import call_of
 from ..model import GONE, Detail, Evidence, Rank, Verdict, numbers
 
-_TOLD_APART: dict[Detail | None, str] = {
-    Detail.CALL_SIZE: " of {} bytes",
-    Detail.CALL_GROUP: " on group {}",
-    Detail.CALL_SEQUENCE: " #{}",
-}
+_TOLD_APART: dict[Detail | None, str] = {Detail.CALL_SIZE: " of {} bytes"}
+_TOLD_APART |= {Detail.CALL_GROUP: " on group {}", Detail.CALL_SEQUENCE: " #{}"}
 
 
 def summarise(verdict: Verdict, evidence: Evidence) -> str:

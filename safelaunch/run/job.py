@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 
 from .. import __version__
 from ..base import console, errors, procfs, timings
-from ..base.loop import Callback, Loop
+from ..base.loop import Callback, Loop, T
 from ..config.cli import Arguments, help_text
 from ..doctor import preflight
 from ..link.link import Link
@@ -27,24 +28,30 @@ _ONLY_LINUX = "only Linux shows what ranks do: here exits and signals are handle
 
 def run(words: list[str], from_guard: int) -> int:
     loop, arguments, request, code = Loop(), Arguments(), None, errors.REFUSED
-    signals = Signals(loop, from_guard, on_orphaned=_abandon)
+    signals, environ = Signals(loop, from_guard, on_orphaned=_abandon), dict(os.environ)
+
+    def unless_stopped(call: Callable[[], T]) -> T | None:
+        """A hung mount, scheduler or DNS may hold the call up, and a signal must still end it."""
+        return loop.run(loop.within(math.inf, call, unless=signals.is_stopping))
+
     try:
         arguments.parse(words)
         if arguments.asks:
             code = console.show(help_text() if arguments.asks == "help" else _VERSION)
-        elif not (request := loop.run(_resolve(loop, words, arguments, signals.is_stopping))):
+        elif not (request := unless_stopped(lambda: resolve_request(words, arguments, environ))):
             code = 128 + signals.stopping
         elif request.settings.dry_run:
             from .dry_run import describe
 
-            code = console.show(describe(request))
+            text = unless_stopped(partial(describe, request))
+            code = console.show(text) if text else 128 + signals.stopping
         else:
             children.allow_many_files()
             code = loop.run(_job(loop, request, signals))
     except errors.Refusal as refusal:
         from ..report.files import refuse
 
-        folder = request.settings.run_dir if request else arguments.run_dir(os.environ)
+        folder = request.settings.run_dir if request else arguments.run_dir(environ)
         code = refuse(refusal, folder)
     except Exception as error:
         console.report_internal_error(error, "the job could not be started")
@@ -52,12 +59,6 @@ def run(words: list[str], from_guard: int) -> int:
         children.kill_all()
     loop.run(_flush(loop, signals, patient=not code))
     return code
-
-
-async def _resolve(loop: Loop, argv: list[str], args: Arguments, stop: Callback) -> Request | None:
-    """A hung mount or scheduler may hold this up, and a signal must still end it."""
-    resolve = partial(resolve_request, argv, args, dict(os.environ))
-    return await loop.within(math.inf, resolve, unless=stop)
 
 
 async def _job(loop: Loop, request: Request, signals: Signals) -> int:

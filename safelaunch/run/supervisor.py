@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ..base import console, procfs, timings
+from ..base import console, timings
+from ..base.procfs import is_alive
 from ..judge import outcomes
 from ..link.link import Link
 from ..model import END, RESTART, Decision, Evidence, Role
@@ -42,10 +43,8 @@ class Supervisor:
         await self.starter.close()  # The report must come after all that the ranks wrote.
         try:
             if ending.verdict:
-                decision, leads = Decision(END, ending.verdict), not self.link.uplink
-                await self.reporter.publish(
-                    Event(decision, ending.evidence, ending.next_plan, leads)
-                )
+                event = Event(Decision(END, ending.verdict), ending.evidence, ending.next_plan)
+                await self.reporter.publish(event._replace(leads=not self.link.uplink))
         except Exception as error:
             console.report_internal_error(error, "the report is incomplete")
         if not ending.next_plan or self.signals.stopping:
@@ -97,7 +96,7 @@ class Supervisor:
             if asked.ending:  # A newer report would replace these stacks before they are used.
                 await uplink.wait_for_end()
             return
-        deep = self.leader.judge.attention.deep or bool(uplink and uplink.watch.deep)
+        deep = uplink.watch.deep if uplink else self.leader.judge.attention.deep
         view.own = (await self.starter.look(deep))._replace(stopping=self.signals.stopping)
         if self.link.uplink:  # The look may have opened it.
             self.link.uplink.report(view.own, host)
@@ -144,16 +143,14 @@ class Supervisor:
 
     async def _only_wait(self) -> Ending:
         """The role of DEGRADED. Any part may be the broken one, so none is trusted not to raise."""
-        started, found = self.starter.roster.started, self.starter.roster.found
+        roster = self.starter.roster
         with contextlib.suppress(Exception):  # The others must not take our silence for a fault.
             if end := self.link.hub or self.link.uplink:
                 end.degrade()
         with contextlib.suppress(Exception):
             self.probes.close()
-        while any(each.ended_at is None for each in started) or any(map(procfs.is_alive, found)):
+        while None in (r.ended_at for r in roster.started) or any(map(is_alive, roster.found)):
             with contextlib.suppress(Exception):
                 await self.loop.sleep(timings.FAILURE_TICK)
-        verdict = outcomes.finished(
-            self.starter.roster.code, Evidence(0, ()), self.signals.stopping
-        )
+        verdict = outcomes.finished(roster.code, Evidence(0, ()), self.signals.stopping)
         return Ending(verdict.exit_code, verdict)

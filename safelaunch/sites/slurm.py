@@ -112,7 +112,5 @@ def _span(text: str, malformed: errors.Refusal) -> tuple[range, int]:
 
 
 def _unreadable(what: str, text: str, why: str) -> errors.Refusal:
-    return errors.Refusal(
-        f"cannot read Slurm's {what} {words.shorten(text, 60)!r}: {why}. "
-        "Leave SLURM_* variables as Slurm set them, or use --via local."
-    )
+    fix = "Leave SLURM_* variables as Slurm set them, or use --via local."
+    return errors.Refusal(f"cannot read Slurm's {what} {words.shorten(text, 60)!r}: {why}. {fix}")

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 class Local(Starter):
     agent_endpoint = ""
-    _needs_peers = False
+    _needs_peers = _is_ending = False
     _leftovers: Leftovers | None = None
 
     @cached_property
@@ -106,6 +106,8 @@ class Local(Starter):
         return state._replace(ranks=await self.observer.describe(culprits, ending))
 
     async def forward(self, arrival: Arrival) -> bool:
+        if self._is_ending:  # They have had their signal, or were spared it because they save.
+            return False
         number = arrival.number
         pids = [] if arrival.reached == EVERYBODY else self.addressees(number)
         if arrival.reached == OUR_GROUP:
@@ -142,6 +144,7 @@ class Local(Starter):
         return all(peer.is_done for peer in peers)
 
     async def end(self, patience: float, grace: float) -> None:
+        self._is_ending = True
         if children.alive():
             from .ending import end_ranks
 
