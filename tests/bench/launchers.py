@@ -28,7 +28,7 @@ dist.barrier()
 os.write(1, b"fault\\n")
 dist.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1))
 """
-WATCH_FOR, ROUNDS = 10, 11
+WATCH_FOR, ROUNDS = 10, 21
 
 
 def start(name, folder):
