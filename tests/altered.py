@@ -3,6 +3,7 @@
 import sys
 
 from safelaunch.base import procfs, timings
+from safelaunch.config.settings import Settings
 from safelaunch.doctor import environment
 from safelaunch.judge.judge import Judge
 from safelaunch.main import main
@@ -34,6 +35,10 @@ if __name__ == "__main__":
     change = sys.argv.pop(1)
     if change == "explains sooner":
         timings.EXPLAIN_AFTER = 1
+    elif change == "shorter defaults":  # which, unlike a --stall-timeout, end only closed waits
+        timings.EXPLAIN_AFTER = 2
+        defaults = {**Settings._field_defaults, "stall_timeout": 7}
+        Settings.__new__.__defaults__ = tuple(defaults.values())
     elif change == "five times as fast":
         scale(1 / 5)
     else:

@@ -43,7 +43,7 @@ def group(name, members, issued, backend="gloo"):
 
 
 def rank(number, state, world=3, since=0.0, record=None, left_at=NOW, **condition):
-    condition.setdefault("join", Join(world, ENDPOINT))
+    condition = {"join": Join(world, ENDPOINT), "is_open": False, **condition}
     progressed = NOW if state == WORKING else since
     active = NOW if state in (WORKING, "spinning", "unknown") or condition.get("helped") else since
     return Rank(
@@ -55,6 +55,8 @@ def rank(number, state, world=3, since=0.0, record=None, left_at=NOW, **conditio
         active,
         left_at,
         record,
+        advanced=progressed,
+        stepped=progressed,
     )
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from histories import LIBRARY, account
-from scoring import CASES, FOLDER, faults_of
+from scoring import CASES, FOLDER, faults_of, name_of
 
 from safelaunch.base import wire
 from safelaunch.judge import ranks
@@ -47,7 +47,7 @@ class Step(NamedTuple):
 
 
 def path_of(case):
-    return Path(__file__).parent / "recorded" / f"{case['script'][:-3]}.jsonl.gz"
+    return Path(__file__).parent / "recorded" / f"{name_of(case)}.jsonl.gz"
 
 
 def checksum(case):
@@ -60,9 +60,8 @@ def load(case):
     return [wire.decode(Step, json.loads(line)) for line in lines]
 
 
-def replay(steps, **limits):
-    """The report of the verdict that ends the job, or None if it is left to run."""
-    judge, activities, verdict = Judge(steps[0].limits._replace(**limits)), {}, None
+def evidence_of(steps):
+    activities = {}
     for step in steps:
         for key, sample in step.samples:
             activities.setdefault(key, Activity()).update(sample)
@@ -70,7 +69,18 @@ def replay(steps, **limits):
             ranks.assess(seen, activities.setdefault(key, Activity()), in_detail)
             for key, seen, in_detail in step.observations
         ]
-        now = Evidence(step.now, tuple(assessed), step.launch, step.shared_fate)
+        yield Evidence(step.now, tuple(assessed), step.launch, step.shared_fate)
+
+
+def decisions(steps):
+    judge = Judge(steps[0].limits)
+    return list(filter(None, map(judge.consider, evidence_of(steps))))
+
+
+def replay(steps, **limits):
+    """The report of the verdict that ends the job, or None if it is left to run."""
+    judge, verdict = Judge(steps[0].limits._replace(**limits)), None
+    for step, now in zip(steps, evidence_of(steps)):
         if step.is_last_description:
             verdict, evidence = verdict and reconsider(verdict, now), now
         elif not verdict and (decision := judge.consider(now)) and decision.action == END:
@@ -142,5 +152,5 @@ if __name__ == "__main__":
         Tap(sys.argv[2])
         sys.exit(main(sys.argv[3:]))
     chosen = [case for case in CASES if case["script"] in sys.argv[1:] or not sys.argv[1:]]
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(6) as pool:
         sys.exit("\n".join(filter(None, pool.map(record, chosen))) or 0)

@@ -3,16 +3,18 @@
     python tests/scoring.py [SCRIPT...]     with --stall-timeout 10 and lulls of 25 s
 
 A faulty case must be ended with the right cause, ranks and line (`# <- here`); a proven one with
-the stall timeout out of reach. A healthy case must run to its end. test_cases.py runs the same
-cases with shorter lulls.
+the stall timeout out of reach. A healthy case must run to its end. cases.toml describes the other
+keys. test_cases.py runs the same cases with shorter lulls.
 """
 
+import contextlib
+import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from harness import Job
+from harness import Job, wait_for
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,16 +25,52 @@ FOLDER = Path(__file__).parent / "cases"
 CASES = tomllib.loads((FOLDER / "cases.toml").read_text())["case"]
 
 
+def name_of(case):
+    return case.get("name", case["script"][:-3])
+
+
+def is_healthy(case):
+    return not case["causes"] and not case.get("explained")
+
+
+def marked_lines(case):
+    lines = enumerate((FOLDER / case["script"]).read_text().splitlines(), 1)
+    return [number for number, line in lines if line.endswith("# <- here")]
+
+
+def shows_its_line(case, text):
+    return any(f"{case['script']}:{number} " in text for number in marked_lines(case))
+
+
 def faults_of(case, cwd, stall_timeout, lull, provable=True, **how):
-    script = FOLDER / case["script"]
+    script, timeout = (
+        FOLDER / case["script"],
+        3600 if case.get("proven") and provable else stall_timeout,
+    )
     options = ["--devices", case["ranks"]] if case["ranks"] else []
-    options += ["--stall-timeout", 3600 if case["proven"] and provable else stall_timeout]
-    words = [*options, "--run-dir", "run", script]
-    with Job(words, cwd, env={"LULL": lull}, stdin=subprocess.PIPE, **how) as job:
+    words = [
+        *options,
+        *case.get("options", ["--stall-timeout", timeout]),
+        "--run-dir",
+        "run",
+        script,
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = {"LULL": case.get("lull", lull), "PORT": free.getsockname()[1]}
+    with contextlib.ExitStack() as stack:
+        if case.get("serve"):
+            stack.enter_context(Job([script, "serve"], cwd, env, program=[sys.executable]))
+        job = stack.enter_context(Job(words, cwd, env, stdin=subprocess.PIPE, **how))
+        if case.get("explained"):
+            wait_for(lambda: shows_its_line(case, job.err) or not job.is_running, lambda: job, 180)
+            return [] if shows_its_line(case, job.err) else ["SILENT"], job
         code = job.wait(180)
         faults = [f"{len(left)} processes left"] if (left := job.survivors()) else []
     if not case["causes"]:
         faults += [] if code == 0 and "finished" in job.out else [f"HEALTHY JOB ENDED: {code}"]
+        faults += (
+            ["a false alarm"] if case.get("quiet") and job.err.count("safelaunch: ") > 1 else []
+        )
     else:
         faults += ["exit 0"] if code == 0 else verdict_faults(case, job.report)
     return faults, job
@@ -44,9 +82,7 @@ def verdict_faults(case, report, folder=FOLDER):
         faults.append(f"cause {report['cause']}, not {' or '.join(case['causes'])}")
     if report["culprits"] != case.get("culprits", report["culprits"]):
         faults.append(f"blamed {report['culprits']}, not {case['culprits']}")
-    file, text = str(folder / case["script"]), (FOLDER / case["script"]).read_text()
-    lines = enumerate(text.splitlines(), 1)
-    marked = [{"file": file, "line": n} for n, line in lines if line.endswith("# <- here")]
+    marked = [{"file": str(folder / case["script"]), "line": n} for n in marked_lines(case)]
     if marked and report["where"] not in marked:
         faults.append(f"pointed at {report['where']}")
     if case.get("says", "") not in " ".join([report["summary"], *report["advice"]]):
@@ -60,8 +96,8 @@ def main(chosen):
         if not chosen or case["script"] in chosen:
             with tempfile.TemporaryDirectory() as folder:
                 faults, _ = faults_of(case, Path(folder), stall_timeout=10, lull=25)
-            results[bool(case["causes"])].append(not faults)
-            print(f"{case['script']:36} {'; '.join(faults) or 'ok'}", flush=True)
+            results[not is_healthy(case)].append(not faults)
+            print(f"{name_of(case):44} {'; '.join(faults) or 'ok'}", flush=True)
     faulty, healthy = results[True], results[False]
     print(f"faults named {sum(faulty)}/{len(faulty)}, healthy spared {sum(healthy)}/{len(healthy)}")
     return 0 if faulty + healthy and all(faulty + healthy) else 1

@@ -2,10 +2,10 @@
 
 from histories import ENDPOINT, at, evidence, inside, new_judge
 
-from safelaunch.judge import recorder
+from safelaunch.judge import ranks, recorder
 from safelaunch.judge.activity import Activity
-from safelaunch.model.evidence import Condition, Join, Rank
-from safelaunch.model.observations import Sample, Usage
+from safelaunch.model import Awaited, Condition, Group, Rank, Thread, Wait
+from safelaunch.model.observations import Answer, Joining, Observation, Sample, Usage
 from safelaunch.model.states import GONE
 from safelaunch.model.verdict import END
 
@@ -36,7 +36,16 @@ class Watched:
         self.cpu = self.moved = self.helper_cpu = self.helper_bytes = 0
 
     def tick(
-        self, now, stack, record=None, advanced=False, cpu=0, moved=0, helper_cpu=0, status="S"
+        self,
+        now,
+        stack,
+        record=None,
+        advanced=False,
+        cpu=0,
+        moved=0,
+        helper_cpu=0,
+        status="S",
+        wait=None,
     ):
         self.cpu, self.moved = self.cpu + cpu * TICK, self.moved + moved
         self.helper_cpu += (helper_cpu + 0.004) * TICK  # a logger ticks on every rank
@@ -45,23 +54,18 @@ class Watched:
         pending = calls[0].backend if calls else "" if record else "?"
         helpers = Usage(self.helper_cpu, 0, self.helper_bytes)
         queued = any(call.queued for call in calls[:1])
-        activity = self.activity
-        activity.update(
-            Sample(
-                now, stack, advanced, pending, queued, status, self.cpu, self.moved, helpers=helpers
-            )
+        main = Thread(
+            1, wait or Wait(Awaited.NOTHING if cpu else Awaited.NATIVE, is_open=bool(cpu))
         )
-        condition = Condition(
-            activity.state,
-            stack or (),
-            activity.inside,
-            stack is not None,
-            activity.helped,
-            join=Join(self.world, ENDPOINT),
+        sample = Sample(now, stack, advanced, pending, queued, status, self.cpu, self.moved)
+        self.activity.update(sample._replace(threads=(main,), helpers=helpers, grouped=True))
+        life = ranks.after_join(
+            Joining(self.number, self.world, ENDPOINT, "done", 0, (), "OFF", "")
         )
-        return Rank(
-            self.number, condition, "n1", 1, activity.progressed, activity.active, record=record
-        )
+        seen = Observation(self.number, "n1", 1, life, record=record, threaded=False)
+        groups = record.groups if record else (Group("0", ((0, self.world - 1, 1),)),)
+        seen = seen._replace(answer=Answer(0, stack or (), ()), connected=True, groups=groups)
+        return ranks.assess(seen._replace(fresh=stack is not None), self.activity)
 
 
 def watch(ranks, seconds=400, **limits):

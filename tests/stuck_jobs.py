@@ -29,12 +29,6 @@ PROVEN = {
     "too few": ([joining(0, 4), joining(1, 4)], "missing-ranks", (), 3),
     "world sizes": ([joining(0), joining(1, 4), joining(2)], "settings-differ", (1,), 3),
     "debug levels": ([joining(0, 2), joining(1, 2, debug="DETAIL")], "settings-differ", (1,), 3),
-    "a port each": (
-        [joining(0, 2), joining(1, 2, endpoint="localhost:7")],
-        "settings-differ",
-        (1,),
-        3,
-    ),
     "one number twice": ([joining(0, 2), joining(1, 2, offset=-1)], "settings-differ", (1,), 3),
     "a barrier in finally": (
         but(waits(1, "barrier", error=Error("KeyError", "x", at(8)))),
@@ -45,16 +39,10 @@ PROVEN = {
 }
 UNPROVEN = {
     "idle": (but(idle(1)), "rank-blocked", (1,), 20),
-    "idle between two groups": (
-        [joining(0, endpoint="h:7"), idle(1, phase=Phase.LEFT_GROUP), joining(2, endpoint="h:7")],
-        "rank-blocked",
-        (1,),
-        20,
-    ),
     "loader": (but(idle(1, stack=LOADER, worker=at(21))), "loader-stuck", (1,), 21),
     "stopped": (but(rank(1, STOPPED, fresh=False)), "rank-stopped", (1,), None),
     "finished": (but(idle(1, phase=Phase.EXITING)), "stuck-exiting", (1,), 20),
-    "lost": (but(rank(1, LOST, fresh=False)), "node-lost", (1,), None),
+    "lost": (but(rank(1, LOST, fresh=False, join=None, is_open=True)), "node-lost", (1,), None),
     "all alike": (but(waits(1, "all_reduce")), "transport-stuck", (), 10),
     "most poll for one": ([idle(0), idle(1, 25), idle(2)], "rank-blocked", (1,), 25),
     "a stale answer": (but(waits(1, "barrier", fresh=False)), "collective-mismatch", (1,), 10),
@@ -85,4 +73,21 @@ UNPROVEN = {
         (0,),
         20,
     ),
+}
+OPEN = {
+    "a server": (but(idle(1, is_open=True)), "rank-blocked", (1,), 20),
+    "a port each": (
+        [joining(0, 2), joining(1, 2, endpoint="localhost:7")],
+        "settings-differ",
+        (1,),
+        3,
+    ),
+    "idle between two groups": (
+        [joining(0, endpoint="h:7"), idle(1, phase=Phase.LEFT_GROUP), joining(2, endpoint="h:7")],
+        "rank-blocked",
+        (1,),
+        20,
+    ),
+    "a deadline": (but(waits(1, "barrier", has_deadline=True)), "collective-mismatch", (1,), 10),
+    "a member outside": ([waits(0, "barrier"), waits(1, "barrier")], "transport-stuck", (), 10),
 }

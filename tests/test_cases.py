@@ -4,14 +4,15 @@ import os
 
 import pytest
 import recordings
-from scoring import CASES, faults_of, verdict_faults
+from scoring import CASES, faults_of, is_healthy, marked_lines, name_of, verdict_faults
 
-from safelaunch.model.observations import Usage
+from safelaunch.judge import openness
+from safelaunch.model import Frame, Usage
 
 
 def each(cases, full_only=lambda case: False):
     marks = {True: [pytest.mark.full], False: []}
-    found = [pytest.param(c, id=c["script"][:-3], marks=marks[full_only(c)]) for c in cases]
+    found = [pytest.param(c, id=name_of(c), marks=marks[full_only(c)]) for c in cases]
     return pytest.mark.parametrize("case", found)
 
 
@@ -31,16 +32,44 @@ def test_a_recorded_fault_is_named(case):
     assert report and verdict_faults(case, report, recordings.HOME) == []
 
 
-@each(case for case in CASES if not case["causes"])
+@each(case for case in CASES if case.get("explained"))
+def test_a_recorded_hang_that_looks_busy_is_explained(case):
+    said = [decision.verdict for decision in recordings.decisions(recordings.load(case))]
+    assert any(verdict.where and verdict.where.line in marked_lines(case) for verdict in said)
+
+
+@each(case for case in CASES if "is_closed" in case)
+def test_a_recorded_wait_is_open_or_closed(case):
+    *_, last = recordings.evidence_of(recordings.load(case))
+    assert openness.is_closed(last) is case["is_closed"]
+
+
+@each(filter(is_healthy, CASES))
 def test_a_recorded_healthy_job_is_spared(case):
     steps = recordings.load(case)
-    assert steps[-1].now - steps[0].now > 2 * recordings.STALL_TIMEOUT
+    assert steps[-1].now - steps[0].now > recordings.STALL_TIMEOUT * (1 + ("options" not in case))
     assert recordings.replay(steps) is None
+    # Nor would the default timeout have ended it, however long the pause had gone on.
+    assert recordings.replay(steps, stall=recordings.STALL_TIMEOUT, stall_was_set=False) is None
+
+
+@each(case for case in CASES if case["causes"])
+def test_the_scripts_text_has_no_say_in_when_a_job_is_ended(case):
+    def without_text(value):
+        if isinstance(value, Frame):
+            return Frame(*value[:3])
+        if not isinstance(value, tuple):
+            return value
+        parts = list(map(without_text, value))
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+
+    steps = recordings.load(case)
+    assert recordings.replay(without_text(tuple(steps)))
 
 
 def test_a_replay_can_end_a_healthy_job_if_its_samples_show_no_work():
     (case,) = (case for case in CASES if case["script"] == "trickled_checkpoint.py")
-    nothing = {"moved": 0, "helpers": Usage()}
+    nothing = {"moved": 0, "helpers": Usage(), "threads": ()}
     steps = [
         step._replace(samples=[(key, each._replace(**nothing)) for key, each in step.samples])
         for step in recordings.load(case)

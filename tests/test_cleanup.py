@@ -48,6 +48,20 @@ def test_what_the_script_leaves_may_finish_its_work_and_is_then_ended(launch, sc
     assert "ending what the script left idle: sleep (pid" in job.err
 
 
+@pytest.mark.slow
+def test_what_only_computes_gets_the_stall_timeout(launch, script):
+    script("import subprocess\nsubprocess.Popen(['sha1sum', '/dev/zero'])")
+    job = launch("--stall-timeout", 2, "train.py").ends_with(0)
+    assert "left running, but saving nothing: sha1sum (pid" in job.err
+
+
+@pytest.mark.slow
+def test_what_is_idle_gets_the_grace_that_the_user_set(launch, script, tmp_path):
+    script("import subprocess\nsubprocess.Popen(['sh', '-c', 'sleep 8; touch uploaded'])")
+    launch("--grace", 60, "train.py").ends_with(0)
+    assert (tmp_path / "uploaded").exists()
+
+
 @pytest.mark.parametrize("ending", ["stall", "supervisor killed"])
 def test_a_child_of_the_shell_that_execd_us_is_spared(launch, script, tmp_path, ending):
     shell = ["sh", "-c", 'env -u TEST_JOB sleep 9999 & echo $! > bystander; exec "$@"', "sh"]

@@ -3,10 +3,10 @@
 import math
 
 import pytest
-from histories import at, ending, evidence, gone, idle, joining, rank, replay, waits
-from stuck_jobs import PEER_ERROR, PROVEN, UNPROVEN, but
+from histories import at, ending, evidence, gone, group, idle, joining, rank, replay, waits
+from stuck_jobs import OPEN, PEER_ERROR, PEERS, PROVEN, UNPROVEN, but
 
-from safelaunch.model.evidence import Error, Join, Shape
+from safelaunch.model.evidence import Call, Error, Join, Record, Shape
 from safelaunch.model.states import DEBUGGER, LOST, SPINNING, STOPPED, UNKNOWN, WORKING, Phase
 from safelaunch.report.summary import summarise
 
@@ -28,6 +28,105 @@ def test_the_rest_is_explained_after_30_s_and_ended_at_the_timeout(name):
     decisions = replay((400, evidence(ranks)))
     assert [(when, action) for when, action, _ in decisions] == [(30.5, "explain"), (300.5, "end")]
     assert essence(decisions[-1][2]) == tuple(wanted)
+
+
+@pytest.mark.parametrize("name", OPEN)
+def test_an_open_wait_is_given_30_minutes_unless_the_user_set_the_timeout(name):
+    ranks, *wanted = OPEN[name]
+    decisions = replay((2000, evidence(ranks)))
+    assert [(when, action) for when, action, _ in decisions] == [(30.5, "explain"), (1800.5, "end")]
+    assert essence(decisions[-1][2]) == tuple(wanted)
+    assert ending(ranks, stall=60, stall_was_set=True)[0] == 60.5
+
+
+def test_or_the_longest_timeout_of_its_groups():
+    ranks = but(idle(1, is_open=True, longest_timeout=2500))
+    assert replay((3000, evidence(ranks)))[-1][:2] == (2500.5, "end")
+
+
+def test_a_deadlock_that_is_left_to_its_timeout_is_the_cause_if_the_script_dies_of_that():
+    stuck = evidence(but(waits(1, "barrier", has_deadline=True)))
+    died = evidence([gone(n, 1, 20, "RuntimeError: Timed out waiting 20000ms") for n in range(3)])
+    verdict = replay((20, stuck), (5, died))[-1][2]
+    assert (verdict.outcome, *essence(verdict)) == ("failed", "collective-mismatch", (1,), 10)
+    working = evidence([rank(n, WORKING) for n in range(3)])
+    assert replay((20, stuck), (60, working), (5, died))[-1][2].cause == "rank-crashed"
+
+
+def in_group(number, members, size=16, sequence=5):
+    call = Call("gloo", "1", sequence, "all_reduce", size)
+    record = Record((call,), (group("1", members, sequence),), 2)
+    return waits(number, "all_reduce", world=4, record=record)
+
+
+def test_sibling_groups_with_one_name_are_told_apart():
+    def sizes(*each):
+        return [in_group(n, range(n // 2 * 2, n // 2 * 2 + 2), s) for n, s in enumerate(each)]
+
+    assert not ending(sizes(8, 8, 16, 16))[1].proven
+    assert ending(sizes(8, 8, 16, 32))[1].proven
+
+
+def test_sequence_numbers_that_are_offset_prove_nothing():
+    assert not ending([in_group(n, range(4), sequence=5 + n % 2) for n in range(4)])[1].proven
+
+
+def test_a_spare_rank_may_leave_a_rendezvous_that_does_not_count_on_it():
+    assert not ending([joining(0, 2), joining(1, 2), gone(2, join=None)])[1].proven
+
+
+def test_others_may_come_to_a_port_that_the_user_gave():
+    assert ending([joining(0, 3), joining(1, 3)], {"port_was_given": True}) is None
+
+
+def test_a_warning_does_not_disable_a_later_ending():
+    unlinked = evidence(PEERS, world=3)
+    for ranks in (but(waits(1, "barrier")), but(idle(1))):
+        decisions = replay((400, unlinked), (10, evidence(ranks)))
+        assert [action for _, action, _ in decisions] == ["explain", "warn", "end"]
+
+
+def test_what_one_rank_polls_for_may_come_from_anothers_thread():
+    writes = waits(0, "barrier", world=2, noisy=True)
+    assert ending([writes, idle(1, world=2, blind=True)]) is None
+    assert ending([writes, idle(1, world=2)])[0] == 300.5
+
+
+def retrying(**times):
+    ranks = [rank(n, WORKING, 2, stack=at(7), phase=Phase.JOINED) for n in range(2)]
+    return evidence([each._replace(**times) for each in ranks])
+
+
+def test_a_busy_job_that_does_not_advance_is_explained_and_only_step_timeout_ends_it():
+    (note,) = replay((1000, retrying(advanced=0, stepped=0)))
+    assert (*note[:2], *essence(note[2])) == (300.5, "note", "no-progress", (0, 1), 7)
+    assert replay((1000, retrying(stepped=0))) == []
+    (end,) = replay((1000, retrying(stepped=0)), step=60)
+    assert (*end[:2], end[2].cause, end[2].exit_code) == (60.5, "end", "no-progress", 124)
+    assert replay((1000, retrying()), step=60) == []
+
+
+def test_a_job_that_pauses_every_epoch_hears_of_it_less_and_less():
+    for pause in ((40, evidence(but(idle(1)))), (400, retrying(advanced=0))):
+        decisions = replay(*[pause, (5, retrying())] * 4)
+        assert [action for _, action, _ in decisions][1:] == ["recovered"]
+
+
+def test_only_a_trainer_that_is_used_can_have_the_wrong_shape_and_warn_covers_it():
+    def having(**more):
+        shape = Shape("Trainer", 1, 1, environment="TorchElasticEnvironment", **more)
+        return evidence([rank(n, WORKING, 2, shape=shape) for n in range(2)])
+
+    assert replay((9, having())) == []
+    for kill, action in ((True, "end"), (False, "warn")):
+        (decision,) = replay((9, having(is_used=True)), kill=kill)
+        assert (decision[1], decision[2].cause) == (action, "wrong-shape")
+
+
+@pytest.mark.parametrize(("ports", "is_refused"), [((7, 7), True), ((7, 8), False)])
+def test_groups_of_their_own_are_refused_only_if_they_collide(ports, is_refused):
+    own = [{"own_group": at(3), "own_endpoint": f"localhost:{port}"} for port in ports]
+    assert bool(ending([rank(n, WORKING, 2, **own[n]) for n in range(2)])) is is_refused
 
 
 @pytest.mark.parametrize(
@@ -69,8 +168,8 @@ def test_missing_evidence_ends_nothing(launch):
 
 
 def test_ranks_that_others_may_yet_join_by_hand_prove_nothing():
-    assert ending([joining(0, 2, endpoint="head:1")], {"world": 0}) is None
-    assert ending([joining(0, 2, endpoint="localhost:1")], {"world": 0})[0] == 300.5
+    for host in ("head", "localhost"):
+        assert ending([joining(0, 2, endpoint=f"{host}:1")], {"world": 0}) is None
 
 
 def test_a_mismatch_that_goes_away_in_time_is_forgotten():

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import threading
 
@@ -37,6 +38,44 @@ def copies(launch, script):
         ]
 
     return start
+
+
+@pytest.mark.torch
+def test_copies_whose_groups_do_not_span_them_share_no_fate(copies, tmp_path):
+    text = """
+        import os, time, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        open(f"joined{os.environ['RANK']}", "w")
+        while not os.path.exists("joined3" if os.environ["RANK"] < "2" else "stop"):
+            time.sleep(0.1)
+        time.sleep(3)
+        raise SystemExit(4 if os.environ["RANK"] < "2" else 0)
+    """
+    first, second = copies("a", text)
+    first.ends_with(4)
+    (tmp_path / "stop").touch()
+    second.ends_with(0)
+
+
+@pytest.mark.torch
+def test_a_job_with_a_lost_rank_has_not_succeeded(copies, tmp_path):
+    text = """
+        import os, time, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        while dist.get_rank() > 1 or not os.path.exists("stop"):
+            print("up", flush=True), time.sleep(0.5)
+    """
+    leader, follower = copies("a", text, "--run-dir", "run")
+    follower.prints("up", 12)
+    os.kill(follower.supervisor, signal.SIGKILL)
+    (tmp_path / "stop").touch()
+    report = leader.ends_with(1).report
+    assert (report["outcome"], report["cause"], report["culprits"]) == (
+        "failed",
+        "node-lost",
+        [2, 3],
+    )
 
 
 def test_strangers_learn_nothing_end_nothing_and_hold_up_nothing(copies, launch, tmp_path):

@@ -8,8 +8,17 @@ from histories import at, evidence, gone, idle, rank
 
 from safelaunch.judge import fate, outcomes, ranks
 from safelaunch.judge.activity import Activity
+from safelaunch.judge.leftovers import Patience
 from safelaunch.model.evidence import Condition, Error, Join, Launch, NodeState, Shape
-from safelaunch.model.observations import Answer, Joining, Leaving, Life, Observation
+from safelaunch.model.observations import (
+    Answer,
+    Joining,
+    Leaving,
+    Life,
+    Observation,
+    Standing,
+    Usage,
+)
 from safelaunch.model.states import GONE, LOST, UNKNOWN, WORKING, LinkState, Phase, Role
 from safelaunch.model.verdict import Detail, Verdict
 from safelaunch.plan.commands import SRUN_FAILED
@@ -35,6 +44,7 @@ def test_the_first_failure_gives_the_code(exits, code):
         (0, gone(1), 0, ("succeeded", None, 0)),
         (3, gone(1), 0, ("failed", None, 3)),
         (3, rank(1, LOST), 0, ("failed", "node-lost", 3)),
+        (0, rank(1, LOST), 0, ("failed", "node-lost", 1)),
         (0, gone(1), 15, ("interrupted", None, 143)),
     ],
 )
@@ -94,10 +104,11 @@ def test_roles(link, shares_fate, seconds, role):
         ({"shape": Shape("Trainer", 1, 1, distributed=False)}, False),
         ({"shape": Shape("Trainer", 2, 1)}, True),
         ({"join": Join(2, done=False)}, True),
+        ({"join": Join(1)}, False),
     ],
 )
-def test_a_fate_is_shared_from_the_first_sign_of_a_group(facts, shared):
-    assert fate.needs_peers(Condition(WORKING, **facts)) is shared
+def test_a_fate_is_shared_from_the_first_sign_of_a_group_that_spans_copies(facts, shared):
+    assert fate.needs_peers(Condition(WORKING, **facts), local_ranks=1) is shared
 
 
 @pytest.mark.parametrize(
@@ -174,6 +185,48 @@ def test_a_ranks_phases():
         life = move(life)
         assert life.phase is phase
     assert (life.left_at, life.leaving.stack) == (2, at(8))
+
+
+def test_a_rank_that_is_back_in_its_script_has_caught_its_exit():
+    life = ranks.after_leaving(Life(), leaves("exit", 7, 2), 1)
+    back = Answer(0, at(9), (5,), standing=Standing(at=1))
+    assert ranks.after_answer(life, back).phase is Phase.STARTED
+    assert ranks.after_answer(life, back._replace(stack=at(9)[:1])).phase is Phase.EXITING
+    for marks, is_dying in (((), False), (("cleans",), True)):
+        answer = Answer(0, at(9, "", *marks), (5,), handling=Error("SystemExit", "2"))
+        seen = Observation(0, "n1", 1, life, answer=answer)
+        assert bool(ranks.assess(seen, Activity()).condition.error) is is_dying
+
+
+@pytest.mark.parametrize(
+    ("issued", "counts", "advanced"),
+    [
+        (1, {}, True),
+        (1, {"side_waits": 1}, False),
+        (2, {"side_waits": 1}, True),
+        (0, {"finished": 1}, True),
+    ],
+)
+def test_only_the_main_threads_collectives_advance_a_rank(issued, counts, advanced):
+    answer = Answer(0, at(5), (5 + issued,), **counts)
+    assert ranks.has_advanced(answer, Answer(0, at(5), (5,))) is advanced
+
+
+@pytest.mark.parametrize(
+    ("facts_at", "wanted"),
+    [
+        (lambda t: (Usage(), 0, False), 5),
+        (lambda t: (Usage(cpu=t), 0, False), 300),
+        (lambda t: (Usage(written=40 * t), 0, False), 300),
+        (lambda t: (Usage(written=40 * t), 0, True), None),
+        (lambda t: (Usage(written=1e6 * t), 0, False), None),
+        (lambda t: (Usage(), min(t, 700), False), 705),
+    ],
+    ids=["idle", "computes", "logs", "saves slowly", "saves", "sends"],
+)
+def test_how_long_what_the_script_left_is_waited_for(facts_at, wanted):
+    patience = Patience(0, grace=5, stall=300)
+    assert next((t for t in range(1000) if patience.is_spent(t, *facts_at(t))), None) == wanted
 
 
 @pytest.mark.parametrize(

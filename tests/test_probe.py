@@ -135,6 +135,64 @@ def test_it_imports_nothing_after_boot_and_none_of_the_users_modules(pestered, s
     assert pester.out == "set()\n"
 
 
+def test_sockets_take_and_give_what_they_would_without_it(pestered):
+    pester = pestered("""
+        import numpy, socket, time
+        ours, theirs = socket.socketpair()
+        ours.sendall(numpy.array(["2026-01-01"], dtype="datetime64[s]"))
+        print(len(theirs.recv(8)), ours.send(b"abc"), theirs.recv_into(buffer=bytearray(9)))
+        time.sleep(0.3)
+    """)
+    assert pester.out == "8 3 3\n"
+    assert pester.answers()[-1]["standing"]["tallies"][0][2] == 11
+
+
+def test_a_look_at_other_threads_keeps_nothing_alive_and_runs_none_of_the_users_code(pestered):
+    pester = pestered("""
+        import threading, time, weakref
+        class Touchy:
+            __dict__ = __class__ = __len__ = property(lambda self: print("touched"))
+            def __getattribute__(self, name):
+                print("touched")
+        def work():
+            big, kept = Touchy(), []
+            gone = weakref.finalize(big, kept.append, "freed")
+            time.sleep(0.5)
+            del big
+            deadline = time.monotonic() + 30
+            while not kept and time.monotonic() < deadline:
+                time.sleep(0.01)
+            print(kept)
+        def configure(rate):
+            arguments = locals()
+            later = time.sleep(0.5)
+            print(list(arguments))
+        for thread in threading.Thread(target=work), threading.Thread(target=configure, args=[1]):
+            thread.start(), thread.join()
+    """)
+    assert pester.out == "['freed']\n['rate']\n"
+    assert any(len(answer.get("python_threads", ())) == 2 for answer in pester.answers())
+
+
+@pytest.mark.torch
+def test_its_hooks_in_torch_are_not_noticed_by_compile_or_by_a_subclass(pestered):
+    pester = pestered("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        @torch.compile(backend="eager")
+        def step(x):
+            work = dist.all_reduce(x, async_op=True)
+            work.wait()
+            return x + work.is_completed()
+        class Done(dist.Work):
+            def wait(self, timeout=None):
+                return "mine"
+        print(step(torch.ones(1)).item(), Done().wait())
+        dist.destroy_process_group()
+    """)
+    assert pester.out == "2.0 mine\n"
+
+
 def test_forked_children_do_not_deadlock(pestered):
     pester = pestered("""
         import os

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT
 from histories import account, crowd, ending, evidence, idle
-from stuck_jobs import PROVEN, UNPROVEN
+from stuck_jobs import OPEN, PROVEN, UNPROVEN
 
 from safelaunch.judge import stalls
 from safelaunch.judge.judge import prove
@@ -18,10 +18,10 @@ def screen(verdict, seen):
     return text.screen(account(verdict, seen), "Ended.")
 
 
-@pytest.mark.parametrize("name", [*PROVEN, *UNPROVEN])
+@pytest.mark.parametrize("name", [*PROVEN, *UNPROVEN, *OPEN])
 def test_every_verdict_has_a_fix_a_page_and_fits_a_screen(name):
-    ranks = {**PROVEN, **UNPROVEN}[name][0]
-    verdict = ending(ranks)[1]
+    ranks = {**PROVEN, **UNPROVEN, **OPEN}[name][0]
+    verdict = ending(ranks, stall_was_set=True)[1]
     shown = screen(verdict, evidence(ranks, now=9))
     assert f"[{verdict.cause}]" in shown.splitlines()[0] and "\n  fix:    " in shown
     assert verdict.cause in sections() and shown.count("\n") <= 24

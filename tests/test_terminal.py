@@ -29,8 +29,8 @@ def test_ctrl_c_interrupts_each_rank_once(terminal, script):
 
 def test_a_second_ctrl_c_cuts_the_grace_short(terminal, script):
     script("""
-        import signal
-        signal.signal(signal.SIGINT, lambda *_: print("no", flush=True))
+        import os, signal
+        signal.signal(signal.SIGINT, lambda *_: os.write(1, b"no\\n"))
         print("up", flush=True)
         while True:
             pass
@@ -53,20 +53,30 @@ def test_ctrl_z_and_fg(terminal, script):
 
 
 @pytest.mark.parametrize(
-    ("pause", "prompt"), [("breakpoint()", "(Pdb) "), ("input('key? ')", "key? ")]
+    ("pause", "prompt"),
+    [
+        ("breakpoint()", "(Pdb) "),
+        ("input('key? ')", "key? "),
+        ("import IPython; IPython.embed()", "In ["),
+    ],
 )
 @pytest.mark.slow
-def test_the_clocks_stand_still_at_a_prompt(terminal, script, pause, prompt):
+def test_the_clocks_stand_still_at_a_prompt(terminal, script, tmp_path, pause, prompt):
     script(f"""
         import os, time
         if os.environ["RANK"] == "0":
             {pause}
         else:
+            while not os.path.exists("prompted"):
+                time.sleep(0.1)
             time.sleep(7)
             print("lull over")
     """)
     terminal.type("safelaunch --devices 2 --stall-timeout 2 train.py\n").shows(prompt)
-    terminal.shows("lull over").type("continue\n").exit_code_is(0)
+    (tmp_path / "prompted").touch()
+    terminal.shows("lull over").type("exit\n" if "IPython" in pause else "continue\n").exit_code_is(
+        0
+    )
 
 
 def test_ctrl_c_in_the_debugger_is_the_debuggers(terminal, script):

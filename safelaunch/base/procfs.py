@@ -7,7 +7,6 @@ from contextlib import suppress
 
 AVAILABLE = sys.platform == "linux"
 _TICK = os.sysconf("SC_CLK_TCK")
-_READ_AND_WRITE = {"x86_64": (0, 1), "aarch64": (63, 64), "ppc64le": (3, 4)}
 
 
 class Stat:
@@ -68,9 +67,9 @@ def io(pid: int, thread: int = 0) -> Io:
     return Io(read(_folder(pid, thread) + "/io"))
 
 
-def wakeups(pid: int) -> int:
-    """How often the main thread has gone to sleep, and so has been awake."""
-    tail = read(f"/proc/{pid}/task/{pid}/status").partition(b"\nvoluntary_ctxt_switches:")[2]
+def wakeups(pid: int, thread: int) -> int:
+    """How often a thread has gone to sleep, and so has been awake."""
+    tail = read(_folder(pid, thread) + "/status").partition(b"\nvoluntary_ctxt_switches:")[2]
     return int(tail.split()[0]) if tail else 0
 
 
@@ -84,11 +83,6 @@ def children(pid: int) -> list[int]:
         return [child.pid for child in psutil.Process(pid).children()]
     except psutil.Error:
         return []
-
-
-def main_threads_children(pid: int) -> tuple[int, ...]:
-    """The youngest is last."""
-    return tuple(map(int, read(f"/proc/{pid}/task/{pid}/children").split()))
 
 
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
@@ -142,14 +136,14 @@ def descriptors(pid: int) -> dict[int, str]:
     return found
 
 
-def network_sockets(pid: int) -> list[str]:
-    """Their names. Unix sockets are left out, where the kernel tells which those are."""
-    found = {fd: name for fd, name in descriptors(pid).items() if name.startswith("socket:")}
+def network_sockets(pid: int, descriptors: dict[int, str]) -> dict[int, str]:
+    """Unix sockets are left out, where the kernel tells which those are."""
+    found = {fd: name for fd, name in descriptors.items() if name.startswith("socket:")}
     for fd in list(found):
         with suppress(OSError):
             if os.getxattr(f"/proc/{pid}/fd/{fd}", "system.sockprotoname").startswith(b"UNIX"):
                 del found[fd]
-    return list(found.values())
+    return found
 
 
 def open_for_writing(pid: int, fd: int) -> bool:
@@ -157,11 +151,13 @@ def open_for_writing(pid: int, fd: int) -> bool:
     return bool(flags and int(flags[0], 8) & (os.O_WRONLY | os.O_RDWR))
 
 
-def blocked_on_terminal(pid: int) -> bool:
-    call = read(f"/proc/{pid}/syscall").split()
-    if len(call) < 2 or int(call[0]) not in _READ_AND_WRITE.get(os.uname().machine, ()):
-        return False
-    return descriptors(pid).get(int(call[1], 16), "").startswith(("/dev/pts/", "/dev/tty"))
+def lock_holder(pid: int, fd: int) -> int:
+    """The pid that has a lock on the file for which a process waits; 0 if it is not shown."""
+    rows = [line.split() for line in read("/proc/locks").splitlines()]
+    inode = read(f"/proc/{pid}/fdinfo/{fd}").partition(b"\nino:")[2].split()[:1]
+    files = {row[6] for row in rows if row[1] == b"->" and row[5] == b"%d" % pid}
+    files = {file for file in files if file.split(b":")[-1:] == inode} or files
+    return next((max(0, int(row[4])) for row in rows if row[1] != b"->" and row[5] in files), 0)
 
 
 @functools.cache

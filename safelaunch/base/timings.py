@@ -5,21 +5,28 @@ The code reads them here at each use, so a test can change or scale them (tests/
 
 # Watching. The looks come faster while a proof may be near, and once a rank has failed.
 TICK, HURRIED_TICK, FAILURE_TICK = 1.0, 0.5, 0.1
+DOZING_TICK = 2.0  # They come slower while a job stands still, and no limit is near.
 SHORTEST_SAMPLE = 0.4  # CPU time is counted too coarsely for less.
 LONGEST_GAP = 3.0  # After a longer one we were stopped or starved, and saw nothing.
 PROBE_ANSWERS, RECORDER_ANSWERS = 0.2, 0.4  # A later answer still counts, at the next sample.
 DEBUGGER_ANSWERS, STACKS_ARRIVE = 0.3, 2.0
 SOURCE_ANSWERS = 5.0  # After this, what a source of evidence would have added is unknown.
+THREADS_KNOWN_FOR = 3.0  # Then the probe is asked again which threads can wake which.
 FILE_ANSWERS, HUNG_MOUNT_RESTS = 1.0, 60.0  # These are for reads that we can do without.
 CLOCKS_DIFFER = 2.0  # A file server's clock may be this far ahead of ours.
 POLL = 0.02  # What no event announces is checked this often.
 
 # Judging.
 EXPLAIN_AFTER, BURSTS_AVERAGED = 30.0, 30.0
+OPEN_WAIT = 1800.0  # It is given this long, unless the user has set --stall-timeout.
+SHORT_DEADLINE = 300.0  # A timeout of the script's own, up to this, is left to run out.
+NOTE_AFTER = 300.0  # This stands in for a --stall-timeout that is off.
+WORK_BETWEEN_POLLS = 0.0002  # A loop that uses more CPU for each poll of a Work computes.
 STILL_FOR_PROOF, PROOF_HOLDS = 5.0, 1.4  # No rank changes, and at the end of that the proof stands.
 FAILURE_SETTLES, FAILURE_SETTLES_WITHOUT_ORIGIN = 0.4, 2.0  # We wait for news of the first to fail.
 EXIT_NOTICED_LATE = 1.0  # News of an exit may trail the connection that it broke.
 EXIT_FOLLOWS_CLOSE = 2.0  # An exit this soon after its probe fell silent is dated from then.
+DEATH_FOLLOWS_TIMEOUT = 15.0  # A rank that fails this soon after a deadlock has died of it.
 PARENT_FOLLOWS = 60.0  # A parent that fails later than this after its rank fails by itself.
 LONGEST_BACK_OFF, BACK_OFF_SLACK = 90.0, 3.0  # torch naps between its attempts to connect.
 

@@ -153,6 +153,8 @@ OPTIONS = {option.name: option for option in (
     Option("stall-timeout", "5m|off", timeout, "how long the whole job may sit idle", "5m"),
     Option("progress-timeout", "off|30m", timeout,
            "how long ranks may wait for a peer that is busy", "off"),
+    Option("step-timeout", "off|30m", timeout,
+           "how long a group may finish no collective, whatever else it does", "off"),
     Option("on-stall", "kill|warn", choice("kill", "warn"),
            "warn reports a stall and leaves the job running", "kill"),
     Option("grace", "30s", seconds,

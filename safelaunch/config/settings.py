@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     python: str | None = None
     stall_timeout: float = _default("stall-timeout")
     progress_timeout: float = _default("progress-timeout")
+    step_timeout: float = _default("step-timeout")
     on_stall: str = _default("on-stall")
     grace: float = _default("grace")
     restarts: int = _default("restarts")

@@ -2,68 +2,42 @@
 
 from __future__ import annotations
 
-from collections import deque
-
 from ..base import timings
-from ..model import DEBUGGER, IDLE, NOW, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Sample, Usage
-from . import stacks
+from ..model import NOW, Awaited, Sample, Stack, Thread, Wait
+from ..model.states import DEBUGGER, IDLE, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
+from . import stacks, waits
+from .work import FLOORS, STARVED, Helpers
 
-_STARVED = 3  # samples in a row in which a thread wanted a CPU
 _MOST_PLACES = 500
+_ANYBODY_MAY_HELP = (stacks.RENDEZVOUS, stacks.AGENT, stacks.RPC)
 
 
-# Per second. Above a logger's ticking, and above a system monitor's reading of /proc.
-FLOORS = Usage(cpu=0.05, read=64 * 1024, written=8 * 1024)
-
-
-class Meter:
-    """Tells steady or bursty work from ticking."""
-
-    def __init__(self) -> None:
-        self.quiet: deque[tuple[float, Usage]] = deque()  # the samples since the last work
-        self._runnable: deque[frozenset[int]] = deque([frozenset()], _STARVED)
-
-    def works(self, now: float, usage: Usage | None) -> bool:
-        self._runnable.append(frozenset(usage.runnable if usage else ()))
-        if usage is None:
-            self.quiet.clear()
-            return False
-        while len(self.quiet) > 3 and now - self.quiet[0][0] > timings.BURSTS_AVERAGED:
-            self.quiet.popleft()
-        self.quiet.append((now, usage))
-        last = list(self.quiet)[-3:]
-        working = len(last) > 1 and _above_floor(self.quiet[0], last[-1])
-        working |= len(last) == 3 and all(map(_above_floor, last, last[1:]))
-        working |= bool(frozenset.intersection(*self._runnable))
-        if working:
-            self.quiet = deque([(now, usage)])
-        return working
-
-    @property
-    def unsure(self) -> bool:
-        return len(self.quiet) < 2
-
-
-def _above_floor(before: tuple[float, Usage], after: tuple[float, Usage]) -> bool:
-    (start, old), (end, new) = before, after
-    used = (new.cpu - old.cpu, new.read - old.read, new.written - old.written)
-    return any(amount > floor * (end - start) for amount, floor in zip(used, FLOORS[:3]))
+def _lines_of(stack: Stack) -> int:
+    """A function that calls itself again has reached no new line."""
+    return hash(frozenset(frame[:2] for frame in stack))
 
 
 class Activity:
     def __init__(self) -> None:
         self.state, self.inside, self.helped, self.busy = WORKING, "", False, False
-        self.uninterruptible = False
-        self.progressed = self.active = NOW
+        self.uninterruptible = self.noisy = False
+        self.dependence = waits.Dependence()
+        self.progressed = self.active = self.advanced = self.stepped = NOW
         self._last: Sample | None = None
-        self._places: set[int] = set()  # the stacks seen since the counters last changed
+        self._places: set[int] = set()  # the stacks seen since it last issued a collective
+        self._lines: set[int] = set()  # and their parts that are in the user's code
         self._runnable = 0
-        self._meter = Meter()
+        self._helpers = Helpers()
+        self._used_since_advance = 0.0  # CPU time
 
     @property
     def needs_helpers(self) -> bool:
         """Whether its other threads and processes are worth reading. A busy rank works anyway."""
         return not self.busy or self.state == WAITING
+
+    @property
+    def is_in_one_place(self) -> bool:
+        return self.needs_helpers and self.stepped != NOW
 
     def update(self, sample: Sample) -> None:
         last, self._last = self._last, sample
@@ -71,30 +45,51 @@ class Activity:
             return
         self._runnable = self._runnable + 1 if sample.status == "R" else 0
         self.busy = sample.cpu - last.cpu > FLOORS.cpu * (sample.now - last.now)
-        self.busy |= self._runnable >= _STARVED
-        helpers_work = self._meter.works(sample.now, sample.helpers)
+        self.busy |= self._runnable >= STARVED
         self.inside = self._waits_in(sample, last)
-        if sample.status == "T":
-            self.state = STOPPED
-        elif sample.attended or sample.status == "t" or stacks.in_debugger(sample.stack or ()):
-            self.state = DEBUGGER
-        elif self._goes_on(sample, last) or (helpers_work and not self.inside):
-            self.state = WORKING
-        elif self.inside:
-            self.state = WAITING
-        elif self.busy:
-            self.state = SPINNING
-        elif sample.opaque or not sample.status:
-            self.state = UNKNOWN
-        else:
-            self.state = STOPPED if sample.status == "D" else IDLE
-        self.uninterruptible = self.state == STOPPED and sample.status == "D"
+        main = self._main_thread(sample)
+        self.dependence = waits.follow(main, {each.id: each for each in sample.threads}.get)
+        is_helped = self._helpers.work(sample, self.dependence)
+        self.state = self._state(sample, main, self._goes_on(sample, last, main), is_helped)
+        self.uninterruptible = self.state == STOPPED and sample.status != "T"
+        self.noisy = self._helpers.are_noisy
         polls_its_store = self.inside == stacks.AGENT  # It does so a hundred times a second.
-        self.helped = self.state in (WAITING, IDLE) and self._meter.unsure and not polls_its_store
+        may_be_helped = is_helped or self._helpers.are_unmeasured or not sample.network_is_known
+        self.helped = self.state in (WAITING, IDLE) and may_be_helped and not polls_its_store
         self.inside = self.inside if self.state == WAITING else ""
         self.progressed = NOW if self.state == WORKING else min(self.progressed, last.now)
         still = self.state in (WAITING, IDLE, STOPPED) and not self.helped
         self.active = min(self.active, last.now) if still else NOW
+        self.stepped = NOW if sample.advanced else min(self.stepped, last.now)
+        self.advanced = NOW if self._advances(sample, last) else min(self.advanced, last.now)
+
+    def _state(self, sample: Sample, main: Thread, goes_on: bool, is_helped: bool) -> str:
+        if sample.status == "T":
+            return STOPPED
+        is_debugged = sample.status == "t" or stacks.in_debugger(sample.stack or ())
+        if sample.attended or is_debugged or self.dependence.at_prompt:
+            return DEBUGGER
+        if goes_on or (is_helped and not self.inside):
+            return WORKING
+        if self.inside:
+            return WAITING
+        if self.busy:
+            return SPINNING
+        is_unseen = main.wait.kind is Awaited.UNKNOWN or not sample.network_is_known
+        if sample.opaque or is_unseen or not sample.status:
+            return UNKNOWN
+        return STOPPED if sample.status in ("D", "I") else IDLE
+
+    def _main_thread(self, sample: Sample) -> Thread:
+        """As the kernel shows it, unless torch shows better."""
+        main = sample.threads[0] if sample.threads else Thread(0)
+        if sample.call == "dial" and not self.inside:
+            return main._replace(wait=main.wait._replace(kind=Awaited.STORE, is_open=True))
+        if not self.inside or self.inside == stacks.RPC:
+            return main._replace(blind=main.blind or self.inside == stacks.RPC)
+        blind = self.inside in _ANYBODY_MAY_HELP or sample.hosts_ranks
+        peers = Wait(Awaited.PEERS, is_open=False)
+        return Thread(main.id, peers, may_need=sample.communicators, blind=blind)
 
     def _waits_in(self, sample: Sample, last: Sample) -> str:
         """The call in which the main thread waits for its peers, if it does."""
@@ -103,48 +98,51 @@ class Activity:
             return call
         if sample.joining and sample.stack is None:
             return stacks.RENDEZVOUS  # Older torch holds the GIL there, and silences the probe.
-        place = stacks.possible_wait(stack)
-        if not sample.pending:
-            unrecorded = place == stacks.WAIT and "sends" in stack[0].marks
-            return place if unrecorded and not self.busy else ""
-        if sample.pending == "?":
-            certain = any("polls a collective" in frame.marks for frame in stack[:3])
-            return place if certain or not self.busy else ""
-        if place == stacks.POLL:
-            return place
-        if not stack or stacks.parked(stack) or sample.queued:
+        if sample.call == "wait":
+            return stacks.WAIT
+        polls = 0 if sample.polls is None or last.polls is None else sample.polls - last.polls
+        if polls > 0 and (
+            not self.busy or sample.cpu - last.cpu < polls * timings.WORK_BETWEEN_POLLS
+        ):
+            return stacks.POLL
+        if not sample.pending or not stack or sample.queued:
             return ""
-        # A gloo wait sleeps. An NCCL wait spins, at whichever line next needs the GPU.
-        if not self.busy or (sample.pending == "nccl" and stack == last.stack):
-            return place or stacks.LATER_CALL
+        # A gloo wait sleeps, in native code. An NCCL wait spins, at whichever line needs the GPU.
+        kind = sample.threads[0].wait.kind if sample.threads else Awaited.UNKNOWN
+        sleeps = not self.busy and kind in (Awaited.NATIVE, Awaited.UNKNOWN)
+        spins = self.busy and sample.pending == "nccl" and stack == last.stack
+        if sleeps or spins:
+            return stacks.possible_wait(stack) or (stacks.LATER_CALL if spins else "")
         return ""
 
-    def _goes_on(self, sample: Sample, last: Sample) -> bool:
+    def _goes_on(self, sample: Sample, last: Sample, main: Thread) -> bool:
         """It has issued a collective, has reached a new line, or moves bytes."""
         if sample.advanced or len(self._places) > _MOST_PLACES:
             self._places.clear()
-        place = hash(tuple(frame[:2] for frame in sample.stack or ()))
+        place = _lines_of(sample.stack or ())
         new_place = sample.stack is not None and place not in self._places
         self._places.add(place)
+        is_fed = self._helpers.has_moved(main)
         if sample.advanced:
             return True
-        if self.inside in (stacks.POLL, stacks.AGENT):
-            return False
-        # A rendezvous that retries reads /etc/hosts and logs warnings.
-        return new_place or (self.inside != stacks.RENDEZVOUS and _moves_bytes(sample, last))
+        if self.inside in (stacks.RENDEZVOUS, stacks.AGENT):
+            # One that retries reads /etc/hosts and logs warnings.
+            return new_place and self.inside == stacks.RENDEZVOUS
+        return (new_place and self.inside != stacks.POLL) or sample.moved != last.moved or is_fed
 
-
-def _moves_bytes(sample: Sample, last: Sample) -> bool:
-    def changed(after: int | None, before: int | None) -> bool:
-        return None not in (after, before) and after != before
-
-    if sample.moved != last.moved or changed(sample.delegated, last.delegated):
-        return True
-    if sample.wakeups == last.wakeups or sample.pending == "nccl":
+    def _advances(self, sample: Sample, last: Sample) -> bool:
+        """Bytes are not enough for this. Outside a group, to compute is."""
+        line = _lines_of(stacks.own_frames(sample.stack or ()))
+        is_new = sample.stack is not None and line not in self._lines
+        if sample.advanced or len(self._lines) > _MOST_PLACES:
+            self._lines.clear()
+        self._lines.add(line)
+        self._used_since_advance += sample.cpu - last.cpu
+        if sample.helpers and last.helpers:
+            self._used_since_advance += max(0, sample.helpers.cpu - last.helpers.cpu)
+        elapsed = sample.now - min(self.advanced, last.now)
+        computes = self._used_since_advance > FLOORS.cpu * elapsed or self._runnable >= STARVED
+        if sample.advanced or is_new or (computes and not sample.grouped):
+            self._used_since_advance = 0
+            return True
         return False
-    # No counter has a thread's bytes on a socket, so infer them from where it keeps waking up.
-    stack = sample.stack or ()
-    if sample.status == "D" or stacks.woken_by_data(stack):
-        return True
-    talks = not stacks.napping(stack) or any("talks" in frame.marks for frame in stack[:3])
-    return talks and changed(sample.network, last.network)

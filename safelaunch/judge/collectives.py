@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from ..model import Call, Detail, Evidence, Group, Rank, Side, Verdict, numbers
+from ..model import Call, Detail, Evidence, Group, Rank, Record, Side, Verdict, numbers
 from ..model.states import GONE, SPINNING, WAITING
 from . import recorder, stacks
 from .blame import blame, blameless
@@ -21,44 +22,42 @@ _DIFFERENCES: dict[Detail | None, Callable[[Call], int | str | None]] = {
     Detail.CALL_GROUP: lambda call: call.group,
     Detail.CALL_SEQUENCE: lambda call: call.sequence,
 }
-_Key = tuple[str, str]  # backend, group
+_Key = tuple[str, str, object]  # backend, name and members: sibling groups may share a name
 
 
 class Ledger:
-    """Who has issued what, across the ranks."""
+    """Who has issued what, across the ranks.
+
+    A rank's sequence numbers may be offset from its peers', by a batch of sends or a captured
+    graph. So they are compared only between calls that are each their rank's oldest.
+    """
 
     def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
         self.ranks = {rank.number: rank for rank in evidence.ranks}
-        self.groups: dict[str, Group] = {}
-        self.issued: dict[_Key, dict[int, int]] = defaultdict(dict)
+        self.groups: dict[_Key, Group] = {}
         self.pending: dict[_Key, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
         for rank in evidence.ranks:
-            for group in rank.record.groups if rank.record else ():
-                self.groups[group.name] = group
-                for backend, sequence in group.issued:
-                    self.issued[backend, group.name][rank.number] = sequence
             for call in rank.record.pending if rank.record else ():
-                self.pending[call.backend, call.group][rank.number].append(call)
+                self.pending[self.key(rank, call)][rank.number].append(call)
 
-    def members(self, key: _Key) -> list[int]:
-        return list(self.groups[key[1]].members()) if key[1] in self.groups else []
+    def key(self, rank: Rank, call: Call) -> _Key:
+        groups = rank.record.groups if rank.record else ()
+        group = next((each for each in groups if each.name == call.group), Group(call.group, ()))
+        self.groups[key := (call.backend, call.group, group.runs)] = group
+        return key
 
     def clash(self) -> dict[int, Call]:
-        """Each member's call, at a sequence number where a group's calls cannot pair up."""
+        """Each member's call, where a group's calls cannot pair up."""
         for key, by_rank in self.pending.items():
-            if len(by_rank) < len(self.members(key)):
+            if len(by_rank) < len(list(self.groups[key].members())):
                 continue
-            by_sequence: dict[int, dict[int, Call]] = defaultdict(dict)
-            unclear = set()
-            for number, calls in by_rank.items():
-                for call in calls:
-                    if not recorder.family(call) or number in by_sequence[call.sequence]:
-                        unclear.add(call.sequence)  # It is coalesced, or point to point.
-                    by_sequence[call.sequence][number] = call
-            for sequence in sorted(by_sequence.keys() - unclear):
-                if len({_terms(call) for call in by_sequence[sequence].values()}) > 1:
-                    return by_sequence[sequence]
+            for calls in zip(*by_rank.values()):
+                if len({call.sequence for call in calls}) > 1:
+                    break
+                if not all(map(_is_plain, calls, by_rank.values())):
+                    break
+                if len(set(map(_terms, calls))) > 1:
+                    return dict(zip(by_rank, calls))
         return {}
 
     def absent(self, key: _Key) -> list[int]:
@@ -69,13 +68,26 @@ class Ledger:
         # A root may send and go on, or leave, before its peers have received.
         needs_all = key[0] != "nccl" or recorder.family(oldest) in _NEED_EVERY_MEMBER
         absent = []
-        for number in self.members(key):
+        for number in self.groups[key].members():
             rank = self.ranks.get(number)
-            if rank and has_left(rank) and number not in self.pending[key]:
+            if not rank or number in self.pending[key]:
+                continue
+            if has_left(rank):
                 absent += [number] if needs_all else []
-            elif rank and rank.record and self.issued[key].get(number, 0) < oldest.sequence:
+            elif rank.record and _issued(rank.record, key) < oldest.sequence:
                 absent.append(number)
         return absent
+
+
+def _is_plain(call: Call, its_ranks: Sequence[Call]) -> bool:
+    """It is neither coalesced nor point to point."""
+    return bool(recorder.family(call)) and sum(c.sequence == call.sequence for c in its_ranks) == 1
+
+
+def _issued(record: Record, key: _Key) -> int:
+    """A member that knows the group by another name may have issued anything."""
+    group = next((each for each in record.groups if (each.name, each.runs) == key[1:]), None)
+    return dict(group.issued).get(key[0], 0) if group else sys.maxsize
 
 
 def has_left(rank: Rank) -> bool:
@@ -89,23 +101,23 @@ def _terms(call: Call) -> tuple[str, int]:
 
 
 def deadlock(evidence: Evidence) -> Verdict | None:
-    """Proof that the waiting will never end."""
+    """Given that every wait is closed: proof that the waiting will never end."""
     live, ledger = evidence.live, Ledger(evidence)
+    if any(rank.state != WAITING or rank.condition.uncertain for rank in live):
+        return None
     if not _is_fully_known(evidence, ledger):
         return None
-    if all(rank.state in (WAITING, SPINNING) for rank in live) and ledger.clash():
+    if ledger.clash():
         return explain(evidence, ledger)
-    if evidence.may_be_mended:
-        return None
     waiting = [rank for rank in live if not has_left(rank)]
-    if not waiting or any(rank.state != WAITING or rank.condition.uncertain for rank in live):
+    if evidence.may_be_mended or not waiting:
         return None
     absent = {key: ledger.absent(key) for key in ledger.pending}
     if not all(absent.values()):
         return None  # That call has all its members, so it may yet finish.
     deserted = {key for key in absent if any(has_left(ledger.ranks[n]) for n in absent[key])}
     ahead = _some_make_a_group_alone(waiting)
-    if all(_blocked(rank, deserted, ahead) for rank in waiting):
+    if all(_blocked(rank, ledger, deserted, ahead) for rank in waiting):
         return explain(evidence, ledger)
     return None
 
@@ -126,19 +138,21 @@ def _some_make_a_group_alone(waiting: Sequence[Rank]) -> bool:
     return len(makers) < len(waiting) and all(r.condition.inside == "new_group" for r in makers)
 
 
-def _blocked(rank: Rank, deserted: set[_Key], new_group_is_ahead: bool) -> bool:
+def _blocked(rank: Rank, ledger: Ledger, deserted: set[_Key], new_group_is_ahead: bool) -> bool:
     """The rank certainly cannot go on before a peer does."""
     assert rank.record
     inside, pending = rank.condition.inside, rank.record.pending
-    if any((call.backend, call.group) in deserted for call in pending):
-        return inside != stacks.POLL or len(pending) == 1
+    if inside == stacks.POLL:
+        return False  # The loop may give up at a deadline that we cannot see.
+    if any(ledger.key(rank, call) in deserted for call in pending):
+        return True
     if not pending:  # On NCCL this may be the slow set-up of a communicator, and prove nothing.
         unrecorded = inside in stacks.POINT_TO_POINT
         makes_group = inside == "new_group" and new_group_is_ahead
         return rank.record.only_gloo and (unrecorded or makes_group)
     if any(call.backend == "nccl" for call in pending):
         return inside in _BLOCK_THE_HOST
-    return inside not in (stacks.LATER_CALL, "monitored_barrier", "new_group")
+    return inside not in (stacks.LATER_CALL, "new_group")
 
 
 def explain(evidence: Evidence, ledger: Ledger | None = None) -> Verdict | None:
@@ -164,7 +178,7 @@ def explain(evidence: Evidence, ledger: Ledger | None = None) -> Verdict | None:
     stacks_differ = len(calls) > 1 or len(lines) > 1
     if not recorded and (stacks_differ or calls <= stacks.POINT_TO_POINT):
         return _mismatch(evidence, waiting, oldest)
-    stuck = [r for r in waiting if (c := oldest.get(r.number)) and not absent[c.backend, c.group]]
+    stuck = [r for r in waiting if (c := oldest.get(r.number)) and not absent[ledger.key(r, c)]]
     stuck = stuck or waiting
     condition = stuck[0].condition
     return blameless("transport-stuck", stuck, condition.issued_at, condition.stack)
@@ -222,7 +236,8 @@ def _strays(live: Sequence[Rank], suspects: Sequence[Rank], calls: dict[int, Cal
 
     def path(rank: Rank) -> tuple[int, bool]:
         if id(rank.condition) not in paths:
-            frames = [frame for frame in rank.condition.stack if "polls" not in frame.marks]
+            # A polling loop is sampled now at one of its lines, and now at another.
+            frames = rank.condition.stack[rank.condition.inside == stacks.POLL :]
             guarded = any("guarded" in frame.marks for frame in frames)
             paths[id(rank.condition)] = hash(tuple(frames)), guarded
         return paths[id(rank.condition)]

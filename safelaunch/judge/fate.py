@@ -7,6 +7,7 @@ rank of one of them needs the others'.
 from collections.abc import Sequence
 
 from ..base import timings
+from ..base.addresses import clean, is_loopback
 from ..model import Condition, Evidence, Launch, NodeState, Rank
 from ..model.states import GONE, LOST, SPINNING, UNKNOWN, WORKING, LinkState, Role
 
@@ -23,9 +24,15 @@ def role_of(link: LinkState, shares_fate: bool, seconds_watched: float) -> Role:
     return Role.CUT_OFF if link is LinkState.DROPPED else Role.FOLLOWER
 
 
-def needs_peers(condition: Condition) -> bool:
-    """It has begun a rendezvous, or has made a Trainer that will."""
-    return bool(condition.join or (condition.shape and condition.shape.distributed))
+def needs_peers(condition: Condition, local_ranks: int, starts_its_own: bool = False) -> bool:
+    """It is in a group that does not fit inside this supervisor, or has a Trainer that will be."""
+    if join := condition.join:
+        # Ranks of the script's own making are counted only as they come.
+        is_local = join.endpoint.startswith("file:") or is_loopback(clean(join.endpoint)[0])
+        may_yet_fit = starts_its_own and is_local and not join.done
+        return not join.world or (join.world > local_ranks and not may_yet_fit)
+    shape = condition.shape
+    return bool(shape and shape.distributed and shape.devices * shape.nodes > local_ranks)
 
 
 def is_busy(condition: Condition) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from ..base import errors, timings
-from ..base.addresses import clean, is_loopback
-from ..model import Detail, Evidence, Join, Launch, Rank, Shape, Verdict, numbers
-from ..model.states import GONE, WAITING, Phase
+from ..base.addresses import clean
+from ..model import Awaited, Detail, Evidence, Join, Launch, Rank, Shape, Verdict, numbers
+from ..model.states import GONE, LOST, WAITING, Phase
 from . import stacks
 from .blame import blame, blameless
 from .collectives import ranks_left
@@ -25,7 +26,7 @@ def _joining(evidence: Evidence) -> _Joined:
 
 
 def _dials(rank: Rank) -> bool:
-    opens_a_store = any("TCPStore(" in frame.text for frame in rank.condition.stack[:1])
+    opens_a_store = any(wait.kind is Awaited.STORE for wait in rank.condition.waits[:1])
     return rank.condition.inside == stacks.RENDEZVOUS or opens_a_store
 
 
@@ -42,25 +43,34 @@ def may_be_napping(evidence: Evidence) -> bool:
     return evidence.age(came[0]) < nap + timings.BACK_OFF_SLACK
 
 
-def is_private(evidence: Evidence, join: Join) -> bool:
-    """No rank on a machine that we do not watch can be on its way to this endpoint."""
-    if join.endpoint.startswith(("file:///tmp/", "file:///var/tmp/", "file:///dev/shm/")):
-        return True
-    return join.endpoint == evidence.launch.endpoint or is_loopback(clean(join.endpoint)[0])
+def is_ours(evidence: Evidence, join: Join) -> bool:
+    """We chose its endpoint, so nobody outside the job can be on the way there."""
+    launch = evidence.launch
+    if launch.port_was_given and join.world > launch.world:
+        return False
+    return bool(launch.endpoint) and _place(join.endpoint) == _place(launch.endpoint)
+
+
+def all_members_are_ours(evidence: Evidence) -> bool:
+    """Every place in each rank's default group has been taken by a rank that we watch."""
+    taken: dict[tuple[object, int], set[int]] = defaultdict(set)
+    places = functools.cache(_place)
+    for rank, join in _joins(evidence.ranks):
+        taken[places(join.endpoint), join.world].add(rank.number + join.offset)
+    lost = set(numbers(evidence.having(LOST)))  # They are ours, though they no longer say so.
+    return all(len(members | lost) >= world for (_, world), members in taken.items())
 
 
 def cannot_meet(evidence: Evidence) -> Verdict | None:
-    """Proof that the rendezvous will never be complete."""
+    """Given that every wait is closed: proof that the rendezvous will never be complete."""
     joining, known = _joining(evidence), set(numbers(evidence.ranks))
     if len(joining) < len(evidence.live) or len(known) < len(evidence.ranks):
         return None
     if evidence.may_be_mended or any(rank.condition.helped for rank, _ in joining):
         return None
-    if any(rank.condition.inside == stacks.AGENT for rank, _ in joining):
-        return None
     # Ranks of the script's own making may be followed by more, unless all have been seen.
     slots = evidence.launch.world or max(join.world for _, join in joining)
-    if len(known) != slots or not all(is_private(evidence, join) for _, join in joining):
+    if len(known) != slots:
         return None
     return settings_differ(evidence) or missing(evidence)
 
@@ -112,7 +122,8 @@ def missing(evidence: Evidence) -> Verdict | None:
     if not joining:
         return None
     waiting, join = [rank for rank, _ in joining], joining[0][1]
-    if left := evidence.having(GONE):
+    # A spare rank, which the group does not count on, may leave.
+    if left := [r for r in evidence.having(GONE) if r.number < join.world or not join.world]:
         return ranks_left(left, waiting)
     if waiting[0].condition.inside == stacks.AGENT:
         return blameless("missing-ranks", waiting)._replace(detail=Detail.WHOLE_NODES)
@@ -143,7 +154,10 @@ def _wrong_shape(evidence: Evidence) -> Verdict | None:
     for rank in evidence.ranks:
         shape = rank.condition.shape
         # Lightning's fallback environment means that the script has hidden the launch from it.
-        if shape and shape.environment != "LightningEnvironment" and not fits(shape, launch):
+        if not shape or shape.environment == "LightningEnvironment" or fits(shape, launch):
+            continue
+        # One that is never used does no harm, unless it could not even be made.
+        if shape.is_used or (shape.environment == "unknown" and rank.condition.code):
             return blameless("wrong-shape", [rank], shape.stack)
     return None
 
@@ -163,8 +177,11 @@ def _ranks_alone(evidence: Evidence) -> Verdict | None:
 def _groups_of_their_own(evidence: Evidence) -> Verdict | None:
     if not _all_ours(evidence):
         return None
-    places = [rank.condition.own_group for rank in evidence.ranks if rank.condition.own_group]
-    # Such groups often collide on their port before the last of them has begun.
-    if len(places) < (1 if any(r.condition.code for r in evidence.ranks) else len(evidence.ranks)):
-        return None
-    return blameless("wrong-shape", evidence.ranks, places[0])._replace(detail=Detail.OWN_GROUPS)
+    starters = [rank.condition for rank in evidence.ranks if rank.condition.own_group]
+    # Each may run an engine on a port of its own. On one port, they collide or mix their ranks.
+    ports = Counter(clean(rank.condition.own_endpoint)[1] for rank in evidence.ranks)
+    for each in starters:
+        if (port := clean(each.own_endpoint)[1]) and ports[port] > 1:
+            verdict = blameless("wrong-shape", evidence.ranks, each.own_group)
+            return verdict._replace(detail=Detail.OWN_GROUPS)
+    return None

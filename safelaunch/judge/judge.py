@@ -6,9 +6,10 @@ import math
 from typing import NamedTuple
 
 from ..base import timings
-from ..model import END, EXPLAIN, NOTE, RECOVERED, WARN, Decision, Evidence, Outlook, Verdict
-from ..model.states import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING
-from . import collectives, joining, outcomes, stacks, stalls
+from ..model import Decision, Detail, Evidence, Outlook, Rank, Verdict
+from ..model.states import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING, Phase
+from ..model.verdict import END, EXPLAIN, NOTE, RECOVERED, WARN
+from . import collectives, joining, openness, outcomes, stacks, stalls
 
 
 class Limits(NamedTuple):
@@ -16,6 +17,7 @@ class Limits(NamedTuple):
     progress: float
     kill: bool
     stall_was_set: bool
+    step: float = math.inf
 
 
 class Attention(NamedTuple):
@@ -25,34 +27,59 @@ class Attention(NamedTuple):
     hurry: bool = False  # a proof may be near
 
 
+class Clocks(NamedTuple):
+    """Seconds that we have watched, in which:"""
+
+    quiet: float = 0  # nothing has worked
+    waited: float = 0  # some rank has waited
+    unmoved: float = 0  # no main thread has finished a collective or reached a new line
+    unstepped: float = 0  # no main thread in a group has finished a collective
+
+    def after(self, elapsed: float, evidence: Evidence, heard: list[Rank]) -> Clocks:
+        # What one rank polls for may come from any other's threads and processes.
+        conditions = [rank.condition for rank in heard]
+        may_be_fed = any(each.blind for each in conditions) and any(c.noisy for c in conditions)
+        joined = [rank for rank in heard if rank.condition.phase is Phase.JOINED]
+        since = (
+            math.inf if may_be_fed else max(rank.active for rank in heard),
+            min((rank.progressed for rank in heard if rank.state == WAITING), default=math.inf),
+            max(rank.advanced for rank in heard),
+            max((rank.stepped for rank in joined), default=math.inf),
+        )
+        return Clocks(*(min(was + elapsed, evidence.age(at)) for was, at in zip(self, since)))
+
+
 class Judge:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.attention = Attention()
+        self.attention, self.clocks = Attention(), Clocks()
         self.failed_at: float | None = None  # when it first saw that a rank had failed
-        self._quiet = 0.0  # seconds in which nothing has worked
-        self._waited = 0.0  # seconds in which some rank has waited
         self._now: float | None = None
         self._proven_at: float | None = None
-        self._recoveries = 0
+        self._deadlock: tuple[float, Verdict] | None = None  # left to a timeout; when last seen
+        self._spoken = dict.fromkeys((NOTE, EXPLAIN), 0)
         self._said = Decision(RECOVERED)  # An episode goes from NOTE to EXPLAIN to WARN, and back.
+        self._has_warned_of_misfit = False
 
     def consider(self, evidence: Evidence) -> Decision | None:
         self._advance(evidence)
-        if verdict := joining.misfit(evidence):
-            return Decision(END, verdict)
+        if not self._has_warned_of_misfit and (verdict := joining.misfit(evidence)):
+            self._has_warned_of_misfit = not self.limits.kill
+            return Decision(END, verdict) if self.limits.kill else _warning(verdict)
         if evidence.shared_fate and outcomes.failed(evidence):
             return self._failure(evidence)
-        if verdict := self._proof(evidence):
-            return self._stalled(verdict, evidence, may_end=True)
-        if self._quiet and joining.may_be_napping(evidence):
+        limits, clocks = self.limits, self.clocks
+        if clocks.unstepped >= limits.step:
+            return self._overdue(_no_collective(evidence))
+        if clocks.quiet and joining.may_be_napping(evidence):
+            self._proven_at = None
             return None
-        if self._quiet >= self.limits.stall:
-            if self._said.action == WARN:
-                return None
-            return self._stalled(stalls.explain(evidence), evidence, self._may_end(evidence))
-        if self._waited >= self.limits.progress and not self._quiet:
-            return self._stalled(stalls.no_progress(evidence), evidence, may_end=True)
+        if verdict := self._proof(evidence):
+            return self._overdue(verdict)
+        if clocks.quiet >= limits.stall and (decision := self._stalled(evidence)):
+            return decision
+        if clocks.waited >= limits.progress and not clocks.quiet:
+            return self._overdue(stalls.no_progress(evidence))
         return self._remark(evidence)
 
     def _advance(self, evidence: Evidence) -> None:
@@ -62,14 +89,24 @@ class Judge:
         states = {rank.state for rank in heard}
         suspended = states == {STOPPED} and not any(r.condition.uninterruptible for r in heard)
         if not heard or DEBUGGER in states or suspended:
-            self._quiet, self._waited, self.attention = 0, 0, Attention()
+            self.clocks, self.attention = Clocks(), Attention()
             return
-        self._quiet = min(self._quiet + elapsed, evidence.age(max(rank.active for rank in heard)))
-        since = min((rank.progressed for rank in heard if rank.state == WAITING), default=math.inf)
-        self._waited = min(self._waited + elapsed, evidence.age(since))
+        self.clocks = self.clocks.after(elapsed, evidence, heard)
         suspects = WORKING not in states and (WAITING in states or len(heard) > 1)
-        hurry = suspects and 0 < self._waited < 2 * timings.STILL_FOR_PROOF
+        hurry = suspects and 0 < self.clocks.waited < 2 * timings.STILL_FOR_PROOF
         self.attention = Attention(deep=suspects, hurry=hurry)
+
+    @property
+    def may_doze(self) -> bool:
+        """Nothing has happened for a while, and no limit is near."""
+        clocks, limits = self.clocks, self.limits
+        left = (
+            limits.stall - clocks.quiet,
+            limits.progress - clocks.waited,
+            limits.step - clocks.unstepped,
+        )
+        settles = 2 * timings.STILL_FOR_PROOF if clocks.waited else timings.DOZING_TICK
+        return clocks.quiet >= settles and min(left) > timings.STILL_FOR_PROOF
 
     def _failure(self, evidence: Evidence) -> Decision | None:
         if self.failed_at is None:
@@ -78,15 +115,18 @@ class Judge:
         settles = timings.FAILURE_SETTLES if has_origin else timings.FAILURE_SETTLES_WITHOUT_ORIGIN
         if evidence.live and evidence.now - self.failed_at < settles:
             return None
-        return Decision(END, outcomes.explain_failure(evidence))
+        seen_at, deadlock = self._deadlock or (-math.inf, None)
+        died_of_it = self.failed_at - seen_at < timings.DEATH_FOLLOWS_TIMEOUT
+        return Decision(END, outcomes.explain_failure(evidence, deadlock if died_of_it else None))
 
     def _proof(self, evidence: Evidence) -> Verdict | None:
         live, verdict = evidence.live, None
-        wanted = self.attention.deep and self._said.action != WARN
-        if wanted and all(rank.condition.fresh for rank in live) and not evidence.having(LOST):
+        if self.attention.deep and all(rank.condition.fresh for rank in live):
             still = evidence.age(max(rank.progressed for rank in live))
             if still >= timings.STILL_FOR_PROOF - timings.PROOF_HOLDS:
                 verdict = prove(evidence)
+        if verdict and any(rank.condition.has_deadline for rank in live):
+            self._deadlock, verdict = (evidence.now, verdict), None
         if not verdict:
             self._proven_at = None
             return None
@@ -94,67 +134,103 @@ class Judge:
             self._proven_at = evidence.now
         return verdict if evidence.now - self._proven_at >= timings.PROOF_HOLDS else None
 
-    def _stalled(self, verdict: Verdict, evidence: Evidence, may_end: bool) -> Decision | None:
-        if may_end and self.limits.kill:
-            return Decision(END, verdict)
-        return self._once(Decision(WARN, verdict, *self._outlook(evidence)))
+    def _overdue(self, verdict: Verdict) -> Decision | None:
+        return Decision(END, verdict) if self.limits.kill else self._once(_warning(verdict))
+
+    def _stalled(self, evidence: Evidence) -> Decision | None:
+        """Nothing has worked for --stall-timeout. Whatever has been said, it may yet be ended."""
+        outlook, seconds = self._outlook(evidence)
+        if outlook in (Outlook.WILL_END, Outlook.WILL_END_LATER):
+            return Decision(END, stalls.explain(evidence)) if seconds <= 0 else None
+        if self._said.action == WARN:
+            return None
+        return self._once(Decision(WARN, stalls.explain(evidence), outlook))
 
     def _remark(self, evidence: Evidence) -> Decision | None:
-        said, spinning = self._said, evidence.having(SPINNING)
+        said, clocks, limits = self._said, self.clocks, self.limits
         # Ranks in a proven deadlock may spin, so for them only real work counts.
-        goes_on = evidence.having(WORKING) or (spinning and not said.verdict.proven)
-        if said.action != RECOVERED and not self._quiet and not self._waited and goes_on:
-            self._recoveries += 1
+        works = evidence.having(WORKING) or (evidence.having(SPINNING) and not said.verdict.proven)
+        is_mended = not clocks.unmoved if said.action == NOTE else not clocks.quiet
+        if said.action != RECOVERED and is_mended and works and not clocks.waited:
             return self._once(Decision(RECOVERED))
-        # A job that pauses every epoch need not hear of it each time.
-        is_due = self._quiet >= timings.EXPLAIN_AFTER * 2 ** min(self._recoveries, 64)
-        if is_due and said.action in (RECOVERED, NOTE):
+        if said.action in (RECOVERED, NOTE) and self._is_due(
+            EXPLAIN, clocks.quiet, timings.EXPLAIN_AFTER
+        ):
             return self._once(Decision(EXPLAIN, stalls.explain(evidence), *self._outlook(evidence)))
-        if self._waited >= self.limits.stall and not self._quiet and said.action == RECOVERED:
-            outlook = Outlook.NEEDS_A_TIMEOUT if self.limits.progress == math.inf else None
-            return self._once(Decision(NOTE, stalls.no_progress(evidence), outlook, self._waited))
+        longest = max(clocks.waited, clocks.unmoved)
+        limit = limits.stall if limits.stall < math.inf else timings.NOTE_AFTER
+        if (
+            said.action in (RECOVERED, EXPLAIN)
+            and not clocks.quiet
+            and self._is_due(NOTE, longest, limit)
+        ):
+            outlook = (
+                Outlook.NEEDS_A_TIMEOUT if min(limits.progress, limits.step) == math.inf else None
+            )
+            return self._once(Decision(NOTE, stalls.no_progress(evidence), outlook, longest))
         return None
+
+    def _is_due(self, action: str, seconds: float, limit: float) -> bool:
+        """A job that pauses every epoch need not hear of it each time."""
+        is_due: bool = seconds >= limit * 2 ** min(self._spoken[action], 64)
+        self._spoken[action] += is_due
+        return is_due
 
     def _once(self, decision: Decision) -> Decision | None:
         said, self._said = self._said, decision
         return None if said.action == decision.action else decision
 
     def _outlook(self, evidence: Evidence) -> tuple[Outlook, float]:
-        if not self.limits.kill:
+        """What becomes of a job in which nothing works, and in how many seconds."""
+        limits, launch = self.limits, evidence.launch
+        if not limits.kill:
             return Outlook.ONLY_WARNS, 0
-        if self._may_end(evidence) and self.limits.stall < math.inf:
-            return Outlook.WILL_END, self.limits.stall - self._quiet
-        awaits_nodes = any(rank.condition.inside == stacks.AGENT for rank in evidence.ranks)
+        if not launch.probed:
+            return Outlook.NOT_PROBED, 0
+        awaits_nodes = all(rank.condition.inside == stacks.AGENT for rank in evidence.live)
         if evidence.is_partial and not awaits_nodes:
-            return Outlook.NOT_ALL_LINKED, 0
-        return Outlook.NEEDS_A_TIMEOUT if evidence.launch.probed else Outlook.NOT_PROBED, 0
+            if not (limits.stall_was_set and joining.unreachable(evidence)):
+                return Outlook.NOT_ALL_LINKED, 0
+        # Other nodes may still be in a queue, and a lone process is none of our business.
+        is_ours_to_end = limits.stall_was_set or (_is_distributed(evidence) and not awaits_nodes)
+        if limits.stall == math.inf or not is_ours_to_end:
+            return Outlook.NEEDS_A_TIMEOUT, 0
+        if limits.stall_was_set or openness.is_closed(evidence):
+            return Outlook.WILL_END, limits.stall - self.clocks.quiet
+        return Outlook.WILL_END_LATER, openness.patience(evidence) - self.clocks.quiet
 
-    def _may_end(self, evidence: Evidence) -> bool:
-        """Whether running out of --stall-timeout is reason enough."""
-        if not evidence.launch.probed:
-            return False
-        if all(rank.condition.inside == stacks.AGENT for rank in evidence.live):
-            return self.limits.stall_was_set  # The other nodes may still be in a queue.
-        if evidence.is_partial:
-            return self.limits.stall_was_set and bool(joining.unreachable(evidence))
-        joins = [rank.condition.join for rank in evidence.ranks if rank.condition.join]
-        known = len(evidence.ranks)
-        if any(join.world > known and not joining.is_private(evidence, join) for join in joins):
-            return self.limits.stall_was_set  # Somebody may yet start the rest by hand.
-        is_distributed = evidence.launch.world > 1 or any(join.world > 1 for join in joins)
-        return self.limits.stall_was_set or is_distributed or bool(evidence.having(WAITING))
+
+def _warning(verdict: Verdict) -> Decision:
+    return Decision(WARN, verdict, Outlook.ONLY_WARNS)
+
+
+def _is_distributed(evidence: Evidence) -> bool:
+    joins = (rank.condition.join for rank in evidence.ranks)
+    has_a_group = any(join and join.world > 1 for join in joins)
+    return evidence.launch.world > 1 or has_a_group or bool(evidence.having(WAITING))
+
+
+def _no_collective(evidence: Evidence) -> Verdict:
+    return stalls.no_progress(evidence)._replace(detail=Detail.NO_COLLECTIVE)
 
 
 def reconsider(verdict: Verdict, evidence: Evidence) -> Verdict:
     """The same verdict, with the stacks that can be had only once a job is to be ended."""
     if verdict.proven:
         return prove(evidence) or verdict
+    if verdict.outcome != "stalled" or not evidence.live:
+        return verdict
+    if verdict.detail is Detail.NO_COLLECTIVE:
+        return _no_collective(evidence)
     again = (stalls.no_progress if verdict.cause == "no-progress" else stalls.explain)(evidence)
     return again if again.cause == verdict.cause else verdict
 
 
 def prove(evidence: Evidence) -> Verdict | None:
-    if evidence.is_partial or not evidence.live:
+    """A deadlock, unless a timeout of the script's own ends it first."""
+    if evidence.is_partial or not evidence.live or evidence.having(LOST):
+        return None
+    if not openness.is_closed(evidence, but_for_deadlines=True):
         return None
     verdict = joining.cannot_meet(evidence) or collectives.deadlock(evidence)
     if not verdict:

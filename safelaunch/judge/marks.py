@@ -1,12 +1,9 @@
-"""What the code around a line does, as marks for a `Frame`."""
+"""What the code around a line does. It shapes blame and advice, and never ends a job."""
 
 import ast
 import re
 
 _RANK_TEST = r"rank|is_global_zero|is_main|is_master|master_process|process_index|process_zero"
-_POLLS = ("is_completed", "done", "query")
-_HARMLESS = (*_POLLS, "sleep", "all", "any", "print", "sched_yield")
-_NETWORK = r"\b(recv\w*|send\w*|read\w*|urlopen|iter_content|requests|download\w*|upload\w*)\b"
 
 
 def of_line(tree: ast.AST, line: int) -> tuple[str, ...]:
@@ -20,16 +17,6 @@ def of_line(tree: ast.AST, line: int) -> tuple[str, ...]:
             found.add("cleans")
         elif isinstance(node, ast.ExceptHandler) and _gives_up(node):
             found.add("cleans")
-        elif isinstance(node, (ast.While, ast.For)):
-            calls = _calls(node)
-            if isinstance(node, ast.While) and calls & {*_POLLS} and calls <= {*_HARMLESS}:
-                found.add("polls")  # The loop does nothing but wait for a handle.
-                if "is_completed" in calls:
-                    found.add("polls a collective")
-            if re.search(_NETWORK, " ".join(calls)):
-                found.add("talks")
-    if _calls(tree) & {"isend", "irecv", "batch_isend_irecv"}:
-        found.add("sends")  # A wait() here may be for a message that the recorder cannot see.
     return tuple(sorted(found))
 
 

@@ -58,13 +58,18 @@ def _quitters(evidence: Evidence, before: float) -> list[Rank]:
     return [r for r in left if r.left_at <= before and not (r.condition.code or r.condition.error)]
 
 
-def explain_failure(evidence: Evidence) -> Verdict:
-    """Which rank it began with. The first to die is often one that was only waiting."""
+def explain_failure(evidence: Evidence, deadlock: Verdict | None = None) -> Verdict:
+    """Which rank it began with. The first to die is often one that was only waiting.
+
+    `deadlock` is one that was left to the script's own timeout.
+    """
     own, victims = origins(evidence), sorted(failed(evidence), key=lambda rank: rank.left_at)
     first = (own or victims)[0]
     a_little_later = first.left_at + timings.EXIT_NOTICED_LATE
     if own:
         verdict = _crashed(own)
+    elif deadlock:
+        verdict = deadlock
     elif lost := stalls.node_lost(evidence):
         verdict = lost
     elif left := _quitters(evidence, first.left_at) or _quitters(evidence, a_little_later):
@@ -105,9 +110,10 @@ def finished(code: int, evidence: Evidence, signal: int = 0) -> Verdict:
     """All that we started has ended by itself, and the judge has found no rank to blame."""
     if signal:
         return Verdict(outcome="interrupted", exit_code=128 + signal)
-    if not code:
+    lost = stalls.node_lost(evidence)
+    if not code and not lost:
         return Verdict(outcome="succeeded", exit_code=0)
-    return (stalls.node_lost(evidence) or Verdict())._replace(outcome="failed", exit_code=code)
+    return (lost or Verdict())._replace(outcome="failed", exit_code=code or 1)
 
 
 def with_parents_code(verdict: Verdict, evidence: Evidence, code: int | None) -> Verdict:

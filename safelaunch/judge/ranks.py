@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from ..model import NOW, Answer, Condition, Error, Join, Joining, Leaving, Life, Observation, Rank
-from ..model.states import GONE, WORKING, Phase
+from ..base import timings
+from ..model import NOW, Condition, Error, Group, Join, Rank
+from ..model.observations import Answer, Joining, Leaving, Life, Observation, Standing
+from ..model.states import GONE, IDLE, STOPPED, WAITING, WORKING, Phase
 from . import stacks
 from .activity import Activity
 
 _NOT_FAILURES = ("SystemExit", "GeneratorExit", "StopIteration")
+_KEEP_THEIR_OWN_TIME = (stacks.RPC, stacks.AGENT, "monitored_barrier")
 _PHASE_OF_JOIN = {"joining": Phase.JOINING, "done": Phase.JOINED}
 
 
@@ -17,9 +20,29 @@ def after_join(join: Joining | None) -> Life:
 
 
 def after_answer(life: Life, answer: Answer) -> Life:
-    """One that issues a collective after it began to leave has caught its SystemExit."""
-    goes_on = life.leaving and answer.sequences > life.leaving.sequences
+    """One that is back in its script after it began to exit has caught its SystemExit."""
+    if not (leaving := life.leaving):
+        return life
+    is_later = bool(answer.standing and answer.standing.at > leaving.at)
+    is_back = is_later and not answer.handling and not stacks.shutting_down(answer.stack)
+    goes_on = answer.sequences > leaving.sequences or (leaving.how == "exit" and is_back)
     return after_join(life.join) if goes_on else life
+
+
+def has_advanced(answer: Answer, before: Answer | None) -> bool:
+    """Its main thread has issued or finished a collective. Another thread's do not count."""
+    before = before or Answer(0, (), ())
+    if answer.finished != before.finished or len(answer.sequences) != len(before.sequences):
+        return True
+    issued = abs(sum(answer.sequences) - sum(before.sequences))
+    by_others = answer.side_waits - before.side_waits
+    if answer.stack and stacks.possible_wait(answer.stack) == stacks.BACKWARD:
+        by_others = 0  # On a GPU, the backward pass runs in threads of its own.
+    elif issued and answer.cpu == before.cpu > 0:
+        return False  # The main thread has not run at all.
+    statuses = answer.status, before.status  # A busy probe leaves its status out.
+    has_completed = None not in statuses and statuses[0] != statuses[1]
+    return issued > by_others or (has_completed and not answer.side_waits)
 
 
 def after_leaving(life: Life, told: Leaving, at: float) -> Life:
@@ -34,10 +57,13 @@ def after_leaving(life: Life, told: Leaving, at: float) -> Life:
 
 def assess(seen: Observation, activity: Activity, in_detail: bool = False) -> Rank:
     """Unless `in_detail`, a working rank's evidence is constant, so that the link stays quiet."""
+    if _has_caught_its_exit(seen):
+        seen = seen._replace(life=after_join(seen.life.join))
     life, works = seen.life, activity.state == WORKING
     join, left_from = _join(seen, activity), life.leaving.stack if life.leaving else ()
     condition = Condition(activity.state, join=join, shape=seen.shape, own_group=seen.own_group)
     condition = condition._replace(phase=life.phase, left_from=left_from, error=_dying_of(seen))
+    condition = condition._replace(own_endpoint=seen.own_endpoint)
     rank = Rank(seen.number, condition, seen.host, seen.pid, left_at=life.left_at)
     if seen.ended_at is not None:
         condition, left_at = _gone(seen, condition, activity), min(life.left_at, seen.ended_at)
@@ -45,8 +71,21 @@ def assess(seen: Observation, activity: Activity, in_detail: bool = False) -> Ra
     helped = activity.helped or seen.others_work
     if in_detail or not works:
         condition = _in_detail(seen, condition, activity)._replace(helped=helped)
+        condition = _with_its_wait(seen, condition, activity)
     rank = rank._replace(condition=condition, record=None if works else seen.record)
+    rank = rank._replace(advanced=activity.advanced, stepped=activity.stepped)
     return rank._replace(progressed=activity.progressed, active=NOW if helped else activity.active)
+
+
+def _has_caught_its_exit(seen: Observation) -> bool:
+    """It is still in the handler, from which it will go on."""
+    leaving, answer = seen.life.leaving, seen.answer
+    if not leaving or leaving.how != "exit" or not answer or seen.ended_at is not None:
+        return False
+    handles_it = bool(answer.handling and answer.handling.type == "SystemExit")
+    return (
+        handles_it and not stacks.unwinding(answer.stack) and not stacks.shutting_down(answer.stack)
+    )
 
 
 def _join(seen: Observation, activity: Activity) -> Join | None:
@@ -56,6 +95,7 @@ def _join(seen: Observation, activity: Activity) -> Join | None:
     done = told.state == "done"
     stack = () if done and activity.state == WORKING else told.stack
     join = Join(told.world, told.endpoint, done=done, offset=told.rank - seen.number, stack=stack)
+    join = join._replace(timeout=told.timeout)
     return join._replace(debug=told.debug, late_debug=told.late_debug, obstacle=seen.obstacle)
 
 
@@ -68,11 +108,51 @@ def _in_detail(seen: Observation, condition: Condition, activity: Activity) -> C
         stack=seen.final_stack or (answer.stack if answer and seen.fresh else joins_at),
         inside=activity.inside,
         fresh=seen.fresh or is_joining,
-        uncertain=not answer or answer.threaded or seen.unsent,
+        uncertain=not answer or seen.threaded or seen.unsent,
         uninterruptible=activity.uninterruptible,
         worker=seen.worker,
         issued_at=seen.issued_at,
     )
+
+
+def _with_its_wait(seen: Observation, condition: Condition, activity: Activity) -> Condition:
+    dependence, join = activity.dependence, seen.life.join
+    standing = (seen.answer and seen.answer.standing) or Standing()
+    timeouts = [group.timeout for group in seen.groups] + [join.timeout if join else 0]
+    is_open, deadlines = dependence.is_open, []
+    if activity.state == STOPPED:
+        is_open = activity.uninterruptible
+    elif activity.inside == stacks.RENDEZVOUS:
+        deadlines = [join.timeout if join else 0, standing.alarm]
+    elif activity.inside:
+        groups = _groups_awaited(seen, activity.inside, standing)
+        is_open |= not groups or any(group.is_foreign for group in groups)
+        deadlines = [standing.timeout, standing.alarm, *(group.timeout for group in groups)]
+    return condition._replace(
+        waits=dependence.chain if activity.state in (WAITING, IDLE, STOPPED) else (),
+        is_open=is_open or seen.driven,
+        has_deadline=any(0 < each <= timings.SHORT_DEADLINE for each in deadlines),
+        longest_timeout=max([*timeouts, *deadlines]),
+        blind=dependence.blind and not activity.inside,
+        noisy=activity.noisy,
+    )
+
+
+def _groups_awaited(seen: Observation, inside: str, standing: Standing) -> list[Group]:
+    """Those in which it may be waiting. None, if it may be waiting in one that we do not know."""
+    record = seen.record
+    if inside in _KEEP_THEIR_OWN_TIME or (record and record.has_strangers):
+        return []
+    names = (
+        {standing.group}
+        if standing.group
+        else {c.group for c in record.pending}
+        if record
+        else set()
+    )
+    if record and not names and record.only_gloo and inside in (stacks.WAIT, stacks.POLL):
+        return []  # No group of torch's has made that Work.
+    return [group for group in seen.groups if group.name in names or not names]
 
 
 def _dying_of(seen: Observation) -> Error | None:

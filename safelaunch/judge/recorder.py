@@ -11,6 +11,7 @@ from typing import Any
 from ..model import Call, Group, Record
 
 _MOST_PENDING = 64
+_UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 _TYPES = {1: "Byte Char Bool", 2: "Half BFloat16 Short", 4: "Float Int", 8: "Double Long"}
 _BYTES = {name: size for size, names in _TYPES.items() for name in names.split()}
 _FAMILIES = "allreduce allgather alltoall reducescatter broadcast reduce gather scatter barrier"
@@ -36,12 +37,30 @@ def read(reply: Mapping[str, Any], joined_ns: int) -> Record | None:
         # A group that is made again has the old one's name.
         entries = [entry for entry in entries if int(entry["time_created_ns"]) >= joined_ns]
         issued, pending = _scan([e for e in entries if e["process_group"][0] in reply["members"]])
-        runs = {name: tuple((a, b, c) for a, b, c in its) for name, its in reply["members"].items()}
-        groups = tuple(Group(n, runs[n], tuple(issued.get(n, {}).items())) for n in runs)
+        known = tuple(
+            g._replace(issued=tuple(issued.get(g.name, {}).items())) for g in _groups(reply)
+        )
+        others = _scan([e for e in entries if e["process_group"][0] not in reply["members"]])[1]
         made, only_gloo = int(reply["groups_made"]), reply["backends"] == ["gloo"]
-        return Record(tuple(pending[:_MOST_PENDING]), groups, made, only_gloo)
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        return Record(tuple(pending[:_MOST_PENDING]), known, made, only_gloo, bool(others))
+    except _UNREADABLE:
         return None
+
+
+def groups(reply: Mapping[str, Any]) -> tuple[Group, ...]:
+    try:
+        return _groups(reply)
+    except _UNREADABLE:
+        return ()
+
+
+def _groups(reply: Mapping[str, Any]) -> tuple[Group, ...]:
+    found = []
+    for name, runs in reply["members"].items():
+        timeout, is_foreign = reply.get("terms", {}).get(name, (0, False))
+        members = tuple((int(first), int(last), int(step)) for first, last, step in runs)
+        found.append(Group(name, members, timeout=float(timeout), is_foreign=bool(is_foreign)))
+    return tuple(found)
 
 
 def _scan(entries: list[dict[str, Any]]) -> tuple[dict[str, dict[str, int]], list[Call]]:

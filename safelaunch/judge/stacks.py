@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from ..model import Frame, Stack
@@ -9,7 +10,7 @@ from ..model import Frame, Stack
 RENDEZVOUS = "init_process_group"
 AGENT = "torchrun's rendezvous"
 RPC = "an RPC call"
-BACKWARD, WAIT, POLL, DDP = "backward", "wait", "a polling loop", "DDP's own collective"
+BACKWARD, WAIT, POLL, DDP = "backward", "Work.wait", "a polling loop", "DDP's own collective"
 LATER_CALL = "a later call"  # NCCL makes the host wait at whichever line next needs the GPU
 POINT_TO_POINT = frozenset(("send", "recv", WAIT))
 
@@ -23,10 +24,12 @@ _DDP_CALLS = """_verify_param_shape_across_processes _sync_params_and_buffers
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/api.py")
 
 
+@functools.lru_cache(maxsize=1024)
 def is_standard(frame: Frame) -> bool:
     return bool(re.search(_STANDARD, frame.file))
 
 
+@functools.lru_cache(maxsize=1024)
 def is_users(frame: Frame) -> bool:
     return not is_standard(frame) and not re.search("/(site|dist)-packages/", frame.file)
 
@@ -38,6 +41,12 @@ def users_frame(stack: Stack) -> Frame | None:
     mine = [frame for frame in ours if is_users(frame) and "/bin/" not in frame.file]
     typed = [frame for frame in stack[:-1] or stack if frame.file in ("<string>", "<stdin>")]
     return next(iter(mine or ours or typed), None)
+
+
+def own_frames(stack: Stack) -> Stack:
+    """The user's; for an installed program, all but the standard library's."""
+    mine = tuple(frame for frame in stack if is_users(frame) and "/bin/" not in frame.file)
+    return mine or tuple(frame for frame in stack if not is_standard(frame))
 
 
 def users_part(stack: Stack) -> Stack:
@@ -58,8 +67,6 @@ def distributed_call(stack: Stack) -> str:
         return DDP
     if any(frame.file.endswith("torch/distributed/rpc/api.py") for frame in stack):
         return RPC
-    if stack and ".to_here(" in stack[0].text:
-        return RPC
     names = [frame.function for frame in stack if frame.file.endswith("/distributed_c10d.py")]
     if any(name in _LOCAL_WORK for name in names):
         return ""
@@ -67,35 +74,17 @@ def distributed_call(stack: Stack) -> str:
 
 
 def possible_wait(stack: Stack) -> str:
-    """A place that waits for a collective, if one is pending."""
-    if any("polls" in frame.marks for frame in stack[:3]):
-        return POLL
-    if not stack or is_standard(stack[0]):
-        return ""
+    """A place in torch that waits for a collective, if one is pending."""
     if "torch/autograd/" in stack[0].file:
         return BACKWARD
     if re.search(r"torch/(nn/parallel|distributed/(fsdp|algorithms))/", stack[0].file):
         return DDP
-    if any(frame.file.endswith("/_functional_collectives.py") for frame in stack[:4]):
-        return WAIT
-    return WAIT if re.search(r"(?<!store)(?<!\bos)\.wait\(", stack[0].text) else ""
+    waiters = ("/_functional_collectives.py", "torch/futures/__init__.py")
+    return WAIT if any(frame.file.endswith(waiters) for frame in stack[:4]) else ""
 
 
-def parked(stack: Stack) -> bool:
-    """In a wait that has nothing to do with collectives."""
-    waits = r"\b(sleep|input|acquire|flock|lockf|recv|accept|read\w*)\(|^with .*(lock|mutex)"
-    return bool(stack) and (is_standard(stack[0]) or bool(re.search(waits, stack[0].text, re.I)))
-
-
-def napping(stack: Stack) -> bool:
-    """Woken by a timer rather than by data."""
-    return bool(stack) and ("sleep(" in stack[0].text or stack[0].file.endswith("/threading.py"))
-
-
-def woken_by_data(stack: Stack) -> bool:
-    """In a native wait for a socket, a future or an RPC."""
-    is_native = bool(stack) and not stack[0].file.endswith("/threading.py")
-    return is_native and bool(re.search(r"\.(recv\w*|wait|wait_all|to_here)\(", stack[0].text))
+def is_torchruns(stack: Stack) -> bool:
+    return any("torch/distributed/elastic/agent/" in frame.file for frame in stack)
 
 
 def in_debugger(stack: Stack) -> bool:
@@ -108,16 +97,8 @@ def in_debugger(stack: Stack) -> bool:
     return False
 
 
-def at_prompt(stack: Stack) -> bool:
-    return bool(stack) and bool(re.search(r"\b(input|getpass|\w*prompt_func)\(", stack[0].text))
-
-
 def waits_for_loader(stack: Stack) -> bool:
     return any(frame.function == "_try_get_data" for frame in stack)
-
-
-def waits_for_subprocess(stack: Stack) -> bool:
-    return any(f.file.endswith("/subprocess.py") or "os.system(" in f.text for f in stack[:3])
 
 
 def is_loader_worker(stack: Stack) -> bool:

@@ -90,6 +90,11 @@ def explain(evidence: Evidence) -> Verdict:
 
 
 def no_progress(evidence: Evidence) -> Verdict:
+    """Those that others wait for; if nobody waits, all."""
+    if not evidence.having(WAITING):
+        verdict = blame("no-progress", evidence.live, evidence.live[0].condition.stack)
+        return verdict._replace(detail=Detail.NONE_ADVANCES)
     busy = evidence.having(WORKING, SPINNING, UNKNOWN)
-    busy = busy or [rank for rank in evidence.ranks if rank.condition.helped] or evidence.live
+    busy = busy or [rank for rank in evidence.ranks if rank.condition.helped]
+    busy = busy or evidence.having(IDLE, STOPPED) or evidence.live
     return _holding_up(evidence, "no-progress", busy, busy[0].condition.stack)

@@ -40,6 +40,8 @@ class Row(NamedTuple):
     progressed: float
     active: float
     left_at: float
+    advanced: float
+    stepped: float
 
 
 class Snapshot(NamedTuple):
@@ -126,10 +128,11 @@ def fold(state: NodeState, host: str, answers: int) -> Snapshot:
     def place(part: object) -> int:
         return places.setdefault(part, len(places))
 
-    rows = tuple(
-        Row(r.number, r.pid, place(r.condition), place(r.record), r.progressed, r.active, r.left_at)
-        for r in state.ranks
-    )
+    def row(r: Rank) -> Row:
+        times = r.progressed, r.active, r.left_at, r.advanced, r.stepped
+        return Row(r.number, r.pid, place(r.condition), place(r.record), *times)
+
+    rows = tuple(map(row, state.ranks))
     parts = tuple(wire.encode(part).decode() for part in places)
     return Snapshot(0, host, parts, rows, state._replace(ranks=()), answers)
 
@@ -141,7 +144,8 @@ def unfold(snapshot: Snapshot, now: float) -> NodeState:
     def rank(row: Row) -> Rank:
         condition, record = _condition(parts[row.condition]), _record(parts[row.record])
         times = row.progressed + shift, row.active + shift, row.left_at + shift
-        return Rank(row.number, condition, snapshot.host, row.pid, *times, record)
+        steps = row.advanced + shift, row.stepped + shift
+        return Rank(row.number, condition, snapshot.host, row.pid, *times, record, *steps)
 
     return snapshot.state._replace(ranks=tuple(map(rank, snapshot.rows)))
 

@@ -4,3 +4,4 @@ from .evidence import *
 from .observations import *
 from .states import *
 from .verdict import *
+from .waits import *

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Optional
 
 from .states import GONE, Phase
+from .waits import Wait
 
 NOW = math.inf  # a time that keeps up with the clock, so that a working rank's evidence is constant
 
@@ -40,6 +41,8 @@ class Group(NamedTuple):
     name: str
     runs: tuple[tuple[int, int, int], ...]  # first, last, step
     issued: tuple[tuple[str, int], ...] = ()  # this rank's last sequence number, by backend
+    timeout: float = 0  # 0 if not known
+    is_foreign: bool = False  # It met at a store of its own, so its members may be anybody.
 
     def members(self) -> Iterator[int]:
         for first, last, step in self.runs:
@@ -53,6 +56,7 @@ class Record(NamedTuple):
     groups: tuple[Group, ...] = ()
     groups_made: int = 0
     only_gloo: bool = True
+    has_strangers: bool = False  # Calls are pending on a group that torch does not list.
 
 
 class Obstacle(NamedTuple):
@@ -71,6 +75,7 @@ class Join(NamedTuple):
     late_debug: str = ""  # a level that was set after torch had read it
     stack: Stack = ()
     obstacle: Optional[Obstacle] = None  # why this node cannot connect to the endpoint
+    timeout: float = 0  # if the script gave one
 
     @property
     def is_cut_off(self) -> bool:
@@ -79,7 +84,7 @@ class Join(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The first Trainer or Fabric."""
+    """The first Trainer or Fabric that is used; until then, the last that was made."""
 
     maker: str
     devices: int
@@ -88,6 +93,7 @@ class Shape(NamedTuple):
     environment: str = ""
     stack: Stack = ()
     trains_alone: bool = False
+    is_used: bool = False
 
 
 class Condition(NamedTuple):
@@ -98,11 +104,12 @@ class Condition(NamedTuple):
     inside: str = ""  # the distributed call that it waits in
     fresh: bool = True  # its probe has just answered
     helped: bool = False  # it waits, but other threads or processes work
-    uncertain: bool = False  # another thread may issue collectives, or bytes are in flight
+    uncertain: bool = False  # another thread may issue collectives, or bytes may be in flight
     uninterruptible: bool = False
     join: Optional[Join] = None
     shape: Optional[Shape] = None
     own_group: Stack = ()  # where processes below it joined a group of their own
+    own_endpoint: str = ""  # and at which they met
     phase: Phase = Phase.STARTED
     left_from: Stack = ()
     error: Optional[Error] = None  # that it is dying of
@@ -110,6 +117,12 @@ class Condition(NamedTuple):
     out_of_memory: bool = False
     worker: Stack = ()  # of the DataLoader worker that it waits for
     issued_at: Stack = ()  # of its pending collective
+    waits: tuple[Wait, ...] = ()  # its own, and then those of the threads that it depends on
+    is_open: bool = True  # something outside the job may end one of those
+    has_deadline: bool = False  # the script has set a short one for its wait
+    longest_timeout: float = 0  # of its groups
+    blind: bool = False  # it polls, for we cannot tell what
+    noisy: bool = False  # any of its threads or processes gets answers, or moves many bytes
 
 
 class Rank(NamedTuple):
@@ -121,6 +134,8 @@ class Rank(NamedTuple):
     active: float = NOW  # when it, or anything that may be working for it, last was
     left_at: float = NOW
     record: Optional[Record] = None
+    advanced: float = NOW  # when it last finished a collective or reached a new line
+    stepped: float = NOW  # when it last finished a collective
 
     @property
     def state(self) -> str:
@@ -140,6 +155,7 @@ class Launch(NamedTuple):
     slurm: bool = False
     gpus: int = 0  # on each node, by the scheduler
     probed: bool = True
+    port_was_given: bool = False  # so others may know it too
 
     @property
     def is_even(self) -> bool:
@@ -168,6 +184,8 @@ class Evidence(NamedTuple):
     def is_partial(self) -> bool:
         """Some ranks have no supervisor that we hear from, and they may be working."""
         known, joins = len(self.ranks), (rank.condition.join for rank in self.ranks)
+        if self.launch.ours and self.launch.world > 1:  # Any others are not of our job.
+            return known < self.launch.world
         return known < self.launch.world or any(j and j.done and j.world > known for j in joins)
 
     def age(self, time: float) -> float:

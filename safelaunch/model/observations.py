@@ -6,13 +6,39 @@ these annotations like any other input.
 
 from typing import Any, NamedTuple, Optional
 
-from .evidence import NOW, Error, Obstacle, Record, Shape, Stack
+from .evidence import NOW, Error, Group, Obstacle, Record, Shape, Stack
 from .states import Phase
+from .waits import Thread
 
 
 class Greeting(NamedTuple):
     parent: int
     variables: dict[str, Any]
+    pid: int = 0
+
+
+class Standing(NamedTuple):
+    """What a probe adds to its answer while its main thread issues no collective."""
+
+    at: int = 0
+    call: str = ""  # the native one that the main thread is in: wait or dial
+    group: Optional[str] = None  # of the send or receive that it waits for
+    timeout: float = 0  # of that wait
+    polls: int = 0  # of a Work that was not complete
+    alarm: int = 0  # seconds until SIGALRM
+    threads: int = 0
+    tallies: tuple[tuple[int, int, int, int], ...] = ()  # thread, bytes sent, received, Works
+    sockets: tuple[int, ...] = ()  # the descriptors of Python's own
+
+
+class PythonThread(NamedTuple):
+    id: int
+    name: str = ""
+    awaits: str = ""  # a value of Awaited, if it waits on one of Python's objects
+    wakers: tuple[int, ...] = ()  # the threads whose code uses that
+    unsure: tuple[int, ...] = ()  # and those that hold it, or of which the probe cannot tell
+    children: tuple[int, ...] = ()  # that it holds a handle of
+    by_signal: bool = False  # a handler of the script's can get at it too
 
 
 class Answer(NamedTuple):
@@ -22,7 +48,13 @@ class Answer(NamedTuple):
     status: Optional[dict[str, Any]] = None
     handling: Optional[Error] = None
     uncaught: Optional[Error] = None
-    threaded: bool = True  # until a deep poll says otherwise
+    finished: int = 0  # waits for a Work, by the main thread
+    side_waits: int = 0  # and by the others
+    cpu: int = -1  # the main thread's, in nanoseconds
+    standing: Optional[Standing] = None
+    python_threads: tuple[PythonThread, ...] = ()  # This and the rest come with a deep poll.
+    communicators: tuple[int, ...] = ()  # the threads that may issue collectives
+    threaded: bool = True  # there are such, or some that run the user's code
     debugger: bool = False
 
 
@@ -35,6 +67,7 @@ class Joining(NamedTuple):
     stack: Stack
     debug: str
     late_debug: str
+    timeout: float = 0
 
 
 class Leaving(NamedTuple):
@@ -69,20 +102,25 @@ class Sample(NamedTuple):
 
     now: float = 0
     stack: Optional[Stack] = None  # None: its probe has not answered
-    advanced: bool = False  # its collective counters have changed
+    advanced: bool = False  # its main thread has issued or finished a collective
     pending: str = ""  # the backend of a pending collective; "?" if there is no recorder
     queued: bool = False  # that collective waits behind other GPU work
     status: str = ""  # the main thread's, as /proc has it
     cpu: float = 0  # of the main thread, and of those that run its backward pass
     moved: int = 0  # bytes, by the main thread
-    wakeups: int = 0
-    network: Optional[int] = None  # bytes over the process's TCP sockets
-    workers: Optional[tuple[int, ...]] = None  # the DataLoader's, if the main thread waits for it
-    delegated: Optional[int] = None  # bytes, by the processes that the main thread waits for
-    helpers: Optional[Usage] = None  # other threads and processes; None if they were not read
+    call: str = ""  # as in Standing
+    polls: Optional[int] = None
+    threads: tuple[Thread, ...] = ()  # the main one, and then all that it may depend on
+    communicators: tuple[int, ...] = ()
+    helpers: Optional[Usage] = None  # all other threads and processes; None if they were not read
+    answers: int = 0  # bytes that Python has received on sockets, in any of those
+    network: int = 0  # bytes over the TCP sockets of its native libraries, such as gloo
     joining: bool = False  # it has told us that it is in init_process_group
+    grouped: bool = False  # it is in a group, with others
+    hosts_ranks: bool = False  # processes below it are in a group
     attended: bool = False  # a person can make it go on
     opaque: bool = False  # it may work out of our sight
+    network_is_known: bool = True
 
 
 class Observation(NamedTuple):
@@ -94,14 +132,18 @@ class Observation(NamedTuple):
     life: Life = Life()
     shape: Optional[Shape] = None
     own_group: Stack = ()
+    own_endpoint: str = ""
     answer: Optional[Answer] = None  # its probe's latest
     connected: bool = False  # its probe can still answer
     fresh: bool = False  # and has, since the sample before
     record: Optional[Record] = None  # if no collective has been issued since it was read
+    groups: tuple[Group, ...] = ()  # which a torch with no recorder has too
+    threaded: bool = True  # as in Answer
     worker: Stack = ()
     dumped: Stack = ()  # by faulthandler, on a crash
-    unsent: bool = False  # some of its bytes are still on their way
+    unsent: bool = False  # some of its bytes may still be on their way
     others_work: bool = False  # those of the job's processes that are below no rank
+    driven: bool = False  # a process above it may yet decide to end or replace it
     agent_endpoint: str = ""  # where our torchrun meets the other nodes'
     obstacle: Optional[Obstacle] = None
     ended_at: Optional[float] = None

@@ -23,6 +23,8 @@ class Detail(Enum):
     PEERS_STILL_WAIT = auto()  # rank-crashed: the script's own launcher has not ended them
     WHOLE_NODES = auto()  # missing-ranks: torchrun waits for other nodes
     OWN_GROUPS = auto()  # wrong-shape: each rank starts ranks of its own
+    NONE_ADVANCES = auto()  # no-progress: and not only the rank for which its peers wait
+    NO_COLLECTIVE = auto()  # by --step-timeout
     GRACE_SPENT = auto()  # interrupted: why ranks that outlived the signal were killed
     SECOND_CTRL_C = auto()
 
@@ -50,7 +52,7 @@ class Verdict(NamedTuple):
 
 
 END, RESTART, RECOVERED = "end", "restart", "recovered"
-NOTE = "note"  # ranks have long waited for one that is busy
+NOTE = "note"  # the job is busy, but does not advance, or ranks have long waited for one
 EXPLAIN = "explain"  # nothing works, and the timeout has yet to run out
 WARN = "warn"  # it has run out, or there is proof, but the job may not be ended
 
@@ -59,6 +61,7 @@ class Outlook(Enum):
     """What will become of a job that has been spoken of, if it stays as it is."""
 
     WILL_END = auto()
+    WILL_END_LATER = auto()  # Some wait is open, and the user has set no timeout.
     ONLY_WARNS = auto()
     NEEDS_A_TIMEOUT = auto()
     NOT_ALL_LINKED = auto()

@@ -8,7 +8,7 @@ from typing import Protocol
 from ..base import addresses, errors, timings
 from ..base.loop import Loop
 from ..judge import fate, ranks, stacks
-from ..judge.activity import Meter
+from ..judge.work import Meter
 from ..model import Condition, Error, NodeState, Observation, Obstacle, Rank, Sample
 from ..model.states import GONE, WAITING, WORKING
 from ..rendezvous.network import obstacle
@@ -33,8 +33,8 @@ class Observer:
     def __init__(self, loop: Loop, roster: Roster, host: str, agent_endpoint: str) -> None:
         self.loop, self.roster, self.host = loop, roster, host
         self.agent_endpoint = agent_endpoint  # where our torchrun meets the others
-        self._text = ScriptText(loop)
-        self._probes, self._proc = ProbeSource(roster.probes, self._text), ProcSource(loop, roster)
+        self._text, self._marks = ScriptText(loop, False), ScriptText(loop, with_marks=True)
+        self._probes, self._proc = ProbeSource(roster), ProcSource(loop, roster)
         self._sources: list[Source] = [self._probes, self._proc]
         self._sampled_at = roster.probes.opened_at
         self._others, self._others_work = Meter(), False
@@ -53,7 +53,6 @@ class Observer:
         some_work = any(rank.activity.state == WORKING for rank in live)
         usage = None if some_work else self._proc.others_usage
         self._others_work = self._others.works(self.loop.now(), usage)
-        self._others_work |= bool(usage and self._proc.others.opaque)
         if deep:
             await self._probes.read_recorders(live)
 
@@ -73,7 +72,9 @@ class Observer:
             code=code,
             busy=any(map(fate.is_busy, conditions)),
             collectives=0 if all_work else max([self._probes.collectives, *counts]),
-            needs_peers=any(map(fate.needs_peers, conditions)),
+            needs_peers=any(
+                fate.needs_peers(c, len(local), bool(roster.found)) for c in conditions
+            ),
             script_decides=may_go_on and not roster.top_is_rank and not code,
             world=(probe and roster.top_is_launcher and told(probe, "WORLD_SIZE")) or 0,
         )
@@ -93,12 +94,19 @@ class Observer:
         return await self._assess(seen, in_detail=True)
 
     async def _assess(self, seen: _Seen, in_detail: bool) -> tuple[Rank, ...]:
-        read = [(await self._text.added_to(each), rank.activity) for rank, each in seen.items()]
+        read = []
+        for rank, each in seen.items():
+            # Marks need a parser and its memory, and matter only to a mismatch or an error.
+            is_marked = in_detail or rank.activity.inside or (each.answer and each.answer.handling)
+            read.append(
+                (await (self._marks if is_marked else self._text).added_to(each), rank.activity)
+            )
         return tuple(ranks.assess(each, activity, in_detail) for each, activity in read)
 
     def _observe(self, rank: LocalRank, in_detail: bool) -> Observation:
         tally = self._proc.tallies.get(rank.pid)
         seen = Observation(rank.number, self.host, rank.pid, own_group=rank.own_group)
+        seen = seen._replace(own_endpoint=rank.own_endpoint, driven=rank.pid in self._proc.driven)
         if not rank.is_alive:
             seen = seen._replace(ended_at=rank.ended_at, code=rank.code, out_of_memory=rank.oom)
         seen = seen._replace(unsent=bool(tally and tally.unsent), others_work=self._others_work)
@@ -106,7 +114,7 @@ class Observer:
             return seen
         answer, shape, worker = probe.answer, probe.shape, probe.worker and probe.worker.answer
         is_shown = in_detail or rank.activity.state != WORKING
-        if answer and not (is_shown or answer.handling or answer.uncaught):
+        if answer and not (is_shown or answer.handling or answer.uncaught or probe.life.leaving):
             answer = None  # A working rank has a new stack each second, and nobody reads it.
         return seen._replace(
             life=probe.life,
@@ -115,6 +123,8 @@ class Observer:
             connected=probe.channel.open,
             fresh=probe.is_fresh,
             record=probe.record if probe.record_is_current else None,
+            groups=probe.groups if probe.record_is_current else (),
+            threaded=probe.is_threaded,
             worker=stacks.workers_part(worker.stack) if worker else (),
             dumped=probe.dumped,
             agent_endpoint=self.agent_endpoint,

@@ -6,57 +6,58 @@ from collections.abc import Sequence
 
 from ..base import timings
 from ..judge import recorder, stacks
-from ..model import IDLE, SPINNING, WAITING, Answer, Phase, Sample
-from .probes import DEEP_POLL, POLL, RECORDER, Probe, Probes
-from .roster import LocalRank
-from .script_text import ScriptText
+from ..judge.ranks import has_advanced
+from ..model import IDLE, SPINNING, WAITING, Phase, Sample
+from .probes import POLL, RECORDER, Probe
+from .roster import LocalRank, Roster
 
 
 class ProbeSource:
-    def __init__(self, probes: Probes, text: ScriptText) -> None:
-        self.probes, self.text = probes, text
+    def __init__(self, roster: Roster) -> None:
+        self.roster, self.probes = roster, roster.probes
         self.collectives = 0  # the most that any rank has issued
 
     async def poll(self, ranks: Sequence[LocalRank], samples: list[Sample], deep: bool) -> None:
-        probes = [rank.probe for rank in ranks if rank.probe]
-        await self.probes.ask(probes, DEEP_POLL if deep else POLL, timings.PROBE_ANSWERS)
+        still = {rank.pid for rank in ranks if rank.activity.is_in_one_place}
+        idle = {rank.pid for rank in ranks if rank.pid in still and not rank.activity.inside}
+        above = {pid for rank in ranks if deep for pid in self.roster.drivers(rank)}
+        own, every = {rank.pid for rank in ranks}, self.probes.by_pid.values()
+        # A rank's workers and drivers are asked only while what they do could matter.
+        helpers = {p.pid for p in every if p.pid in above or idle.intersection(p.ancestors)} - own
+        asked = [probe for probe in every if probe.pid in own or probe.pid in helpers]
+        stale = [p for p in asked if (p.pid in still or p.pid in helpers) and p.threads_are_stale]
+        await self.probes.ask(asked, POLL, timings.PROBE_ANSWERS, deep=stale)
         # Inside another safelaunch's job, a process that waits quietly may have ranks that work.
-        is_nested = any(probe.is_safelaunch for probe in self.probes.by_pid.values())
+        is_nested = any(probe.is_safelaunch for probe in every)
         for at, rank in enumerate(ranks):
             samples[at] = samples[at]._replace(opaque=is_nested)
             if rank.probe:
-                samples[at] = await self._sample(rank, rank.probe, samples[at])
+                samples[at] = self._sample(rank, rank.probe, samples[at])
 
-    async def _sample(self, rank: LocalRank, probe: Probe, sample: Sample) -> Sample:
-        answer, before = probe.answer, probe.sampled
+    def _sample(self, rank: LocalRank, probe: Probe, sample: Sample) -> Sample:
+        answer, before, join = probe.answer, probe.sampled, probe.join
         probe.sampled, probe.is_fresh = answer, answer is not before
-        sample = sample._replace(joining=probe.life.phase is Phase.JOINING)
+        probe.worker, probe.workers = None, ()
+        is_grouped = bool(join and join.world > 1 and probe.life.phase is not Phase.LEFT_GROUP)
+        sample = sample._replace(joining=probe.life.phase is Phase.JOINING, grouped=is_grouped)
         if answer and probe.is_fresh:
             self.collectives = max(self.collectives, sum(answer.sequences))
-            if _has_advanced(answer, before):  # This is the usual case, and the cheapest.
+            if has_advanced(answer, before):  # This is the usual case, and the cheapest.
                 probe.record_is_current = False
                 return sample._replace(stack=answer.stack, advanced=True)
-            stack = await self.text.added_to(answer.stack)
-            sample = sample._replace(stack=stack, attended=answer.debugger)
-        if probe.join:
+            sample = sample._replace(stack=answer.stack, attended=probe.is_debugged)
+            sample = sample._replace(call=probe.standing.call, polls=probe.standing.polls)
+        if join:
             calls = probe.record.pending if probe.record and probe.record_is_current else ()
             queued = any(call.queued for call in calls[:1])
             sample = sample._replace(pending=_pending(probe), queued=queued)
-        if not rank.activity.needs_helpers:
-            return sample
-        probe.worker = None
-        if stacks.waits_for_loader(sample.stack or ()):
-            return sample._replace(workers=await self._ask_workers(probe))
-        return sample
-
-    async def _ask_workers(self, probe: Probe) -> tuple[int, ...]:
-        """Gives its DataLoader's workers, and notes the one that it seems to wait for."""
         below = self.probes.below(probe.pid)
-        await self.probes.ask(below, POLL, timings.PROBE_ANSWERS)
-        workers = [p for p in below if p.answer and stacks.is_loader_worker(p.answer.stack)]
-        stuck = [p for p in workers if p.answer and not stacks.awaits_an_index(p.answer.stack)]
-        probe.worker = next(iter(stuck or [p for p in below if p.owes_an_answer]), None)
-        return tuple(worker.pid for worker in workers)
+        if stacks.waits_for_loader(sample.stack or ()):
+            _find_stuck_workers(probe, below)
+        hosts_ranks = bool(rank.own_endpoint) or any(each.join for each in below)
+        tallies = (tally for each in (probe, *below) for tally in each.tallies.values())
+        sample = sample._replace(answers=sum(received for _, received, _ in tallies))
+        return sample._replace(communicators=probe.communicators, hosts_ranks=hosts_ranks)
 
     async def read_recorders(self, ranks: Sequence[LocalRank]) -> None:
         """A dump holds the GIL and may spoil a CUDA graph's capture, so the rank must be still."""
@@ -73,11 +74,13 @@ class ProbeSource:
         await self.probes.ask(due, RECORDER, timings.RECORDER_ANSWERS)
 
 
-def _has_advanced(answer: Answer, before: Answer | None) -> bool:
-    if answer.sequences != (before.sequences if before else ()):
-        return True
-    statuses = answer.status, before and before.status  # A busy probe leaves its status out.
-    return None not in statuses and statuses[0] != statuses[1]
+def _find_stuck_workers(rank: Probe, below: Sequence[Probe]) -> None:
+    """Those of its DataLoader that have a batch to make, or that hold the GIL."""
+    silent = [p for p in below if p.owes_an_answer]
+    workers = [p for p in below if p.answer and stacks.is_loader_worker(p.answer.stack)]
+    stuck = [p for p in workers if p.answer and not stacks.awaits_an_index(p.answer.stack)]
+    rank.worker = next(iter(stuck or silent), None)
+    rank.workers = tuple(dict.fromkeys(p.pid for p in (*stuck, *silent) if p.channel.open))
 
 
 def _pending(probe: Probe) -> str:

@@ -11,10 +11,11 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
 
-from ..base import procfs, wire
+from ..base import procfs, timings, wire
 from ..base.loop import Channel, Loop
 from ..judge import ranks, recorder
-from ..model import Answer, Frame, Greeting, Joining, Leaving, Life, Record, Shape, Stack
+from ..model import Frame, Group, Record, Shape, Stack
+from ..model.observations import Answer, Greeting, Joining, Leaving, Life, PythonThread, Standing
 
 POLL, DEEP_POLL, RECORDER, FRAMES, FLUSH = b"p", b"d", b"r", b"f", b"e"
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
@@ -32,12 +33,20 @@ class Probe:
         self.sampled: Answer | None = None  # its answer at the last sample
         self.is_fresh = False  # that answer was a new one
         self.worker: Probe | None = None  # the DataLoader worker that it waits for
+        self.workers: tuple[int, ...] = ()  # and all that it may
+        self.thread = 0  # the probe's own
+        self.standing = Standing()
+        self.tallies: dict[int, tuple[int, ...]] = {}  # by thread: sent, received, Works
+        self.python_threads: dict[int, PythonThread] = {}
+        self._deep: Answer | None = None  # the answer that told of those, while it holds
+        self._deep_at, self._threads_then = 0.0, 0
         self.questions = 0  # that are still open
         self.shape: Shape | None = None
         self.spawned_as: int | None = None  # its index under torch.multiprocessing.spawn
         self.is_safelaunch = False
         self.record: Record | None = None
         self.record_is_current = False
+        self.groups: tuple[Group, ...] = ()
         self.pickles: list[Any] = []
         self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal
 
@@ -45,6 +54,46 @@ class Probe:
         if self.channel.open:
             self.questions += 1
             self.channel.send(question)
+
+    def take(self, answer: Answer) -> None:
+        self.answer, self.thread, self.life = (
+            answer,
+            answer.thread,
+            ranks.after_answer(self.life, answer),
+        )
+        if answer.standing:
+            self.standing = answer.standing
+            self.tallies = {row[0]: row[1:] for row in self.standing.tallies}
+        if answer.python_threads:
+            self._deep, self._deep_at = answer, self.channel.loop.now()
+            self._threads_then = self.standing.threads
+            self.python_threads = {each.id: each for each in answer.python_threads}
+        elif self._deep and (answer.stack != self._deep.stack or not answer.standing):
+            self.python_threads.pop(self.pid, None)  # The main thread has gone on.
+        if self._deep and (not answer.standing or answer.standing.threads != self._threads_then):
+            self._deep = None
+
+    @property
+    def threads_are_stale(self) -> bool:
+        if not self._deep or not (main := self.python_threads.get(self.pid)):
+            return True
+        age = self.channel.loop.now() - self._deep_at
+        return (
+            bool(len(self.python_threads) > 1 or main.children) and age > timings.THREADS_KNOWN_FOR
+        )
+
+    @property
+    def communicators(self) -> tuple[int, ...]:
+        return self._deep.communicators if self._deep else ()
+
+    @property
+    def is_threaded(self) -> bool:
+        """Another of its threads may issue collectives, or we cannot tell."""
+        return not self._deep or self._deep.threaded
+
+    @property
+    def is_debugged(self) -> bool:
+        return bool(self._deep and self._deep.debugger)
 
     @property
     def owes_an_answer(self) -> bool:
@@ -102,11 +151,10 @@ class Probes:
             probe.greeting = wire.decode(Greeting, message)
             self._enrol(probe)
         elif kind == "answer":
-            probe.answer = wire.decode(Answer, message)
-            probe.life = ranks.after_answer(probe.life, probe.answer)
+            probe.take(wire.decode(Answer, message))
         elif kind == "recorder":
             probe.record = recorder.read(message, probe.join.began if probe.join else 0)
-            probe.record_is_current = True
+            probe.groups, probe.record_is_current = recorder.groups(message), True
         elif kind == "frames":
             probe.pickles = wire.decode(list, message.get("pickles", []))
         elif kind == "join":
@@ -134,6 +182,8 @@ class Probes:
             self.loop.hurry()
 
     def _enrol(self, probe: Probe) -> None:
+        if probe.pid == os.getpid():  # gVisor gives our own credentials for the other end's.
+            probe.pid = probe.greeting.pid
         above = procfs.ancestors(probe.pid)
         if os.getpid() in above:
             probe.ancestors = above[: above.index(os.getpid())]
@@ -143,11 +193,13 @@ class Probes:
             probe.ancestors = [parent.pid, *parent.ancestors]
         self.by_pid[probe.pid] = probe
 
-    async def ask(self, probes: Iterable[Probe], question: bytes, seconds: float) -> None:
+    async def ask(
+        self, probes: Iterable[Probe], question: bytes, seconds: float, deep: Collection[Probe] = ()
+    ) -> None:
         """One that has not answered its last question is not asked another."""
         asked = [probe for probe in probes if not probe.owes_an_answer]
         for probe in asked:
-            probe.ask(question)
+            probe.ask(DEEP_POLL if probe in deep else question)
         await self.loop.wait_for(lambda: not any(p.owes_an_answer for p in asked), seconds)
 
     def answer_visitors(self, status: dict[str, Any]) -> None:
@@ -156,10 +208,6 @@ class Probes:
 
     def below(self, pid: int) -> list[Probe]:
         return [probe for probe in self.by_pid.values() if pid in probe.ancestors]
-
-    def threads(self) -> dict[int, int]:
-        """Each probe's own thread, by its process."""
-        return {pid: probe.answer.thread for pid, probe in self.by_pid.items() if probe.answer}
 
     def forget_the_dead(self, except_for: Collection[int]) -> None:
         self._channels = [channel for channel in self._channels if channel.open]

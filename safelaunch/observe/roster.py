@@ -26,6 +26,7 @@ class LocalRank:
         self.ended_at: float | None = None
         self.oom = False  # the kernel killed it for memory
         self.own_group: Stack = ()
+        self.own_endpoint = ""
         self.activity = Activity()
 
     @property
@@ -80,6 +81,13 @@ class Roster:
         others = frozenset(each.top for each in self.ranks if each is not rank)
         return [rank.root, *procfs.descendants(rank.root, others)]
 
+    def drivers(self, rank: LocalRank) -> list[int]:
+        """The job's processes above it, other than ranks and a launcher that the user named."""
+        if self.top_is_launcher or not rank.probe:
+            return []
+        ranks = {each.pid for each in self.ranks}
+        return [pid for pid in rank.probe.ancestors if pid not in ranks and procfs.is_alive(pid)]
+
     def ended(self, pid: int, code: int | None, at: float) -> None:
         for rank in (*self.started, *self.found.values()):
             if rank.top == pid and rank.code is None:
@@ -116,13 +124,15 @@ class Roster:
         """What we started may be a wrapper, with the process that trains somewhere below it."""
         own, below = self.probes.by_pid.get(rank.top), self.probes.below(rank.top)
         if own and (own.join or self.discovers):
-            rank.own_group = ()
+            rank.own_group, rank.own_endpoint = (), ""
             return rank.follow(own)
         joined = [probe for probe in below if probe.join]
         live = [probe for probe in below if probe.channel.open]
         would_be_ranks = {p.pid for p in live if p.join or p.spawned_as is not None}
         if joined and joined[0].join and len(would_be_ranks | {joined[-1].pid}) > 1:
             rank.own_group = rank.own_group or joined[0].join.stack
+        if joined and joined[-1].join:
+            rank.own_endpoint = joined[-1].join.endpoint
         # A live process in a group is best, then any live one, and then one that has ended.
         best = [p for p in live if p.join] or ([own] if own and own.channel.open else live)
         if probe := next(iter(best or joined[-1:]), None if rank.probe else own):

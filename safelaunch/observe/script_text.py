@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from ..base import timings
 from ..base.loop import Loop
 from ..judge import stacks
-from ..model import Frame, Record
+from ..model import Frame, Record, Standing
 
 if TYPE_CHECKING:
     import ast
@@ -22,8 +22,8 @@ _STARTED = time.time()
 
 
 class ScriptText:
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop
+    def __init__(self, loop: Loop, with_marks: bool) -> None:
+        self.loop, self.with_marks = loop, with_marks
         self._known: dict[Frame, Frame] = {}
         self._hung_until = 0.0
 
@@ -41,14 +41,14 @@ class ScriptText:
     def _read(self, value: T) -> T:
         if len(self._known) > _MOST_FRAMES:
             self._known = {}
-        known = self._known
-        value = _annotate(value, lambda f: known.get(f) or known.setdefault(f, _look_up(f)))
+        known, look_up = self._known, _with_marks if self.with_marks else _with_text
+        value = _annotate(value, lambda f: known.get(f) or known.setdefault(f, look_up(f)))
         self._hung_until = 0
         return value
 
 
 def _annotate(value: Any, look_up: Callable[[Frame], Frame]) -> Any:
-    if not isinstance(value, tuple) or not value or isinstance(value, Record):
+    if not isinstance(value, tuple) or not value or isinstance(value, (Record, Standing)):
         return value
     if hasattr(value, "_fields"):
         return type(value)(*[_annotate(field, look_up) for field in value])
@@ -58,16 +58,18 @@ def _annotate(value: Any, look_up: Callable[[Frame], Frame]) -> Any:
     return tuple(look_up(f) if at < 2 or stacks.is_users(f) else f for at, f in enumerate(value))
 
 
-def _look_up(frame: Frame) -> Frame:
+def _with_text(frame: Frame) -> Frame:
     lines = _lines(frame.file)
-    if not 0 < frame.line <= len(lines):
-        return frame
-    text = lines[frame.line - 1].strip()[:200]
+    is_there = 0 < frame.line <= len(lines)
+    return frame._replace(text=lines[frame.line - 1].strip()[:200]) if is_there else frame
+
+
+def _with_marks(frame: Frame) -> Frame:
     if not stacks.is_users(frame) or not (tree := _tree(frame.file)):
-        return frame._replace(text=text)
+        return _with_text(frame)
     from ..judge import marks
 
-    return frame._replace(text=text, marks=marks.of_line(tree, frame.line))
+    return _with_text(frame)._replace(marks=marks.of_line(tree, frame.line))
 
 
 @functools.lru_cache(maxsize=16)

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
+from _thread import _count
+from time import clock_gettime_ns, monotonic_ns
 
-from . import connection, frames
+from . import calls, connection, frames, threads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_COLLECTIVES = """all_reduce all_gather all_gather_object all_gather_into_tensor all_to_all
-    all_to_all_single barrier broadcast broadcast_object_list gather_object reduce_scatter
-    reduce_scatter_tensor isend irecv""".split()
-_ALSO_OTHER_THINGS = frozenset(("send", "recv", "reduce", "gather", "scatter"))
-_DEBUGGERS = ("/bdb.py", "/pdb.py")
 _RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 finished = False  # Once this is set, torch may be torn down.
-_last_sequences: list[int] = []
+_last_counts: tuple[list[int], int] = [], 0
 
 
 def answer(question: str) -> dict[str, object]:
@@ -38,16 +36,45 @@ def answer(question: str) -> dict[str, object]:
 
 
 def _progress() -> dict[str, object]:
-    global _last_sequences
-    before, _last_sequences = _last_sequences, sequences()
-    return {
+    global _last_counts
+    before, _last_counts = _last_counts, (sequences(), calls.side_waits)
+    found = {
         "stack": frames.stack_of(connection.main_thread),
-        "sequences": _last_sequences,
-        # The recorder reads this table without a lock, so leave it alone while groups are busy.
-        "status": _status() if before == _last_sequences else None,
+        "sequences": _last_counts[0],
+        "finished": calls.finished,
+        "side_waits": calls.side_waits,
+        "cpu": clock_gettime_ns(connection.main_clock),
         "handling": frames.describe(frames.exception_in(connection.main_thread)),
         "uncaught": frames.describe(getattr(sys, "last_value", None)),
     }
+    if before[0] == _last_counts[0]:
+        # The recorder reads this table without a lock, so leave it alone while groups are busy.
+        found["status"] = _status()
+    elif before[1] == _last_counts[1]:
+        return found  # The job trains, so we hold the GIL no longer.
+    return {**found, "standing": _standing()}
+
+
+def _standing() -> dict[str, object]:
+    call, group, timeout = calls.current or ("", None, None)
+    return {
+        "at": monotonic_ns(),
+        "call": call,
+        "group": group,
+        "timeout": seconds(timeout),
+        "polls": calls.polls,
+        "alarm": int(_signal.getitimer(_signal.ITIMER_REAL)[0] + 0.999),
+        "threads": _count(),
+        "tallies": [[thread, *tally] for thread, tally in list(calls.tallies.items())],
+        "sockets": calls.python_sockets(),
+    }
+
+
+def seconds(timeout: Any) -> float:
+    """0 for none."""
+    if type(timeout) is getattr(sys.modules.get("datetime"), "timedelta", None):
+        return float(timeout.total_seconds())
+    return timeout if type(timeout) is float else 0
 
 
 def _world() -> Any:
@@ -111,10 +138,27 @@ def _recorder() -> dict[str, object]:
     return {
         "dumps": {name: connection.Json(dump) for name, dump in _dumps("_json", True).items()},
         "members": {world.pg_names[g]: _runs(sorted(world.pg_group_ranks[g])) for g in _groups()},
+        "terms": {world.pg_names[g]: _terms(world, g) for g in _groups()},
         "groups_made": world.group_count,
         "backends": sorted({part.rpartition(":")[2] for c in configs for part in c.split(",")}),
-        "used": any(sequences()),
+        "used": sum(sequences()) > calls.messages,  # gloo counts sends, and records none.
     }
+
+
+def _terms(world: Any, group: Any) -> list[object]:
+    """Its timeout, and whether it met at a store of its own, which anybody may have joined."""
+    try:
+        timeout = seconds(group._get_backend(group._device_types[0]).options._timeout)
+    except Exception:
+        timeout = 0
+    return [timeout, _root_store(world, group) is not _root_store(world, world.default_pg)]
+
+
+def _root_store(world: Any, group: Any) -> Any:
+    store = world.pg_map.get(group, (None, None))[1]
+    while type(store).__name__ == "PrefixStore":
+        store = getattr(store, "underlying_store", None)
+    return store
 
 
 def _runs(ranks: list[int]) -> list[list[int]]:
@@ -131,18 +175,9 @@ def _runs(ranks: list[int]) -> list[list[int]]:
 
 
 def _other_threads() -> dict[str, object]:
-    codes = frames.code_of_other_threads(connection.main_thread)
+    try:
+        found = threads.describe()
+    except Exception:
+        return {}  # A thread has changed something under us. The supervisor asks again.
     rpc = getattr(sys.modules.get("torch._C._distributed_rpc"), "_is_current_rpc_agent_set", bool)
-    threaded = bool(not finished and rpc()) or any(map(_may_communicate, codes))
-    return {"threaded": threaded, "debugger": any(map(_is_a_debuggers, codes))}
-
-
-def _is_a_debuggers(code: Any) -> bool:
-    return bool(code.co_filename.endswith(_DEBUGGERS) or code.co_name == "do_wait_suspend")
-
-
-def _may_communicate(code: Any) -> bool:
-    names = set(code.co_names)
-    may_be_torchs = names & _ALSO_OTHER_THINGS and names & {"dist", "distributed"}
-    in_torch = code.co_filename.endswith("distributed_c10d.py")
-    return bool(in_torch or names & {*_COLLECTIVES} or may_be_torchs)
+    return {**found, "threaded": found["threaded"] or bool(not finished and rpc())}

@@ -6,6 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import faulthandler
 import os
+import time
 from _json import encode_basestring_ascii as quoted
 
 # Bound now, because gevent and its like replace these in their modules.
@@ -24,7 +25,9 @@ _VARIABLES = """RANK LOCAL_RANK NODE_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT LOC
     TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS""".split()
 
 address = ""
-main_thread = get_ident()
+main_thread, main_native_id = get_ident(), get_native_id()
+main_clock = 0  # of its CPU time
+fileno = _socket.socket.fileno
 variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 _standing: dict[str, dict[str, object]] = {}  # told again over a new connection
 _current: _Socket | None = None
@@ -71,8 +74,10 @@ def _high_copy(fd: int) -> int:
 
 def connect(answer: Answerer) -> bool:
     """Make sure that this process has a connection and a thread, and say whether it has."""
+    global main_clock
     if _current or not address:
         return bool(_current)
+    main_clock = time.pthread_getcpuclockid(main_thread)
     sock = _open()
     if sock:
         # The thread inherits this mask, so it never takes a signal that the script waits for.
@@ -97,7 +102,7 @@ def _open() -> _Socket | None:
     faulthandler.register(STACK_SIGNAL, sock.fileno(), all_threads=False)
     if _report_crashes:
         faulthandler.enable(sock.fileno(), all_threads=False)
-    tell({"kind": "hello", "parent": getppid(), "variables": variables})
+    tell({"kind": "hello", "pid": getpid(), "parent": getppid(), "variables": variables})
     for message in list(_standing.values()):
         tell(message)
     return sock
@@ -105,8 +110,8 @@ def _open() -> _Socket | None:
 
 def forget() -> None:
     """In a forked child: let go of the parent's connection."""
-    global _current, main_thread
-    sock, _current, main_thread = _current, None, get_ident()
+    global _current, main_thread, main_native_id
+    sock, _current, main_thread, main_native_id = _current, None, get_ident(), get_native_id()
     _standing.clear()
     if sock:
         faulthandler.unregister(STACK_SIGNAL)

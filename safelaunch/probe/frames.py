@@ -6,7 +6,6 @@ import gc
 import sys
 from _functools import partial  # type: ignore[import-not-found]
 from _operator import attrgetter, methodcaller
-from itertools import chain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +16,8 @@ if TYPE_CHECKING:
     Place = tuple[CodeType, int]
     Stack = list[tuple[str, int, str]]
 
-_MOST_FRAMES = 120
+_MOST_FRAMES, _IS_A_FUNCTION = 120, 1
+_SEE_THAT_DICTIONARY = frozenset(("locals", "vars", "exec", "eval"))
 _call = methodcaller("__call__")
 _RESTORE = {True: gc.enable, False: bool}
 _SLOT = type(BaseException.__str__)
@@ -68,13 +68,37 @@ def stack_here() -> Stack:
     return _named(_walk([sys._getframe()]))
 
 
-def code_of_other_threads(thread: int) -> list[CodeType]:
-    every = map(methodcaller("values"), map(_call, [sys._current_frames]))
-    codes = [code for code, _ in _walk(chain.from_iterable(every))]
-    for code, _ in _walk(map(methodcaller("get", thread), map(_call, [sys._current_frames]))):
-        if code in codes:
-            codes.remove(code)
-    return [code for code in codes if not code.co_filename.startswith(_PROBE_FOLDER)]
+def of_every_thread() -> dict[int, list[Any]]:
+    """The frames themselves, innermost first, of each thread but the probe's."""
+    innermost: dict[int, Any] = {}
+    _without_gc(partial(list, map(innermost.update, map(_call, [sys._current_frames]))))
+    stacks = {}
+    for thread, frame in innermost.items():
+        frames = [frame]
+        _without_gc(partial(frames.extend, filter(None, map(attrgetter("f_back"), frames))))
+        if theirs := [f for f in frames if not f.f_code.co_filename.startswith(_PROBE_FOLDER)]:
+            stacks[thread] = theirs
+        frames.clear()
+    innermost.clear()  # It holds this very frame, and so would keep all the others alive.
+    return stacks
+
+
+def variables_of(frame: Any) -> list[Any] | None:
+    """The values of a function's variables. None where to look could change what it does.
+
+    Before Python 3.13 a look fills the dictionary that `locals()` gives and a debugger edits. We
+    empty that again, since it would keep large things alive that the function has let go of.
+    """
+    if not frame.f_code.co_flags & _IS_A_FUNCTION:
+        return []
+    if frame.f_trace or _SEE_THAT_DICTIONARY.intersection(frame.f_code.co_names):
+        return None
+    found: list[Any] = []
+    _without_gc(partial(found.extend, map(attrgetter("f_locals"), [frame])))
+    values = list(found[0].values())
+    if type(found[0]) is dict and sys.getrefcount(found[0]) <= 3:  # the frame, `found`, this call
+        found[0].clear()
+    return values
 
 
 def exception_in(thread: int) -> BaseException | None:

@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident
 from time import monotonic_ns, time_ns
 
-from . import answers, connection, frames, imports
+from . import answers, calls, connection, frames, imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -78,6 +78,8 @@ def export_ranks(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
 def patch_c10d(module: Any) -> None:
     imports.wrap(module, "init_process_group", _init_process_group)
     imports.wrap(module, "destroy_process_group", _destroy_process_group)
+    if connection.address:
+        calls.patch_torch(module)
 
 
 def _init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,6 +113,7 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
     endpoint = method[6:] if method.startswith("tcp://") else method
     join: dict[str, object] = {"kind": "join", "state": "joining", "endpoint": endpoint}
     join.update(rank=number("rank"), world=number("world_size"), began=time_ns())
+    join.update(timeout=answers.seconds(arguments.get("timeout")))
     join.update(_settle_debug_level(), stack=frames.stack_here())
     connection.tell(join, standing=True)
     return join

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 _OWN_ENVIRONMENTS = ("TorchElasticEnvironment", "SLURMEnvironment", "LightningEnvironment")
 _launched: dict[str, int] = {}
-_first: dict[str, Any] = {}  # A later Trainer may well run alone, to test on rank 0.
+_shapes: dict[int, dict[str, Any]] = {}  # by the id of a Trainer that has yet to be used
+_first: dict[str, Any] = {}  # that is used. A later one may well run alone, to test on rank 0.
 
 
 def install(config: dict[str, str]) -> None:
@@ -25,7 +26,7 @@ def install(config: dict[str, str]) -> None:
     if "elastic" in config and "GROUP_WORLD_SIZE" in os.environ:  # Not all nodes may have come.
         _launched["num_nodes"] = int(os.environ["GROUP_WORLD_SIZE"])
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        imports.after(f"{package}.trainer.trainer", lambda module: _patch(module.Trainer, "fit"))
+        imports.after(f"{package}.trainer.trainer", _patch_trainer)
         if "slurm_lone" in config:
             imports.after(f"{package}.trainer.connectors.accelerator_connector", _patch_connector)
     for package in ("lightning.fabric", "lightning_fabric"):
@@ -34,7 +35,7 @@ def install(config: dict[str, str]) -> None:
             imports.after(f"{package}.connector", _patch_connector)
 
 
-def _patch(cls: Any, *training_methods: str) -> None:
+def _patch(cls: Any, trains: tuple[str, ...], runs: tuple[str, ...]) -> None:
     def construct(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
         if not args:  # Only Lightning 1 takes positional arguments, and we leave those alone.
             kwargs.update(quietly(_defaults, cls.__name__, kwargs) or {})
@@ -42,11 +43,15 @@ def _patch(cls: Any, *training_methods: str) -> None:
             original(self, *args, **kwargs)
         finally:
             if not _first:
-                quietly(_tell_shape, cls.__name__, self, kwargs)
+                quietly(_note_shape, cls.__name__, self, kwargs)
 
     imports.wrap(cls, "__init__", construct)
-    for method in training_methods:
-        imports.wrap(cls, method, _train)
+    for method in (*trains, *runs):
+        imports.wrap(cls, method, _train if method in trains else _run)
+
+
+def _patch_trainer(module: Any) -> None:
+    _patch(module.Trainer, ("fit",), ("validate", "test", "predict"))
 
 
 def _patch_fabric(module: Any) -> None:
@@ -56,7 +61,7 @@ def _patch_fabric(module: Any) -> None:
             self.launch()
         return original(self)
 
-    _patch(module.Fabric, "setup", "setup_module")
+    _patch(module.Fabric, ("setup", "setup_module"), ("launch",))
     imports.wrap(module.Fabric, "_validate_launched", validate)
 
 
@@ -72,7 +77,7 @@ def _defaults(kind: str, given: dict[str, Any]) -> dict[str, int]:
     return {key: _launched[key] for key in keys}
 
 
-def _tell_shape(kind: str, self: Any, given: dict[str, Any]) -> None:
+def _note_shape(kind: str, self: Any, given: dict[str, Any]) -> None:
     connector = getattr(self, "_accelerator_connector", None) or getattr(self, "_connector", None)
     if connector:
         parallel = getattr(connector.strategy, "parallel_devices", None)
@@ -83,14 +88,32 @@ def _tell_shape(kind: str, self: Any, given: dict[str, Any]) -> None:
         environment = "unknown"
     shape = {"kind": "shape", "maker": kind, "devices": int(devices), "nodes": int(nodes)}
     shape.update(distributed=bool(parallel), environment=environment, stack=frames.stack_here())
-    _first.update(owner=id(self), shape=shape)
-    if environment in (*_OWN_ENVIRONMENTS, "unknown"):  # A custom one has rules of its own.
+    _shapes[id(self)] = shape
+    _tell(shape)
+
+
+def _tell(shape: dict[str, Any]) -> None:
+    if shape["environment"] in (*_OWN_ENVIRONMENTS, "unknown"):  # A custom one has its own rules.
         connection.tell(shape, standing=True)
 
 
+def _use(self: Any, trains: bool) -> None:
+    if not _first and id(self) in _shapes:
+        _first.update(owner=id(self), shape=_shapes[id(self)])
+        _shapes.clear()
+    if _first.get("owner") == id(self):
+        shape = _first["shape"]
+        shape["trains_alone"] = shape.get("trains_alone") or (trains and not shape["distributed"])
+        _tell({**shape, "is_used": True})
+
+
+def _run(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    quietly(_use, self, False)
+    return original(self, *args, **kwargs)
+
+
 def _train(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _first.get("owner") == id(self) and not _first["shape"]["distributed"]:
-        connection.tell({**_first["shape"], "trains_alone": True}, standing=True)
+    quietly(_use, self, True)
     return original(self, *args, **kwargs)
 
 

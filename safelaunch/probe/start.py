@@ -7,7 +7,7 @@ import atexit
 import os
 import sys
 
-from . import answers, arguments, connection, hooks, imports, lightning
+from . import answers, arguments, calls, connection, hooks, imports, lightning
 
 
 def start() -> None:
@@ -27,6 +27,9 @@ def start() -> None:
     if "agent" in config:  # --no-probe under torchrun: we are here only for the exit codes
         del os.environ["SAFELAUNCH_PROBE"]
         return
+    if connection.address:
+        imports.after("socket", calls.patch_socket)
+        imports.after("ssl", calls.patch_ssl)
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
     imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)
     imports.patch("submitit.helpers", "TorchDistributedEnvironment.export", hooks.export_ranks)
@@ -37,6 +40,7 @@ def start() -> None:
 
 def _after_fork() -> None:
     connection.forget()
+    calls.forget()
     # A worker or a rank gets a probe of its own. Any other child, such as one that is about to
     # exec, stays single-threaded unless it joins a process group.
     caller = sys._getframe().f_back

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..base import words
 from ..judge import collectives, stacks
-from ..model import WAITING, Detail, Evidence, Rank, Stack, Verdict
+from ..model import WAITING, Awaited, Detail, Evidence, Rank, Stack, Verdict
 
 
 class Advice(NamedTuple):
@@ -114,7 +114,6 @@ ALWAYS: dict[str | None, Advice] = {
         "steps."),
     "node-lost": Advice(
         fix="check that node's network, memory and dmesg; with Slurm, --exclude it."),
-    "no-progress": Advice(fix="if that work is meant to take so long, raise --progress-timeout."),
 }
 # fmt: on
 
@@ -124,6 +123,7 @@ class Case(NamedTuple):
     evidence: Evidence
     typed: tuple[str, ...] = ()  # the script and its arguments
     devices_words: tuple[str, ...] = ()
+    is_warning: bool = False
 
     @property
     def culprit(self) -> Rank:
@@ -196,7 +196,16 @@ def _transport(case: Case) -> Advice:
 
 def _blocked(case: Case) -> Advice:
     fix = "see what that line waits for. If the wait is meant, raise --stall-timeout."
-    return find(BLOCKERS, case.culprit.condition.stack) or Advice(fix=fix)
+    condition = case.culprit.condition
+    kinds = [wait.kind for wait in condition.waits]
+    if holder := next((wait.holder for wait in condition.waits if wait.holder), 0):
+        return Advice(fix=f"see why pid {holder} keeps the lock; hold none across a collective.")
+    # The text of the line is a guess, and must not contradict what the kernel shows.
+    is_in_a_thread = Awaited.NATIVE in kinds[1:] and Awaited.RESULT in kinds
+    if kinds[:1] == [Awaited.PIPE]:
+        likely = "the process at the other end of the pipe has ended, or is stuck."
+        return Advice(likely, "close the ends that a process does not use, or wait with a timeout.")
+    return (not is_in_a_thread and find(BLOCKERS, condition.stack)) or Advice(fix=fix)
 
 
 def _loader(case: Case) -> Advice:
@@ -273,6 +282,13 @@ def _settings(case: Case) -> Advice:
     return Advice(fix=fix)
 
 
+def _no_progress(case: Case) -> Advice:
+    option = "--step-timeout" if case.verdict.detail else "--progress-timeout"
+    if case.is_warning:
+        return Advice()
+    return Advice(fix=f"if that work is meant to take so long, raise {option}.")
+
+
 _BY_CAUSE: dict[str | None, Callable[[Case], Advice]] = {
     "collective-mismatch": _mismatch,
     "transport-stuck": _transport,
@@ -283,6 +299,7 @@ _BY_CAUSE: dict[str | None, Callable[[Case], Advice]] = {
     "ranks-alone": _alone,
     "missing-ranks": _missing,
     "settings-differ": _settings,
+    "no-progress": _no_progress,
 }
 
 

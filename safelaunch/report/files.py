@@ -12,7 +12,7 @@ from typing import Any
 from ..base import blocking, errors, timings
 from ..base.console import printable, redact, say
 from ..model import Evidence, Frame, Rank, Stack, Verdict
-from . import text
+from . import text, waits
 
 SCHEMA = 1
 _BEAR_ON_THE_LAUNCH = """MASTER_ NCCL_ GLOO_ TORCH_NCCL_ TORCH_DISTRIBUTED_ TORCH_FR_
@@ -40,6 +40,7 @@ def _describe(rank: Rank) -> dict[str, object]:
         "exit_status": condition.code,
         "error": {**told, "stack": _places(error.stack)} if error and told else None,
         "worker_stack": _places(condition.worker),
+        "waits": list(map(printable, waits.of(condition))),
     }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..base import words
 from ..judge import stacks
 from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Rank
-from . import files, text
+from . import files, text, waits
 
 
 def status(run_id: str, evidence: Evidence) -> dict[str, Any]:
@@ -14,7 +14,8 @@ def status(run_id: str, evidence: Evidence) -> dict[str, Any]:
         age = None if rank.state == GONE else round(evidence.age(rank.progressed), 1)
         frame = stacks.users_frame(rank.condition.stack)
         who = {"rank": rank.number, "host": rank.host, "pid": rank.pid, "state": rank.state}
-        return {**who, "where": frame and files.place(frame), "seconds_since_progress": age}
+        place = {"where": frame and files.place(frame), "waits": waits.of(rank.condition)}
+        return {**who, **place, "seconds_since_progress": age}
 
     summary = _hung_or_slow(evidence)
     shown = "\n".join([summary, *text.ranks(evidence)])

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from ..base import console, timings, words
 from ..base.console import say
 from ..base.loop import Loop
-from ..judge import stacks
-from ..model import END, LOST, NOTE, RECOVERED, RESTART, WARN, Decision, Evidence, Outlook
+from ..model import END, LOST, NOTE, RECOVERED, RESTART, WAITING, WARN, Decision, Evidence, Outlook
 from ..plan import HOW_TO_LINK, Plan, Request
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ class ReportFiles:
             return event
         from .files import write
 
-        self._holds_a_warning |= event.decision.action == WARN
+        self._holds_a_warning |= event.decision.action != END
         folder, account = self.folder, _account(event, self.request)
         if event.next_plan:
             folder = os.path.join(folder, f"attempt-{self.request.plan.attempt}")
@@ -62,6 +61,8 @@ class ReportFiles:
 
     def _keeps(self, event: Event) -> bool:
         decision, settings = event.decision, self.request.settings
+        if decision.action == NOTE:
+            return event.leads
         if decision.action == WARN:
             return decision.outlook is Outlook.ONLY_WARNS and not event.evidence.is_partial
         was_restarted = event.next_plan or self.request.plan.attempt
@@ -109,8 +110,8 @@ def _account(event: Event, request: Request) -> Account:
     from .text import Account
 
     verdict, evidence, command = event.decision.verdict, event.evidence, request.command
-    advice = advise(Case(verdict, evidence, command.typed, command.devices_words))
     is_warning = event.decision.action != END
+    advice = advise(Case(verdict, evidence, command.typed, command.devices_words, is_warning))
     return Account(verdict, evidence, summarise(verdict, evidence), advice, is_warning)
 
 
@@ -125,19 +126,28 @@ def _is_news(event: Event, request: Request) -> bool:
 
 
 def _note(event: Event, summary: str) -> str:
-    decision = event.decision
-    culprits = decision.verdict.culprits
-    busy = (rank.condition.stack for rank in event.evidence.ranks if rank.number in culprits)
-    frame = stacks.users_frame(next(busy, ()))
-    place = f" (at {os.path.basename(frame.file)}:{frame.line})" if frame else ""
-    ends = "; only --progress-timeout ends that" if decision.outlook else ""
-    return f"note: for {words.duration(decision.seconds)}, {summary}{place}{ends}"
+    from .text import ranks
+
+    decision, evidence = event.decision, event.evidence
+    lines = [f"note: for {words.duration(decision.seconds)}, {summary}"]
+    lines += ranks(evidence, decision.verdict)
+    foot = "The job is left running"
+    if decision.outlook and evidence.having(WAITING):
+        foot += "; only --progress-timeout or --step-timeout would end it"
+    elif decision.outlook and any(rank.condition.join for rank in evidence.live):
+        foot += "; only --step-timeout would end it"
+    stacks = f" Full stacks: {event.report}" if event.report else ""
+    return "\n".join([*lines, f"{foot}.{stacks}"])
 
 
 def _what_next(decision: Decision) -> str:
     if decision.outlook is Outlook.WILL_END:
         left = words.duration(decision.seconds)
         return f"Unless it recovers, the job is ended in {left} (--stall-timeout)."
+    if decision.outlook is Outlook.WILL_END_LATER:
+        left = words.duration(decision.seconds)
+        why = "Something outside the job, or a timer, may yet wake it."
+        return f"{why} If not, it is ended in {left}; set --stall-timeout to choose that time."
     if decision.outlook is Outlook.NOT_ALL_LINKED:
         why = "some ranks' supervisors never linked with this one"
         return f"The job is left running: {why}. To mend that, {HOW_TO_LINK}."

@@ -140,6 +140,14 @@ def _alone(verdict: Verdict, _: Evidence) -> str:
     return f"each of the {len(verdict.subjects)} ranks has a {shape.maker} that trains by itself"
 
 
+def _no_progress(verdict: Verdict, _: Evidence) -> str:
+    if verdict.detail is Detail.NO_COLLECTIVE:
+        return "no rank has finished a collective within --step-timeout"
+    if verdict.detail is Detail.NONE_ADVANCES:
+        return _they(verdict, "is busy, but reaches", "are busy, but reach", "no new line")
+    return _they(verdict, "is", "are", "busy")
+
+
 def _unknown(_: Verdict, evidence: Evidence) -> str:
     if evidence.launch.probed:
         return "no rank makes progress"
@@ -162,6 +170,6 @@ _BY_CAUSE: dict[str | None, Callable[[Verdict, Evidence], str]] = {
     "wrong-shape": _shape,
     "ranks-alone": _alone,
     "node-lost": lambda v, _: f"{_hosts(v)} stopped answering",
-    "no-progress": lambda v, _: _they(v, "is", "are", "busy"),
+    "no-progress": _no_progress,
     "unknown": _unknown,
 }

@@ -11,6 +11,7 @@ from ..base import console, words
 from ..judge import collectives, stacks
 from ..model import Evidence, Frame, Rank, Stack, Verdict
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, WAITING, WORKING
+from . import waits
 from .advice import Advice
 from .summary import how_it_ended
 
@@ -36,7 +37,9 @@ def _label(account: Account) -> str:
     if verdict.proven:
         kind = "deadlock"
     if account.is_warning:
-        kind = f"warning: {kind}" if verdict.proven else f"warning: possible {kind}"
+        kind = {"stall": "warning: possible stall", "refused": "warning"}.get(
+            kind, f"warning: {kind}"
+        )
     return f"{kind} [{verdict.cause}]" if verdict.cause else kind
 
 
@@ -124,7 +127,8 @@ def _places(rank: Rank) -> list[str]:
         lines.append(f"      inside {_name(innermost)}")
     if stacks.users_frame(condition.issued_at) != stacks.users_frame(condition.stack):
         lines += _place(condition.issued_at, "issued at ")
-    return lines + _place(condition.worker, "its worker: ")
+    lines += _place(condition.worker, "its worker: ")
+    return lines + [f"    {wait}" for wait in waits.of(condition)]
 
 
 def _place(stack: Stack, label: str = "") -> list[str]:

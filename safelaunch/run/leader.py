@@ -12,7 +12,7 @@ from ..base import timings
 from ..base.console import say
 from ..judge import outcomes
 from ..judge.judge import Judge, Limits, reconsider
-from ..model import DEBUGGER, END, RECOVERED, WARN, Decision, Evidence, Verdict
+from ..model import DEBUGGER, END, LOST, NOTE, RECOVERED, WARN, Decision, Evidence, Verdict
 from ..plan import Plan
 from ..plan.restarts import Attempt, is_futile, may_restart, replan
 from ..process.signals import Signals
@@ -38,13 +38,16 @@ class Leader:
         self.starter, settings = view.starter, view.starter.request.settings
         self.plan, self.grace, self._began = view.starter.request.plan, settings.grace, time.time()
         kill, was_set = settings.on_stall == "kill", "stall-timeout" in settings.given
-        self.judge = Judge(Limits(settings.stall_timeout, settings.progress_timeout, kill, was_set))
+        timeouts = settings.stall_timeout, settings.progress_timeout
+        self.judge = Judge(Limits(*timeouts, kill, was_set, step=settings.step_timeout))
         self._interruption: outcomes.Interruption | None = None
 
     @property
     def interval(self) -> float:
         if self.judge.failed_at is not None:
             return timings.FAILURE_TICK
+        if self.judge.may_doze and not self.signals.stopping and not self.view.link.uplink:
+            return timings.DOZING_TICK
         return timings.HURRIED_TICK if self.judge.attention.hurry else timings.TICK
 
     async def step(self) -> Ending | None:
@@ -63,8 +66,12 @@ class Leader:
         is_settling = self.judge.failed_at is not None and evidence.live
         if view.own.code is None or is_settling or not self.starter.peers_are_done():
             return None
+        if not view.own.code and (view.link.uplink or self.starter.vouches_for_peers):
+            evidence = evidence._replace(ranks=tuple(r for r in evidence.ranks if r.state != LOST))
         verdict = outcomes.finished(view.own.code, evidence)
-        return await self._end(verdict, evidence) if view.own.code else Ending(0, verdict, evidence)
+        if verdict.exit_code:
+            return await self._end(verdict, evidence)
+        return Ending(0, verdict, evidence)
 
     async def _wind_down(self, evidence: Evidence) -> Ending | None:
         view, signals = self.view, self.signals
@@ -83,9 +90,9 @@ class Leader:
     async def _remark(self, decision: Decision, evidence: Evidence) -> None:
         if decision.action != RECOVERED:
             evidence = await self.view.describe(decision.verdict.culprits)
-        if decision.action == WARN:
+        if decision.action in (NOTE, WARN):
             decision = decision._replace(verdict=reconsider(decision.verdict, evidence))
-        await self.reporter.publish(Event(decision, evidence))
+        await self.reporter.publish(Event(decision, evidence, leads=not self.view.link.uplink))
 
     async def _end(self, verdict: Verdict, evidence: Evidence) -> Ending:
         if verdict.outcome == "stalled":

@@ -1,4 +1,4 @@
-"""How ranks are ended without cutting a checkpoint short, and what outlives a script."""
+"""How ranks are ended without cutting a checkpoint short."""
 
 import os
 import re
@@ -7,12 +7,10 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from ..base import console, procfs, timings, words
-from ..base.loop import Loop
-from ..judge.activity import FLOORS, Meter
+from ..base import procfs, timings
+from ..judge.work import FLOORS
 from ..model import WORKING
-from ..observe.probes import FLUSH, Probes
-from ..observe.proc_source import Sockets, Tally
+from ..observe.probes import FLUSH
 from ..observe.roster import LocalRank, Roster
 from ..process import children
 
@@ -29,7 +27,7 @@ async def end_ranks(
         return
 
     async def is_saving(pids: Sequence[int]) -> bool:
-        return bool(await loop.within(timings.FILE_ANSWERS, partial(_has_just_written, pids)))
+        return bool(await loop.within(timings.FILE_ANSWERS, partial(has_just_written, pids)))
 
     def all_gone() -> bool:
         roster.refresh()
@@ -57,7 +55,7 @@ def _written(pids: Sequence[int]) -> int:
     return sum(procfs.io(pid).written for pid in pids)
 
 
-def _has_just_written(pids: Sequence[int]) -> bool:
+def has_just_written(pids: Sequence[int]) -> bool:
     """Logs do not count: they are written until the last moment, and lose little."""
     for pid in pids:
         for fd, path in procfs.descriptors(pid).items():
@@ -73,30 +71,3 @@ def _is_fresh(path: str) -> bool:
         return status.st_size > 0 and time.time() - status.st_mtime < timings.JUST_WRITTEN
     except OSError:
         return False
-
-
-class Leftovers:
-    """What outlives a successful script may finish while it works."""
-
-    def __init__(self, loop: Loop, probes: Probes) -> None:
-        self.loop, self.probes, self._tally, self._meter = loop, probes, Tally(), Meter()
-        self._worked_at = self._measured_at = loop.now()
-        self._said = False
-
-    async def are_done(self) -> bool:
-        now, pids = self.loop.now(), children.alive()
-        if now - self._measured_at < timings.HURRIED_TICK:
-            return False
-        self._measured_at = now
-        measure = partial(self._tally.measure, pids, self.probes.threads(), Sockets())
-        if self._meter.works(now, await self.loop.in_thread(measure)):
-            self._worked_at = now
-            if not self._said:
-                console.say(f"waiting for {words.some(children.names(pids))}, still at work")
-            self._said = True
-        if now - self._worked_at < timings.LEFTOVERS_MAY_IDLE:
-            return False
-        console.say(f"ending what the script left idle: {words.some(children.names(pids), 5)}")
-        children.send(pids, signal.SIGTERM)
-        await self.loop.wait_for(lambda: not children.alive(), timings.TERM_AFTER_STALL)
-        return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from .starter import Invocation, Starter
 if TYPE_CHECKING:
     from ..observe.observer import Observer
     from ..observe.roster import LocalRank
-    from .ending import Leftovers
+    from .leftovers import Leftovers
 
 
 class Local(Starter):
@@ -92,9 +93,9 @@ class Local(Starter):
         if self.finds_other_nodes and (others := self.roster.other_nodes()):
             await self.link.extend(*others)
         if state.code == 0 and children.alive():
-            from .ending import Leftovers
+            from .leftovers import Leftovers
 
-            self._leftovers = self._leftovers or Leftovers(self.loop, self.roster.probes)
+            self._leftovers = self._leftovers or Leftovers(self.roster.probes, self.request)
             if not await self._leftovers.are_done():
                 return state._replace(code=None)
             await self.kill()
@@ -141,7 +142,10 @@ class Local(Starter):
         more_may_come = self.link.hub and len(peers) < self.request.plan.supervisors - 1
         if more_may_come and self.loop.now() - self._began < timings.PEERS_LINK:
             return False
-        return all(peer.is_done for peer in peers)
+        # A link that has dropped may be dialled again, and its ranks may yet succeed.
+        dropped = (p.channel.closed_at for p in peers if p.node.code is None and not p.channel.open)
+        may_return = self.loop.now() - max(dropped, default=-math.inf) < timings.PEER_LOST
+        return not may_return and all(peer.is_done for peer in peers)
 
     async def end(self, patience: float, grace: float) -> None:
         self._is_ending = True

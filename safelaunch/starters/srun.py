@@ -19,7 +19,7 @@ from .starter import Invocation, Starter
 
 
 class Srun(Starter):
-    is_launcher = True
+    is_launcher = vouches_for_peers = True
 
     def __init__(self, loop: Loop, request: Request, link: Link) -> None:
         super().__init__(loop, request, link)

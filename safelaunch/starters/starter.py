@@ -30,11 +30,14 @@ class Starter:
     """Its defaults are those of a starter whose ranks are all its peers' to supervise."""
 
     is_launcher = False  # What it starts is no rank, and gets a process group of its own.
+    vouches_for_peers = False  # If what it started has succeeded, so have all of them.
     restarts_with_peers = False  # Having succeeded, it may yet be told to start again.
 
     def __init__(self, loop: Loop, request: Request, link: Link) -> None:
         self.loop, self.request, self.link = loop, request, link
+        has_port = bool(request.settings.master_port or request.variable("MASTER_PORT"))
         self.launch = request.plan.launch._replace(probed=not request.settings.no_probe)
+        self.launch = self.launch._replace(port_was_given=has_port)
         self.variables: Mapping[str, str] = request.environ  # for the report
         self._began, self._listener = loop.now(), socket.socket(socket.AF_UNIX)
         self._pids: list[int] = []

@@ -1,0 +1,31 @@
+"""No program that can finish is ended by proof or by default, and every other one is explained."""
+
+from . import language, real, simulated
+
+
+def simulate(seed):
+    """How it went, in the words of `real.watch`, and what is wrong with that, if anything."""
+    program = language.generate(seed)
+    verdict, after, had_spoken = simulated.watch(program)
+    if not language.outcome(program).live_ranks:
+        return "finished", f"HEALTHY JOB ENDED: {verdict}" if verdict else ""
+    if not verdict:
+        return "open", "it was never ended"
+    how = "proven" if verdict.proven else "closed" if after < 900 else "open"
+    is_explained = verdict.cause != "unknown" and (had_spoken or verdict.proven)
+    return how, "" if is_explained else "it was not explained"
+
+
+def run(seed):
+    """The same for real ranks. They must also get exactly as far as the interpreter says."""
+    program = language.generate(seed)
+    expected = language.outcome(program)
+    how, positions, said = real.watch(program, expected)
+    if not expected.live_ranks:
+        return how, "" if how == "finished" else f"HEALTHY JOB ENDED\n{said}"
+    if how == "finished" or "[unknown]" in said:
+        return how, f"it cannot finish\n{said}"
+    # Once a rank has exited, gloo fails its peers where the interpreter has them wait.
+    has_lost_a_rank = len(expected.live_ranks) < len(program.ranks)
+    is_there = positions == expected.at or has_lost_a_rank
+    return how, "" if is_there else f"it got to {positions}, not to {expected.at}\n{said}"

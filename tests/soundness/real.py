@@ -1,0 +1,46 @@
+"""A program as real gloo ranks, under a safelaunch whose default times are shortened."""
+
+import contextlib
+import json
+import re
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import altered
+from harness import Job, wait_for
+
+SCRIPT = Path(__file__).parent / "rank.py"
+
+
+def positions(job):
+    found = re.findall(r"step (\d+) (\d+) (\d+)", job.out)
+    return {(int(rank), int(thread)): int(at) for rank, thread, at in found}
+
+
+def watch(program, expected):
+    """How it went (finished, proven, closed, open or failed), and where each thread got to."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        words = [SCRIPT, json.dumps(program), free.getsockname()[1]]
+    steps = [step for threads in program.ranks for steps in threads for step in steps]
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        if any(step[0] in ("ask", "sync") for step in steps):
+            outside = Job([*words, "outside"], Path(name), program=[sys.executable])
+            stack.enter_context(outside).prints("ready")
+        options = ["--devices", len(program.ranks), "--run-dir", "run"]
+        job = Job([*options, *words], Path(name), program=altered.program("shorter defaults"))
+        stack.enter_context(job)
+
+        def is_left_open():
+            last_word = job.err.rpartition("safelaunch: ")[2]
+            return positions(job) == expected.at and "may yet wake it" in last_word
+
+        wait_for(lambda: not job.is_running or is_left_open(), lambda: job, seconds=300)
+        assert "internal error" not in job.err, job
+        if job.is_running:
+            return "open", positions(job), job.err
+        report = job.report
+        how = "proven" if report["proven"] else "closed"
+        how = {"succeeded": "finished", "failed": "failed"}.get(report["outcome"], how)
+        return how, positions(job), job.err
