@@ -4,7 +4,7 @@ from histories import ENDPOINT, at, evidence, inside, new_judge
 
 from safelaunch.judge import ranks, recorder
 from safelaunch.judge.activity import Activity
-from safelaunch.model import Awaited, Condition, Group, Rank, Thread, Wait
+from safelaunch.model import Awaited, Condition, Group, Join, Rank, Thread, Wait
 from safelaunch.model.observations import Answer, Joining, Observation, Sample, Usage
 from safelaunch.model.states import GONE
 from safelaunch.model.verdict import END
@@ -161,12 +161,13 @@ class Job:
     def run(self):
         """The verdict that ended it; None if it ran to its end."""
         watched, judge = ([Watched(n, self.world) for n in range(self.world)], new_judge(stall=10))
+        left = Condition(GONE, code=0, join=Join(self.world, ENDPOINT))
         for now in (TICK * tick for tick in range(1, 4000)):
             ticks = [self.step(number, now) for number in range(self.world)]
             if not any(ticks):
                 return None
             ranks = [
-                each.tick(now, **seen) if seen else Rank(each.number, Condition(GONE, code=0))
+                each.tick(now, **seen) if seen else Rank(each.number, left)
                 for each, seen in zip(watched, ticks)
             ]
             if (decision := judge.consider(evidence(ranks, now))) and decision.action == END:

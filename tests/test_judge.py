@@ -39,6 +39,12 @@ def test_an_open_wait_is_given_30_minutes_unless_the_user_set_the_timeout(name):
     assert ending(ranks, stall=60, stall_was_set=True)[0] == 60.5
 
 
+def test_a_long_open_wait_is_not_ended_in_the_moment_in_which_it_is_answered():
+    waiting, answered = evidence(but(idle(1, is_open=True))), evidence(but(idle(1)))
+    assert replay((400, waiting), (4, answered))[-1][1] == "explain"
+    assert replay((400, waiting), (9, answered))[-1][:2] == (405, "end")
+
+
 def test_or_the_longest_timeout_of_its_groups():
     ranks = but(idle(1, is_open=True, longest_timeout=2500))
     assert replay((3000, evidence(ranks)))[-1][:2] == (2500.5, "end")

@@ -24,7 +24,7 @@ WAITS = (
 def copies(launch, script):
     """As Open MPI would start them, one rank on each of two nodes."""
 
-    def start(job, text, *options, **env):
+    def start(job, text, *options, devices=("--devices", 2), **env):
         name = script(text, f"{job}.py")
         env.update(
             PMIX_NAMESPACE=job,
@@ -33,8 +33,7 @@ def copies(launch, script):
             OMPI_COMM_WORLD_LOCAL_RANK=0,
         )
         return [
-            launch("--devices", 2, *options, name, env={**env, "OMPI_COMM_WORLD_RANK": n})
-            for n in (0, 1)
+            launch(*devices, *options, name, env={**env, "OMPI_COMM_WORLD_RANK": n}) for n in (0, 1)
         ]
 
     return start
@@ -46,12 +45,12 @@ def test_copies_whose_groups_do_not_span_them_share_no_fate(copies, tmp_path):
         import os, time, torch.distributed as dist
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         open(f"joined{os.environ['RANK']}", "w")
-        while not os.path.exists("joined3" if os.environ["RANK"] < "2" else "stop"):
+        while not os.path.exists("joined1" if os.environ["RANK"] == "0" else "stop"):
             time.sleep(0.1)
         time.sleep(3)
-        raise SystemExit(4 if os.environ["RANK"] < "2" else 0)
+        raise SystemExit(4 if os.environ["RANK"] == "0" else 0)
     """
-    first, second = copies("a", text)
+    first, second = copies("a", text, devices=())
     first.ends_with(4)
     (tmp_path / "stop").touch()
     second.ends_with(0)

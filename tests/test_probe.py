@@ -135,6 +135,7 @@ def test_it_imports_nothing_after_boot_and_none_of_the_users_modules(pestered, s
     assert pester.out == "set()\n"
 
 
+@pytest.mark.torch  # which brings numpy
 def test_sockets_take_and_give_what_they_would_without_it(pestered):
     pester = pestered("""
         import numpy, socket, time
@@ -191,6 +192,24 @@ def test_its_hooks_in_torch_are_not_noticed_by_compile_or_by_a_subclass(pestered
         dist.destroy_process_group()
     """)
     assert pester.out == "2.0 mine\n"
+
+
+def test_it_is_out_of_torch_before_python_shuts_down(pestered):
+    pester = pestered("""
+        import os, sys, threading, time, types
+        inside = threading.Event()
+        class Group:
+            __module__ = "torch.distributed"
+            def _get_sequence_number_for_group(self):
+                if threading.get_ident() != threading.main_thread().ident:
+                    os.write(1, b"in "), inside.set(), time.sleep(0.2), os.write(1, b"out ")
+                return 1
+        time.sleep(0.3)
+        world = types.SimpleNamespace(pg_map=[Group()])
+        sys.modules["torch.distributed.distributed_c10d"] = types.SimpleNamespace(_world=world)
+        inside.wait()
+    """)
+    assert pester.out.endswith("in out ")
 
 
 def test_forked_children_do_not_deadlock(pestered):

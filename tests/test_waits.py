@@ -62,6 +62,7 @@ def server(tmp_path):
 
 
 def write(script, text):
+    script("import queue\nitems = queue.Queue()", "shared.py")
     return script(PRELUDE + textwrap.dedent(text))
 
 
@@ -102,6 +103,16 @@ OPEN = {
         "waits for an event\n    thread Thread-1",
     ),
     "a child's sleep": ("os.system('exec sleep 999')", "to exit\n    sleep (pid"),
+    "a watchdog": (
+        "child = subprocess.Popen(['yes'], stdout=subprocess.PIPE)\n"
+        "threading.Timer(999, child.kill).start()\nchild.wait()",
+        "to exit\n    thread Thread-1",
+    ),
+    "an import in a thread": (
+        "def feed():\n  dial().recv(1)\n  import shared\n  shared.items.put(1)\n"
+        "import shared\nthread('feeder', feed)\nshared.items.get()",
+        "thread feeder waits for an answer",
+    ),
     "an alarm": ("signal.alarm(200)\nqueue.Queue().get()", "waits on a queue"),
     "a signal": (
         "stop = threading.Event()\n"

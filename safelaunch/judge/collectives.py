@@ -43,7 +43,8 @@ class Ledger:
     def key(self, rank: Rank, call: Call) -> _Key:
         groups = rank.record.groups if rank.record else ()
         group = next((each for each in groups if each.name == call.group), Group(call.group, ()))
-        self.groups[key := (call.backend, call.group, group.runs)] = group
+        key = call.backend, call.group, group.runs
+        self.groups[key] = group
         return key
 
     def clash(self) -> dict[int, Call]:

@@ -56,6 +56,7 @@ class Judge:
         self.failed_at: float | None = None  # when it first saw that a rank had failed
         self._now: float | None = None
         self._proven_at: float | None = None
+        self._open_at = -math.inf  # when it last saw an open wait, near or past the timeout
         self._deadlock: tuple[float, Verdict] | None = None  # left to a timeout; when last seen
         self._spoken = dict.fromkeys((NOTE, EXPLAIN), 0)
         self._said = Decision(RECOVERED)  # An episode goes from NOTE to EXPLAIN to WARN, and back.
@@ -92,6 +93,9 @@ class Judge:
             self.clocks, self.attention = Clocks(), Attention()
             return
         self.clocks = self.clocks.after(elapsed, evidence, heard)
+        is_near = self.clocks.quiet >= self.limits.stall - timings.STILL_FOR_PROOF
+        if is_near and not self.limits.stall_was_set and not openness.is_closed(evidence):
+            self._open_at = evidence.now
         suspects = WORKING not in states and (WAITING in states or len(heard) > 1)
         hurry = suspects and 0 < self.clocks.waited < 2 * timings.STILL_FOR_PROOF
         self.attention = Attention(deep=suspects, hurry=hurry)
@@ -195,7 +199,9 @@ class Judge:
         is_ours_to_end = limits.stall_was_set or (_is_distributed(evidence) and not awaits_nodes)
         if limits.stall == math.inf or not is_ours_to_end:
             return Outlook.NEEDS_A_TIMEOUT, 0
-        if limits.stall_was_set or openness.is_closed(evidence):
+        # An open wait looks closed for a moment, while that which has ended it is on its way.
+        has_stayed_closed = evidence.age(self._open_at) >= timings.STILL_FOR_PROOF
+        if limits.stall_was_set or (has_stayed_closed and openness.is_closed(evidence)):
             return Outlook.WILL_END, limits.stall - self.clocks.quiet
         return Outlook.WILL_END_LATER, openness.patience(evidence) - self.clocks.quiet
 

@@ -54,7 +54,8 @@ class Answer(NamedTuple):
     standing: Optional[Standing] = None
     python_threads: tuple[PythonThread, ...] = ()  # This and the rest come with a deep poll.
     communicators: tuple[int, ...] = ()  # the threads that may issue collectives
-    threaded: bool = True  # there are such, or some that run the user's code
+    watchdogs: tuple[int, ...] = ()  # those that may send signals
+    threaded: bool = True  # there are communicators, or threads that run the user's code
     debugger: bool = False
 
 

@@ -87,6 +87,10 @@ class Probe:
         return self._deep.communicators if self._deep else ()
 
     @property
+    def watchdogs(self) -> tuple[int, ...]:
+        return self._deep.watchdogs if self._deep else ()
+
+    @property
     def is_threaded(self) -> bool:
         """Another of its threads may issue collectives, or we cannot tell."""
         return not self._deep or self._deep.threaded

@@ -10,7 +10,7 @@ from ..model import Awaited, PythonThread, Thread, Wait
 from . import sockets, syscalls
 from .kernel import Kernel
 from .probes import Probe
-from .usage import is_backends
+from .usage import is_backends, is_gloos
 
 _PLAIN = {"running": Awaited.NOTHING, "files": Awaited.FILES, "sync": Awaited.SYNC}
 _BLIND = {"sleep": Awaited.SLEEP, "accept": Awaited.CALLER, "unknown": Awaited.UNKNOWN}
@@ -51,6 +51,8 @@ class Threads:
         if not probe and thread == pid and pid not in self.ranks:
             found = self._whole_process(found)
             answers = sum(each.received for _, each in self._connections(pid))
+        if probe and thread == pid:
+            found = found._replace(may_need=found.may_need + self.of(pid, probe.watchdogs))
         counts_wakeups = found.wakes_for_data or found.wait.kind is Awaited.FILES
         return found._replace(
             wait=found.wait._replace(who="" if thread in self.ranks else self._name(thread)),
@@ -102,6 +104,8 @@ class Threads:
 
     def _on_a_lock(self, pid: int, thread: int, call: syscalls.Call) -> Thread:
         told, natives = self._told(pid, thread), self._natives(pid)
+        if thread != pid and told.awaits:  # gloo's workers are busy with the main thread's call.
+            natives = tuple(n for n in natives if not is_gloos(self.kernel.stat(pid, n)))
         if call.is_shared and not told.awaits and thread == pid:
             # It is one of multiprocessing's, which the ranks and their parent may hold too.
             found = self._for_processes(thread, Awaited.LOCK, self._children(pid))

@@ -18,6 +18,10 @@ def is_backends(thread: procfs.Stat) -> bool:
     return thread.name.startswith(_BACKENDS)
 
 
+def is_gloos(thread: procfs.Stat) -> bool:
+    return thread.name.startswith("pt_gloo")
+
+
 class Tally:
     """Running totals that never fall, though processes and sockets come and go."""
 

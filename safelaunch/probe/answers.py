@@ -6,7 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import sys
 from _thread import _count
-from time import clock_gettime_ns, monotonic_ns
+from time import clock_gettime_ns, monotonic_ns, sleep
 
 from . import calls, connection, frames, threads
 
@@ -14,18 +14,36 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_MOMENT = 0.001  # The probe cannot import base/timings.py.
 _RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 finished = False  # Once this is set, torch may be torn down.
+is_answering = False
 _last_counts: tuple[list[int], int] = [], 0
 
 
+def finish() -> None:
+    """At exit. Our thread must get out of torch: Python would end it there, with an abort."""
+    global finished
+    finished = True
+    for _ in range(1000):
+        if not is_answering:
+            return
+        sleep(_MOMENT)
+
+
 def answer(question: str) -> dict[str, object]:
+    global is_answering
+    is_answering = True
     kind = {"r": "recorder", "f": "frames", "e": "flushed"}.get(question, "answer")
     try:
         if kind == "answer":
-            return {"kind": kind, **_progress(), **(_other_threads() if question == "d" else {})}
+            return {
+                "kind": kind,
+                **_progress(),
+                **(_other_threads() if question == "d" and not finished else {}),
+            }
         if kind == "flushed" and sys.__stdout__:
             sys.__stdout__.flush()  # The job is about to be ended, so keep what it printed.
         if kind == "frames":
@@ -33,6 +51,8 @@ def answer(question: str) -> dict[str, object]:
         return {"kind": kind, **(_recorder() if kind == "recorder" else {})}
     except Exception:
         return {"kind": "puzzled" if kind == "answer" else kind}
+    finally:
+        is_answering = False
 
 
 def _progress() -> dict[str, object]:
@@ -180,4 +200,4 @@ def _other_threads() -> dict[str, object]:
     except Exception:
         return {}  # A thread has changed something under us. The supervisor asks again.
     rpc = getattr(sys.modules.get("torch._C._distributed_rpc"), "_is_current_rpc_agent_set", bool)
-    return {**found, "threaded": found["threaded"] or bool(not finished and rpc())}
+    return {**found, "threaded": found["threaded"] or bool(rpc())}

@@ -34,7 +34,8 @@ def leaving(how: str, code: object = None) -> None:
         connection.tell({**when, **why, "sequences": answers.sequences()})
 
     quietly(tell)
-    answers.finished |= how == "atexit"
+    if how == "atexit":
+        answers.finish()
 
 
 class Exit:

@@ -21,6 +21,7 @@ _CONTAINERS = frozenset((list, tuple, set, frozenset, dict))
 _STANDARD = (os.path.dirname(os.__file__) + "/", "<frozen")
 _SLOTS = type(vars(_Function)["__dict__"]), type(vars(_Function)["__globals__"])
 _OF_EVERY_THREAD, _TASK = ("_invoke_excepthook", "_stderr"), ("_target", "_args", "_kwargs")
+_ONLY_ASK = ("get_rank", "get_world_size", "is_initialized", "is_available")
 STANDARD, USERS = "<standard>", "<user's>"
 
 
@@ -60,12 +61,13 @@ def names_in(code: Any) -> set[str]:
 def named_by(code: Any, namespace: dict[str, Any]) -> list[Any]:
     """The globals that some code refers to, and the attributes that it takes from modules."""
     names = names_in(code)
-    spaces, found = [namespace], []
+    # An import inside a function gets at a module that is no global.
+    spaces, found = [namespace, sys.modules], []
     for space in spaces:
         found += (values := [space[name] for name in names if name in space])
         inner = [vars(value) for value in values if type(value) is _Module]
         spaces += [each for each in inner if not any(each is known for known in spaces)]
-    return found
+    return found if "getattr" in names else [each for each in found if type(each) is not _Module]
 
 
 def fields_of(thread: Any, with_its_task: bool) -> list[Any]:
@@ -147,16 +149,24 @@ class Reach:
     def _of_function(self, function: Any) -> Iterator[Any]:
         self.functions.add(package_of(function.__globals__))
         yield from function.__closure__ or ()
+        if function.__name__ in _ONLY_ASK and package_of(function.__globals__) == "torch":
+            return
         if self._may_enter(function.__globals__):
             self._names |= names_in(function.__code__)
             yield from (function.__defaults__, function.__kwdefaults__, vars(function))
             yield from named_by(function.__code__, function.__globals__)
 
     def _may_enter(self, namespace: dict[str, Any]) -> bool:
-        package = package_of(namespace)
-        if package not in (STANDARD, USERS):
-            self.meets_torch |= package == "torch" or "torch" in namespace
-        return package in self._packages
+        self.meets_torch |= _may_call_collectives(namespace)
+        return package_of(namespace) in self._packages
+
+
+def _may_call_collectives(namespace: dict[str, Any]) -> bool:
+    """Of a library's module. We do not follow its code, so to have imported torch is enough."""
+    name, package = namespace.get("__name__"), package_of(namespace)
+    if type(name) is str and name.partition(".")[0] == "torch":
+        return "distributed" in name or "dist" in namespace
+    return package not in (STANDARD, USERS) and ("torch" in namespace or "dist" in namespace)
 
 
 def _is_implied(name: str) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import os
 import sys
-from _thread import LockType, RLock
+from _thread import LockType, RLock, interrupt_main
 
 from . import calls, connection, frames
 from .reach import (
@@ -31,6 +32,7 @@ _COLLECTIVES = """all_reduce all_gather all_gather_object all_gather_into_tensor
 _DEBUGGERS = ("/bdb.py", "/pdb.py")
 _WAITS_ON = {"queue.py": "queue", "_base.py": "result", "pool.py": "result"}
 _THREAD, _CONDITION = ("threading", "Thread"), ("threading", "Condition")
+_SIGNALLERS = set(map(id, (os.kill, os.killpg, interrupt_main, _signal.pthread_kill)))
 _PROCESSES = (("subprocess", "Popen"), ("multiprocessing.popen_fork", "Popen"))
 
 
@@ -84,9 +86,7 @@ class _Thread:
         locks = [value for value in near if _would_block(value)]
         self.awaits = self.awaits or ("lock" if locks else "")
         self.awaited += [*locks, *(v for v in near if is_a(v, *_THREAD) or is_a(v, *_CONDITION))]
-        self.children = [
-            attributes(v).get("pid") for v in near if any(is_a(v, *kind) for kind in _PROCESSES)
-        ]
+        self.children = [attributes(v).get("pid") for v in near if _is_a_process(v)]
 
     def can_wake(self, other: _Thread) -> bool:
         return any(v is self.handle or id(v) in self.reach.used for v in other.awaited)
@@ -101,6 +101,13 @@ class _Thread:
         is_bare = set(self.packages) == {STANDARD}
         return USERS in self.packages or (is_bare and bool(self.reach.functions - {STANDARD}))
 
+    def may_interrupt(self) -> bool:
+        """A watchdog can end any wait, by a signal to this process or to the one that it awaits."""
+        if USERS not in self.packages and set(self.packages) != {STANDARD}:
+            return False  # A library's watches its own.
+        held = self.reach.objects
+        return not _SIGNALLERS.isdisjoint(held) or any(map(_is_a_process, held.values()))
+
     def may_communicate(self, collectives: set[int]) -> bool:
         if calls.tallies.get(self.id, (0, 0, 0))[calls.WAITS]:
             return True
@@ -109,6 +116,10 @@ class _Thread:
         if self.is_users and (self.reach.meets_torch or not self.reach.is_whole):
             return True
         return not collectives.isdisjoint(self.reach.objects)
+
+
+def _is_a_process(value: Any) -> bool:
+    return any(is_a(value, *kind) for kind in _PROCESSES)
 
 
 def _would_block(value: Any) -> bool:
@@ -135,6 +146,7 @@ def describe() -> dict[str, object]:
     codes = [frame.f_code for thread in others for frame in thread.stack]
     return {
         "python_threads": [_describe(thread, others, handlers) for thread in every if thread.id],
+        "watchdogs": [thread.id for thread in others if thread.id and thread.may_interrupt()],
         "communicators": [thread.id for thread in communicators if thread.id],
         "threaded": bool(communicators) or any(thread.is_users for thread in others),
         "debugger": any(map(_is_a_debuggers, codes)),

@@ -67,6 +67,12 @@ HIDDEN_COLLECTIVES = (
      "gather on every rank, and write on one."),
 )
 
+SILENT_PEER = (
+    r"/(socket|ssl)\.py:|\.(recv|accept|connect)\w*\(",
+    "a network peer does not answer; compute nodes often have no internet.",
+    "set a timeout on the call, or fetch beforehand and run offline (HF_HUB_OFFLINE=1, "
+    "WANDB_MODE=offline).")
+
 BLOCKERS = (
     (r"\b(input|getpass)\b|stdin|:prompt$|:_?login$",
      "it waits at a prompt that nobody can answer.",
@@ -81,10 +87,7 @@ BLOCKERS = (
     (r"/subprocess\.py:|os\.system\(",
      "a subprocess waits, for input or on a full pipe.",
      "give it stdin=DEVNULL and a timeout, and read its output with communicate()."),
-    (r"/(socket|ssl)\.py:|\.(recv|accept|connect)\w*\(",
-     "a network peer does not answer; compute nodes often have no internet.",
-     "set a timeout on the call, or fetch beforehand and run offline (HF_HUB_OFFLINE=1, "
-     "WANDB_MODE=offline)."),
+    SILENT_PEER,
     (r"\bsleep\(",
      "it sleeps, or polls for what does not come, such as the removal of a stale lock file.",
      "see what it waits for, and give it a deadline. If the wait is meant, raise "
@@ -201,11 +204,16 @@ def _blocked(case: Case) -> Advice:
     if holder := next((wait.holder for wait in condition.waits if wait.holder), 0):
         return Advice(fix=f"see why pid {holder} keeps the lock; hold none across a collective.")
     # The text of the line is a guess, and must not contradict what the kernel shows.
-    is_in_a_thread = Awaited.NATIVE in kinds[1:] and Awaited.RESULT in kinds
+    if kinds[-1:] == [Awaited.ANSWER]:
+        return Advice(*SILENT_PEER[1:])
     if kinds[:1] == [Awaited.PIPE]:
         likely = "the process at the other end of the pipe has ended, or is stuck."
         return Advice(likely, "close the ends that a process does not use, or wait with a timeout.")
-    return (not is_in_a_thread and find(BLOCKERS, condition.stack)) or Advice(fix=fix)
+    if any(wait.is_open for wait in condition.waits[1:]):
+        return Advice(
+            fix="see what it depends on, above. If the wait is meant, raise --stall-timeout."
+        )
+    return find(BLOCKERS, condition.stack) or Advice(fix=fix)
 
 
 def _loader(case: Case) -> Advice:

@@ -6,6 +6,7 @@ import re
 import socket
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import altered
@@ -32,9 +33,16 @@ def watch(program, expected):
         job = Job([*options, *words], Path(name), program=altered.program("shorter defaults"))
         stack.enter_context(job)
 
+        arrived = None
+
         def is_left_open():
-            last_word = job.err.rpartition("safelaunch: ")[2]
-            return positions(job) == expected.at and "may yet wake it" in last_word
+            """It has come as far as it can, and neither a proof nor the timeout has followed."""
+            nonlocal arrived
+            if not expected.live_ranks or positions(job) != expected.at:
+                return False
+            arrived = arrived or time.monotonic()
+            is_explained = job.err.rpartition("safelaunch: ")[2].startswith("warning")
+            return is_explained and time.monotonic() - arrived > 16
 
         wait_for(lambda: not job.is_running or is_left_open(), lambda: job, seconds=300)
         assert "internal error" not in job.err, job
