@@ -17,16 +17,14 @@ class Patience:
 
     def is_spent(self, now: float, usage: Usage, sent: int, is_saving: bool) -> bool:
         """A few bytes for a log are no saving, or a monitor would hold the allocation for ever."""
-        (written, sent_before), self._last = (
-            self._last or (usage.written, sent),
-            (usage.written, sent),
-        )
+        written, sent_before = self._last or (usage.written, sent)
+        self._last = usage.written, sent
         if self._bulk.works(now, Usage(written=usage.written)) or is_saving or sent != sent_before:
             self._saved_at = self._stirred_at = now
         if self._anything.works(now, usage) or usage.written != written:
             self._stirred_at = now
         self.has_seen_work |= self._stirred_at == now
-        if self._stirred_at <= self._saved_at:
+        if self._stirred_at <= self._saved_at:  # They have done nothing since they last saved.
             return self.is_idle(now) and now > self._saved_at
         return self.is_idle(now) or now - self._saved_at >= self.stall
 

@@ -3,9 +3,48 @@
 from __future__ import annotations
 
 from ..base import timings
-from ..model import Evidence, Group, Rank
-from ..model.states import LOST, WAITING
+from ..model import Condition, Evidence, Group, Observation, Rank, Standing
+from ..model.states import IDLE, LOST, STOPPED, WAITING
 from . import joining, stacks
+from .activity import Activity
+
+_KEEP_THEIR_OWN_TIME = (stacks.RPC, stacks.AGENT, "monitored_barrier")
+
+
+def with_its_wait(seen: Observation, condition: Condition, activity: Activity) -> Condition:
+    """What one rank can tell by itself. Who is in its groups is for `is_closed` to check."""
+    dependence, join = activity.dependence, seen.life.join
+    standing = (seen.answer and seen.answer.standing) or Standing()
+    timeouts = [group.timeout for group in seen.groups] + [join.timeout if join else 0]
+    is_open, deadlines = dependence.is_open, []
+    if activity.state == STOPPED:
+        is_open = activity.uninterruptible
+    elif activity.inside == stacks.RENDEZVOUS:
+        deadlines = [join.timeout if join else 0, standing.alarm]
+    elif activity.inside:
+        groups = _groups_awaited(seen, activity.inside, standing)
+        is_open |= not groups or any(group.is_foreign for group in groups)
+        deadlines = [standing.timeout, standing.alarm, *(group.timeout for group in groups)]
+    return condition._replace(
+        waits=dependence.chain if activity.state in (WAITING, IDLE, STOPPED) else (),
+        is_open=is_open or seen.driven,
+        has_deadline=any(0 < each <= timings.SHORT_DEADLINE for each in deadlines),
+        longest_timeout=max([*timeouts, *deadlines]),
+        blind=dependence.blind and not activity.inside,
+        noisy=activity.noisy,
+    )
+
+
+def _groups_awaited(seen: Observation, inside: str, standing: Standing) -> list[Group]:
+    """Those in which it may be waiting. None, if it may be waiting in one that we do not know."""
+    record = seen.record
+    if inside in _KEEP_THEIR_OWN_TIME or (record and record.has_strangers):
+        return []
+    pending = record.pending if record else ()
+    names = {standing.group} if standing.group else {call.group for call in pending}
+    if record and not names and record.only_gloo and inside in (stacks.WAIT, stacks.POLL):
+        return []  # No group of torch's has made that Work.
+    return [group for group in seen.groups if group.name in names or not names]
 
 
 def is_closed(evidence: Evidence, but_for_deadlines: bool = False) -> bool:
@@ -18,9 +57,9 @@ def is_closed(evidence: Evidence, but_for_deadlines: bool = False) -> bool:
     if not all(join and joining.is_ours(evidence, join) for join in arriving):
         return False
     grouped = [rank for rank in waiting if rank.condition.inside != stacks.RENDEZVOUS]
-    return not grouped or (
-        joining.all_members_are_ours(evidence) and _groups_agree(evidence, grouped)
-    )
+    if not grouped:
+        return True
+    return joining.all_members_are_ours(evidence) and _groups_agree(evidence, grouped)
 
 
 def _groups_agree(evidence: Evidence, waiting: list[Rank]) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from ..base import timings
-from ..model import NOW, Condition, Error, Group, Join, Rank
-from ..model.observations import Answer, Joining, Leaving, Life, Observation, Standing
-from ..model.states import GONE, IDLE, STOPPED, WAITING, WORKING, Phase
-from . import stacks
+from ..model import NOW, Condition, Error, Join, Rank
+from ..model.observations import Answer, Joining, Leaving, Life, Observation
+from ..model.states import GONE, WORKING, Phase
+from . import openness, stacks
 from .activity import Activity
 
 _NOT_FAILURES = ("SystemExit", "GeneratorExit", "StopIteration")
-_KEEP_THEIR_OWN_TIME = (stacks.RPC, stacks.AGENT, "monitored_barrier")
 _PHASE_OF_JOIN = {"joining": Phase.JOINING, "done": Phase.JOINED}
 
 
@@ -71,7 +69,7 @@ def assess(seen: Observation, activity: Activity, in_detail: bool = False) -> Ra
     helped = activity.helped or seen.others_work
     if in_detail or not works:
         condition = _in_detail(seen, condition, activity)._replace(helped=helped)
-        condition = _with_its_wait(seen, condition, activity)
+        condition = openness.with_its_wait(seen, condition, activity)
     rank = rank._replace(condition=condition, record=None if works else seen.record)
     rank = rank._replace(advanced=activity.advanced, stepped=activity.stepped)
     return rank._replace(progressed=activity.progressed, active=NOW if helped else activity.active)
@@ -113,46 +111,6 @@ def _in_detail(seen: Observation, condition: Condition, activity: Activity) -> C
         worker=seen.worker,
         issued_at=seen.issued_at,
     )
-
-
-def _with_its_wait(seen: Observation, condition: Condition, activity: Activity) -> Condition:
-    dependence, join = activity.dependence, seen.life.join
-    standing = (seen.answer and seen.answer.standing) or Standing()
-    timeouts = [group.timeout for group in seen.groups] + [join.timeout if join else 0]
-    is_open, deadlines = dependence.is_open, []
-    if activity.state == STOPPED:
-        is_open = activity.uninterruptible
-    elif activity.inside == stacks.RENDEZVOUS:
-        deadlines = [join.timeout if join else 0, standing.alarm]
-    elif activity.inside:
-        groups = _groups_awaited(seen, activity.inside, standing)
-        is_open |= not groups or any(group.is_foreign for group in groups)
-        deadlines = [standing.timeout, standing.alarm, *(group.timeout for group in groups)]
-    return condition._replace(
-        waits=dependence.chain if activity.state in (WAITING, IDLE, STOPPED) else (),
-        is_open=is_open or seen.driven,
-        has_deadline=any(0 < each <= timings.SHORT_DEADLINE for each in deadlines),
-        longest_timeout=max([*timeouts, *deadlines]),
-        blind=dependence.blind and not activity.inside,
-        noisy=activity.noisy,
-    )
-
-
-def _groups_awaited(seen: Observation, inside: str, standing: Standing) -> list[Group]:
-    """Those in which it may be waiting. None, if it may be waiting in one that we do not know."""
-    record = seen.record
-    if inside in _KEEP_THEIR_OWN_TIME or (record and record.has_strangers):
-        return []
-    names = (
-        {standing.group}
-        if standing.group
-        else {c.group for c in record.pending}
-        if record
-        else set()
-    )
-    if record and not names and record.only_gloo and inside in (stacks.WAIT, stacks.POLL):
-        return []  # No group of torch's has made that Work.
-    return [group for group in seen.groups if group.name in names or not names]
 
 
 def _dying_of(seen: Observation) -> Error | None:

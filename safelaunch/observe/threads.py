@@ -104,19 +104,21 @@ class Threads:
 
     def _on_a_lock(self, pid: int, thread: int, call: syscalls.Call) -> Thread:
         told, natives = self._told(pid, thread), self._natives(pid)
-        if thread != pid and told.awaits:  # gloo's workers are busy with the main thread's call.
-            natives = tuple(n for n in natives if not is_gloos(self.kernel.stat(pid, n)))
+        # gloo's workers serve every group, a heartbeat's too. Only a main thread's wait for one of
+        # their callbacks is theirs to end.
+        libraries = tuple(n for n in natives if not is_gloos(self.kernel.stat(pid, n)))
+        is_pool, natives = thread in natives, natives if thread == pid else libraries
         if call.is_shared and not told.awaits and thread == pid:
             # It is one of multiprocessing's, which the ranks and their parent may hold too.
             found = self._for_processes(thread, Awaited.LOCK, self._children(pid))
             others = self._pythons(pid) + self._processes(self._siblings(pid))
             return found._replace(needs=found.needs + self.of(pid, told.wakers), may_need=others)
         if not told.awaits:
-            is_pool = thread in natives  # It waits to be given work, by those who depend on it.
-            needs, maybe = ((), ()) if is_pool else (natives, self._pythons(pid))
             wait = Wait(Awaited.NATIVE, is_open=False)
-            blind = call.has_deadline and not is_pool
-            return Thread(thread, wait, needs + self.of(pid, told.wakers), maybe, blind)
+            if is_pool:  # It waits to be given work, by those who depend on it.
+                return Thread(thread, wait)
+            needs, maybe = libraries + self.of(pid, told.wakers), natives + self._pythons(pid)
+            return Thread(thread, wait, needs, maybe, blind=call.has_deadline)
         kind, wakers = Awaited(told.awaits), self.of(pid, told.wakers)
         if kind is Awaited.THREAD:
             name = self._name(wakers[0]) if wakers else ""

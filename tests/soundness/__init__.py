@@ -23,8 +23,8 @@ def run(seed):
     how, positions, said = real.watch(program, expected)
     if not expected.live_ranks:
         return how, "" if how == "finished" else f"HEALTHY JOB ENDED\n{said}"
-    if how == "finished" or "[unknown]" in said:
-        return how, f"it cannot finish\n{said}"
+    if how in ("finished", "missed") or "[unknown]" in said:
+        return how, f"it cannot finish, and that was not said\n{said}"
     # Once a rank has exited, gloo fails its peers where the interpreter has them wait.
     has_lost_a_rank = len(expected.live_ranks) < len(program.ranks)
     is_there = positions == expected.at or has_lost_a_rank

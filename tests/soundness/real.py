@@ -21,7 +21,7 @@ def positions(job):
 
 
 def watch(program, expected):
-    """How it went (finished, proven, closed, open or failed), and where each thread got to."""
+    """How it went (finished, proven, closed, open, failed or missed), and where each thread got to."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         words = [SCRIPT, json.dumps(program), free.getsockname()[1]]
     steps = [step for threads in program.ranks for steps in threads for step in steps]
@@ -44,7 +44,10 @@ def watch(program, expected):
             is_explained = job.err.rpartition("safelaunch: ")[2].startswith("warning")
             return is_explained and time.monotonic() - arrived > 16
 
-        wait_for(lambda: not job.is_running or is_left_open(), lambda: job, seconds=300)
+        try:
+            wait_for(lambda: not job.is_running or is_left_open(), seconds=150, every=0.3)
+        except AssertionError:
+            return "missed", positions(job), job.err
         assert "internal error" not in job.err, job
         if job.is_running:
             return "open", positions(job), job.err
