@@ -104,10 +104,8 @@ class Threads:
 
     def _on_a_lock(self, pid: int, thread: int, call: syscalls.Call) -> Thread:
         told, natives = self._told(pid, thread), self._natives(pid)
-        # gloo's workers serve every group, a heartbeat's too. Only a main thread's wait for one of
-        # their callbacks is theirs to end.
+        # gloo's workers serve every group, so their work may be a heartbeat's.
         libraries = tuple(n for n in natives if not is_gloos(self.kernel.stat(pid, n)))
-        is_pool, natives = thread in natives, natives if thread == pid else libraries
         if call.is_shared and not told.awaits and thread == pid:
             # It is one of multiprocessing's, which the ranks and their parent may hold too.
             found = self._for_processes(thread, Awaited.LOCK, self._children(pid))
@@ -115,7 +113,7 @@ class Threads:
             return found._replace(needs=found.needs + self.of(pid, told.wakers), may_need=others)
         if not told.awaits:
             wait = Wait(Awaited.NATIVE, is_open=False)
-            if is_pool:  # It waits to be given work, by those who depend on it.
+            if thread in natives:  # It waits to be given work, by those who depend on it.
                 return Thread(thread, wait)
             needs, maybe = libraries + self.of(pid, told.wakers), natives + self._pythons(pid)
             return Thread(thread, wait, needs, maybe, blind=call.has_deadline)
@@ -124,7 +122,9 @@ class Threads:
             name = self._name(wakers[0]) if wakers else ""
             return Thread(thread, Wait(kind, is_open=not wakers, target=name), needs=wakers)
         children = self._children(pid) if call.is_shared else told.children
-        needs, maybe = wakers + self._processes(children), self.of(pid, told.unsure) + natives
+        # They may run a callback. Beside another thread, they only serve the main one's call.
+        maybe = self.of(pid, told.unsure) + (natives if thread == pid else libraries)
+        needs = wakers + self._processes(children)
         only_sleeps = call.has_deadline and kind in (Awaited.EVENT, Awaited.LOCK)
         return Thread(thread, Wait(kind, is_open=told.by_signal), needs, maybe, blind=only_sleeps)
 

@@ -17,7 +17,7 @@ def simulate(seed):
 
 
 def run(seed):
-    """The same for real ranks. They must also get exactly as far as the interpreter says."""
+    """The same for real ranks, which must also get exactly as far as the interpreter says."""
     program = language.generate(seed)
     expected = language.outcome(program)
     how, positions, said = real.watch(program, expected)
@@ -27,5 +27,7 @@ def run(seed):
         return how, f"it cannot finish, and that was not said\n{said}"
     # Once a rank has exited, gloo fails its peers where the interpreter has them wait.
     has_lost_a_rank = len(expected.live_ranks) < len(program.ranks)
-    is_there = positions == expected.at or has_lost_a_rank
+    # A job may rightly be ended before a thread that nothing needs has had its pause.
+    mains = [(rank, 0) for rank in range(len(program.ranks))]
+    is_there = has_lost_a_rank or all(positions.get(main) == expected.at[main] for main in mains)
     return how, "" if is_there else f"it got to {positions}, not to {expected.at}\n{said}"

@@ -21,7 +21,7 @@ def positions(job):
 
 
 def watch(program, expected):
-    """How it went (finished, proven, closed, open, failed or missed), and where each thread got to."""
+    """How it went (finished, proven, closed, open, failed or missed), and how far it got."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         words = [SCRIPT, json.dumps(program), free.getsockname()[1]]
     steps = [step for threads in program.ranks for steps in threads for step in steps]
