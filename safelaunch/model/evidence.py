@@ -41,7 +41,7 @@ class Group(NamedTuple):
     name: str
     runs: tuple[tuple[int, int, int], ...]  # first, last, step
     issued: tuple[tuple[str, int], ...] = ()  # this rank's last sequence number, by backend
-    timeout: float = 0  # 0 if not known
+    timeout: float = 0.0  # 0 if not known
     is_foreign: bool = False  # It met at a store of its own, so its members may be anybody.
 
     def members(self) -> Iterator[int]:
@@ -75,7 +75,7 @@ class Join(NamedTuple):
     late_debug: str = ""  # a level that was set after torch had read it
     stack: Stack = ()
     obstacle: Optional[Obstacle] = None  # why this node cannot connect to the endpoint
-    timeout: float = 0  # if the script gave one
+    timeout: float = 0.0  # if the script gave one
 
     @property
     def is_cut_off(self) -> bool:
@@ -120,7 +120,7 @@ class Condition(NamedTuple):
     waits: tuple[Wait, ...] = ()  # its own, and then those of the threads that it depends on
     is_open: bool = True  # something outside the job may end one of those
     has_deadline: bool = False  # the script has set a short one for its wait
-    longest_timeout: float = 0  # of its groups
+    longest_timeout: float = 0.0  # of its groups
     blind: bool = False  # it polls, for we cannot tell what
     noisy: bool = False  # any of its threads or processes gets answers, or moves many bytes
 

@@ -23,7 +23,7 @@ class Standing(NamedTuple):
     at: int = 0
     call: str = ""  # the native one that the main thread is in: wait or dial
     group: Optional[str] = None  # of the send or receive that it waits for
-    timeout: float = 0  # of that wait
+    timeout: float = 0.0  # of that wait
     polls: int = 0  # of a Work that was not complete
     alarm: int = 0  # seconds until SIGALRM
     threads: int = 0
@@ -68,7 +68,7 @@ class Joining(NamedTuple):
     stack: Stack
     debug: str
     late_debug: str
-    timeout: float = 0
+    timeout: float = 0.0
 
 
 class Leaving(NamedTuple):

@@ -24,11 +24,11 @@ _last_counts: tuple[list[int], int] = [], 0
 
 
 def finish() -> None:
-    """At exit. Our thread must get out of torch: Python would end it there, with an abort."""
+    """At exit. Python can crash if it ends while our thread is in torch, or has yet to run."""
     global finished
     finished = True
     for _ in range(1000):
-        if not is_answering:
+        if not is_answering and not connection.is_starting:
             return
         sleep(_MOMENT)
 

@@ -27,6 +27,7 @@ _VARIABLES = """RANK LOCAL_RANK NODE_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT LOC
 address = ""
 main_thread, main_native_id = get_ident(), get_native_id()
 main_clock = 0  # of its CPU time
+is_starting = False  # Our thread has yet to run.
 fileno = _socket.socket.fileno
 variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 _standing: dict[str, dict[str, object]] = {}  # told again over a new connection
@@ -74,7 +75,7 @@ def _high_copy(fd: int) -> int:
 
 def connect(answer: Answerer) -> bool:
     """Make sure that this process has a connection and a thread, and say whether it has."""
-    global main_clock
+    global main_clock, is_starting
     if _current or not address:
         return bool(_current)
     main_clock = time.pthread_getcpuclockid(main_thread)
@@ -83,9 +84,10 @@ def connect(answer: Answerer) -> bool:
         # The thread inherits this mask, so it never takes a signal that the script waits for.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
+            is_starting = True
             start_new_thread(_serve, (sock, answer))
         except RuntimeError:
-            pass  # No more threads are allowed. Exits and crashes are still told.
+            is_starting = False  # No more threads are allowed. Exits and crashes are still told.
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     return bool(sock)
@@ -123,7 +125,8 @@ def forget() -> None:
 
 
 def _serve(sock: _Socket | None, answer: Answerer) -> None:
-    pid, thread = getpid(), get_native_id()
+    global is_starting
+    pid, thread, is_starting = getpid(), get_native_id(), False
     try:
         while sock and getpid() == pid:
             question = sock.recv(1) if sock.is_ours() else b""

@@ -41,7 +41,7 @@ def start() -> None:
 def _after_fork() -> None:
     connection.forget()
     calls.forget()
-    answers.is_answering = False
+    answers.is_answering = connection.is_starting = False
     # A worker or a rank gets a probe of its own. Any other child, such as one that is about to
     # exec, stays single-threaded unless it joins a process group.
     caller = sys._getframe().f_back
