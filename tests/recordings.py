@@ -24,7 +24,7 @@ from safelaunch.judge import ranks
 from safelaunch.judge.activity import Activity
 from safelaunch.judge.judge import Judge, Limits, reconsider
 from safelaunch.main import main
-from safelaunch.model.evidence import Evidence, Launch
+from safelaunch.model.evidence import Evidence, Frame, Launch
 from safelaunch.model.observations import Observation, Sample
 from safelaunch.model.verdict import END
 from safelaunch.report.files import document
@@ -44,6 +44,16 @@ class Step(NamedTuple):
     shared_fate: bool
     limits: Limits
     is_last_description: bool
+
+
+def by_name(value):
+    """Fields are written by name, less their defaults, so that a new one spoils no recording."""
+    if not hasattr(value, "_fields"):
+        return list(map(by_name, value)) if isinstance(value, (tuple, list)) else value
+    if isinstance(value, Frame):  # These are most of a recording.
+        return value
+    usual = value._field_defaults
+    return {k: by_name(v) for k, v in value._asdict().items() if k not in usual or v != usual[k]}
 
 
 def path_of(case):
@@ -127,7 +137,7 @@ class Tap:
         seen = [self.assessed[rank.pid] for rank in judged]
         step = Step(now, self.samples, seen, launch, shared_fate, self.limits, is_last_description)
         with open(self.path, "ab") as file:
-            file.write(wire.encode(step))
+            file.write(wire.encode(by_name(step)))
         self.samples = []
 
 

@@ -30,7 +30,12 @@ def beside(relation, **other):
 
 def states(sample_at):
     activity, seen = Activity(), set()
-    usual = {"stack": at(5), "status": "S", "helpers": Usage(), **on(Awaited.SLEEP, blind=True)}
+    usual = {
+        "stack": at(5),
+        "status": "S",
+        "helpers": Usage(),
+        **on(Awaited.SLEEP, is_polling=True),
+    }
     for now in range(60):
         activity.update(Sample(now, **{**usual, **sample_at(now)}))
         seen |= {activity.state + " helped" * activity.helped} if now > 5 else set()

@@ -20,7 +20,8 @@ STUBBORN = """
 @pytest.mark.parametrize("victim", ["guard", "supervisor", "guard, the supervisor being stopped"])
 def test_nothing_survives_kill_9(launch, script, victim):
     job = launch("--devices", 2, script(STUBBORN)).prints("up", 2)
-    assert len(job.survivors()) == 8
+    # A process shows no variables while it execs, and the sleeps may be doing that.
+    wait_for(lambda: len(job.survivors()) == 8, "for every process to start")
     if "stopped" in victim:
         os.kill(job.supervisor, signal.SIGSTOP)
     os.kill(job.supervisor if victim == "supervisor" else job.pid, signal.SIGKILL)

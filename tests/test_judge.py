@@ -93,8 +93,8 @@ def test_a_warning_does_not_disable_a_later_ending():
 
 
 def test_what_one_rank_polls_for_may_come_from_anothers_thread():
-    writes = waits(0, "barrier", world=2, noisy=True)
-    assert ending([writes, idle(1, world=2, blind=True)]) is None
+    writes = waits(0, "barrier", world=2, has_traffic=True)
+    assert ending([writes, idle(1, world=2, is_polling=True)]) is None
     assert ending([writes, idle(1, world=2)])[0] == 300.5
 
 

@@ -153,6 +153,22 @@ def test_an_open_wait_is_named_and_given_longer(launch, script, server, tmp_path
         assert says in "\n    ".join(status["ranks"][0]["waits"])
 
 
+LOADS = """
+    import torch
+    class Stuck:
+        __len__, __getitem__ = lambda _: 1, lambda *_: threading.Event().wait()
+    list(torch.utils.data.DataLoader(Stuck(), num_workers=1, timeout={timeout}))
+"""
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("timeout", [pytest.param(0, marks=pytest.mark.full), 999])
+def test_a_loaders_own_timeout_opens_its_wait(launch, script, timeout):
+    job = launch("--devices", 2, write(script, LOADS.format(timeout=timeout)), program=SHORTER)
+    job.prints("may yet wake it" if timeout else "stall [loader-stuck]")
+    assert job.is_running if timeout else job.wait() == 124
+
+
 ASKS = """
 def ask(family=socket.AF_INET):
     for _ in range(16):

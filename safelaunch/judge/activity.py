@@ -20,7 +20,7 @@ def _lines_of(stack: Stack) -> int:
 class Activity:
     def __init__(self) -> None:
         self.state, self.inside, self.helped, self.busy = WORKING, "", False, False
-        self.uninterruptible = self.noisy = False
+        self.uninterruptible = self.has_traffic = False
         self.dependence = waits.Dependence()
         self.progressed = self.active = self.advanced = self.stepped = NOW
         self._last: Sample | None = None
@@ -52,7 +52,7 @@ class Activity:
         is_helped = self._helpers.work(sample, self.dependence)
         self.state = self._state(sample, main, self._goes_on(sample, last, main), is_helped)
         self.uninterruptible = self.state == STOPPED and sample.status != "T"
-        self.noisy = self._helpers.are_noisy
+        self.has_traffic = self._helpers.have_traffic
         polls_its_store = self.inside == stacks.AGENT  # It does so a hundred times a second.
         may_be_helped = is_helped or self._helpers.are_unmeasured or not sample.network_is_known
         self.helped = self.state in (WAITING, IDLE) and may_be_helped and not polls_its_store
@@ -86,10 +86,10 @@ class Activity:
         if sample.call == "dial" and not self.inside:
             return main._replace(wait=main.wait._replace(kind=Awaited.STORE, is_open=True))
         if not self.inside or self.inside == stacks.RPC:
-            return main._replace(blind=main.blind or self.inside == stacks.RPC)
-        blind = self.inside in _ANYBODY_MAY_HELP or sample.hosts_ranks
+            return main._replace(is_polling=main.is_polling or self.inside == stacks.RPC)
+        is_polling = self.inside in _ANYBODY_MAY_HELP or sample.hosts_ranks
         peers = Wait(Awaited.PEERS, is_open=False)
-        return Thread(main.id, peers, may_need=sample.communicators, blind=blind)
+        return Thread(main.id, peers, may_need=sample.communicators, is_polling=is_polling)
 
     def _waits_in(self, sample: Sample, last: Sample) -> str:
         """The call in which the main thread waits for its peers, if it does."""

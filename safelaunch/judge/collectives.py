@@ -103,9 +103,10 @@ def _terms(call: Call) -> tuple[str, int]:
 
 def deadlock(evidence: Evidence) -> Verdict | None:
     """Given that every wait is closed: proof that the waiting will never end."""
-    live, ledger = evidence.live, Ledger(evidence)
+    live = evidence.live
     if any(rank.state != WAITING or rank.condition.uncertain for rank in live):
         return None
+    ledger = Ledger(evidence)
     if not _is_fully_known(evidence, ledger):
         return None
     if ledger.clash():

@@ -38,7 +38,9 @@ class Clocks(NamedTuple):
     def after(self, elapsed: float, evidence: Evidence, heard: list[Rank]) -> Clocks:
         # What one rank polls for may come from any other's threads and processes.
         conditions = [rank.condition for rank in heard]
-        may_be_fed = any(each.blind for each in conditions) and any(c.noisy for c in conditions)
+        may_be_fed = any(each.is_polling for each in conditions) and any(
+            c.has_traffic for c in conditions
+        )
         joined = [rank for rank in heard if rank.condition.phase is Phase.JOINED]
         since = (
             math.inf if may_be_fed else max(rank.active for rank in heard),

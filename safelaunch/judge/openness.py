@@ -30,8 +30,8 @@ def with_its_wait(seen: Observation, condition: Condition, activity: Activity) -
         is_open=is_open or seen.driven,
         has_deadline=any(0 < each <= timings.SHORT_DEADLINE for each in deadlines),
         longest_timeout=max([*timeouts, *deadlines]),
-        blind=dependence.blind and not activity.inside,
-        noisy=activity.noisy,
+        is_polling=dependence.is_polling and not activity.inside,
+        has_traffic=activity.has_traffic,
     )
 
 
@@ -44,6 +44,8 @@ def _groups_awaited(seen: Observation, inside: str, standing: Standing) -> list[
     names = {standing.group} if standing.group else {call.group for call in pending}
     if record and not names and record.only_gloo and inside in (stacks.WAIT, stacks.POLL):
         return []  # No group of torch's has made that Work.
+    if not record and inside == stacks.WAIT and standing.call != "wait":
+        return []  # Anybody may complete a Future.
     return [group for group in seen.groups if group.name in names or not names]
 
 

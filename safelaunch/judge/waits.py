@@ -15,7 +15,7 @@ class Dependence(NamedTuple):
     maybe: tuple[Thread, ...] = ()  # They open its wait, but only real work of theirs counts.
     chain: tuple[Wait, ...] = ()  # from the main thread's to the one that matters
     is_open: bool = True
-    blind: bool = False
+    is_polling: bool = False
     at_prompt: bool = False
 
 
@@ -43,7 +43,7 @@ def follow(main: Thread, look: Callable[[int], Thread | None]) -> Dependence:
         chain=tuple(thread.wait for thread in (main, *route[1:][1 - _MOST_SHOWN :])),
         is_open=bool(opener),
         # A server that it waits for may be told what to answer by anybody.
-        blind=any(t.blind for t in needed)
-        or any(t.blind and t.wait.kind is Awaited.CALLER for t in every),
+        is_polling=any(t.is_polling for t in needed)
+        or any(t.is_polling and t.wait.kind is Awaited.CALLER for t in every),
         at_prompt=any(thread.wait.kind is Awaited.PROMPT for thread in needed),
     )

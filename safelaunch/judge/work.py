@@ -57,7 +57,7 @@ class Helpers:
     """
 
     def __init__(self) -> None:
-        self.are_noisy = False
+        self.have_traffic = False
         self._all, self._related = Meter(), Meter()
         self._read = self._written = 0  # by those that it may need
         self._answers = 0
@@ -79,11 +79,11 @@ class Helpers:
         related = usage and usage._replace(read=self._read, written=written)
         is_loud = self._all.works(sample.now, usage)
         answers, self._answers = self._answers, sample.answers
-        self.are_noisy = is_loud or answers != sample.answers
+        self.have_traffic = is_loud or answers != sample.answers
         is_a_poll = dependence.chain[0].kind is not Awaited.PEERS
         return (
             self._related.works(sample.now, related)
-            or (dependence.blind and (self.are_noisy if is_a_poll else is_loud))
+            or (dependence.is_polling and (self.have_traffic if is_a_poll else is_loud))
             or any(map(self._does_anything, dependence.needed))
             or any(map(self._gets_results, dependence.maybe))
         )

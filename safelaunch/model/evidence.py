@@ -121,8 +121,8 @@ class Condition(NamedTuple):
     is_open: bool = True  # something outside the job may end one of those
     has_deadline: bool = False  # the script has set a short one for its wait
     longest_timeout: float = 0.0  # of its groups
-    blind: bool = False  # it polls, for we cannot tell what
-    noisy: bool = False  # any of its threads or processes gets answers, or moves many bytes
+    is_polling: bool = False  # it polls, for we cannot tell what
+    has_traffic: bool = False  # any of its threads or processes gets answers, or moves many bytes
 
 
 class Rank(NamedTuple):

@@ -38,7 +38,7 @@ class PythonThread(NamedTuple):
     wakers: tuple[int, ...] = ()  # the threads whose code uses that
     unsure: tuple[int, ...] = ()  # and those that hold it, or of which the probe cannot tell
     children: tuple[int, ...] = ()  # that it holds a handle of
-    by_signal: bool = False  # a handler of the script's can get at it too
+    has_a_way_out: bool = False  # a signal handler of the script's, or its DataLoader's timeout
 
 
 class Answer(NamedTuple):

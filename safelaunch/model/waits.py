@@ -46,11 +46,9 @@ class Thread(NamedTuple):
     wait: Wait = Wait()
     needs: tuple[int, ...] = ()  # Their work is its own, at any rate.
     may_need: tuple[int, ...] = ()  # We cannot rule them out.
-    blind: bool = False  # It polls, so anything in the job may be what it waits for.
+    is_polling: bool = False  # It polls, so anything in the job may be what it waits for.
     wakes_for_data: bool = False  # No timer wakes it, so a wake-up has brought something.
-    runnable: bool = False
-    cpu: float = 0  # This and the rest are running totals.
-    read: int = 0
+    read: int = 0  # This and the rest are running totals.
     written: int = 0
     answers: int = 0  # bytes that it has received on sockets
     wakeups: int = 0

@@ -14,7 +14,7 @@ class Kernel:
     def __init__(self) -> None:
         self.stat, self.io = cache(procfs.stat), cache(procfs.io)
         self.threads, self.descriptors = cache(procfs.threads), cache(procfs.descriptors)
-        self.children = cache(procfs.children)
+        self.children, self.connections = cache(procfs.children), cache(self._connections)
 
     @cached_property
     def _tcp(self) -> dict[str, sockets.Tcp] | None:
@@ -27,7 +27,7 @@ class Kernel:
     def tcp(self, name: str) -> sockets.Tcp | None:
         return (self._tcp or {}).get(name)
 
-    def connections(self, pid: int) -> dict[int, tuple[str, sockets.Tcp]] | None:
+    def _connections(self, pid: int) -> dict[int, tuple[str, sockets.Tcp]] | None:
         """By descriptor. None if it has sockets whose traffic the kernel will not tell."""
         names = procfs.network_sockets(pid, self.descriptors(pid))
         if names and self._tcp is None:

@@ -56,11 +56,8 @@ class Probe:
             self.channel.send(question)
 
     def take(self, answer: Answer) -> None:
-        self.answer, self.thread, self.life = (
-            answer,
-            answer.thread,
-            ranks.after_answer(self.life, answer),
-        )
+        self.answer, self.thread = answer, answer.thread
+        self.life = ranks.after_answer(self.life, answer)
         if answer.standing:
             self.standing = answer.standing
             self.tallies = {row[0]: row[1:] for row in self.standing.tallies}

@@ -80,8 +80,10 @@ class ProcSource:
 def _with_its_wait(threads: Threads, pid: int, family: list[int], sample: Sample) -> Sample:
     main, communicators = threads.look(pid), threads.of(pid, sample.communicators)
     if sample.call == "wait" or stacks.distributed_call(sample.stack or ()) not in ("", stacks.RPC):
-        main = main._replace(needs=(), may_need=(), blind=False)  # Only its peers can end that.
-    elif waits.follow(main, threads.look).blind:
+        main = main._replace(
+            needs=(), may_need=(), is_polling=False
+        )  # Only its peers can end that.
+    elif waits.follow(main, threads.look).is_polling:
         main = main._replace(may_need=main.may_need + threads.everybody_in(family))
     found = waits.follow(main._replace(may_need=main.may_need + communicators), threads.look)
     return sample._replace(threads=(main, *found.needed, *found.maybe), communicators=communicators)

@@ -82,8 +82,8 @@ class Roster:
         return [rank.root, *procfs.descendants(rank.root, others)]
 
     def drivers(self, rank: LocalRank) -> list[int]:
-        """The job's processes above it, other than ranks and a launcher that the user named."""
-        if self.top_is_launcher or not rank.probe:
+        """The job's processes above it, other than ranks."""
+        if not rank.probe:
             return []
         ranks = {each.pid for each in self.ranks}
         return [pid for pid in rank.probe.ancestors if pid not in ranks and procfs.is_alive(pid)]

@@ -13,7 +13,7 @@ from .probes import Probe
 from .usage import is_backends, is_gloos
 
 _PLAIN = {"running": Awaited.NOTHING, "files": Awaited.FILES, "sync": Awaited.SYNC}
-_BLIND = {"sleep": Awaited.SLEEP, "accept": Awaited.CALLER, "unknown": Awaited.UNKNOWN}
+_POLLS = {"sleep": Awaited.SLEEP, "accept": Awaited.CALLER, "unknown": Awaited.UNKNOWN}
 _TERMINALS = ("/dev/pts/", "/dev/tty", "/dev/console")
 
 
@@ -41,11 +41,8 @@ class Threads:
         return (*(each for pid in family for each in self._pythons(pid)), *self._processes(family))
 
     def _read(self, pid: int, thread: int) -> Thread:
-        stat, io, probe = (
-            self.kernel.stat(pid, thread),
-            self.kernel.io(pid, thread),
-            self._probe(pid),
-        )
+        stat, io = self.kernel.stat(pid, thread), self.kernel.io(pid, thread)
+        probe = self._probe(pid)
         found = self._waiting(pid, thread, syscalls.of(pid, thread))
         sent, answers, collectives = probe.tallies.get(thread, (0, 0, 0)) if probe else (0, 0, 0)
         if not probe and thread == pid and pid not in self.ranks:
@@ -58,8 +55,6 @@ class Threads:
             wait=found.wait._replace(who="" if thread in self.ranks else self._name(thread)),
             needs=tuple(each for each in found.needs if each != thread),
             may_need=tuple(each for each in found.may_need if each != thread),
-            runnable=stat.status == "R",
-            cpu=stat.cpu,
             read=io.read + stat.major_faults * 4096,
             written=io.written + io.storage // 8 + sent,
             answers=answers,
@@ -69,18 +64,20 @@ class Threads:
 
     def _whole_process(self, main: Thread) -> Thread:
         """Of a program that has no probe, any part may be what its main thread waits for."""
-        needs = *main.needs, *self._natives(main.id), *self._processes(self._children(main.id))
+        children = self._processes(self.kernel.children(main.id))
+        needs = *main.needs, *self._natives(main.id), *children
         sockets = tuple((name, each.moved) for name, each in self._connections(main.id))
         return main._replace(needs=tuple(dict.fromkeys(needs)), sockets=sockets)
 
     def _waiting(self, pid: int, thread: int, call: syscalls.Call) -> Thread:
         probe = self._probe(pid)
         if probe and thread == pid and probe.workers:
-            return Thread(thread, Wait(Awaited.LOADER, is_open=False), needs=probe.workers)
+            is_open = self._told(pid, thread).has_a_way_out or bool(probe.standing.alarm)
+            return Thread(thread, Wait(Awaited.LOADER, is_open), needs=probe.workers)
         if call.name == "futex":
             found = self._on_a_lock(pid, thread, call)
         elif call.name == "child":
-            children = [call.child] if call.child else self._children(pid)
+            children = [call.child] if call.child else self.kernel.children(pid)
             found = self._for_processes(thread, Awaited.CHILD, children)
         elif call.name == "lock":
             found = self._on_a_file_lock(pid, thread, call.descriptors[0][0])
@@ -88,9 +85,11 @@ class Threads:
             found = self._on_descriptors(pid, thread, call)
         elif call.name == "signal":
             found = self._polling(pid, thread, Awaited.SIGNAL)
-            found = found._replace(needs=(*found.needs, *self._processes(self._children(pid))))
-        elif call.name in _BLIND:
-            found = self._polling(pid, thread, _BLIND[call.name])
+            found = found._replace(
+                needs=(*found.needs, *self._processes(self.kernel.children(pid)))
+            )
+        elif call.name in _POLLS:
+            found = self._polling(pid, thread, _POLLS[call.name])
         else:
             found = Thread(thread, Wait(_PLAIN[call.name]))
         has_alarm = thread == pid and probe and probe.standing.alarm
@@ -108,7 +107,7 @@ class Threads:
         libraries = tuple(n for n in natives if not is_gloos(self.kernel.stat(pid, n)))
         if call.is_shared and not told.awaits and thread == pid:
             # It is one of multiprocessing's, which the ranks and their parent may hold too.
-            found = self._for_processes(thread, Awaited.LOCK, self._children(pid))
+            found = self._for_processes(thread, Awaited.LOCK, self.kernel.children(pid))
             others = self._pythons(pid) + self._processes(self._siblings(pid))
             return found._replace(needs=found.needs + self.of(pid, told.wakers), may_need=others)
         if not told.awaits:
@@ -116,24 +115,26 @@ class Threads:
             if thread in natives:  # It waits to be given work, by those who depend on it.
                 return Thread(thread, wait)
             needs, maybe = libraries + self.of(pid, told.wakers), natives + self._pythons(pid)
-            return Thread(thread, wait, needs, maybe, blind=call.has_deadline)
+            return Thread(thread, wait, needs, maybe, is_polling=call.has_deadline)
         kind, wakers = Awaited(told.awaits), self.of(pid, told.wakers)
         if kind is Awaited.THREAD:
             name = self._name(wakers[0]) if wakers else ""
             return Thread(thread, Wait(kind, is_open=not wakers, target=name), needs=wakers)
-        children = self._children(pid) if call.is_shared else told.children
+        children = self.kernel.children(pid) if call.is_shared else told.children
         # They may run a callback. Beside another thread, they only serve the main one's call.
         maybe = self.of(pid, told.unsure) + (natives if thread == pid else libraries)
         needs = wakers + self._processes(children)
         only_sleeps = call.has_deadline and kind in (Awaited.EVENT, Awaited.LOCK)
-        return Thread(thread, Wait(kind, is_open=told.by_signal), needs, maybe, blind=only_sleeps)
+        return Thread(
+            thread, Wait(kind, is_open=told.has_a_way_out), needs, maybe, is_polling=only_sleeps
+        )
 
     def _polling(self, pid: int, thread: int, kind: Awaited) -> Thread:
         told = self._told(pid, thread)
         if thread in self._natives(pid):
             return Thread(thread, Wait(kind))  # A library's timer says nothing of the rest.
         needs = self.of(pid, told.wakers) + self._processes(told.children)
-        return Thread(thread, Wait(kind), needs, blind=True)
+        return Thread(thread, Wait(kind), needs, is_polling=True)
 
     def _for_processes(self, thread: int, kind: Awaited, pids: Collection[int]) -> Thread:
         """Any thread of theirs may be the one to act. A rank's main thread is judged by itself."""
@@ -152,13 +153,15 @@ class Threads:
         if not parts:
             return self._polling(pid, thread, Awaited.POLL)
         # The most telling one comes first.
-        parts.sort(key=lambda p: (p.wait.kind is not Awaited.PROMPT, p.blind, not p.wait.is_open))
+        parts.sort(
+            key=lambda p: (p.wait.kind is not Awaited.PROMPT, p.is_polling, not p.wait.is_open)
+        )
         return Thread(
             thread,
             parts[0].wait._replace(is_open=any(part.wait.is_open for part in parts)),
             needs=tuple(dict.fromkeys(each for part in parts for each in part.needs)),
             may_need=tuple(dict.fromkeys(each for part in parts for each in part.may_need)),
-            blind=any(part.blind for part in parts),
+            is_polling=any(part.is_polling for part in parts),
             wakes_for_data=any(part.wakes_for_data for part in parts),
             sockets=tuple(each for part in parts for each in part.sockets),
         )
@@ -177,7 +180,7 @@ class Threads:
             kind = Awaited.READER if writes else Awaited.PROMPT if is_prompt else Awaited.INPUT
             return Thread(thread, Wait(kind))
         if name.startswith("/"):  # It may be a named pipe, which anybody may write.
-            return Thread(thread, Wait(Awaited.FILES, target=name), blind=True)
+            return Thread(thread, Wait(Awaited.FILES, target=name), is_polling=True)
         return self._polling(pid, thread, Awaited.POLL)
 
     def _on_a_socket(self, pid: int, thread: int, fd: int, name: str) -> Thread:
@@ -222,11 +225,8 @@ class Threads:
         rest = (each for each in self.kernel.threads(pid) if each not in known)
         return self.of(pid, (each for each in rest if not is_backends(self.kernel.stat(pid, each))))
 
-    def _children(self, pid: int) -> list[int]:
-        return self.kernel.children(pid)
-
     def _siblings(self, pid: int) -> list[int]:
-        return self._children(self.kernel.stat(pid).parent) if pid in self.ranks else []
+        return self.kernel.children(self.kernel.stat(pid).parent) if pid in self.ranks else []
 
     def _processes(self, pids: Iterable[int]) -> tuple[int, ...]:
         live = (pid for pid in pids if self.kernel.stat(pid).status not in ("", "Z"))

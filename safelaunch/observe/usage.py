@@ -72,10 +72,8 @@ class Tally:
             for fd, (name, each) in (connections or {}).items():
                 # NCCL's monitor polls the store for ever.
                 if name not in self._seen and ports.isdisjoint(each.ports):
-                    self._seen[name], (moved, sent) = (
-                        (each.moved, each.sent),
-                        before.get(name, (0, 0)),
-                    )
+                    moved, sent = before.get(name, (0, 0))
+                    self._seen[name] = each.moved, each.sent
                     self._network += each.moved - moved
                     self.sent += each.sent - sent
                     if pid == main and fd not in pythons:

@@ -35,8 +35,14 @@ def forget() -> None:
 
 
 def python_sockets() -> list[int]:
-    found = (each() for each in list(_sockets.values()))
+    found = (each() for each, _ in list(_sockets.values()))
     return [connection.fileno(each) for each in found if each is not None]
+
+
+def _keep(table: dict[int, Any], owner: Any, value: Any = None) -> None:
+    """Under the owner's id, for as long as it lives."""
+    key = id(owner)
+    table[key] = ref(owner, lambda _: table.pop(key, None)), value
 
 
 def _tally() -> list[int]:
@@ -84,8 +90,7 @@ def patch_socket(module: Any) -> None:
     def remembering(original: Method) -> Method:
         def method(self: Any, /, *args: Any, **kwargs: Any) -> None:
             original(self, *args, **kwargs)
-            key, table = id(self), _sockets
-            table[key] = ref(self, lambda _: table.pop(key, None))
+            _keep(_sockets, self)
 
         return method
 
@@ -115,8 +120,7 @@ def _note_side_wait(work: Any) -> None:
     """Once for each Work, however often it is polled."""
     global side_waits
     if id(work) not in _side_works:
-        key, table = id(work), _side_works
-        table[key] = ref(work, lambda _: table.pop(key, None))
+        _keep(_side_works, work)
         side_waits += 1
         _tally()[WAITS] += 1
 
@@ -174,8 +178,7 @@ def _messaging(original: Method, world: Any) -> Method:
         work = original(self, *args, **kwargs)
         messages += 1
         if work is not None and (name := world.pg_names.get(self)):
-            key, table = id(work), _messages
-            table[key] = ref(work, lambda _: table.pop(key, None)), name
+            _keep(_messages, work, name)
         return work
 
     return method

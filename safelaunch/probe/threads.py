@@ -101,6 +101,14 @@ class _Thread:
         is_bare = set(self.packages) == {STANDARD}
         return USERS in self.packages or (is_bare and bool(self.reach.functions - {STANDARD}))
 
+    @property
+    def has_a_loaders_timeout(self) -> bool:
+        """The kernel shows a deadline either way, since torch looks at its workers every 5 s."""
+        waiting = (frame for frame in self.stack if frame.f_code.co_name == "_get_data")
+        held = (value for frame in waiting for value in frames.variables_of(frame) or ())
+        timeouts = (attributes(value).get("_timeout") for value in held)
+        return any(type(each) in (int, float) and each for each in timeouts)
+
     def may_interrupt(self) -> bool:
         """A watchdog can end any wait, by a signal to this process or to the one that it awaits."""
         if USERS not in self.packages and set(self.packages) != {STANDARD}:
@@ -156,6 +164,7 @@ def describe() -> dict[str, object]:
 def _describe(thread: _Thread, others: list[_Thread], handlers: Reach) -> dict[str, object]:
     others = [other for other in others if other is not thread and other.id]
     name = thread.fields.get("_name")
+    is_handled = any(id(value) in handlers.objects for value in thread.awaited)
     if thread.awaits == "thread":
         wakers = [other for other in others if any(v is other.handle for v in thread.awaited)]
         unsure = []
@@ -169,7 +178,7 @@ def _describe(thread: _Thread, others: list[_Thread], handlers: Reach) -> dict[s
         "wakers": [other.id for other in wakers],
         "unsure": [other.id for other in unsure],
         "children": [pid for pid in thread.children if type(pid) is int],
-        "by_signal": any(id(value) in handlers.objects for value in thread.awaited),
+        "has_a_way_out": is_handled or thread.has_a_loaders_timeout,
     }
 
 
