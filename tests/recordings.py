@@ -16,11 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import scoring
 from histories import LIBRARY, account
-from scoring import CASES, FOLDER, faults_of, name_of
+from scoring import CASES, faults_of, name_of
 
 from safelaunch.base import wire
-from safelaunch.judge import ranks
+from safelaunch.judge import gpus, ranks
 from safelaunch.judge.activity import Activity
 from safelaunch.judge.judge import Judge, Limits, reconsider
 from safelaunch.main import main
@@ -30,6 +31,7 @@ from safelaunch.model.verdict import END
 from safelaunch.report.files import document
 from safelaunch.run.cluster import ClusterView
 
+FOLDER = Path(__file__).parent / "recorded"
 STALL_TIMEOUT, LULL = 4, 10
 HOME = Path("/home/u")  # where a recording says that its script was
 
@@ -57,17 +59,31 @@ def by_name(value):
 
 
 def path_of(case):
-    return Path(__file__).parent / "recorded" / f"{name_of(case)}.jsonl.gz"
-
-
-def checksum(case):
-    return zlib.crc32((FOLDER / case["script"]).read_bytes())
+    return FOLDER / f"{name_of(case)}.jsonl.gz"
 
 
 def load(case):
-    first, *lines = gzip.decompress(path_of(case).read_bytes()).splitlines()
-    assert int(first) == checksum(case), "the script has changed: run tests/recordings.py"
+    return read(path_of(case), scoring.FOLDER / case["script"])
+
+
+def read(path, script):
+    first, *lines = gzip.decompress(path.read_bytes()).splitlines()
+    assert int(first) == zlib.crc32(script.read_bytes()), f"{script} has changed: record it again"
     return [wire.decode(Step, json.loads(line)) for line in lines]
+
+
+def write(path, script, raw, library, *homes):
+    """With nothing of this machine's paths."""
+    text = f"{zlib.crc32(script.read_bytes())}\n{raw.read_text()}"
+    places = {library: LIBRARY, sysconfig.get_paths()["stdlib"]: "/usr/lib/python3.11"}
+    for real, neutral in {**places, **dict.fromkeys(homes, HOME)}.items():
+        text = text.replace(str(real), str(neutral))
+    path.write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+def tapped(raw):
+    """safelaunch, which writes what its judge is given to that file."""
+    return [sys.executable, __file__, "--tap", raw]
 
 
 def evidence_of(steps):
@@ -79,7 +95,8 @@ def evidence_of(steps):
             ranks.assess(seen, activities.setdefault(key, Activity()), in_detail)
             for key, seen, in_detail in step.observations
         ]
-        yield Evidence(step.now, tuple(assessed), step.launch, step.shared_fate)
+        evidence = Evidence(step.now, tuple(assessed), step.launch, step.shared_fate)
+        yield gpus.with_unrecorded_waits(evidence)
 
 
 def decisions(steps):
@@ -144,16 +161,11 @@ class Tap:
 def record(case):
     with tempfile.TemporaryDirectory() as folder:
         raw = Path(folder, "steps")
-        program = [sys.executable, __file__, "--tap", raw]
-        faults, job = faults_of(case, Path(folder), STALL_TIMEOUT, LULL, program=program)
+        faults, job = faults_of(case, Path(folder), STALL_TIMEOUT, LULL, program=tapped(raw))
         if faults:
             return f"{case['script']} was not recorded: {'; '.join(faults)}{job}"
-        text = f"{checksum(case)}\n{raw.read_text()}"
-    paths = sysconfig.get_paths()
-    places = {paths["purelib"]: LIBRARY, paths["stdlib"]: "/usr/lib/python3.11"}
-    for real, neutral in {**places, FOLDER: HOME, folder: HOME}.items():
-        text = text.replace(str(real), str(neutral))
-    path_of(case).write_bytes(gzip.compress(text.encode(), mtime=0))
+        script, library = scoring.FOLDER / case["script"], sysconfig.get_paths()["purelib"]
+        write(path_of(case), script, raw, library, scoring.FOLDER, folder)
     return ""
 
 

@@ -20,6 +20,7 @@ class Stat:
         self.parent, self.major_faults = int(fields[1]), int(fields[9])
         self.cpu = (int(fields[11]) + int(fields[12])) / _TICK
         self.children_cpu = (int(fields[13]) + int(fields[14])) / _TICK  # of those it has reaped
+        self.started = int(fields[19]) / _TICK  # seconds after the boot
         self.arguments = int(fields[45]), int(fields[46])  # where its command line lies in memory
         self.exit_status = int(fields[49])  # of a zombie
 

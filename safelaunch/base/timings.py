@@ -14,6 +14,8 @@ SOURCE_ANSWERS = 5.0  # After this, what a source of evidence would have added i
 THREADS_KNOWN_FOR = 3.0  # Then the probe is asked again which threads can wake which.
 FILE_ANSWERS, HUNG_MOUNT_RESTS = 1.0, 60.0  # These are for reads that we can do without.
 CLOCKS_DIFFER = 2.0  # A file server's clock may be this far ahead of ours.
+NVML_ANSWERS, NVML_KNOWN_FOR = 0.3, 5.0  # A later answer still counts, until it is this old.
+STILL_FOR_DUMP = 1.5  # A rank on NCCL is in one call for this long before its recorder is read.
 POLL = 0.02  # What no event announces is checked this often.
 
 # Judging.
@@ -27,6 +29,8 @@ FAILURE_SETTLES, FAILURE_SETTLES_WITHOUT_ORIGIN = 0.4, 2.0  # We wait for news o
 EXIT_NOTICED_LATE = 1.0  # News of an exit may trail the connection that it broke.
 EXIT_FOLLOWS_CLOSE = 2.0  # An exit this soon after its probe fell silent is dated from then.
 DEATH_FOLLOWS_TIMEOUT = 15.0  # A rank that fails this soon after a deadlock has died of it.
+XID_PRECEDES = 60.0  # A rank may go on for this long after its GPU has failed.
+THREAD_PRECEDES = 3.0  # A call may have started a thread this long before we saw the rank in it.
 PARENT_FOLLOWS = 60.0  # A parent that fails later than this after its rank fails by itself.
 LONGEST_BACK_OFF, BACK_OFF_SLACK = 90.0, 3.0  # torch naps between its attempts to connect.
 

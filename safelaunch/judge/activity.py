@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..base import timings
-from ..model import NOW, Awaited, Sample, Stack, Thread, Wait
+from ..model import NOW, Awaited, Gpu, Sample, Stack, Thread, Wait
 from ..model.states import DEBUGGER, IDLE, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
 from . import stacks, waits
 from .work import FLOORS, STARVED, Helpers
@@ -20,7 +20,9 @@ def _lines_of(stack: Stack) -> int:
 class Activity:
     def __init__(self) -> None:
         self.state, self.inside, self.helped, self.busy = WORKING, "", False, False
-        self.uninterruptible = self.has_traffic = False
+        self.uninterruptible = self.has_traffic = self.queued = False
+        self.gpu, self.needs_gpu, self.uses_nccl = Gpu.UNSEEN, False, False
+        self.entered_call = NOW  # on NCCL, since when its main thread has run no Python
         self.dependence = waits.Dependence()
         self.progressed = self.active = self.advanced = self.stepped = NOW
         self._last: Sample | None = None
@@ -33,7 +35,7 @@ class Activity:
     @property
     def needs_helpers(self) -> bool:
         """Whether its other threads and processes are worth reading. A busy rank works anyway."""
-        return not self.busy or self.state == WAITING
+        return not self.busy or self.state == WAITING or self.entered_call != NOW
 
     @property
     def is_in_one_place(self) -> bool:
@@ -46,15 +48,24 @@ class Activity:
         self._runnable = self._runnable + 1 if sample.status == "R" else 0
         self.busy = sample.cpu - last.cpu > FLOORS.cpu * (sample.now - last.now)
         self.busy |= self._runnable >= STARVED
+        self.gpu, self.uses_nccl, self.queued = sample.gpu, sample.uses_nccl, sample.queued
+        is_in_one_call = (sample.stack, sample.turns) == (last.stack, last.turns)
+        is_in_one_call &= sample.uses_nccl and not sample.advanced
+        self.entered_call = min(self.entered_call, last.now) if is_in_one_call else NOW
         self.inside = self._waits_in(sample, last)
         main = self._main_thread(sample)
         self.dependence = waits.follow(main, {each.id: each for each in sample.threads}.get)
         is_helped = self._helpers.work(sample, self.dependence)
-        self.state = self._state(sample, main, self._goes_on(sample, last, main), is_helped)
+        goes_on = self._goes_on(sample, last, main)
+        computes = self.busy and not self.inside and not is_in_one_call
+        self.needs_gpu = not (goes_on or computes or is_helped)
+        is_helped |= sample.gpu is Gpu.WORKS
+        self.state = self._state(sample, main, goes_on, is_helped)
         self.uninterruptible = self.state == STOPPED and sample.status != "T"
         self.has_traffic = self._helpers.have_traffic
         polls_its_store = self.inside == stacks.AGENT  # It does so a hundred times a second.
         may_be_helped = is_helped or self._helpers.are_unmeasured or not sample.network_is_known
+        may_be_helped |= sample.queued and sample.gpu is Gpu.UNSEEN  # A kernel comes first.
         self.helped = self.state in (WAITING, IDLE) and may_be_helped and not polls_its_store
         self.inside = self.inside if self.state == WAITING else ""
         self.progressed = NOW if self.state == WORKING else min(self.progressed, last.now)
@@ -105,15 +116,25 @@ class Activity:
             not self.busy or sample.cpu - last.cpu < polls * timings.WORK_BETWEEN_POLLS
         ):
             return stacks.POLL
-        if not sample.pending or not stack or sample.queued:
-            return ""
-        # A gloo wait sleeps, in native code. An NCCL wait spins, at whichever line needs the GPU.
         kind = sample.threads[0].wait.kind if sample.threads else Awaited.UNKNOWN
+        if self.entered_call != NOW and (call := self._waits_for_its_gpu(sample, kind)):
+            return call
+        # A gloo wait sleeps, in native code.
         sleeps = not self.busy and kind in (Awaited.NATIVE, Awaited.UNKNOWN)
-        spins = self.busy and sample.pending == "nccl" and stack == last.stack
-        if sleeps or spins:
-            return stacks.possible_wait(stack) or (stacks.LATER_CALL if spins else "")
-        return ""
+        return stacks.possible_wait(stack) if sleeps and stack and sample.pending else ""
+
+    def _waits_for_its_gpu(self, sample: Sample, kind: Awaited) -> str:
+        """On NCCL the host runs on, and then spins in whichever call next needs the GPU.
+
+        A long computation looks the same, so something must show that a call holds the GPU up.
+        """
+        place = stacks.possible_wait(sample.stack) if sample.stack else ""
+        is_unrecorded = sample.pending == "?" or sample.stack is None
+        if is_unrecorded and place and not self.busy and kind is Awaited.SLEEP:
+            return place  # Under TORCH_NCCL_BLOCKING_WAIT, torch naps between its looks.
+        if sample.gpu is Gpu.SPINS if is_unrecorded else sample.pending == "nccl":
+            return place or (stacks.LATER_CALL if self.busy else "")
+        return place if sample.pending == "posted" and place != stacks.LATER_CALL else ""
 
     def _goes_on(self, sample: Sample, last: Sample, main: Thread) -> bool:
         """It has issued a collective, has reached a new line, or moves bytes."""
@@ -142,6 +163,7 @@ class Activity:
             self._used_since_advance += max(0, sample.helpers.cpu - last.helpers.cpu)
         elapsed = sample.now - min(self.advanced, last.now)
         computes = self._used_since_advance > FLOORS.cpu * elapsed or self._runnable >= STARVED
+        computes |= sample.gpu is Gpu.WORKS
         if sample.advanced or is_new or (computes and not sample.grouped):
             self._used_since_advance = 0
             return True

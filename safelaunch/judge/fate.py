@@ -10,6 +10,7 @@ from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..model import Condition, Evidence, Launch, NodeState, Rank
 from ..model.states import GONE, LOST, SPINNING, UNKNOWN, WORKING, LinkState, Role
+from . import gpus
 
 
 def role_of(link: LinkState, shares_fate: bool, seconds_watched: float) -> Role:
@@ -61,4 +62,5 @@ def combine(now: float, states: Sequence[NodeState], launch: Launch, role: Role)
         lost, known = Condition(LOST, fresh=False), {rank.number for rank in ranks}
         ranks += [Rank(n, lost, "the rest of the job") for n in range(world) if n not in known]
     ranks.sort(key=lambda rank: rank.number)
-    return Evidence(now, tuple(ranks), launch, not any(state.script_decides for state in states))
+    shared_fate = not any(state.script_decides for state in states)
+    return gpus.with_unrecorded_waits(Evidence(now, tuple(ranks), launch, shared_fate))

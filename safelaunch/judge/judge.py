@@ -9,7 +9,7 @@ from ..base import timings
 from ..model import Decision, Detail, Evidence, Outlook, Rank, Verdict
 from ..model.states import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING, Phase
 from ..model.verdict import END, EXPLAIN, NOTE, RECOVERED, WARN
-from . import collectives, joining, openness, outcomes, stacks, stalls
+from . import collectives, joining, openness, outcomes, stacks, stalls, timeouts
 
 
 class Limits(NamedTuple):
@@ -60,6 +60,7 @@ class Judge:
         self._proven_at: float | None = None
         self._open_at = -math.inf  # when it last saw an open wait, near or past the timeout
         self._deadlock: tuple[float, Verdict] | None = None  # left to a timeout; when last seen
+        self._overdue_wait: Evidence | None = None  # the last in which a wait neared its timeout
         self._spoken = dict.fromkeys((NOTE, EXPLAIN), 0)
         self._said = Decision(RECOVERED)  # An episode goes from NOTE to EXPLAIN to WARN, and back.
         self._has_warned_of_misfit = False
@@ -98,6 +99,8 @@ class Judge:
         is_near = self.clocks.quiet >= self.limits.stall - timings.STILL_FOR_PROOF
         if is_near and not self.limits.stall_was_set and not openness.is_closed(evidence):
             self._open_at = evidence.now
+        if self.clocks.waited and self.failed_at is None and timeouts.running_out(evidence):
+            self._overdue_wait = evidence
         suspects = WORKING not in states and (WAITING in states or len(heard) > 1)
         hurry = suspects and 0 < self.clocks.waited < 2 * timings.STILL_FOR_PROOF
         self.attention = Attention(deep=suspects, hurry=hurry)
@@ -123,7 +126,11 @@ class Judge:
             return None
         seen_at, deadlock = self._deadlock or (-math.inf, None)
         died_of_it = self.failed_at - seen_at < timings.DEATH_FOLLOWS_TIMEOUT
-        return Decision(END, outcomes.explain_failure(evidence, deadlock if died_of_it else None))
+        before = self._overdue_wait
+        if before and self.failed_at - before.now >= timings.DEATH_FOLLOWS_TIMEOUT:
+            before = None
+        verdict = outcomes.explain_failure(evidence, deadlock if died_of_it else None, before)
+        return Decision(END, verdict)
 
     def _proof(self, evidence: Evidence) -> Verdict | None:
         live, verdict = evidence.live, None
@@ -224,6 +231,8 @@ def _no_collective(evidence: Evidence) -> Verdict:
 
 def reconsider(verdict: Verdict, evidence: Evidence) -> Verdict:
     """The same verdict, with the stacks that can be had only once a job is to be ended."""
+    if verdict.timed_out:
+        return timeouts.at_present_line(verdict, evidence)
     if verdict.proven:
         return prove(evidence) or verdict
     if verdict.outcome != "stalled" or not evidence.live:
@@ -231,14 +240,16 @@ def reconsider(verdict: Verdict, evidence: Evidence) -> Verdict:
     if verdict.detail is Detail.NO_COLLECTIVE:
         return _no_collective(evidence)
     again = (stalls.no_progress if verdict.cause == "no-progress" else stalls.explain)(evidence)
-    return again if again.cause == verdict.cause else verdict
+    # Only now is there a stack of a rank that holds the GIL.
+    is_better = verdict.cause in ("collective-mismatch", "transport-stuck", "unknown")
+    return again if again.cause == verdict.cause or (is_better and again.subjects) else verdict
 
 
 def prove(evidence: Evidence) -> Verdict | None:
     """A deadlock, unless a timeout of the script's own ends it first."""
     if evidence.is_partial or not evidence.live or evidence.having(LOST):
         return None
-    if not openness.is_closed(evidence, but_for_deadlines=True):
+    if not openness.is_closed(evidence, for_a_proof=True):
         return None
     verdict = joining.cannot_meet(evidence) or collectives.deadlock(evidence)
     if not verdict:

@@ -1,5 +1,7 @@
 """What the code around a line does. It shapes blame and advice, and never ends a job."""
 
+from __future__ import annotations
+
 import ast
 import re
 
@@ -18,6 +20,23 @@ def of_line(tree: ast.AST, line: int) -> tuple[str, ...]:
         elif isinstance(node, ast.ExceptHandler) and _gives_up(node):
             found.add("cleans")
     return tuple(sorted(found))
+
+
+def backward_calls(tree: ast.AST, line: int = 0) -> list[int]:
+    """The lines that start a backward pass: in the function around a line, or in the whole file."""
+    around = _function(tree, line) or tree
+    calls = (each for each in ast.walk(around) if isinstance(each, ast.Call))
+    return [call.lineno for call in calls if getattr(call.func, "attr", "").endswith("backward")]
+
+
+def function_at(tree: ast.AST, line: int) -> str:
+    found = _function(tree, line)
+    return found.name if found else "<module>"
+
+
+def _function(tree: ast.AST, line: int) -> ast.FunctionDef | None:
+    around = reversed(_enclosing(tree, line))
+    return next((each for each in around if isinstance(each, ast.FunctionDef)), None)
 
 
 def _holds(node: ast.AST, line: int) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..base import timings
-from ..model import Condition, Evidence, Group, Observation, Rank, Standing
+from ..model import NOW, Condition, Evidence, Gpu, Group, Observation, Rank, Standing
 from ..model.states import IDLE, LOST, STOPPED, WAITING
 from . import joining, stacks
 from .activity import Activity
@@ -16,7 +16,7 @@ def with_its_wait(seen: Observation, condition: Condition, activity: Activity) -
     dependence, join = activity.dependence, seen.life.join
     standing = (seen.answer and seen.answer.standing) or Standing()
     timeouts = [group.timeout for group in seen.groups] + [join.timeout if join else 0]
-    is_open, deadlines = dependence.is_open, []
+    is_open, deadlines, timeout = dependence.is_open, [], 0.0
     if activity.state == STOPPED:
         is_open = activity.uninterruptible
     elif activity.inside == stacks.RENDEZVOUS:
@@ -25,7 +25,14 @@ def with_its_wait(seen: Observation, condition: Condition, activity: Activity) -
         groups = _groups_awaited(seen, activity.inside, standing)
         is_open |= not groups or any(group.is_foreign for group in groups)
         deadlines = [standing.timeout, standing.alarm, *(group.timeout for group in groups)]
+        timeout = min((each.timeout for each in groups), default=join.timeout if join else 0.0)
+    on_nccl = activity.uses_nccl and activity.inside != stacks.RENDEZVOUS
+    is_unseen = activity.gpu is Gpu.UNSEEN or activity.queued or not seen.record
     return condition._replace(
+        timeout=timeout,
+        may_await_gpu=on_nccl and (bool(activity.inside) or activity.entered_call != NOW),
+        hides_gpu_work=on_nccl and is_unseen,
+        groups=seen.groups if on_nccl and not seen.record else (),
         waits=dependence.chain if activity.state in (WAITING, IDLE, STOPPED) else (),
         is_open=is_open or seen.driven,
         has_deadline=any(0 < each <= timings.SHORT_DEADLINE for each in deadlines),
@@ -49,12 +56,15 @@ def _groups_awaited(seen: Observation, inside: str, standing: Standing) -> list[
     return [group for group in seen.groups if group.name in names or not names]
 
 
-def is_closed(evidence: Evidence, but_for_deadlines: bool = False) -> bool:
-    """Only the job itself could end each rank's wait."""
+def is_closed(evidence: Evidence, for_a_proof: bool = False) -> bool:
+    """Only the job itself could end each rank's wait. A proof holds however long a kernel takes."""
     conditions = [rank.condition for rank in evidence.live if rank.state != LOST]
-    if any(each.is_open or (each.has_deadline and not but_for_deadlines) for each in conditions):
+    if any(each.is_open or (each.has_deadline and not for_a_proof) for each in conditions):
         return False
     waiting = evidence.having(WAITING)
+    if not for_a_proof and len(waiting) == len(conditions):
+        if any(each.hides_gpu_work for each in conditions):
+            return False
     arriving = [r.condition.join for r in waiting if r.condition.inside == stacks.RENDEZVOUS]
     if not all(join and joining.is_ours(evidence, join) for join in arriving):
         return False

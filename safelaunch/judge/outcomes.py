@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ..base import errors, timings
 from ..model import GONE, NOW, Detail, Evidence, Rank, Verdict
-from . import stalls
+from . import gpus, stalls, timeouts
 from .blame import blame
 from .collectives import ranks_left
 
@@ -58,15 +58,24 @@ def _quitters(evidence: Evidence, before: float) -> list[Rank]:
     return [r for r in left if r.left_at <= before and not (r.condition.code or r.condition.error)]
 
 
-def explain_failure(evidence: Evidence, deadlock: Verdict | None = None) -> Verdict:
+def explain_failure(
+    evidence: Evidence, deadlock: Verdict | None = None, before: Evidence | None = None
+) -> Verdict:
     """Which rank it began with. The first to die is often one that was only waiting.
 
-    `deadlock` is one that was left to the script's own timeout.
+    `deadlock` is one that was left to the script's own timeout, and `before` is the job as it
+    stood while a wait neared its timeout.
     """
     own, victims = origins(evidence), sorted(failed(evidence), key=lambda rank: rank.left_at)
     first = (own or victims)[0]
     a_little_later = first.left_at + timings.EXIT_NOTICED_LATE
-    if own:
+    only_aborted = all(rank.condition.code == -signal.SIGABRT for rank in own)
+    faults = [(rank, rank.condition.gpu_fault) for rank in evidence.ranks]
+    if broken := [rank for rank, fault in faults if fault and gpus.is_hardwares(fault)]:
+        verdict = blame("gpu-fault", broken)
+    elif before and only_aborted and (late := timeouts.explain(before, victims, deadlock)):
+        verdict = late
+    elif own:
         verdict = _crashed(own)
     elif deadlock:
         verdict = deadlock

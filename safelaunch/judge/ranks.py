@@ -61,7 +61,7 @@ def assess(seen: Observation, activity: Activity, in_detail: bool = False) -> Ra
     join, left_from = _join(seen, activity), life.leaving.stack if life.leaving else ()
     condition = Condition(activity.state, join=join, shape=seen.shape, own_group=seen.own_group)
     condition = condition._replace(phase=life.phase, left_from=left_from, error=_dying_of(seen))
-    condition = condition._replace(own_endpoint=seen.own_endpoint)
+    condition = condition._replace(own_endpoint=seen.own_endpoint, gpu_fault=seen.gpu_fault)
     rank = Rank(seen.number, condition, seen.host, seen.pid, left_at=life.left_at)
     if seen.ended_at is not None:
         condition, left_at = _gone(seen, condition, activity), min(life.left_at, seen.ended_at)
@@ -110,6 +110,7 @@ def _in_detail(seen: Observation, condition: Condition, activity: Activity) -> C
         uninterruptible=activity.uninterruptible,
         worker=seen.worker,
         issued_at=seen.issued_at,
+        gpu=activity.gpu,
     )
 
 

@@ -11,7 +11,8 @@ RENDEZVOUS = "init_process_group"
 AGENT = "torchrun's rendezvous"
 RPC = "an RPC call"
 BACKWARD, WAIT, POLL, DDP = "backward", "Work.wait", "a polling loop", "DDP's own collective"
-LATER_CALL = "a later call"  # NCCL makes the host wait at whichever line next needs the GPU
+LATER_CALL = "a call that needs the GPU"  # NCCL makes the host wait at whichever comes next
+GPU_SYNC = "synchronize"  # for all of a GPU's streams
 POINT_TO_POINT = frozenset(("send", "recv", WAIT))
 
 _STANDARD = r"^<|/lib(64)?/python3[.0-9]*t?/(?!site-packages|dist-packages)"
@@ -21,6 +22,7 @@ _CALLS += r"|batch_isend_irecv|(new|split|init_process|destroy_process)_group"
 _LOCAL_WORK = ("_object_to_tensor", "_tensor_to_object")
 _DDP_CALLS = """_verify_param_shape_across_processes _sync_params_and_buffers
     _distributed_broadcast_coalesced""".split()
+_WHOLE_GPU = r"torch/(cuda|accelerator)/__init__\.py$"
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/api.py")
 
 
@@ -75,6 +77,10 @@ def distributed_call(stack: Stack) -> str:
 
 def possible_wait(stack: Stack) -> str:
     """A place in torch that waits for a collective, if one is pending."""
+    if stack[0].function == "synchronize" and re.search(_WHOLE_GPU, stack[0].file):
+        return GPU_SYNC
+    if stack[0].file.endswith("torch/cuda/streams.py"):
+        return LATER_CALL  # An event may be set to block, so this wait need not spin.
     if "torch/autograd/" in stack[0].file:
         return BACKWARD
     if re.search(r"torch/(nn/parallel|distributed/(fsdp|algorithms))/", stack[0].file):

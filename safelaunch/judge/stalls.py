@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from ..model import Detail, Evidence, Rank, Stack, Verdict, numbers
 from ..model.states import GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Phase
-from . import collectives, joining, stacks
+from . import collectives, gpus, joining, stacks
 from .blame import blame
+from .ledger import has_left
 
 
 def _holding_up(evidence: Evidence, cause: str, culprits: Sequence[Rank], *at: Stack) -> Verdict:
@@ -20,6 +21,13 @@ def _holding_up(evidence: Evidence, cause: str, culprits: Sequence[Rank], *at: S
 def node_lost(evidence: Evidence) -> Verdict | None:
     lost = evidence.having(LOST)
     return blame("node-lost", lost) if lost else None
+
+
+def gpu_fault(evidence: Evidence) -> Verdict | None:
+    """Only of a rank that may be waiting for its GPU, or has died. Any other has its own reason."""
+    faulty = [rank for rank in evidence.ranks if rank.condition.gpu_fault]
+    ranks = [r for r in faulty if r.state != IDLE or gpus.may_be_in_its_driver(r.condition)]
+    return _holding_up(evidence, "gpu-fault", ranks, ranks[0].condition.stack) if ranks else None
 
 
 def rank_stopped(evidence: Evidence) -> Verdict | None:
@@ -72,7 +80,7 @@ def rank_blocked(evidence: Evidence) -> Verdict | None:
 
 def finished_and_stuck(evidence: Evidence) -> Verdict | None:
     ranks = evidence.having(IDLE)
-    if not ranks and all(map(collectives.has_left, evidence.ranks)):
+    if not ranks and all(map(has_left, evidence.ranks)):
         ranks = evidence.live
     if not ranks:
         return None
@@ -83,9 +91,9 @@ def finished_and_stuck(evidence: Evidence) -> Verdict | None:
 def explain(evidence: Evidence) -> Verdict:
     if not evidence.launch.probed:
         return Verdict("unknown")
-    rules = [node_lost, rank_stopped, rank_died, raised_and_stuck, joining.settings_differ]
-    rules += [loader_stuck, rank_blocked, finished_and_stuck, joining.unreachable, joining.missing]
-    rules += [collectives.explain]
+    rules = [node_lost, gpu_fault, rank_stopped, rank_died, raised_and_stuck]
+    rules += [joining.settings_differ, loader_stuck, rank_blocked, finished_and_stuck]
+    rules += [joining.unreachable, joining.missing, collectives.explain]
     return next(filter(None, (rule(evidence) for rule in rules)), Verdict("unknown"))
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Optional
 
+from .gpus import Gpu, GpuFault
 from .states import GONE, Phase
 from .waits import Wait
 
@@ -27,6 +28,20 @@ class Error(NamedTuple):
     stack: Stack = ()
 
 
+class Message(NamedTuple):
+    """A send or receive on NCCL, as the probe saw it issued."""
+
+    at: int = 0
+    group: str = ""
+    peer: int = -1  # its global rank, if that is known
+    sends: bool = False
+    received: int = -1  # from that peer, before this one; -1 if not known
+    sent: int = -1
+    batch: int = 0  # the same for those that were issued together
+    is_awaited: bool = True
+    has_returned: bool = True
+
+
 class Call(NamedTuple):
     backend: str
     group: str
@@ -35,6 +50,14 @@ class Call(NamedTuple):
     size: int = 0  # in bytes; 0 if not known
     queued: bool = False  # known not to have started on the GPU
     record: int = 0
+    in_backward: bool = False  # A thread of autograd's issued it, so it has no frames.
+    message: Optional[Message] = None  # if it is a send or a receive
+
+    @property
+    def is_awaited(self) -> bool:
+        """A message that has only been posted holds up neither the host nor its stream."""
+        message = self.message
+        return not message or message.is_awaited or bool(message.batch) or not message.has_returned
 
 
 class Group(NamedTuple):
@@ -43,6 +66,7 @@ class Group(NamedTuple):
     issued: tuple[tuple[str, int], ...] = ()  # this rank's last sequence number, by backend
     timeout: float = 0.0  # 0 if not known
     is_foreign: bool = False  # It met at a store of its own, so its members may be anybody.
+    calls: int = 0  # on it, by torch's own counter; told only by a rank that uses NCCL
 
     def members(self) -> Iterator[int]:
         for first, last, step in self.runs:
@@ -122,6 +146,12 @@ class Condition(NamedTuple):
     has_deadline: bool = False  # the script has set a short one for its wait
     longest_timeout: float = 0.0  # of its groups
     is_polling: bool = False  # it polls, for we cannot tell what
+    timeout: float = 0.0  # after which torch gives up on its wait; 0 if not known
+    gpu: Gpu = Gpu.UNSEEN
+    gpu_fault: Optional[GpuFault] = None
+    may_await_gpu: bool = False  # it uses NCCL, and waits or is busy in one native call
+    hides_gpu_work: bool = False  # what it waits for may be a long kernel of its own
+    groups: tuple[Group, ...] = ()  # only of a rank on NCCL that has no record
     has_traffic: bool = False  # any of its threads or processes gets answers, or moves many bytes
 
 

@@ -7,6 +7,7 @@ these annotations like any other input.
 from typing import Any, NamedTuple, Optional
 
 from .evidence import NOW, Error, Group, Obstacle, Record, Shape, Stack
+from .gpus import Gpu, GpuFault
 from .states import Phase
 from .waits import Thread
 
@@ -29,6 +30,9 @@ class Standing(NamedTuple):
     threads: int = 0
     tallies: tuple[tuple[int, int, int, int], ...] = ()  # thread, bytes sent, received, Works
     sockets: tuple[int, ...] = ()  # the descriptors of Python's own
+    turns: Optional[int] = (
+        None  # On NCCL, this stays the same while the main thread runs no Python.
+    )
 
 
 class PythonThread(NamedTuple):
@@ -104,7 +108,9 @@ class Sample(NamedTuple):
     now: float = 0
     stack: Optional[Stack] = None  # None: its probe has not answered
     advanced: bool = False  # its main thread has issued or finished a collective
-    pending: str = ""  # the backend of a pending collective; "?" if there is no recorder
+    pending: str = (
+        ""  # the backend of a pending call; "?" with no recorder; "posted" if not awaited
+    )
     queued: bool = False  # that collective waits behind other GPU work
     status: str = ""  # the main thread's, as /proc has it
     cpu: float = 0  # of the main thread, and of those that run its backward pass
@@ -122,6 +128,9 @@ class Sample(NamedTuple):
     attended: bool = False  # a person can make it go on
     opaque: bool = False  # it may work out of our sight
     network_is_known: bool = True
+    uses_nccl: bool = False
+    turns: Optional[int] = None  # as in Standing
+    gpu: Gpu = Gpu.UNSEEN
 
 
 class Observation(NamedTuple):
@@ -152,3 +161,4 @@ class Observation(NamedTuple):
     out_of_memory: bool = False
     final_stack: Stack = ()  # by py-spy or faulthandler, of a rank whose probe is silent
     issued_at: Stack = ()
+    gpu_fault: Optional[GpuFault] = None

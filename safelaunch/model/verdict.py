@@ -21,6 +21,7 @@ class Detail(Enum):
     RANK_NUMBER = auto()
     RAISED = auto()  # stuck-exiting: after an exception, and not after the script's end
     PEERS_STILL_WAIT = auto()  # rank-crashed: the script's own launcher has not ended them
+    KEPT_PEERS_WAITING = auto()  # rank-crashed: the culprits were busy until those timed out
     WHOLE_NODES = auto()  # missing-ranks: torchrun waits for other nodes
     OWN_GROUPS = auto()  # wrong-shape: each rank starts ranks of its own
     NONE_ADVANCES = auto()  # no-progress: and not only the rank for which its peers wait
@@ -49,6 +50,7 @@ class Verdict(NamedTuple):
     outcome: str = "stalled"  # or "succeeded", "failed", "interrupted" or "refused"
     exit_code: int = STALLED
     proven: bool = False
+    timed_out: tuple[Rank, ...] = ()  # those that torch's own timeout ended, as they had waited
 
 
 END, RESTART, RECOVERED = "end", "restart", "recovered"

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import json
-import pickle
 import re
 import signal
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from ..base import blocking, procfs, timings
-from ..judge import stacks
-from ..model import GONE, STOPPED, Frame, Rank, Stack
+from ..judge import mismatch, recorder, stacks
+from ..model import GONE, STOPPED, Call, Frame, Rank, Stack
 from ..process import children
+from . import script_text
 from .probes import FRAMES, Probe, Probes
 
 _STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0) - 3  # as in probe/connection.py
 _NOT_THE_JOBS = "^<native|/safelaunch/probe/"
-_MOST_ASKED = 2  # on each node
+_MOST_ASKED, _MOST_SIDES = 2, 4  # on each node
 
 
 async def gather(
@@ -33,26 +33,43 @@ async def gather(
     spied: dict[Probe | None, Stack] = {}
     for probe in silent[:_MOST_ASKED]:
         spied[probe] = await probes.loop.in_thread(partial(_spy, probe.pid, native=is_ending))
-    issuers = [p for p, rank in live.items() if rank.number in culprits and _is_past_its_call(rank)]
+    issued_at = await _issuers(probes, live, culprits) if is_ending else {}
     if is_ending:
-        await probes.ask(issuers[:_MOST_ASKED], FRAMES, timings.STACKS_ARRIVE)
         await _signal_for_stacks(probes, [probe for probe in silent if not spied.get(probe)])
     spied.update({probe: spied.get(probe) or probe.dumped for probe in silent})
     return {
         rank.pid: {
             "final_stack": spied.get(probe, ()),
             "worker": stacks.workers_part(spied.get(probe.worker, ())) or rank.condition.worker,
-            "issued_at": _issued_at(probe, rank) if probe in issuers else (),
+            "issued_at": issued_at.get(probe, ()),
         }
         for probe, rank in live.items()
     }
 
 
-def _is_past_its_call(rank: Rank) -> bool:
-    """Its stack does not show where it issued the collective that is pending."""
-    pending, condition = rank.record.pending if rank.record else (), rank.condition
+async def _issuers(
+    probes: Probes, live: dict[Probe, Rank], culprits: Collection[int]
+) -> dict[Probe, Stack]:
+    """Where the pending calls were issued. The dump is slow, so one rank answers for its like."""
+    sides: dict[object, list[Probe]] = {}
+    for probe, rank in sorted(live.items(), key=lambda each: each[1].number not in culprits):
+        if (call := mismatch.oldest_call(rank)) and _is_past(rank, call):
+            blamed = rank.number in culprits
+            sides.setdefault((call[:5], rank.condition.stack, blamed), []).append(probe)
+    asked = list(sides.values())[:_MOST_SIDES]
+    await probes.ask([side[0] for side in asked], FRAMES, timings.STACKS_ARRIVE)
+    found: dict[Probe, Stack] = {}
+    for side in asked:
+        read = partial(_issued_at, side[0], live[side[0]])
+        found |= dict.fromkeys(side, await probes.loop.within(timings.FILE_ANSWERS, read) or ())
+    return found
+
+
+def _is_past(rank: Rank, call: Call) -> bool:
+    """Its stack does not show where it issued that call."""
+    condition = rank.condition
     in_call = stacks.distributed_call(condition.stack) or condition.inside == stacks.BACKWARD
-    return bool(pending) and rank.state != STOPPED and (pending[0].backend == "nccl" or not in_call)
+    return rank.state != STOPPED and (call.backend == "nccl" or not in_call)
 
 
 async def _signal_for_stacks(probes: Probes, silent: Sequence[Probe]) -> None:
@@ -88,21 +105,17 @@ def _spied_frame(frame: dict[str, Any]) -> Frame:
     return Frame(str(file), int(frame["line"]), str(frame["name"]))
 
 
-class _PlainData(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
-
-
 def _issued_at(probe: Probe, rank: Rank) -> Stack:
-    assert rank.record
-    call = rank.record.pending[0]
-    try:
-        for dump in probe.pickles:
-            for entry in _PlainData(io.BytesIO(bytes.fromhex(dump))).load().get("entries", ()):
-                is_backends = entry["profiling_name"].startswith(call.backend)
-                if is_backends and entry["record_id"] == call.record:
-                    places = ((f["filename"], f["line"], f["name"]) for f in entry["frames"][:120])
-                    return tuple(Frame(str(file), int(n), str(name)) for file, n, name in places)
-    except (pickle.UnpicklingError, EOFError, ValueError, LookupError, TypeError, AttributeError):
-        pass
-    return ()
+    call = mismatch.oldest_call(rank)
+    assert call
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        for entry in recorder.unpickled(probe.pickles):
+            is_it = entry["profiling_name"].startswith(call.backend) and not entry["retired"]
+            if is_it and entry["record_id"] == call.record and entry.get("frames"):
+                places = ((f["filename"], f["line"], f["name"]) for f in entry["frames"][:120])
+                frames = (Frame(str(file), int(line), str(name)) for file, line, name in places)
+                stack = tuple(f for f in frames if not re.search(_NOT_THE_JOBS, f.file))
+                if stacks.users_frame(stack) or not call.in_backward:
+                    return stack
+    has_gone_on = call.in_backward and rank.condition.inside != stacks.BACKWARD
+    return script_text.backward_call(rank.condition.stack) if has_gone_on else ()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
 
 from ..base import addresses, errors, timings
-from ..base.loop import Loop
 from ..judge import fate, ranks, stacks
 from ..judge.work import Meter
-from ..model import Condition, Error, NodeState, Observation, Obstacle, Rank, Sample
+from ..model import Condition, Error, Gpu, NodeState, Observation, Obstacle, Rank, Sample
 from ..model.states import GONE, WAITING, WORKING
 from ..rendezvous.network import obstacle
 from .probe_source import ProbeSource
@@ -18,6 +17,10 @@ from .proc_source import ProcSource
 from .roster import LocalRank, Roster, told
 from .script_text import ScriptText
 
+if TYPE_CHECKING:
+    from .gpu_source import GpuSource
+
+Environ = Mapping[str, str]
 _Seen = dict[LocalRank, Observation]
 
 
@@ -30,8 +33,13 @@ class Source(Protocol):
 
 
 class Observer:
-    def __init__(self, loop: Loop, roster: Roster, host: str, agent_endpoint: str) -> None:
+    def __init__(
+        self, roster: Roster, host: str, has_gpus: bool, variables: Environ, agent_endpoint: str
+    ) -> None:
+        loop = roster.probes.loop
         self.loop, self.roster, self.host = loop, roster, host
+        self._has_gpus, self._variables = has_gpus, variables
+        self._gpus: GpuSource | None = None
         self.agent_endpoint = agent_endpoint  # where our torchrun meets the others
         self._text, self._marks = ScriptText(loop, False), ScriptText(loop, with_marks=True)
         self._probes, self._proc = ProbeSource(roster), ProcSource(loop, roster)
@@ -45,6 +53,12 @@ class Observer:
         if self.loop.now() - self._sampled_at < timings.SHORTEST_SAMPLE:
             return
         self._sampled_at, live = self.loop.now(), self.roster.live
+        uses_nccl = any(rank.probe and rank.probe.uses_nccl for rank in live)
+        if not self._gpus and (self._has_gpus or uses_nccl):
+            from .gpu_source import GpuSource
+
+            self._gpus = GpuSource(self.roster, self._variables)
+            self._sources.append(self._gpus)
         samples = [Sample() for _ in live]
         for source in self._sources:
             await source.poll(live, samples, deep)
@@ -53,10 +67,11 @@ class Observer:
         some_work = any(rank.activity.state == WORKING for rank in live)
         usage = None if some_work else self._proc.others_usage
         self._others_work = self._others.works(self.loop.now(), usage)
-        if deep:
-            await self._probes.read_recorders(live)
+        await self._probes.read_recorders(live, deep)
 
     async def state(self, code: int | None) -> NodeState:
+        if self._gpus and any(rank.code for rank in self.roster.ranks):
+            await self._gpus.read()
         roster, local = self.roster, self.roster.ranks
         seen = {rank: self._observe(rank, in_detail=False) for rank in local}
         assessed = await self._assess(seen, in_detail=False)
@@ -87,11 +102,22 @@ class Observer:
         """The ranks as last sampled, with the stacks that are not taken every second."""
         from . import final_stacks
 
+        if self._gpus:
+            await self._gpus.read()
         seen = {rank: self._observe(rank, in_detail=True) for rank in self.roster.ranks}
         assessed = await self._assess(seen, in_detail=True)
         more = await final_stacks.gather(self.roster.probes, assessed, culprits, is_ending)
         seen = {rank: each._replace(**more.get(each.pid, {})) for rank, each in seen.items()}
-        return await self._assess(seen, in_detail=True)
+        found = await self._assess(seen, in_detail=True)
+        if not self._gpus:
+            return found
+        states = (self._gpus.state_of(rank) if rank.is_alive else Gpu.UNSEEN for rank in seen)
+        conditions = (rank.condition._replace(gpu=gpu) for rank, gpu in zip(found, states))
+        return tuple(rank._replace(condition=each) for rank, each in zip(found, conditions))
+
+    def close(self) -> None:
+        if self._gpus:
+            self._gpus.close()
 
     async def _assess(self, seen: _Seen, in_detail: bool) -> tuple[Rank, ...]:
         read = []
@@ -110,6 +136,7 @@ class Observer:
         if not rank.is_alive:
             seen = seen._replace(ended_at=rank.ended_at, code=rank.code, out_of_memory=rank.oom)
         seen = seen._replace(unsent=bool(tally and tally.unsent), others_work=self._others_work)
+        seen = seen._replace(gpu_fault=self._gpus.fault_of(rank) if self._gpus else None)
         if not (probe := rank.probe):
             return seen
         answer, shape, worker = probe.answer, probe.shape, probe.worker and probe.worker.answer

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..base import timings
 from ..judge import recorder, stacks
 from ..judge.ranks import has_advanced
-from ..model import IDLE, SPINNING, WAITING, Phase, Sample
+from ..model import IDLE, SPINNING, WAITING, Gpu, Phase, Sample
 from .probes import POLL, RECORDER, Probe
 from .roster import LocalRank, Roster
 
@@ -40,6 +40,7 @@ class ProbeSource:
         probe.worker, probe.workers = None, ()
         is_grouped = bool(join and join.world > 1 and probe.life.phase is not Phase.LEFT_GROUP)
         sample = sample._replace(joining=probe.life.phase is Phase.JOINING, grouped=is_grouped)
+        sample = sample._replace(uses_nccl=probe.uses_nccl and probe.channel.open)
         if answer and probe.is_fresh:
             self.collectives = max(self.collectives, sum(answer.sequences))
             if has_advanced(answer, before):  # This is the usual case, and the cheapest.
@@ -47,9 +48,10 @@ class ProbeSource:
                 return sample._replace(stack=answer.stack, advanced=True)
             sample = sample._replace(stack=answer.stack, attended=probe.is_debugged)
             sample = sample._replace(call=probe.standing.call, polls=probe.standing.polls)
+            sample = sample._replace(turns=probe.standing.turns)
         if join:
             calls = probe.record.pending if probe.record and probe.record_is_current else ()
-            queued = any(call.queued for call in calls[:1])
+            queued = next((call.queued for call in calls if call.is_awaited), False)
             sample = sample._replace(pending=_pending(probe), queued=queued)
         below = self.probes.below(probe.pid)
         if stacks.waits_for_loader(sample.stack or ()):
@@ -59,17 +61,21 @@ class ProbeSource:
         sample = sample._replace(answers=sum(received for _, received, _ in tallies))
         return sample._replace(communicators=probe.communicators, hosts_ranks=hosts_ranks)
 
-    async def read_recorders(self, ranks: Sequence[LocalRank]) -> None:
-        """A dump holds the GIL and may spoil a CUDA graph's capture, so the rank must be still."""
+    async def read_recorders(self, ranks: Sequence[LocalRank], deep: bool) -> None:
+        """A dump holds the GIL for a while, so the rank must be still."""
         due = []
         for rank in ranks:
-            probe, state = rank.probe, rank.activity.state
+            probe, activity, state = rank.probe, rank.activity, rank.activity.state
             if not probe or not probe.join or probe.join.state != "done":
                 continue
             if state not in (WAITING, IDLE, SPINNING):
                 probe.record_is_current = False
             is_still = state in (WAITING, IDLE) or (state == SPINNING and _pending(probe) == "gloo")
-            if is_still and not probe.record_is_current:
+            # Only its record tells that a rank on NCCL waits, so that is read while others work.
+            in_call_for = self.probes.loop.now() - activity.entered_call
+            may_wait = in_call_for >= timings.STILL_FOR_DUMP and state in (WAITING, SPINNING)
+            is_wanted = (deep and is_still) or may_wait
+            if is_wanted and activity.gpu is not Gpu.WORKS and not probe.record_is_current:
                 due.append(probe)
         await self.probes.ask(due, RECORDER, timings.RECORDER_ANSWERS)
 
@@ -84,9 +90,12 @@ def _find_stuck_workers(rank: Probe, below: Sequence[Probe]) -> None:
 
 
 def _pending(probe: Probe) -> str:
-    status, backends = probe.sampled and probe.sampled.status, {"?"}
-    if probe.record_is_current and probe.record:
-        backends = {call.backend for call in probe.record.pending}
-    elif not probe.record_is_current and status:
-        backends = recorder.pending_backends(status)
-    return "nccl" if "nccl" in backends else next(iter(backends), "")
+    if not probe.record_is_current:
+        status = probe.sampled and probe.sampled.status
+        if not status:
+            return "" if probe.uses_nccl else "?"
+        return "gloo" if recorder.gloo_is_behind(status) else ""
+    if not probe.record:
+        return "?"
+    found = {call.backend if call.is_awaited else "posted" for call in probe.record.pending}
+    return "nccl" if "nccl" in found else min(found, default="")

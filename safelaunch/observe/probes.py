@@ -43,7 +43,7 @@ class Probe:
         self.questions = 0  # that are still open
         self.shape: Shape | None = None
         self.spawned_as: int | None = None  # its index under torch.multiprocessing.spawn
-        self.is_safelaunch = False
+        self.is_safelaunch = self.uses_nccl = False
         self.record: Record | None = None
         self.record_is_current = False
         self.groups: tuple[Group, ...] = ()
@@ -174,6 +174,8 @@ class Probes:
             self.loop.hurry()
         elif kind == "spawned":
             probe.spawned_as = wire.decode(int, message.get("index"))
+        elif kind == "nccl":
+            probe.uses_nccl = True
         elif kind == "nested":
             probe.is_safelaunch = True
         elif kind == "identify":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from ..base import addresses, procfs, timings
 from ..base.loop import Loop
 from ..judge import stacks, waits
 from ..model import Sample, Usage
+from ..process import children
 from .kernel import Kernel
 from .probes import Probe
 from .roster import LocalRank, Roster
@@ -37,7 +39,8 @@ class ProcSource:
         self.tallies = {rank.pid: self.tallies.get(rank.pid) or Tally() for rank in ranks}
         self._is_reading, self.others_usage = True, None
         probes = dict(self.roster.probes.by_pid)
-        read = functools.partial(self._read, ranks, list(samples), probes)
+        now = self.loop.now()
+        read = functools.partial(self._read, ranks, [s._replace(now=now) for s in samples], probes)
         samples[:] = await self.loop.within(timings.SOURCE_ANSWERS, read) or samples
 
     def _read(
@@ -53,12 +56,13 @@ class ProcSource:
             samples[at] = sample = self._main_thread(kernel, rank, samples[at])
             if not sample.advanced and rank.activity.needs_helpers:
                 tally, family = self.tallies[rank.pid], self.roster.family(rank)
-                usage = tally.measure(kernel, family, probes, rank.pid, ports)
+                connecting = _connection_threads(kernel, rank, sample)
+                usage = tally.measure(kernel, family, probes, rank.pid, ports, connecting)
                 sample = sample._replace(helpers=usage, network=tally.native)
                 sample = sample._replace(network_is_known=tally.network_is_known)
                 samples[at] = _with_its_wait(threads, rank.pid, family, sample)
         if not any(sample.advanced for sample in samples):
-            tops = frozenset(rank.top for rank in ranks)
+            tops = frozenset((*(rank.top for rank in ranks), *children.helpers))
             pids = procfs.descendants(os.getpid(), tops) if self.roster.found else []
             self.others_usage = self.others.measure(kernel, pids, probes, store_ports=ports)
             may_act = functools.cache(threads.may_act)
@@ -75,6 +79,19 @@ class ProcSource:
         return sample._replace(
             status=stat.status, cpu=stat.cpu + backward, moved=moved, opaque=opaque
         )
+
+
+def _connection_threads(kernel: Kernel, rank: LocalRank, sample: Sample) -> list[int]:
+    """NCCL connects in threads that have no name, and that spin for as long as a peer is missing.
+
+    We take for those the native threads that have been started during a call of torch.distributed.
+    """
+    if not sample.uses_nccl or not rank.probe or not stacks.distributed_call(sample.stack or ()):
+        return []
+    in_call_for = max(0.0, sample.now - rank.activity.progressed) + timings.THREAD_PRECEDES
+    began, pid = time.clock_gettime(time.CLOCK_BOOTTIME) - in_call_for, rank.pid
+    natives = (each for each in kernel.threads(pid) if each not in rank.probe.python_threads)
+    return [each for each in natives if kernel.stat(pid, each).started >= began]
 
 
 def _with_its_wait(threads: Threads, pid: int, family: list[int], sample: Sample) -> Sample:

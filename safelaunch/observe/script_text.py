@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from ..base import timings
 from ..base.loop import Loop
 from ..judge import stacks
-from ..model import Frame, Record, Standing
+from ..model import Frame, Record, Stack, Standing
 
 if TYPE_CHECKING:
     import ast
@@ -70,6 +70,19 @@ def _with_marks(frame: Frame) -> Frame:
     from ..judge import marks
 
     return _with_text(frame)._replace(marks=marks.of_line(tree, frame.line))
+
+
+def backward_call(stack: Stack) -> Stack:
+    """Where the script starts its backward pass, if only one line near that stack can."""
+    from ..judge import marks
+
+    for is_near in (True, False):
+        for frame in filter(stacks.is_users, stack):
+            tree = _tree(frame.file)
+            lines = marks.backward_calls(tree, frame.line if is_near else 0) if tree else []
+            if tree and len(lines) == 1:
+                return (Frame(frame.file, lines[0], marks.function_at(tree, lines[0])),)
+    return ()
 
 
 @functools.lru_cache(maxsize=16)

@@ -40,8 +40,9 @@ class Tally:
         probes: Mapping[int, Probe],
         main: int = 0,
         store_ports: Collection[int] = (),
+        left_out: Collection[int] = (),
     ) -> Usage:
-        """`main` is a process whose main thread is judged apart."""
+        """`main` is a process whose main thread is judged apart; `left_out` are threads."""
         cpu, read, written, runnable, self.backward_threads = 0.0, 0, 0, [], []
         for pid in pids:
             whole, io = kernel.stat(pid), kernel.io(pid)
@@ -53,7 +54,7 @@ class Tally:
                 if pid == main and part.name.startswith(_RUNS_BACKWARD):
                     self.backward_threads.append(thread)
                 elif thread not in (main, pid in probes and probes[pid].thread):
-                    if not is_backends(part):
+                    if not is_backends(part) and thread not in left_out:
                         runnable += [thread] if part.status == "R" else []
                         continue
                 part_io = kernel.io(pid, thread)

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import os
 import sys
 from _thread import _count
 from time import clock_gettime_ns, monotonic_ns, sleep
 
-from . import calls, connection, frames, threads
+from . import calls, connection, frames, nccl, threads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _MOMENT = 0.001  # The probe cannot import base/timings.py.
-_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_NEWER_NCCLS = ("nccl2", "nccl-lazy")  # From torch 2.15 on, "nccl" means the first.
 
 finished = False  # Once this is set, torch may be torn down.
 is_answering = False
@@ -87,6 +85,7 @@ def _standing() -> dict[str, object]:
         "threads": _count(),
         "tallies": [[thread, *tally] for thread, tally in list(calls.tallies.items())],
         "sockets": calls.python_sockets(),
+        "turns": nccl.turns(),
     }
 
 
@@ -97,34 +96,40 @@ def seconds(timeout: Any) -> float:
     return timeout if type(timeout) is float else 0
 
 
-def _world() -> Any:
+def world() -> Any:
     return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 
 
 def _groups() -> list[Any]:
-    return [] if finished else list(getattr(_world(), "pg_map", ()))
+    return [] if finished else list(getattr(world(), "pg_map", ()))
 
 
 def sequences() -> list[int]:
     """A number for each process group, which rises with every call on it."""
-    numbers = []
-    for group in _groups():
-        # A backend written in Python would run its own code here.
-        if type(group).__module__.startswith("torch."):
-            try:
-                numbers.append(int(group._get_sequence_number_for_group()))
-            except Exception:
-                continue
-    return numbers
+    return [count for count in map(_count_of, _groups()) if count is not None]
 
 
-def _dumps(suffix: str, *arguments: bool) -> dict[str, bytes]:
+def _count_of(group: Any) -> int | None:
+    # A backend written in Python would run its own code here.
+    if not type(group).__module__.startswith("torch."):
+        return None
+    try:
+        return int(group._get_sequence_number_for_group())
+    except Exception:
+        return None
+
+
+def _dumps(suffix: str, *arguments: bool, with_older_nccl: bool) -> dict[str, bytes]:
     # A dump before the first group would fix the recorder's size before the script sets it.
     native = sys.modules.get("torch._C._distributed_c10d") if _groups() else None
-    found = {backend: getattr(native, name + suffix, None) for backend, name in _RECORDERS.items()}
-    if any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT):
-        del found["nccl"]  # Nothing retires then, so every call would look pending.
-    return {backend: dump(*arguments) for backend, dump in found.items() if dump}
+    found = {}
+    if dump := getattr(native, "_dump_fr_trace" + suffix, None):
+        found["gloo"] = dump(*arguments)
+        if nccl.in_use and "backend" in dump.__doc__:
+            found.update({name: dump(*arguments, backend=name) for name in _NEWER_NCCLS})
+    if with_older_nccl and (dump := getattr(native, "_dump_nccl_trace" + suffix, None)):
+        found["nccl"] = dump(*arguments)
+    return found
 
 
 def _with_frames() -> list[str]:
@@ -133,7 +138,7 @@ def _with_frames() -> list[str]:
     torch = vars(sys.modules["torch"])
     torch.setdefault("_inductor", None)
     try:
-        return [dump.hex() for dump in _dumps("").values()]
+        return [dump.hex() for dump in _dumps("", with_older_nccl=nccl.may_be_dumped()).values()]
     finally:
         if torch["_inductor"] is None:
             del torch["_inductor"]
@@ -143,7 +148,9 @@ def _status() -> dict[str, connection.Json]:
     """The recorders' counters. They come with each group's members, which are many, so cut."""
     status = {}
     try:
-        for backend, dump in _dumps("_json", False).items():
+        # On ROCm even this may call into RCCL, which can hang.
+        is_safe = nccl.in_use and not sys.modules["torch"].version.hip
+        for backend, dump in _dumps("_json", False, with_older_nccl=is_safe).items():
             table = dump.partition(b'"pg_status":')[2]
             if table.startswith(b'{"'):
                 status[backend] = connection.Json(table[: table.index(b"}}") + 2])
@@ -153,16 +160,40 @@ def _status() -> dict[str, connection.Json]:
 
 
 def _recorder() -> dict[str, object]:
-    world = _world()
-    configs = list(getattr(world, "pg_backend_config", {}).values())
-    return {
-        "dumps": {name: connection.Json(dump) for name, dump in _dumps("_json", True).items()},
-        "members": {world.pg_names[g]: _runs(sorted(world.pg_group_ranks[g])) for g in _groups()},
-        "terms": {world.pg_names[g]: _terms(world, g) for g in _groups()},
-        "groups_made": world.group_count,
-        "backends": sorted({part.rpartition(":")[2] for c in configs for part in c.split(",")}),
+    known, groups = world(), _groups()
+    configs = getattr(known, "pg_backend_config", {})
+    backends = {part.rpartition(":")[2] for each in configs.values() for part in each.split(",")}
+    dumps = _dumps("_json", True, with_older_nccl=nccl.in_use and nccl.may_be_dumped())
+    found = {
+        "dumps": {name: connection.Json(dump) for name, dump in dumps.items()},
+        "members": {known.pg_names[g]: _runs(sorted(known.pg_group_ranks[g])) for g in groups},
+        "terms": {known.pg_names[g]: _terms(known, g) for g in groups},
+        "groups_made": known.group_count,
+        "backends": sorted(backends),
         "used": sum(sequences()) > calls.messages,  # gloo counts sends, and records none.
     }
+    if not nccl.in_use:
+        return found
+    if not dumps and nccl.may_be_dumped():  # Before 2.5, torch dumps only as a pickle.
+        found["pickles"] = _with_frames()
+    on_gpu = (g for g in groups if "nccl" in configs[g] and "gloo" not in configs[g])
+    return {
+        **found,
+        "counts": {known.pg_names[g]: _count_of(g) or 0 for g in groups},
+        "on_gpu": [known.pg_names[g] for g in on_gpu],
+        "messages": _messages(known),
+        "is_partial": not nccl.may_be_dumped(),
+    }
+
+
+def _messages(known: Any) -> list[list[Any]]:
+    """With each peer's global rank. A group's members stand in the order of their own ranks."""
+    members = {name: list(known.pg_group_ranks.get(g, ())) for g, name in known.pg_names.items()}
+    return [
+        [at, name, members[name][peer], *rest]
+        for at, name, peer, *rest in list(nccl.messages)
+        if 0 <= peer < len(members.get(name, ()))
+    ]
 
 
 def _terms(world: Any, group: Any) -> list[object]:

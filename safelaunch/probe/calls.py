@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from _thread import get_ident, get_native_id
 from _weakref import ref
+from time import time_ns
 
-from . import connection
+from . import connection, nccl
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ side_waits = messages = 0
 current: tuple[str, str | None, Any] | None = None  # the main thread's call, group and timeout
 _sockets: dict[int, Any] = {}
 _side_works: dict[int, Any] = {}
-_messages: dict[int, tuple[Any, str]] = {}  # the group of each send or receive, by its Work's id
+_messages: dict[int, Any] = {}  # each send's or receive's group and NCCL record, by its Work's id
 
 
 def forget() -> None:
@@ -113,7 +114,9 @@ def patch_torch(c10d: Any) -> None:
     _replace(native.Work, "is_completed", _polling)
     _replace(native.TCPStore, "__init__", _dialling)
     for name in ("send", "recv", "recv_anysource"):
-        _replace(native.ProcessGroup, name, lambda original: _messaging(original, c10d._world))
+        _replace(native.ProcessGroup, name, _messaging(c10d._world, sends=name == "send"))
+    _replace(native.ProcessGroup, "_start_coalescing", _batching(opens=True))
+    _replace(native.ProcessGroup, "_end_coalescing", _batching(opens=False))
 
 
 def _note_side_wait(work: Any) -> None:
@@ -128,10 +131,12 @@ def _note_side_wait(work: Any) -> None:
 def _waiting(original: Method) -> Method:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         global current, finished
+        group, message = _messages.get(id(self), (None, (None, None)))[1]
+        if message:
+            message[nccl.IS_AWAITED] = True
         if get_ident() != connection.main_thread:
             _note_side_wait(self)
             return original(self, *args, **kwargs)
-        group = _messages.get(id(self), (None, None))[1]
         current = "wait", group, args[0] if args else kwargs.get("timeout")
         try:
             result = original(self, *args, **kwargs)
@@ -170,15 +175,36 @@ def _dialling(original: Method) -> Method:
     return method
 
 
-def _messaging(original: Method, world: Any) -> Method:
+def _messaging(world: Any, sends: bool) -> Callable[[Method], Method]:
     """gloo's recorder has no sends or receives, so only this tells which group one is on."""
 
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        global messages
-        work = original(self, *args, **kwargs)
-        messages += 1
-        if work is not None and (name := world.pg_names.get(self)):
-            _keep(_messages, work, name)
-        return work
+    def make(original: Method) -> Method:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            global messages
+            name, message = world.pg_names.get(self), None
+            if name and nccl.in_use and len(args) == 3 and type(args[1]) is int:
+                message = nccl.begin_message(name, args[1], sends)
+            try:
+                work = original(self, *args, **kwargs)
+            finally:
+                if message:
+                    message[nccl.HAS_RETURNED] = True
+            messages += 1
+            if work is not None and name:
+                _keep(_messages, work, (name, message))
+            return work
 
-    return method
+        return method
+
+    return make
+
+
+def _batching(opens: bool) -> Callable[[Method], Method]:
+    def make(original: Method) -> Method:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            nccl.batch = time_ns() if opens else 0
+            return original(self, *args, **kwargs)
+
+        return method
+
+    return make

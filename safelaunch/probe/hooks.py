@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident
 from time import monotonic_ns, time_ns
 
-from . import answers, calls, connection, frames, imports
+from . import answers, calls, connection, frames, imports, nccl
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -81,6 +81,15 @@ def patch_c10d(module: Any) -> None:
     imports.wrap(module, "destroy_process_group", _destroy_process_group)
     if connection.address:
         calls.patch_torch(module)
+        imports.wrap(module, "_new_process_group_helper", _new_group)
+
+
+def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result, was_in_use = original(*args, **kwargs), nccl.in_use
+    quietly(nccl.notice, answers.world())
+    if nccl.in_use and not was_in_use:
+        quietly(connection.tell, {"kind": "nccl"}, True)
+    return result
 
 
 def _init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +108,9 @@ def _init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
     if arguments.get("backend") == "fake" or sys.modules["torch.distributed"].is_initialized():
         return None
-    connection.connect(answers.answer)
+    if connection.connect(answers.answer):
+        quietly(nccl.switch_the_recorder_on)
+        nccl.forget_messages()
     method, _, query = (arguments.get("init_method") or "env://").partition("?")
     in_url = dict(item.split("=", 1) for item in query.split("&") if "=" in item)
 

@@ -7,7 +7,7 @@ import atexit
 import os
 import sys
 
-from . import answers, arguments, calls, connection, hooks, imports, lightning
+from . import answers, arguments, calls, connection, hooks, imports, lightning, nccl
 
 
 def start() -> None:
@@ -41,6 +41,7 @@ def start() -> None:
 def _after_fork() -> None:
     connection.forget()
     calls.forget()
+    nccl.forget()
     answers.is_answering = connection.is_starting = False
     # A worker or a rank gets a probe of its own. Any other child, such as one that is about to
     # exec, stays single-threaded unless it joins a process group.

@@ -25,6 +25,8 @@ STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _RELAYED = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)  # unless inherited ignored, as from nohup
 CAUGHT = {signal.SIGCHLD, *(n for n in _RELAYED if signal.getsignal(n) != signal.SIG_IGN)}
 
+helpers: set[int] = set()  # children of our own, which are no part of the job
+
 # What a child of the user's own shell would have had.
 _MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
 _FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -103,12 +105,17 @@ def reap() -> dict[int, int]:
     codes = {}
     with suppress(ChildProcessError):
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            helpers.discard(found[0])
             codes[found[0]] = os.waitstatus_to_exitcode(found[1])
     return codes
 
 
 def alive(spared: frozenset[int] = frozenset()) -> list[int]:
     return [pid for pid in procfs.descendants(os.getpid(), spared) if procfs.is_alive(pid)]
+
+
+def of_the_job() -> list[int]:
+    return alive(frozenset(helpers))
 
 
 def send(pids: Iterable[int], number: int) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..base import words
-from ..judge import collectives, stacks
-from ..model import WAITING, Awaited, Detail, Evidence, Rank, Stack, Verdict
+from ..judge import gpus, mismatch, stacks
+from ..model import WAITING, Awaited, Detail, Evidence, Rank, Stack, Verdict, numbers
 
 
 class Advice(NamedTuple):
@@ -150,32 +150,71 @@ def _mismatch(case: Case) -> Advice:
     stack, waiting = culprit.condition.stack, case.evidence.having(WAITING)
     if known := find(HIDDEN_COLLECTIVES, stack, culprit.condition.issued_at):
         return known
-    if detail is Detail.CALL_SIZE:
+    calls = [mismatch.oldest_call(rank) for rank in waiting]
+    training = [rank for rank in waiting if _is_training(rank)]
+    if culprit.condition.may_await_gpu and not culprit.condition.fresh:
+        who = words.ranks_that(case.verdict.culprits, "holds", "hold")
+        fix = "look for a collective before that line that the other ranks do not call, such as "
+        note = f"{who} the GIL, which hides the pending call. A stuck GPU would look the same."
+        return Advice(fix=f"{fix}the backward pass of an extra batch.", note=note)
+    if any(call and call.message for call in calls):
+        return _unanswered()
+    if detail is Detail.CALL_SIZE and len(training) in (0, len(waiting)):
         likely = "the ranks reduce tensors of different shapes or types, or one has skipped a call."
         return Advice(likely, "pad the tensors to one shape, and let every rank make every call.")
     if detail is Detail.CALL_GROUP:
         fix = "issue collectives in one order on every rank, on every branch."
         return Advice("the ranks use their process groups in different orders.", fix)
     all_send = {rank.condition.inside for rank in waiting} <= stacks.POINT_TO_POINT
-    if all_send and not collectives.oldest_call(culprit):
-        likely = "each waits for a message, or a receiver, that the other has not got to."
-        fix = "let one side send first, and check peers and tags; or use batch_isend_irecv."
-        return Advice(likely, fix)
-    training = [r for r in waiting if r.condition.inside in (stacks.BACKWARD, stacks.DDP)]
+    if all_send and not mismatch.oldest_call(culprit):
+        return _unanswered()
     guarded = any("guarded" in frame.marks for frame in (*stack, *culprit.condition.issued_at))
     if training and not guarded:
-        who = words.ranks_that(case.verdict.culprits, "has", "have")
+        is_a_tie = len(training) < len(waiting) <= len(case.verdict.culprits)
+        culprit = training[0] if is_a_tie else culprit
+        who = words.ranks_that(
+            numbers(training) if is_a_tie else case.verdict.culprits, "has", "have"
+        )
         more, fewer = "more batches than the others", "fewer batches, or skipped one"
         return Advice(
             f"{who} {more if culprit in training else fewer}.",
             "give every rank the same number of batches, and skip a batch on all or on none; "
             "or train inside model.join().",
         )
+    likely = f"{words.ranks(case.verdict.culprits)} took a branch that the others did not."
+    if len(case.verdict.culprits) == len(case.evidence.live):
+        likely = "the ranks took different branches, or have different numbers of batches."
     return Advice(
-        f"{words.ranks(case.verdict.culprits)} took a branch that the others did not.",
+        likely,
         "make every rank issue the same collectives in the same order. If a branch depends on "
         "a rank's own data, all_reduce the decision first.",
     )
+
+
+def _is_training(rank: Rank) -> bool:
+    call = mismatch.oldest_call(rank)
+    if call and call.backend == "nccl":
+        return call.in_backward
+    return rank.condition.inside in (stacks.BACKWARD, stacks.DDP)
+
+
+def _unanswered() -> Advice:
+    likely = "each waits for a message, or a receiver, that the other has not got to."
+    fix = "let one side send first, and check peers, sizes and tags; or use batch_isend_irecv on "
+    return Advice(likely, f"{fix}both sides.")
+
+
+def _gpu_fault(case: Case) -> Advice:
+    fault, host = case.culprit.condition.gpu_fault, case.culprit.host
+    assert fault
+    if not gpus.is_hardwares(fault):
+        likely = (
+            f"a kernel has a bug, such as an index out of range: Xid {fault.xid} is seldom the "
+        )
+        fix = "run again with --env CUDA_LAUNCH_BLOCKING=1, which shows the line."
+        return Advice(f"{likely}hardware's fault.", fix)
+    fix = f"run without {host} (with Slurm, --exclude it), and give its administrator this report"
+    return Advice(fix=f"{fix}; dmesg there has the details.", note=f"the GPU is {fault.uuid}.")
 
 
 def _transport(case: Case) -> Advice:
@@ -209,7 +248,7 @@ def _blocked(case: Case) -> Advice:
     if kinds[:1] == [Awaited.PIPE]:
         likely = "the process at the other end of the pipe has ended, or is stuck."
         return Advice(likely, "close the ends that a process does not use, or wait with a timeout.")
-    if any(wait.is_open for wait in condition.waits[1:]):
+    if any(wait.is_open and wait.kind is not Awaited.NATIVE for wait in condition.waits[1:]):
         return Advice(
             fix="see what it depends on, above. If the wait is meant, raise --stall-timeout."
         )
@@ -229,6 +268,9 @@ def _loader(case: Case) -> Advice:
 
 
 def _crashed(case: Case) -> Advice:
+    if case.verdict.detail is Detail.KEPT_PEERS_WAITING:
+        fix = "see why that line takes so long. If that is meant, give init_process_group a longer"
+        return Advice(fix=f"{fix} timeout.")
     condition = case.culprit.condition
     text = condition.error.text if condition.error else ""
     if condition.out_of_memory:
@@ -300,6 +342,7 @@ def _no_progress(case: Case) -> Advice:
 _BY_CAUSE: dict[str | None, Callable[[Case], Advice]] = {
     "collective-mismatch": _mismatch,
     "transport-stuck": _transport,
+    "gpu-fault": _gpu_fault,
     "rank-blocked": _blocked,
     "loader-stuck": _loader,
     "rank-crashed": _crashed,
@@ -314,10 +357,13 @@ _BY_CAUSE: dict[str | None, Callable[[Case], Advice]] = {
 def advise(case: Case) -> Advice:
     cause = case.verdict.cause
     advice = _BY_CAUSE[cause](case) if cause in _BY_CAUSE else ALWAYS.get(cause, Advice())
+    if case.verdict.timed_out and case.verdict.detail is not Detail.KEPT_PEERS_WAITING:
+        victims = words.ranks(numbers(case.verdict.timed_out))
+        return advice._replace(note=f"torch's own timeout ended {victims} first.")
     needs_records = cause in ("collective-mismatch", "transport-stuck", "unknown")
     has_records = any(rank.record for rank in case.evidence.ranks)
     could_have = case.evidence.launch.probed and not case.all_are_joining
     if needs_records and could_have and not has_records:
         note = "this torch gave no Flight Recorder data, so this rests on stacks alone."
-        return advice._replace(note=note)
+        return advice._replace(note=advice.note or note)
     return advice

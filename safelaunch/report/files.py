@@ -31,7 +31,7 @@ def _places(stack: Stack) -> list[object]:
 
 
 def _describe(rank: Rank) -> dict[str, object]:
-    condition, error = rank.condition, rank.condition.error
+    condition, error, fault = rank.condition, rank.condition.error, rank.condition.gpu_fault
     told = error and {"type": printable(error.type), "text": printable(error.text)}
     who = {"rank": rank.number, "host": printable(rank.host), "pid": rank.pid, "state": rank.state}
     return {
@@ -41,6 +41,8 @@ def _describe(rank: Rank) -> dict[str, object]:
         "error": {**told, "stack": _places(error.stack)} if error and told else None,
         "worker_stack": _places(condition.worker),
         "waits": list(map(printable, waits.of(condition))),
+        "gpu": condition.gpu.value,
+        "gpu_fault": fault and {**fault._asdict(), "uuid": printable(fault.uuid)},
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..base import words
 from ..judge import stacks
-from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Rank
+from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank
 from . import files, text, waits
 
 
@@ -14,7 +14,11 @@ def status(run_id: str, evidence: Evidence) -> dict[str, Any]:
         age = None if rank.state == GONE else round(evidence.age(rank.progressed), 1)
         frame = stacks.users_frame(rank.condition.stack)
         who = {"rank": rank.number, "host": rank.host, "pid": rank.pid, "state": rank.state}
-        place = {"where": frame and files.place(frame), "waits": waits.of(rank.condition)}
+        place: dict[str, object] = {
+            "where": frame and files.place(frame),
+            "waits": waits.of(rank.condition),
+        }
+        place["gpu"] = rank.condition.gpu.value
         return {**who, **place, "seconds_since_progress": age}
 
     summary = _hung_or_slow(evidence)
@@ -24,7 +28,8 @@ def status(run_id: str, evidence: Evidence) -> dict[str, Any]:
 
 
 def _hung_or_slow(evidence: Evidence) -> str:
-    if evidence.having(WORKING, SPINNING, UNKNOWN):
+    gpu_works = any(rank.condition.gpu is Gpu.WORKS for rank in evidence.live)
+    if evidence.having(WORKING, SPINNING, UNKNOWN) or gpu_works:
         some_wait = evidence.having(WAITING)
         return "slow, not hung: some ranks work while others wait" if some_wait else "working"
     if still := evidence.age(max((rank.active for rank in evidence.live), default=math.inf)):

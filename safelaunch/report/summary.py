@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..base import words
-from ..judge.collectives import call_of
+from ..judge.mismatch import call_of
 from ..model import GONE, Detail, Evidence, Rank, Verdict, numbers
 
 _TOLD_APART: dict[Detail | None, str] = {Detail.CALL_SIZE: " of {} bytes"}
@@ -75,10 +75,25 @@ def _left(verdict: Verdict, _: Evidence) -> str:
 
 
 def _crashed(verdict: Verdict, _: Evidence) -> str:
+    if verdict.detail is Detail.KEPT_PEERS_WAITING:
+        victims = words.ranks(numbers(verdict.timed_out))
+        return _they(verdict, "was", "were", f"busy for so long that {victims} timed out waiting")
     if verdict.detail is Detail.PEERS_STILL_WAIT:
         return _they(verdict, "failed", "failed")
     first = verdict.subjects[0]
     return _they(verdict, how_it_ended(first), how_it_ended(first, plural=True))
+
+
+def _gpu_fault(verdict: Verdict, _: Evidence) -> str:
+    first = verdict.subjects[0]
+    fault = first.condition.gpu_fault
+    assert fault
+    facts = ["has fallen off the bus"] if fault.is_lost else []
+    facts += [f"raised Xid {fault.xid}"] if fault.xid else []
+    if fault.ecc_errors:
+        facts.append(f"had {words.count(fault.ecc_errors, 'uncorrected ECC error')}")
+    alike = (r for r in verdict.subjects if (r.host, r.condition.gpu_fault) == (first.host, fault))
+    return f"GPU {fault.gpu} on {first.host} ({words.ranks(numbers(alike))}) {' and '.join(facts)}"
 
 
 def _stopped(verdict: Verdict, _: Evidence) -> str:
@@ -161,6 +176,7 @@ _BY_CAUSE: dict[str | None, Callable[[Verdict, Evidence], str]] = {
     "rank-left": _left,
     "rank-crashed": _crashed,
     "rank-stopped": _stopped,
+    "gpu-fault": _gpu_fault,
     "rank-blocked": lambda v, _: _they(v, "is", "are", "idle outside any collective"),
     "loader-stuck": lambda v, _: _they(v, "waits", "wait", "for a stuck DataLoader worker"),
     "stuck-exiting": _exiting,

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ..base import console, words
-from ..judge import collectives, stacks
-from ..model import Evidence, Frame, Rank, Stack, Verdict
+from ..judge import mismatch, stacks
+from ..model import Evidence, Frame, Gpu, Rank, Stack, Verdict
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, WAITING, WORKING
 from . import waits
 from .advice import Advice
@@ -19,6 +19,7 @@ _MOST_LINES = 14  # of ranks, so that the whole report fits one screen
 _WIDTH = 100
 _BOLD, _RED, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[0m"
 _DOING = {SPINNING: "busy", DEBUGGER: "in a debugger, or at a prompt", LOST: "not heard from"}
+_GPU = {Gpu.WORKS: "its GPU works", Gpu.SPINS: "its GPU is held by a kernel that shows no work"}
 
 
 class Account(NamedTuple):
@@ -65,7 +66,7 @@ def fold(every: Sequence[Rank], key: Callable[[Rank], Hashable]) -> list[list[Ra
     folds: dict[Hashable, list[Rank]] = {}
     known: dict[tuple[int, object], list[Rank]] = {}  # thousands of ranks share one condition
     for rank in every:
-        call = collectives.oldest_call(rank)
+        call = mismatch.oldest_call(rank)
         alike = id(rank.condition), call and (call.operation, call.sequence)
         if alike not in known:
             known[alike] = folds.setdefault(key(rank), [])
@@ -103,8 +104,9 @@ def doing(rank: Rank) -> str:
     if rank.state == GONE:
         return words.shorten(how_it_ended(rank), 120)
     if rank.state == WAITING:
-        call = collectives.oldest_call(rank)
-        return f"waits in {collectives.call_of(rank)}" + (f" #{call.sequence}" if call else "")
+        call = mismatch.oldest_call(rank)
+        number = f" #{call.sequence}" if call and not call.message else ""
+        return f"waits in {mismatch.call_of(rank)}{number}"
     if rank.state == STOPPED and condition.uninterruptible:
         return "in uninterruptible sleep"
     if rank.state == IDLE and not condition.fresh and condition.stack:
@@ -128,7 +130,12 @@ def _places(rank: Rank) -> list[str]:
     if stacks.users_frame(condition.issued_at) != stacks.users_frame(condition.stack):
         lines += _place(condition.issued_at, "issued at ")
     lines += _place(condition.worker, "its worker: ")
-    return lines + [f"    {wait}" for wait in waits.of(condition)]
+    lines += [f"    {wait}" for wait in waits.of(condition)]
+    # A GPU that spins is no news beside a rank whose call is on record.
+    is_plain = condition.gpu is Gpu.SPINS and rank.record and rank.state == WAITING
+    return lines + (
+        [f"    {_GPU[condition.gpu]}"] if condition.gpu in _GPU and not is_plain else []
+    )
 
 
 def _place(stack: Stack, label: str = "") -> list[str]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..base import timings
 from ..base.console import say
-from ..judge import outcomes
+from ..judge import outcomes, timeouts
 from ..judge.judge import Judge, Limits, reconsider
 from ..model import DEBUGGER, END, LOST, NOTE, RECOVERED, WARN, Decision, Evidence, Verdict
 from ..plan import Plan
@@ -38,8 +38,8 @@ class Leader:
         self.starter, settings = view.starter, view.starter.request.settings
         self.plan, self.grace, self._began = view.starter.request.plan, settings.grace, time.time()
         kill, was_set = settings.on_stall == "kill", "stall-timeout" in settings.given
-        timeouts = settings.stall_timeout, settings.progress_timeout
-        self.judge = Judge(Limits(*timeouts, kill, was_set, step=settings.step_timeout))
+        limits = settings.stall_timeout, settings.progress_timeout
+        self.judge = Judge(Limits(*limits, kill, was_set, step=settings.step_timeout))
         self._interruption: outcomes.Interruption | None = None
 
     @property
@@ -95,9 +95,10 @@ class Leader:
         await self.reporter.publish(Event(decision, evidence, leads=not self.view.link.uplink))
 
     async def _end(self, verdict: Verdict, evidence: Evidence) -> Ending:
-        if verdict.outcome == "stalled":
+        if verdict.outcome == "stalled" or verdict.timed_out:
             evidence = await self.view.describe(verdict.culprits, ending=True)
             verdict = reconsider(verdict, evidence)
+            evidence = timeouts.where_they_waited(evidence, verdict)
         verdict = outcomes.with_parents_code(verdict, evidence, self.starter.parents_code)
         plan = await self._replan(Attempt(verdict, max(s.collectives for s in self.view.states)))
         await self.view.end(verdict.exit_code, outcomes.patience(verdict), self.grace, bool(plan))

@@ -26,7 +26,7 @@ class Leftovers:
         self._measured_at, self._said = self.loop.now(), False
 
     async def are_done(self) -> bool:
-        now, pids = self.loop.now(), children.alive()
+        now, pids = self.loop.now(), children.of_the_job()
         if now - self._measured_at < timings.HURRIED_TICK:
             return False
         self._measured_at = now
@@ -41,7 +41,7 @@ class Leftovers:
         how = "idle" if self._patience.is_idle(now) else "running, but saving nothing"
         console.say(f"ending what the script left {how}: {names}")
         children.send(pids, signal.SIGTERM)
-        await self.loop.wait_for(lambda: not children.alive(), timings.TERM_AFTER_STALL)
+        await self.loop.wait_for(lambda: not children.of_the_job(), timings.TERM_AFTER_STALL)
         return True
 
     def _measure(self, pids: list[int]) -> tuple[Usage, int, bool]:

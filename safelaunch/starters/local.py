@@ -34,7 +34,8 @@ class Local(Starter):
     def observer(self) -> Observer:
         from ..observe.observer import Observer
 
-        return Observer(self.loop, self.roster, self.request.machine.host, self.agent_endpoint)
+        host, has_gpus = self.request.machine.host, bool(self.request.machine.gpus)
+        return Observer(self.roster, host, has_gpus, self.variables, self.agent_endpoint)
 
     @property
     def finds_other_nodes(self) -> bool:
@@ -92,7 +93,7 @@ class Local(Starter):
         self._needs_peers = state.needs_peers
         if self.finds_other_nodes and (others := self.roster.other_nodes()):
             await self.link.extend(*others)
-        if state.code == 0 and children.alive():
+        if state.code == 0 and children.of_the_job():
             from .leftovers import Leftovers
 
             self._leftovers = self._leftovers or Leftovers(self.roster.probes, self.request)
@@ -147,9 +148,14 @@ class Local(Starter):
         may_return = self.loop.now() - max(dropped, default=-math.inf) < timings.PEER_LOST
         return not may_return and all(peer.is_done for peer in peers)
 
+    async def close(self) -> None:
+        await super().close()
+        if "observer" in vars(self):
+            self.observer.close()
+
     async def end(self, patience: float, grace: float) -> None:
         self._is_ending = True
-        if children.alive():
+        if children.of_the_job():
             from .ending import end_ranks
 
             # Signals go past a launcher of our own, so it is not waited for.

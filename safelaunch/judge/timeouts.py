@@ -1,0 +1,49 @@
+"""When torch's own timeout comes first, it ends a rank that waited, and not the one at fault."""
+
+from __future__ import annotations
+
+from ..model import Detail, Evidence, Rank, Verdict, numbers
+from ..model.states import GONE, WAITING
+from . import fate, stalls
+from .blame import blame
+from .stacks import users_frame
+
+
+def running_out(evidence: Evidence) -> list[Rank]:
+    """Half will do: torch counts from the call, and on NCCL the host stops some time after it."""
+    waiting = evidence.having(WAITING)
+    return [r for r in waiting if 0 < r.condition.timeout < 2 * evidence.age(r.progressed)]
+
+
+def explain(before: Evidence, failed: list[Rank], deadlock: Verdict | None) -> Verdict | None:
+    """From the job as it stood before those ranks failed."""
+    dead = set(numbers(failed))
+    if not (timed_out := tuple(rank for rank in running_out(before) if rank.number in dead)):
+        return None
+    busy = [rank for rank in before.live if fate.is_busy(rank.condition)]
+    if deadlock or not busy or stalls.gpu_fault(before):
+        return (deadlock or stalls.explain(before))._replace(timed_out=timed_out)
+    busy = [rank for rank in busy if rank.state != WAITING] or busy
+    verdict = blame("rank-crashed", busy, busy[0].condition.stack)
+    return verdict._replace(detail=Detail.KEPT_PEERS_WAITING, timed_out=timed_out)
+
+
+def at_present_line(verdict: Verdict, evidence: Evidence) -> Verdict:
+    """Of a rank that works, no stack is kept until it is asked for."""
+    stacks = (rank.condition.stack for rank in evidence.live if rank.number in verdict.culprits)
+    return verdict._replace(where=verdict.where or users_frame(next(stacks, ())))
+
+
+def where_they_waited(evidence: Evidence, verdict: Verdict) -> Evidence:
+    """An aborted call returns, so a rank that has timed out dies at some innocent later line."""
+    stacks = {rank.number: rank.condition.stack for rank in verdict.timed_out}
+
+    def put_back(rank: Rank) -> Rank:
+        if rank.number not in stacks or rank.state != GONE:
+            return rank
+        error = rank.condition.error if rank.condition.error and rank.condition.error.type else None
+        error = error and error._replace(stack=stacks[rank.number])
+        condition = rank.condition._replace(left_from=stacks[rank.number], error=error)
+        return rank._replace(condition=condition)
+
+    return evidence._replace(ranks=tuple(map(put_back, evidence.ranks))) if stacks else evidence

@@ -1,0 +1,32 @@
+"""What NVML says of a GPU."""
+
+from enum import Enum
+from typing import NamedTuple, Optional
+
+
+class Gpu(str, Enum):
+    UNSEEN = "unseen"
+    WORKS = "works"
+    SPINS = "spins"  # A kernel holds it and touches no memory, as one does that waits for peers.
+    IDLE = "idle"
+
+
+class GpuFault(NamedTuple):
+    gpu: int
+    uuid: str = ""
+    xid: int = 0
+    ecc_errors: int = 0  # uncorrected, since the job began
+    is_lost: bool = False
+
+
+class GpuReading(NamedTuple):
+    number: int
+    uuid: str = ""
+    pids: tuple[int, ...] = ()  # as the host numbers them, which a container may not
+    busy: Optional[int] = None  # the percentage of the last second in which a kernel ran
+    memory: int = 0  # and in which its memory was read or written
+    watts: float = 0.0
+    most_watts: float = 0.0
+    xids: tuple[tuple[int, float], ...] = ()  # each with its age
+    ecc_errors: int = 0
+    is_lost: bool = False

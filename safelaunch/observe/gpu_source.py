@@ -1,0 +1,82 @@
+"""NVML as a source of evidence. It is asked while the ranks stand still, or to describe them."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+
+from ..base import procfs, timings, wire
+from ..base.loop import Channel
+from ..judge import gpus
+from ..model import Gpu, GpuFault, GpuReading, Sample
+from ..process import children
+from .roster import LocalRank, Roster
+
+_READER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "nvml_reader.py")
+_MOST_BYTES = 1_000_000
+
+
+class GpuSource:
+    def __init__(self, roster: Roster, variables: Mapping[str, str]) -> None:
+        self.roster, self.loop = roster, roster.probes.loop
+        self._visible = list(filter(None, variables.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+        self._readings: tuple[GpuReading, ...] = ()
+        self._read_at, self._owes_an_answer = -math.inf, False
+        ours, theirs = socket.socketpair()
+        with theirs, open(os.devnull, "w") as null:
+            streams = {0: theirs.fileno(), 1: theirs.fileno(), 2: null.fileno()}
+            argv = [sys.executable, "-IS", _READER]
+            children.helpers.add(children.spawn(argv, os.environ, streams, launcher=True))
+        self._channel = Channel(self.loop, ours, _MOST_BYTES)
+        self._channel.on_line = self._hear
+
+    def _hear(self, line: bytes) -> None:
+        try:
+            self._readings = wire.decode(tuple[GpuReading, ...], wire.parse(line))
+        except wire.Malformed:
+            return  # The library has printed something of its own.
+        self._read_at, self._owes_an_answer = self.loop.now(), False
+
+    async def read(self) -> None:
+        """A reader that has not answered is neither asked again nor waited for, nor replaced."""
+        if self._channel.open and not self._owes_an_answer:
+            self._owes_an_answer = True
+            self._channel.send(b"\n")
+            await self.loop.wait_for(
+                lambda: not self._owes_an_answer or not self._channel.open, timings.NVML_ANSWERS
+            )
+
+    async def poll(self, ranks: Sequence[LocalRank], samples: list[Sample], deep: bool) -> None:
+        if any(s.advanced or not rank.activity.needs_gpu for rank, s in zip(ranks, samples)):
+            return
+        await self.read()
+        for at, rank in enumerate(ranks):
+            samples[at] = samples[at]._replace(gpu=self.state_of(rank))
+
+    def state_of(self, rank: LocalRank) -> Gpu:
+        if self.loop.now() - self._read_at > timings.NVML_KNOWN_FOR:
+            return Gpu.UNSEEN
+        family = self.roster.family(rank)
+        if own := gpus.used_by(self._readings, family):
+            return gpus.state_of(own)
+        # A rank that has no CUDA context must not be credited with a stranger's work.
+        has_context = any("/dev/nvidia-uvm" in procfs.descriptors(pid).values() for pid in family)
+        return gpus.state_of(self._unclaimed() if has_context else ())
+
+    def fault_of(self, rank: LocalRank) -> GpuFault | None:
+        if not any(each.xids or each.ecc_errors or each.is_lost for each in self._readings):
+            return None
+        own = gpus.used_by(self._readings, self.roster.family(rank)) if rank.is_alive else []
+        if not own and not (rank.probe and rank.probe.uses_nccl):
+            return None
+        still_for = max(0.0, self._read_at - rank.activity.progressed)
+        return gpus.fault_of(own or self._unclaimed(), still_for + timings.XID_PRECEDES)
+
+    def _unclaimed(self) -> list[GpuReading]:
+        return gpus.unclaimed(self._readings, self._visible, children.of_the_job())
+
+    def close(self) -> None:
+        self._channel.close()

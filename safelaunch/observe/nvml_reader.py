@@ -1,0 +1,105 @@
+"""A program of its own, since a call into a wedged driver never returns and cannot be killed.
+
+For each line that it is sent, it prints a `GpuReading` of each GPU, as JSON. It uses ctypes,
+because installing nvidia-ml-py would change what torch does in the training environment.
+"""
+
+from __future__ import annotations
+
+import _thread
+import json
+import signal
+import sys
+import time
+from ctypes import CDLL, Structure, byref, c_uint, c_ulonglong, c_void_p, create_string_buffer
+
+_TIMEOUT, _GPU_IS_LOST = 10, 15  # NVML's codes; 0 is success
+_XID_EVENTS, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 8, 1, 0
+_MOST_PROCESSES, _MOST_XIDS, _WAIT_MS = 1024, 16, 60_000
+
+
+class _Process(Structure):
+    _fields_ = (("pid", c_uint), ("memory", c_ulonglong), ("mig_ids", c_uint * 2))
+
+
+class _Event(Structure):
+    _fields_ = (
+        ("device", c_void_p),
+        ("kind", c_ulonglong),
+        ("xid", c_ulonglong),
+        ("_", c_uint * 2),
+    )
+
+
+class Device:
+    def __init__(self, nvml: CDLL, index: int) -> None:
+        self.nvml, self.index, self.handle = nvml, index, c_void_p()
+        self.is_lost = False
+        self.xids: list[tuple[int, float]] = []
+        nvml.nvmlDeviceGetHandleByIndex_v2(index, byref(self.handle))
+        self._get("UUID", uuid := create_string_buffer(96), len(uuid))
+        self.uuid, self._ecc_errors_before = uuid.value.decode(errors="replace"), self._ecc_errors()
+
+    def _get(self, name: str, *arguments: object) -> bool:
+        function = getattr(self.nvml, f"nvmlDeviceGet{name}", None)  # An old driver lacks some.
+        if not function or not self.handle:
+            return False
+        code = function(self.handle, *arguments)
+        self.is_lost |= code == _GPU_IS_LOST
+        return not code
+
+    def _ecc_errors(self) -> int:
+        count = c_ulonglong()
+        self._get("TotalEccErrors", _UNCORRECTED, _SINCE_THE_DRIVER_LOADED, byref(count))
+        return count.value
+
+    def _watts(self, name: str) -> float:
+        self._get(name, byref(milliwatts := c_uint()))
+        return milliwatts.value / 1000
+
+    def read(self) -> dict[str, object]:
+        rates, count = (c_uint * 2)(), c_uint(_MOST_PROCESSES)
+        processes = (_Process * _MOST_PROCESSES)()
+        names = ("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2")
+        is_listed = any(self._get(name, byref(count), processes) for name in names)
+        return {
+            "number": self.index,
+            "uuid": self.uuid,
+            "pids": [each.pid for each in processes[: count.value]] if is_listed else [],
+            "busy": rates[0] if self._get("UtilizationRates", rates) else None,
+            "memory": rates[1],
+            "watts": self._watts("PowerUsage"),
+            "most_watts": self._watts("EnforcedPowerLimit"),
+            "xids": [(xid, time.monotonic() - at) for xid, at in self.xids],
+            "ecc_errors": max(0, self._ecc_errors() - self._ecc_errors_before),
+            "is_lost": self.is_lost,
+        }
+
+
+def listen(nvml: CDLL, devices: list[Device]) -> None:
+    """NVML keeps no Xid for those who ask later, so we listen from the start."""
+    events, event = c_void_p(), _Event()
+    if nvml.nvmlEventSetCreate(byref(events)):
+        return
+    by_handle = {device.handle.value: device for device in devices if device.handle}
+    for device in by_handle.values():
+        nvml.nvmlDeviceRegisterEvents(device.handle, c_ulonglong(_XID_EVENTS), events)
+    while (code := nvml.nvmlEventSetWait_v2(events, byref(event), _WAIT_MS)) in (0, _TIMEOUT):
+        if not code and (found := by_handle.get(event.device)):
+            found.xids = [*found.xids, (event.xid, time.monotonic())][-_MOST_XIDS:]
+
+
+def main() -> None:
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)  # Slurm sends the job's to us too.
+    nvml, count = CDLL("libnvidia-ml.so.1"), c_uint()
+    if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(byref(count)):
+        return
+    devices = [Device(nvml, index) for index in range(count.value)]
+    _thread.start_new_thread(listen, (nvml, devices))
+    for _ in sys.stdin:
+        print(json.dumps([device.read() for device in devices]), flush=True)
+
+
+if __name__ == "__main__":
+    main()

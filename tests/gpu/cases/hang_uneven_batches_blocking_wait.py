@@ -1,0 +1,18 @@
+"""Rank 0 has one batch more, and a blocking wait leaves us without a recorder.
+
+Expect: collective-mismatch
+With: TORCH_NCCL_BLOCKING_WAIT=1
+"""
+
+import torch.distributed as dist
+from common import data, finish, join, training
+
+rank = join()
+model, optimizer = training()
+for step in range(6 if rank == 0 else 5):
+    loss = model(data()).sum()
+    loss.backward()
+    optimizer.step()
+    loss.item()  # <- here
+dist.barrier()
+finish()
