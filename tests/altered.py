@@ -39,6 +39,8 @@ if __name__ == "__main__":
         timings.EXPLAIN_AFTER = 2
         defaults = {**Settings._field_defaults, "stall_timeout": 7}
         Settings.__new__.__defaults__ = tuple(defaults.values())
+    elif change == "short trials":
+        timings.TRIAL_STEPS = 4
     elif change == "five times as fast":
         scale(1 / 5)
     else:

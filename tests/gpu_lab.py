@@ -3,9 +3,11 @@
 python tests/gpu_lab.py [absent|hangs] [CASE...]     runs them, with NVML in that state
 python tests/gpu_lab.py record [absent] [CASE...]    and also records them again
 
-TESTS_GPU_VENV names another environment, with another torch.
+TESTS_GPU_VENV names another environment, with another torch. Of that, only a dump is recorded.
 """
 
+import gzip
+import json
 import os
 import subprocess
 import sys
@@ -19,6 +21,8 @@ from harness import BIN, ROOT, SAFELAUNCH, Job
 
 VENV = Path(os.environ.get("TESTS_GPU_VENV") or ROOT / ".venv-gpu")
 PYTHON = VENV / "bin/python"
+TESTED_TORCH, SHOWS_THE_RECORDER = "2.14.1", "hang_after_every_kind_of_call"
+RECORDED_TORCHES = ("2.9.1", TESTED_TORCH, "2.16.0")
 
 
 def on_the_lab(gpus=2, **variables):
@@ -54,6 +58,15 @@ def load(case, nvml=""):
     return recordings.read(path_of(case, nvml), case.path)
 
 
+def _reply_path(version):
+    return recordings.FOLDER / "nccl" / f"recorder-of-{version}.json.gz"
+
+
+def load_reply(version):
+    """The probe's whole answer about its recorder."""
+    return json.loads(gzip.decompress(_reply_path(version).read_bytes()))
+
+
 def _run(case, nvml, records):
     with tempfile.TemporaryDirectory() as folder:
         raw = Path(folder, "steps")
@@ -61,7 +74,12 @@ def _run(case, nvml, records):
         faults, job = faults_of(case, Path(folder), nvml, program)
         if records and not faults:
             library = next(VENV.glob("lib/*/site-packages"))
-            recordings.write(path_of(case, nvml), case.path, raw, library, FOLDER, folder)
+            version = next(library.glob("torch-*.dist-info")).stem.removeprefix("torch-")
+            if version == TESTED_TORCH:
+                recordings.write(path_of(case, nvml), case.path, raw, library, FOLDER, folder)
+            if case.name == SHOWS_THE_RECORDER:
+                reply = Path(f"{raw}.reply").read_bytes()
+                _reply_path(version).write_bytes(gzip.compress(reply, mtime=0))
         if os.environ.get("TESTS_SHOW") or faults:
             print(job.err[job.err.rfind("\nsafelaunch: ") :][-3000:], file=sys.stderr)
     print(f"{case.name:44} {'; '.join(faults) or 'ok'}", flush=True)
@@ -74,7 +92,7 @@ def main(words):
     chosen = [c for c in CASES if c.name in names or not (names or (nvml and needs_nvml(c)))]
     build = on_the_lab()
     subprocess.run([*build["before"], "true"], env={"PATH": build["env"]["PATH"]}, check=True)
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(5) as pool:
         results = list(pool.map(lambda case: _run(case, nvml, "record" in words), chosen))
     print(f"{sum(results)} of {len(results)} right")
     return not (results and all(results))

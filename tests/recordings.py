@@ -21,7 +21,7 @@ from histories import LIBRARY, account
 from scoring import CASES, faults_of, name_of
 
 from safelaunch.base import wire
-from safelaunch.judge import gpus, ranks
+from safelaunch.judge import gpus, ranks, recorder
 from safelaunch.judge.activity import Activity
 from safelaunch.judge.judge import Judge, Limits, reconsider
 from safelaunch.main import main
@@ -143,6 +143,12 @@ class Tap:
                 self.write(evidence, is_last_description=True)
             return evidence
 
+        def on_read(reply, joined_ns):
+            if "messages" in reply and (record := read(reply, joined_ns)) and record.pending:
+                Path(f"{self.path}.reply").write_bytes(wire.encode(reply))
+            return read(reply, joined_ns)
+
+        read, recorder.read = recorder.read, on_read
         Activity.update, ranks.assess = on_update, on_assess
         Judge.consider, ClusterView.describe = on_consider, on_describe
 

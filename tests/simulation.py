@@ -4,7 +4,7 @@ from histories import ENDPOINT, at, evidence, inside, new_judge
 
 from safelaunch.judge import ranks, recorder
 from safelaunch.judge.activity import Activity
-from safelaunch.model import Awaited, Condition, Group, Join, Rank, Thread, Wait
+from safelaunch.model import Awaited, Condition, Gpu, Group, Join, Rank, Thread, Wait
 from safelaunch.model.observations import Answer, Joining, Observation, Sample, Usage
 from safelaunch.model.states import GONE
 from safelaunch.model.verdict import END
@@ -58,6 +58,8 @@ class Watched:
             1, wait or Wait(Awaited.NOTHING if cpu else Awaited.NATIVE, is_open=bool(cpu))
         )
         sample = Sample(now, stack, advanced, pending, queued, status, self.cpu, self.moved)
+        gpu = Gpu.SPINS if pending == "nccl" else Gpu.IDLE
+        sample = sample._replace(uses_nccl=bool(record and not record.only_gloo), gpu=gpu)
         self.activity.update(sample._replace(threads=(main,), helpers=helpers, grouped=True))
         life = ranks.after_join(
             Joining(self.number, self.world, ENDPOINT, "done", 0, (), "OFF", "")
@@ -66,16 +68,6 @@ class Watched:
         groups = record.groups if record else (Group("0", ((0, self.world - 1, 1),)),)
         seen = seen._replace(answer=Answer(0, stack or (), ()), connected=True, groups=groups)
         return ranks.assess(seen._replace(fresh=stack is not None), self.activity)
-
-
-def watch(ranks, seconds=400, **limits):
-    """`ranks` holds the unchanging arguments of each rank's ticks. Gives the time and verdict."""
-    watched, judge = [Watched(n, len(ranks)) for n in range(len(ranks))], new_judge(**limits)
-    for now in (TICK * tick for tick in range(1, int(seconds / TICK))):
-        seen = [each.tick(now, **arguments) for each, arguments in zip(watched, ranks)]
-        if (decision := judge.consider(evidence(seen, now))) and decision.action == END:
-            return now, decision.verdict
-    return None
 
 
 LULLS = {

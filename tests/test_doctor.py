@@ -35,7 +35,14 @@ if sys.argv[-1] != "pairs":
 print("tried", file=open("tries", "a"), flush=True)
 print("a copy from GPU 0 to GPU 1", flush=True)
 manner = os.environ.get("MANNER", "")
-if manner == "broken" or (manner and os.environ["NCCL_P2P_DISABLE"] != "1"):
+tries, is_off = open("tries").read().count("tried"), os.environ["NCCL_P2P_DISABLE"] == "1"
+if manner == "cold" and tries == 1:
+    time.sleep(9999)
+if manner == "pcie" and not is_off and "NCCL_P2P_LEVEL" not in os.environ:
+    exit(1)
+if manner == "full":
+    exit(3 if tries > 2 else tries % 2)
+if manner == "broken" or (manner in ("hangs", "corrupts") and not is_off):
     time.sleep(9999) if manner == "hangs" else exit(1)
 """
 
@@ -156,12 +163,17 @@ def test_nccls_choice_of_interface(setting, names, chosen):
         ("hangs", "warning", "GPU 0 to GPU 1 hung, and it works with peer-to-peer off"),
         ("corrupts", "warning", "gave wrong data, and it works"),
         ("broken", "failed", "also with peer-to-peer off"),
+        ("cold", "ok", "at the second try"),
+        ("pcie", "warning", "it works with peer-to-peer only over NVLink"),
+        ("full", "not applicable", ""),
     ],
 )
 def test_peer_to_peer_is_tried_and_then_tried_again(with_gpus, timings, manner, status, says):
     timings.TRIAL_STEPS = 3
     finding = trials.peer_to_peer(with_gpus, {"MANNER": manner}, stop=lambda: False)
     assert finding.status == status and says in finding.saw
+    cure = "NCCL_P2P_LEVEL=NVL" if manner == "pcie" else "NCCL_P2P_DISABLE=1"
+    assert finding.cure == (cure if status == "warning" else "")
 
 
 def test_the_result_is_kept_until_a_reboot_or_a_new_driver(with_gpus, tmp_path):
@@ -175,8 +187,8 @@ def test_the_result_is_kept_until_a_reboot_or_a_new_driver(with_gpus, tmp_path):
         return (tmp_path / "tries").read_text().count("tried")
 
     assert risk.assess(with_gpus, ["0", "1"], environ, bool, root).status == "ok"  # NVLink
-    assert [tries(), tries()] == [2, 2]
-    for count, changed in ((4, "sys/kernel/random/boot_id"), (6, "driver/nvidia/version")):
+    assert [tries(), tries()] == [4, 4]
+    for count, changed in ((8, "sys/kernel/random/boot_id"), (12, "driver/nvidia/version")):
         (tmp_path / "root/proc" / changed).write_text("new")
         assert tries() == count
 

@@ -1,134 +1,216 @@
-"""Evidence shaped as ProcessGroupNCCL and its recorder produce it. No GPU has made any of it."""
+"""torch's real NCCL code on pretend GPUs: every case as recorded there, and some live."""
 
-from histories import at, evidence, inside, joining, replay, waits
-from simulation import entry, record, watch
+import json
+import os
+import re
+import sys
+from pathlib import Path
 
-from safelaunch.judge import recorder
-from safelaunch.report.advice import Case, advise
-from safelaunch.report.summary import summarise
+import gpu_lab
+import pytest
+import recordings
+from gpu.run import CASES, HERE, STALL_TIMEOUT
+from gpu_lab import PYTHON, load, needs_nvml, on_the_lab
+from harness import only_in_full, wait_for
+from test_doctor import machine
 
-WORLD = {"0": range(3)}
-SYNC = at(30, "loss.item()")
-DONE = [entry(1, retired=True)]
+from safelaunch.base import procfs
+from safelaunch.judge import openness, recorder
+from safelaunch.judge.judge import prove
+from safelaunch.model import END, Gpu
 
-
-def spins(entries, stack=SYNC, groups=WORLD):
-    return {"stack": stack, "cpu": 1, "record": record(entries, groups)}
-
-
-def test_spinning_waits_do_not_hide_a_blocked_rank():
-    blocked = {"stack": at(20, "queue.get()"), "record": record(DONE, WORLD)}
-    when, verdict = watch([spins([*DONE, entry(2)])] * 2 + [blocked], stall=20)
-    assert (20 < when < 23, verdict.cause, verdict.culprits) == (True, "rank-blocked", (2,))
-
-
-def test_a_barrier_against_a_larger_all_reduce_is_proven():
-    barrier = spins([entry(1, "nccl:all_reduce_barrier", size=1)], inside("barrier", 40))
-    when, verdict = watch([spins([entry(1, size=1000)])] * 2 + [barrier])
-    assert (when < 7, verdict.culprits) == (True, (2,))
-    assert summarise(verdict, evidence([])) == "rank 2 waits in barrier, ranks 0-1 in all_reduce"
+NAMED = {case.name: case for case in CASES}
+LIVE = """hang_uneven_batches hang_both_receive_first hang_in_torch_save hang_xid hang_recorder_off
+    hang_until_the_watchdog healthy_polled_event healthy_cpu_loop_with_all_reduce""".split()
+on_a_lab = pytest.mark.gpu_lab
 
 
-def test_a_barrier_pairs_with_an_all_reduce_of_one_float():
-    barrier = spins([entry(1, "nccl:all_reduce_barrier", size=1)], inside("barrier", 40))
-    assert watch([spins([entry(1, size=1)])] * 2 + [barrier], seconds=200) is None
-
-
-def test_parts_of_a_coalesced_call_never_retire_and_are_not_pending():
-    parts = [entry(1, "nccl:_broadcast_oop"), entry(1, "nccl:send 0->1", is_p2p=True)]
-    entries = [*parts, entry(1, "nccl:coalesced", retired=True)]
-    assert record(entries, WORLD).pending == ()
-    assert watch([spins(entries)] * 3, stall=10) is None
-
-
-def test_a_pending_coalesced_call_proves_nothing():
-    ranks = [
-        spins([entry(1, "nccl:broadcast", size=n + 1), entry(1, "nccl:coalesced")])
-        for n in range(3)
+def each(cases, states=("", "absent"), is_live=lambda case, nvml: True):
+    rows = [(case, nvml) for case in cases for nvml in states if not (nvml and needs_nvml(case))]
+    made = [
+        (pytest.param if is_live(*row) else only_in_full)(
+            *row, id=f"{row[0].name} {row[1]}".strip()
+        )
+        for row in rows
     ]
-    assert watch(ranks, seconds=200) is None
+    return pytest.mark.parametrize(("case", "nvml"), made)
 
 
-def test_a_collective_queued_behind_long_gpu_work_proves_nothing():
-    not_there_yet = spins(DONE, at(25, "torch.cuda.synchronize()"))
-    assert watch([spins([*DONE, entry(2)])] * 2 + [not_there_yet], stall=10) is None
-    assert watch([spins([*DONE, entry(2)])] * 3, seconds=200) is None
+@on_a_lab
+@each(
+    CASES,
+    ("", "hangs"),
+    lambda case, nvml: case.name in LIVE and bool(nvml) == (case.name == "hang_recorder_off"),
+)
+def test_case(case, nvml, tmp_path):
+    faults, job = gpu_lab.faults_of(case, tmp_path, nvml)
+    assert not faults, job
 
 
-def test_one_known_not_to_have_started_is_never_ended():
-    timed = [entry(1, retired=True, time_discovered_started_ns=11), entry(2)]
-    assert watch([spins(timed)] * 3, stall=10) is None
+@each(case for case in CASES if not case.is_healthy)
+def test_a_recorded_hang_is_named(case, nvml):
+    report = recordings.replay(load(case, nvml))
+    assert report and case.faults(report, recordings.HOME) == []
 
 
-def test_ranks_at_syncs_on_different_groups_prove_nothing():
-    groups = {"0": range(3), "1": range(3)}
-    ranks = [spins([entry(1, group=name)], groups=groups) for name in "001"]
-    when, verdict = watch(ranks, stall=60)
-    assert (when > 60, verdict.proven, verdict.cause, verdict.culprits) == (
-        True,
-        False,
-        "collective-mismatch",
-        (2,),
-    )
+@each(case for case in CASES if case.is_healthy)
+def test_a_recorded_healthy_job_is_spared(case, nvml):
+    assert recordings.replay(load(case, nvml)) is None
 
 
-def test_groups_used_in_different_orders_are_a_mismatch():
-    groups = {"0": range(3), "1": range(3)}
-    ranks = [
-        spins([entry(1, group=name) for name in order], groups=groups)
-        for order in ("01", "01", "10")
+@each(case for case in CASES if case.told("Proven"))
+def test_a_recorded_deadlock_is_proven_within_ten_seconds(case, nvml):
+    steps = load(case, nvml)
+    advanced = max(step.now for step in steps if any(each.advanced for _, each in step.samples))
+    *before, _ = steps
+    assert recordings.decisions(before)[-1].verdict.proven and before[-1].now - advanced < 10
+
+
+def without_nvml(steps):
+    def blind(step):
+        samples = [(key, sample._replace(gpu=Gpu.UNSEEN)) for key, sample in step.samples]
+        return step._replace(samples=samples)
+
+    return list(map(blind, steps))
+
+
+@pytest.mark.parametrize("name", ["healthy_long_kernel_on_all", "healthy_polled_event"])
+def test_work_that_nvml_does_not_show_is_an_open_wait(name):
+    steps = without_nvml(load(NAMED[name]))
+    assert recordings.replay(steps, stall=STALL_TIMEOUT - 2)
+    assert recordings.replay(steps, stall=STALL_TIMEOUT - 2, stall_was_set=False) is None
+
+
+def as_it_hangs(name, nvml=""):
+    *_, last, _ = recordings.evidence_of(load(NAMED[name], nvml))
+    return last
+
+
+def test_a_gpu_behind_a_collective_is_a_closed_wait_only_if_it_is_seen_to_do_no_work():
+    assert openness.is_closed(as_it_hangs("hang_device"))
+    assert not openness.is_closed(as_it_hangs("hang_device", "absent"))
+    assert not openness.is_closed(as_it_hangs("hang_endless_kernel_timed"))
+
+
+def with_rank_one(evidence, change):
+    first, second = evidence.ranks
+    record = second.record._replace(pending=tuple(map(change, second.record.pending)))
+    return evidence._replace(ranks=(first, second._replace(record=record)))
+
+
+def test_sequence_numbers_that_are_offset_prove_nothing():
+    evidence = as_it_hangs("hang_uneven_batches")
+    offset = with_rank_one(evidence, lambda call: call._replace(sequence=call.sequence + 1))
+    assert prove(evidence) and not prove(offset)
+
+
+@pytest.mark.parametrize("more", [{"sent": 6}, {"sent": -1}, {"batch": 1}])
+def test_two_receives_prove_nothing_if_a_message_may_be_on_its_way(more):
+    """The lab buffers no send. NCCL does, so one may be over before its receive has begun."""
+    evidence = as_it_hangs("hang_both_receive_first")
+    other = with_rank_one(evidence, lambda c: c._replace(message=c.message._replace(**more)))
+    assert prove(evidence) and not prove(other)
+
+
+@pytest.mark.parametrize("name", ["hang_groups_in_two_orders", "hang_mesh_skips_a_dimension"])
+def test_ranks_that_spin_on_different_groups_prove_nothing(name):
+    ended = [each for each in recordings.decisions(load(NAMED[name])) if each.action == END]
+    assert ended and not any(each.verdict.proven for each in ended)
+
+
+@pytest.mark.parametrize("version", gpu_lab.RECORDED_TORCHES)
+def test_each_torchs_recorder_gives_the_same_pending_calls(version):
+    reply = gpu_lab.load_reply(version)
+    seen = [
+        (recorder.label(call), recorder.family(call), call.size, call.is_awaited, call.in_backward)
+        for call in recorder.read(reply, 0).pending
     ]
-    assert watch(ranks, stall=10)[1].culprits == (2,)
+    assert seen == [
+        ("recv from rank 1", "", 256, False, False),
+        ("send to rank 1", "", 256, True, False),
+        ("recv from rank 1", "", 256, True, False),
+        ("allreduce_coalesced", "allreduce", 256, True, False),
+        ("all_reduce", "allreduce", 4 * (17 * 16 + 17), True, True),
+    ]
+    assert recorder.read(reply, 2**62).pending == ()  # A new group has the old one's name.
+    assert recorder.read({**reply, "is_partial": True}, 0) is None
+    assert recorder.read({**reply, "dumps": {"nccl": {"entries": [{"new": "format"}]}}}, 0) is None
 
 
-def test_lazy_set_up_is_no_deadlock_and_if_it_never_ends_no_rank_is_blamed():
-    when, verdict = watch([spins([], inside("all_reduce", 10))] * 3)
-    assert (when > 300, verdict.cause, verdict.culprits) == (True, "transport-stuck", ())
-    sides = [spins([], inside(call, 10)) for call in ("send", "recv", "recv")]
-    assert watch(sides, seconds=200) is None
+TRAINS = """
+    import os, sys
+    sys.path.append({folder!r})
+    import torch.distributed as dist
+    from common import data, finish, join, work
+    rank = join()
+    print("up", flush=True)
+    while not (go_on := data().new_tensor(os.path.exists("evaluate")), dist.all_reduce(go_on))[0]:
+        pass
+    while rank == 0:
+        work(20), data().sum().item()
+    dist.barrier()
+"""
 
 
-def test_the_first_collective_that_never_finishes_gets_the_advice_on_hardware():
-    verdict = watch([spins([entry(1)])] * 3, stall=10)[1]
-    assert (verdict.cause, verdict.culprits) == ("transport-stuck", ())
-    advice = str(advise(Case(verdict, evidence([waits(0, "all_reduce", backend="nccl")]))))
-    assert all(
-        word in advice for word in ("NCCL_P2P_DISABLE", "IOMMU", "ACS", "NCCL_SOCKET_IFNAME")
+@on_a_lab
+def test_nvml_is_left_alone_while_ranks_train_and_is_read_for_status(launch, script, tmp_path):
+    job = launch("--devices", 2, script(TRAINS.format(folder=str(HERE / "cases"))), **on_the_lab())
+    below = procfs.children(job.prints("up", 2).supervisor)
+    (reader,) = (pid for pid in below if b"nvml_reader" in procfs.read(f"/proc/{pid}/cmdline"))
+
+    def after_three_samples():
+        began = procfs.wakeups(job.supervisor, job.supervisor)
+        wait_for(lambda: procfs.wakeups(job.supervisor, job.supervisor) > began + 12)
+        return procfs.io(reader, reader).written
+
+    assert after_three_samples() == after_three_samples()
+    (tmp_path / "evaluate").touch()
+
+    def status():
+        return json.loads(launch("status", "--json", job.pid).ends_with(0).out)
+
+    wait_for(lambda: [rank["gpu"] for rank in status().get("ranks", ())] == ["works", "spins"])
+    assert "hung" not in status()["summary"].replace("not hung", "")
+
+
+@on_a_lab
+@pytest.mark.cluster
+def test_the_iommu_hang_is_prevented(launch, tmp_path):
+    if os.geteuid():
+        pytest.skip("needs root")
+    mount = f'mount --bind {machine(tmp_path / "root")}/sys /sys && exec "$@"'
+    options = on_the_lab(GPU_LAB_BROKEN_P2P=1)
+    options["before"][:0] = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    program = [sys.executable, Path(__file__).parent / "altered.py", "short trials"]
+    job = launch("--devices", 2, NAMED["hang_broken_p2p"].path, program=program, **options)
+    assert job.ends_with(0, 300).out.count("finished") == 2
+    assert "GPU 0 to GPU 1 hung" in job.err and "exporting NCCL_P2P_DISABLE=1" in job.err
+
+
+@on_a_lab
+@pytest.mark.full
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_the_command_for_real_gpus(launch, gpus):
+    names = ["hang_uneven_batches", "healthy_long_kernel_on_one", "hang_xid", "healthy_lightning"]
+    job = launch(*names, program=[PYTHON, HERE / "run.py"], **on_the_lab(gpus)).ends_with(0, 400)
+    rows = {
+        row[0]: row[1:] for row in re.findall(r"(?m)^\| (.*?) \| (.*?) \|.*? (\S*) \|$", job.out)
+    }
+    assert rows["multiplies large matrices"][-1] == "works", job
+    assert rows["waits in an all_reduce"][-1] == "spins"
+    results = [rows[name][0].partition(":")[0] for name in names]
+    assert results == ["ok", "ok", "not run", "ok" if gpus > 1 else "not run"]
+
+
+def test_that_command_says_when_it_sees_no_gpu(launch):
+    job = launch(
+        program=[sys.executable, "-S", HERE / "run.py"], env={"PYTHONHOME": sys.base_prefix}
     )
+    assert "has no torch that sees a GPU" in job.ends_with(1).err
 
 
-def test_an_unretired_send_is_pending_on_nccl_but_may_be_long_done_on_gloo():
-    def pending(name):
-        return record([{**entry(1, name), "is_p2p": True}], WORLD).pending
-
-    assert pending("nccl:send 0->1") and not pending("gloo:send 0->1")
-
-
-def test_a_rendezvous_that_never_finishes_is_put_down_to_the_network():
-    seen = evidence([joining(number) for number in range(3)])
-    verdict = replay((12, seen), stall=10)[-1][2]
-    advice = str(advise(Case(verdict, seen)))
-    assert verdict.cause == "transport-stuck"
-    assert "cannot connect to one another" in advice and "Flight Recorder" not in advice
-
-
-def test_a_captured_graph_records_nothing_and_is_left_to_run():
-    assert watch([spins(DONE, at(30, "graph.replay()"))] * 3, stall=10) is None
-
-
-def test_entries_of_a_destroyed_group_are_not_the_new_ones():
-    assert (
-        record([entry(7), entry(1, retired=True, time_created_ns=30)], WORLD, joined=20).pending
-        == ()
-    )
-    assert record([entry(7, group="9")], WORLD).pending == ()
-
-
-def test_with_no_recorder_or_another_format_stacks_decide_and_the_report_says_so():
-    assert record([{"a_new": "format"}], WORLD) is None
-    assert recorder.read({"dumps": {}, "members": {}}, 0) is None
-    ranks = [{"stack": inside(call, 10), "cpu": 1} for call in ("barrier", "all_reduce", "barrier")]
-    when, verdict = watch(ranks, stall=30)
-    assert (when > 30, verdict.culprits) == (True, (1,))
-    seen = evidence([waits(n, "barrier", record=None) for n in range(3)])
-    assert "stacks alone" in advise(Case(verdict, seen)).note
+@on_a_lab
+@pytest.mark.full
+def test_the_lab_itself(launch):
+    job = launch("--devices", 2, HERE / "lab/selftest.py", **on_the_lab(GPU_LAB_SLOW="1@2"))
+    assert job.ends_with(0, 300).out.count("finished") == 2

@@ -161,16 +161,29 @@ def lock_holder(pid: int, fd: int) -> int:
     return next((max(0, int(row[4])) for row in rows if row[1] != b"->" and row[5] in files), 0)
 
 
+def _cgroups(controller: str) -> list[str]:
+    """The folders in which our cgroup's files may be. A container may see only its own part."""
+    rows = (line.split(":", 2) for line in os.fsdecode(read("/proc/self/cgroup")).splitlines())
+    ours = [(names, path) for _, names, path in rows if not names or controller in names.split(",")]
+    roots = [(f"/sys/fs/cgroup{'/' + controller if names else ''}", path) for names, path in ours]
+    return [root + folder for root, path in roots for folder in (path, "")]
+
+
+def cpu_quota() -> int:
+    """In whole CPUs; 0 if there is none."""
+    for folder in _cgroups("cpu"):
+        older = (f"{folder}/cpu.cfs_quota_us", f"{folder}/cpu.cfs_period_us")
+        limit = read(f"{folder}/cpu.max").split() or b" ".join(map(read, older)).split()
+        if len(limit) == 2 and all(each.isdigit() and int(each) for each in limit):
+            return max(1, int(limit[0]) // int(limit[1]))
+    return 0
+
+
 @functools.cache
 def _oom_counter() -> str:
-    for line in os.fsdecode(read("/proc/self/cgroup")).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers == "" or "memory" in controllers.split(","):
-            root, name = ("/memory", "memory.oom_control") if controllers else ("", "memory.events")
-            for folder in (path, ""):  # A container may see only its own part of the tree.
-                if b"oom_kill " in read(file := f"/sys/fs/cgroup{root}{folder}/{name}"):
-                    return file
-    return ""
+    names = ("memory.events", "memory.oom_control")
+    files = (f"{folder}/{name}" for folder in _cgroups("memory") for name in names)
+    return next((file for file in files if b"oom_kill " in read(file)), "")
 
 
 def oom_kills() -> int:

@@ -85,7 +85,7 @@ def examine(request: Request, stop: Stop = lambda: False) -> Iterator[Finding]:
     env_fixes = {}
     if len(visible) > 1 and has_cuda:
         finding = trials.peer_to_peer(request.command.python, environ, stop)
-        env_fixes = {"NCCL_P2P_DISABLE": "1"} if finding.status == WARNING else {}
+        env_fixes = finding.variables
         yield finding
     else:
         yield Finding("peer-to-peer", NOT_APPLICABLE, "it needs two GPUs that torch can use")

@@ -34,8 +34,10 @@ def pairs(torch: Any) -> None:
     if len(gpus) < 2:
         print("torch sees fewer than two GPUs", flush=True)
         sys.exit(CANNOT_TEST)
-    # The variable is NCCL's alone, so for our own copies we do what it does: go by the host.
-    by_host = os.environ.get("NCCL_P2P_DISABLE") == "1"
+    # The variables are NCCL's alone, so for our own copies we do what it does: go by the host.
+    by_host = os.environ.get("NCCL_P2P_DISABLE") == "1" or "NCCL_P2P_LEVEL" in os.environ
+    for gpu in gpus:  # CUDA starts slowly, and before our first line there is time for that.
+        pattern.to(f"cuda:{gpu}")
     for source, target in itertools.permutations(gpus, 2):
         print(f"a copy from GPU {source} to GPU {target}", flush=True)
         data = (pattern + source).to(f"cuda:{source}")
@@ -52,4 +54,13 @@ def pairs(torch: Any) -> None:
 if __name__ == "__main__":
     del sys.path[0]  # It is this folder, whose modules are not for torch to find.
     library = importlib.import_module("torch")
-    pairs(library) if sys.argv[1] == "pairs" else all_reduce(library, sys.argv[1])
+    if sys.argv[1] != "pairs":
+        all_reduce(library, sys.argv[1])
+        sys.exit()
+    try:
+        pairs(library)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        print("a GPU has no free memory", flush=True)
+        sys.exit(CANNOT_TEST)

@@ -13,6 +13,11 @@ class Finding(NamedTuple):
     saw: str
     consequence: str = ""
     fix: str = ""
+    cure: str = ""  # NAME=VALUE, which a launch exports to work around it
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return dict([self.cure.partition("=")[::2]]) if self.cure else {}
 
     @property
     def is_wrong(self) -> bool:

@@ -59,7 +59,7 @@ def check_driver() -> Iterator[Finding]:
     if users := _table("--query-compute-apps=pid,used_memory"):
         saw = f"the GPUs are in use by {some((f'pid {row[0]} ({row[1]})' for row in users), 8)}"
         consequence = "a rank left from an earlier run holds memory, and perhaps its port"
-        fix = "end those that are yours and stale"
+        fix = "end those that are yours and stale; in a container, these may be the host's pids"
         yield Finding("gpu processes", WARNING, saw, consequence, fix)
     else:
         yield Finding("gpu processes", OK, "none")

@@ -54,9 +54,9 @@ def _has_chosen(environ: dict[str, str]) -> bool:
 
 
 def _env_fixes(findings: list[Finding], environ: dict[str, str], speaks: bool) -> dict[str, str]:
-    is_curable = any(f.check == "peer-to-peer" and f.status == WARNING for f in findings)
-    if _has_chosen(environ) or not is_curable:
+    curable = next((finding for finding in findings if finding.cure), None)
+    if _has_chosen(environ) or not curable:
         return {}
     if speaks:
-        console.say("exporting NCCL_P2P_DISABLE=1")
-    return {"NCCL_P2P_DISABLE": "1"}
+        console.say(f"exporting {curable.cure}")
+    return curable.variables

@@ -11,9 +11,10 @@ from typing import IO
 from ..base import procfs, timings, wire
 from ..sites.machine import cache_folder
 from . import hardware
-from .finding import NOT_APPLICABLE, OK, Finding, Stop
+from .finding import OK, WARNING, Finding, Stop
 
 _SAFE = Finding("peer-to-peer", OK, "the host is not at risk")
+_METHOD = b"repeated trials "  # A result that was got in another way is tested again.
 
 
 def assess(
@@ -29,7 +30,7 @@ def assess(
 
         return peer_to_peer(python, environ, stop)
 
-    epoch = procfs.read(f"{root}/proc/sys/kernel/random/boot_id")
+    epoch = _METHOD + procfs.read(f"{root}/proc/sys/kernel/random/boot_id")
     epoch += procfs.read(f"{root}/proc/driver/nvidia/version")
     # Under a scheduler's cgroups, "0,1" may be other GPUs each time.
     which = f"{visible} {environ.get('SLURM_STEP_GPUS') or environ.get('SLURM_JOB_GPUS')}"
@@ -54,7 +55,7 @@ def _cached(file: IO[bytes], epoch: str, test: Callable[[], Finding], stop: Stop
             return finding
     finding = test()
     with suppress(OSError):
-        if finding.status != NOT_APPLICABLE:
+        if finding.status in (OK, WARNING):  # What nothing cures may be gone next time.
             file.truncate(0)
             file.write(wire.encode([epoch, finding]))
     return finding

@@ -15,34 +15,40 @@ from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, Stop
 from .hardware import LASTING_FIX
 
 EXERCISE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "exercise.py")
+# The second also turns NVLink off.
+_CURES = {"NCCL_P2P_LEVEL=NVL": "only over NVLink", "NCCL_P2P_DISABLE=1": "off"}
 _SETTINGS_KEPT = "nodes node-rank master-addr master-port via srun-args python env".split()
 _SETTINGS_FORCED = "stall-timeout=15 on-stall=kill restarts=0 preflight=off"
 _SETTINGS_FORCED += " dry-run=0 no-probe=0 log-ranks=0"
 
 
 def peer_to_peer(python: str, env: Mapping[str, str], stop: Stop) -> Finding:
-    """A warning means that turning peer-to-peer off is the cure."""
+    """A warning has a cure. It takes two failures without that, and a success with it between."""
+    usual = {name: value for name, value in env.items() if name != "NCCL_P2P_LEVEL"}
 
-    def trial(disabled: str) -> blocking.Result:
+    def trial(setting: str = "NCCL_P2P_DISABLE=0") -> blocking.Result:
         argv, steps = [python, EXERCISE, "pairs"], timings.TRIAL_STEPS
-        given = {**env, "NCCL_P2P_DISABLE": disabled}
+        given = {**usual, "NCCL_P2P_DISABLE": "0", **dict([setting.partition("=")[::2]])}
         return blocking.run(argv, timings.TRIAL_STARTS, between_lines=steps, env=given, stop=stop)
 
     finding = partial(Finding, "peer-to-peer")
     console.say("testing copies between the GPUs")
-    first = trial("0")
-    if first.code == 0:
+    if (first := trial()).code == 0:
         return finding(OK, "every pair of GPUs copies correctly")
     if first.code == CANNOT_TEST or not first.last_line or stop():
         return finding(NOT_APPLICABLE, first.last_line or "torch did not start")
     saw = f"{first.last_line} {'hung' if first.code is None else 'failed or gave wrong data'}"
-    console.say(f"{saw}; trying again with peer-to-peer off")
-    second = trial("1")
-    if stop():
-        return finding(NOT_APPLICABLE, "interrupted")
-    if second.code == 0:
-        cure = "NCCL_P2P_DISABLE=1 is the cure for NCCL, but not for DataParallel's direct copies"
-        return finding(WARNING, f"{saw}, and it works with peer-to-peer off", cure, LASTING_FIX)
+    console.say(f"{saw}; trying again with less peer-to-peer")
+    cure = next((each for each in _CURES if not stop() and trial(each).code == 0), "")
+    again = trial() if cure and not stop() else first  # The first may only have started cold.
+    if stop() or again.code == CANNOT_TEST:
+        return finding(NOT_APPLICABLE, "interrupted" if stop() else again.last_line)
+    if again.code == 0:
+        return finding(OK, "every pair of GPUs copies correctly, at the second try")
+    if cure:
+        limit = f"{cure} is the cure for NCCL, but not for DataParallel's direct copies"
+        saw = f"{saw}, and it works with peer-to-peer {_CURES[cure]}"
+        return finding(WARNING, saw, limit, LASTING_FIX, cure)
     fix = "see dmesg and `nvidia-smi -q` for a faulty GPU or driver"
     return finding(FAILED, f"{saw}, also with peer-to-peer off", "that is not the cure", fix)
 
@@ -87,4 +93,4 @@ def _shape(request: Request, backend: str) -> list[str]:
     if backend == "nccl":
         return ["--devices=auto"]
     local = [] if plan.has_agent else ["--via=local"]
-    return [*local, "--devices=2", "--env=CUDA_VISIBLE_DEVICES="]
+    return [*local, "--devices=2", f"--env={request.machine.gpu_variable}="]

@@ -128,6 +128,8 @@ class Activity:
 
         A long computation looks the same, so something must show that a call holds the GPU up.
         """
+        if stacks.is_in_a_functional_collective(sample.stack or ()):
+            return stacks.FUNCTIONAL  # The first on a group waits for its peers before any entry.
         place = stacks.possible_wait(sample.stack) if sample.stack else ""
         is_unrecorded = sample.pending == "?" or sample.stack is None
         if is_unrecorded and place and not self.busy and kind is Awaited.SLEEP:

@@ -60,7 +60,7 @@ class Judge:
         self._proven_at: float | None = None
         self._open_at = -math.inf  # when it last saw an open wait, near or past the timeout
         self._deadlock: tuple[float, Verdict] | None = None  # left to a timeout; when last seen
-        self._overdue_wait: Evidence | None = None  # the last in which a wait neared its timeout
+        self._long_waits = timeouts.LongWaits()
         self._spoken = dict.fromkeys((NOTE, EXPLAIN), 0)
         self._said = Decision(RECOVERED)  # An episode goes from NOTE to EXPLAIN to WARN, and back.
         self._has_warned_of_misfit = False
@@ -99,8 +99,8 @@ class Judge:
         is_near = self.clocks.quiet >= self.limits.stall - timings.STILL_FOR_PROOF
         if is_near and not self.limits.stall_was_set and not openness.is_closed(evidence):
             self._open_at = evidence.now
-        if self.clocks.waited and self.failed_at is None and timeouts.running_out(evidence):
-            self._overdue_wait = evidence
+        if self.clocks.waited and self.failed_at is None:
+            self._long_waits.note(evidence)
         suspects = WORKING not in states and (WAITING in states or len(heard) > 1)
         hurry = suspects and 0 < self.clocks.waited < 2 * timings.STILL_FOR_PROOF
         self.attention = Attention(deep=suspects, hurry=hurry)
@@ -126,9 +126,7 @@ class Judge:
             return None
         seen_at, deadlock = self._deadlock or (-math.inf, None)
         died_of_it = self.failed_at - seen_at < timings.DEATH_FOLLOWS_TIMEOUT
-        before = self._overdue_wait
-        if before and self.failed_at - before.now >= timings.DEATH_FOLLOWS_TIMEOUT:
-            before = None
+        before = self._long_waits.just_before(self.failed_at)
         verdict = outcomes.explain_failure(evidence, deadlock if died_of_it else None, before)
         return Decision(END, verdict)
 

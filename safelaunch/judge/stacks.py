@@ -12,6 +12,7 @@ AGENT = "torchrun's rendezvous"
 RPC = "an RPC call"
 BACKWARD, WAIT, POLL, DDP = "backward", "Work.wait", "a polling loop", "DDP's own collective"
 LATER_CALL = "a call that needs the GPU"  # NCCL makes the host wait at whichever comes next
+FUNCTIONAL = "a functional collective"  # as DTensor issues
 GPU_SYNC = "synchronize"  # for all of a GPU's streams
 POINT_TO_POINT = frozenset(("send", "recv", WAIT))
 
@@ -73,6 +74,11 @@ def distributed_call(stack: Stack) -> str:
     if any(name in _LOCAL_WORK for name in names):
         return ""
     return next((name for name in reversed(names) if re.fullmatch(_CALLS, name)), "")
+
+
+def is_in_a_functional_collective(stack: Stack) -> bool:
+    frames = (frame for frame in stack[:4] if not frame.file.endswith("/torch/_ops.py"))
+    return next(frames, Frame("", 0, "")).file.endswith("/_functional_collectives.py")
 
 
 def possible_wait(stack: Stack) -> str:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from ..base import timings
 from ..model import Detail, Evidence, Rank, Verdict, numbers
 from ..model.states import GONE, WAITING
 from . import fate, stalls
@@ -9,17 +12,37 @@ from .blame import blame
 from .stacks import users_frame
 
 
-def running_out(evidence: Evidence) -> list[Rank]:
+def _running_out(evidence: Evidence) -> list[Rank]:
     """Half will do: torch counts from the call, and on NCCL the host stops some time after it."""
     waiting = evidence.having(WAITING)
     return [r for r in waiting if 0 < r.condition.timeout < 2 * evidence.age(r.progressed)]
 
 
+class LongWaits:
+    """Remembers the job as it stood while some wait neared its timeout."""
+
+    def __init__(self) -> None:
+        self._evidence, self._seen_at = Evidence(-math.inf, ()), -math.inf
+
+    def note(self, evidence: Evidence) -> None:
+        if not _running_out(evidence):
+            return
+        self._seen_at, kept = evidence.now, self._evidence
+        # The ranks are aborted one by one, and each then stops waiting.
+        is_whole = len(evidence.having(WAITING)) >= len(kept.having(WAITING))
+        if is_whole or evidence.age(kept.now) > timings.DEATH_FOLLOWS_TIMEOUT:
+            self._evidence = evidence
+
+    def just_before(self, time: float) -> Evidence | None:
+        return self._evidence if time - self._seen_at < timings.DEATH_FOLLOWS_TIMEOUT else None
+
+
 def explain(before: Evidence, failed: list[Rank], deadlock: Verdict | None) -> Verdict | None:
     """From the job as it stood before those ranks failed."""
     dead = set(numbers(failed))
-    if not (timed_out := tuple(rank for rank in running_out(before) if rank.number in dead)):
+    if dead.isdisjoint(numbers(_running_out(before))):
         return None
+    timed_out = tuple(rank for rank in before.having(WAITING) if rank.number in dead)
     busy = [rank for rank in before.live if fate.is_busy(rank.condition)]
     if deadlock or not busy or stalls.gpu_fault(before):
         return (deadlock or stalls.explain(before))._replace(timed_out=timed_out)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..base import addresses, timings
 from ..probe import BOOT_FOLDER
-from ..sites import slurm
+from ..sites import gpus, slurm
 from ..sites.site import Site, number
 from .plan import ALONE, TORCHRUN, Plan
 from .request import LEADER, Request
@@ -103,9 +103,9 @@ def _share_the_node(env: dict[str, str], request: Request, notes: list[Note]) ->
     settings, machine, plan = request.settings, request.machine, request.plan
     if settings.devices and (picks := settings.devices.picks) and plan.launch.ours:
         names = [machine.gpus[pick] if machine.gpus else str(pick) for pick in picks]
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-        text = f"CUDA_VISIBLE_DEVICES={','.join(names)}, from --devices"
-        notes.append(Note(text, "CUDA_VISIBLE_DEVICES"))
+        variable = machine.gpu_variable
+        env.update(gpus.choose(names, variable, env))
+        notes.append(Note(f"{variable}={env[variable]}, from --devices", variable))
     if plan.launch.devices > 1:
         mine = plan.launch.devices if plan.via == TORCHRUN else plan.processes
         share = min(machine.cpus // mine, machine.all_cpus // plan.launch.devices)
@@ -119,7 +119,9 @@ def _rank(env: Mapping[str, str], site: Site, plan: Plan, run: Run, at: int) -> 
         values.update(RANK=rank, ROLE_RANK=rank, LOCAL_RANK=local, GROUP_RANK=plan.node)
         values.update(WORLD_SIZE=launch.world, ROLE_WORLD_SIZE=launch.world)
         values.update(LOCAL_WORLD_SIZE=launch.devices, GROUP_WORLD_SIZE=launch.nodes or site.nodes)
-    defaults = {"ROLE_NAME": "default", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    # As under torchrun. torch would let it override the user's value under the older name.
+    on_errors = env.get("NCCL_ASYNC_ERROR_HANDLING", "1")
+    defaults = {"ROLE_NAME": "default", "TORCH_NCCL_ASYNC_ERROR_HANDLING": on_errors}
     if site.name == slurm.NAME:
         values["SLURM_NTASKS_PER_NODE"] = launch.devices  # Without it, Lightning refuses.
         values.update(SLURM_PROCID=rank, SLURM_LOCALID=local, SLURM_NTASKS=launch.world)

@@ -9,8 +9,9 @@ from ..config.command import Command
 from ..config.settings import Settings
 from ..model import Launch
 from ..sites import slurm
+from ..sites.gpus import HIP
 from ..sites.machine import Machine
-from ..sites.site import ALLOCATION, MACHINE, NODE, TASK, Site
+from ..sites.site import ALLOCATION, MACHINE, NODE, TASK, Environ, Site
 
 ALONE = "one process"  # with no rank variables, as under python
 RANKS = "ranks"
@@ -176,7 +177,9 @@ def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
     return plan._replace(via=ALONE if lone else RANKS, processes=ranks[0])
 
 
-def check_gpus(settings: Settings, plan: Plan, site: Site, machine: Machine) -> None:
+def check_gpus(
+    settings: Settings, plan: Plan, site: Site, machine: Machine, environ: Environ
+) -> None:
     """Refuse more ranks than GPUs, where this supervisor is the one that multiplies them."""
     if not settings.devices or not plan.launch.ours:
         return
@@ -184,9 +187,12 @@ def check_gpus(settings: Settings, plan: Plan, site: Site, machine: Machine) -> 
     if site.name == slurm.NAME and 0 < site.gpus < needed:
         problem = f"--devices needs {needed} GPUs on each node, and the job has {site.gpus}"
         raise Refusal(f"{problem}. Lower it, or ask for them:\n  #SBATCH --gres=gpu:{needed}")
-    if plan.via != SRUN and 0 < len(machine.gpus) < needed:
+    # Many a CPU has an AMD GPU built in, which must not keep a job from running on that CPU.
+    may_be_built_in = machine.gpus == ("0",) and machine.gpu_variable == HIP and HIP not in environ
+    is_excused = may_be_built_in and not settings.devices.picks
+    if plan.via != SRUN and 0 < len(machine.gpus) < needed and not is_excused:
         problem = f"--devices needs {needed} GPUs, and {machine.host} shows {len(machine.gpus)}"
-        fix = "lower it, or widen CUDA_VISIBLE_DEVICES (set it empty to run on CPUs)"
+        fix = f"lower it, or widen {machine.gpu_variable} (set it empty to run on CPUs)"
         raise Refusal(problem, fix=fix)
 
 

@@ -36,7 +36,7 @@ def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ)
     request = Request(tuple(argv), environ, arguments, settings, machine, site, command, plan)
     _check_master(request)
     try:
-        check_gpus(settings, plan, site, machine)
+        check_gpus(settings, plan, site, machine, request.ranks_environ)
     except Refusal as refusal:
         if not has_peers:
             raise

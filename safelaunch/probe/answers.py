@@ -176,7 +176,8 @@ def _recorder() -> dict[str, object]:
         return found
     if not dumps and nccl.may_be_dumped():  # Before 2.5, torch dumps only as a pickle.
         found["pickles"] = _with_frames()
-    on_gpu = (g for g in groups if "nccl" in configs[g] and "gloo" not in configs[g])
+    configured = ((g, configs.get(g, "")) for g in groups)
+    on_gpu = (g for g, config in configured if "nccl" in config and "gloo" not in config)
     return {
         **found,
         "counts": {known.pg_names[g]: _count_of(g) or 0 for g in groups},

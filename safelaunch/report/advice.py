@@ -355,7 +355,9 @@ _BY_CAUSE: dict[str | None, Callable[[Case], Advice]] = {
 
 
 def advise(case: Case) -> Advice:
-    cause = case.verdict.cause
+    cause, as_they_waited = case.verdict.cause, {r.number: r for r in case.verdict.timed_out}
+    ranks = tuple(as_they_waited.get(rank.number, rank) for rank in case.evidence.ranks)
+    case = case._replace(evidence=case.evidence._replace(ranks=ranks))
     advice = _BY_CAUSE[cause](case) if cause in _BY_CAUSE else ALWAYS.get(cause, Advice())
     if case.verdict.timed_out and case.verdict.detail is not Detail.KEPT_PEERS_WAITING:
         victims = words.ranks(numbers(case.verdict.timed_out))

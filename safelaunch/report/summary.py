@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..base import words
-from ..judge.mismatch import call_of
+from ..judge.mismatch import call_of, oldest_call
 from ..model import GONE, Detail, Evidence, Rank, Verdict, numbers
 
 _TOLD_APART: dict[Detail | None, str] = {Detail.CALL_SIZE: " of {} bytes"}
@@ -63,6 +63,8 @@ def _mismatch(verdict: Verdict, _: Evidence) -> str:
 
 
 def _transport(verdict: Verdict, _: Evidence) -> str:
+    if (call := oldest_call(verdict.subjects[0])) and call.message:
+        return _they(verdict, "is", "are", "in sends and receives that match, and do not finish")
     entered = f"entered {call_of(verdict.subjects[0])}, and it does not finish"
     return _they(verdict, "has", "have all", entered)
 

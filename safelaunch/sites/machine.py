@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..base import procfs
 from ..base.blocking import ask, which
+from .gpus import CUDA, visible
 
 _SHELLS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "ksh", "dash")
 
@@ -17,7 +18,8 @@ class Machine(NamedTuple):
     host: str = "localhost"
     cpus: int = 1  # that this process may use
     all_cpus: int = 1
-    gpus: tuple[str, ...] = ()  # the visible ones, as CUDA_VISIBLE_DEVICES names them
+    gpus: tuple[str, ...] = ()  # the visible ones, as the next variable names them
+    gpu_variable: str = CUDA
     srun: str | None = None
     slurm_task: str = ""  # "batch" or "shell", if that is what Slurm started above us
     slurm_gres: str = ""  # the job's GPUs per node, which no variable tells in an salloc shell
@@ -28,7 +30,8 @@ class Machine(NamedTuple):
 def survey(environ: Mapping[str, str]) -> Machine:
     all_cpus = os.cpu_count() or 1
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else all_cpus
-    machine = Machine(os.uname().nodename, cpus, all_cpus, _visible_gpus(environ))
+    cpus = min(cpus, procfs.cpu_quota() or cpus)
+    machine = Machine(os.uname().nodename, cpus, all_cpus, *visible(environ))
     if job := environ.get("SLURM_JOB_ID"):
         gres = "" if "SLURM_PROCID" in environ else ask(["squeue", "-h", "-j", job, "-o", "%b"])
         task = _slurm_task(environ.get("SLURM_TASK_PID", ""))
@@ -47,17 +50,6 @@ def survey(environ: Mapping[str, str]) -> Machine:
 def cache_folder(environ: Mapping[str, str]) -> str:
     root = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(root, "safelaunch")
-
-
-def _visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
-    if "CUDA_VISIBLE_DEVICES" in environ:
-        names = [name.strip() for name in environ["CUDA_VISIBLE_DEVICES"].split(",")]
-        valid = [bool(re.fullmatch(r"[0-9]+|(GPU|MIG)-.+", name)) for name in names]
-        return tuple(names[: [*valid, False].index(False)])  # CUDA stops at the first bad name.
-    # nvidia-smi takes seconds on a large node, so it is asked only where there are no devices.
-    count = sum(bool(re.fullmatch(r"nvidia[0-9]+", name)) for name in os.listdir("/dev"))
-    count = count or len(re.findall(r"(?m)^GPU [0-9]+:", ask(["nvidia-smi", "-L"])))
-    return tuple(map(str, range(count)))
 
 
 def _slurm_task(pid: str) -> str:

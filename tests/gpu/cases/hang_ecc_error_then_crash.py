@@ -7,11 +7,13 @@ Says: 1 uncorrected ECC error
 Needs: NVML
 """
 
+import os
+
 import torch.distributed as dist
 from common import data, finish, join
 
 rank = join()
 dist.all_reduce(data())
 if rank == 1:
-    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    os.abort()  # as torch's watchdog does on a CUDA error
 finish()

@@ -1,0 +1,180 @@
+"""Which GPUs there are, and what their readings mean. No real GPU has given any of these."""
+
+import subprocess
+import sys
+
+import pytest
+from test_plans import planned
+
+from safelaunch.base import procfs
+from safelaunch.judge import gpus as judged
+from safelaunch.model import Gpu, GpuReading
+from safelaunch.plan import Run, commands
+from safelaunch.sites import gpus
+
+
+def reading(busy=100, memory=0, watts=100.0, number=0, **more):
+    more = {"uuid": f"GPU-{number}a", "most_watts": 400.0, **more}
+    return GpuReading(number, busy=busy, memory=memory, watts=watts, **more)
+
+
+@pytest.mark.parametrize(
+    ("readings", "state"),
+    [
+        ([reading(memory=60)], Gpu.WORKS),
+        ([reading(watts=300.0)], Gpu.WORKS),
+        ([reading(busy=40)], Gpu.WORKS),
+        ([reading(), reading(memory=60)], Gpu.WORKS),
+        ([reading()], Gpu.SPINS),
+        ([reading(memory=1)], Gpu.SPINS),
+        ([reading(most_watts=0.0)], Gpu.SPINS),
+        ([reading(busy=2, memory=1)], Gpu.IDLE),
+        ([reading(busy=None)], Gpu.UNSEEN),
+        ([reading(), reading(busy=None)], Gpu.UNSEEN),
+        ([], Gpu.UNSEEN),
+    ],
+)
+def test_states(readings, state):
+    assert judged.state_of(readings) is state
+
+
+def test_a_rank_that_nvml_does_not_list_may_use_any_visible_gpu_that_is_not_a_peers():
+    every = [reading(number=n, pids=(10 + n,)) for n in range(4)]
+
+    def candidates(visible):
+        return [each.number for each in judged.unclaimed(every, visible, ours=[11])]
+
+    assert (candidates([]), candidates(["1", "GPU-3"])) == ([0, 2, 3], [3])
+
+
+@pytest.mark.parametrize(
+    ("xids", "named", "is_hardwares"),
+    [
+        ([(79, 5.0)], 79, True),
+        ([(43, 9.0), (48, 9.0), (45, 8.0)], 48, True),
+        ([(31, 5.0)], 31, False),
+        ([(79, 5000.0)], None, None),
+        ([(63, 5.0)], None, None),
+    ],
+)
+def test_only_a_recent_xid_that_does_harm_is_a_fault(xids, named, is_hardwares):
+    fault = judged.fault_of([reading(), reading(number=1, xids=tuple(xids))], seconds=60)
+    assert (fault and (fault.gpu, fault.xid)) == (named and (1, named))
+    assert (fault and judged.is_hardwares(fault)) == is_hardwares
+
+
+def host(root, nvidia=0, amd=0, given=None):
+    """As the kernel's amdkfd documents its topology: the first node is the CPU."""
+    (root / "dev/dri").mkdir(parents=True)
+    for number in range(nvidia):
+        (root / f"dev/nvidia{number}").touch()
+    for node in range(amd + 1 if amd else 0):
+        (folder := root / f"sys/class/kfd/kfd/topology/nodes/{node}").mkdir(parents=True)
+        facts = f"simd_count {440 * bool(node)}\ndrm_render_minor {node and 127 + node}\n"
+        (folder / "properties").write_text(f"cpu_cores_count 0\n{facts}")
+    for number in range(amd if given is None else given):
+        (root / f"dev/dri/renderD{128 + number}").touch()
+    return str(root)
+
+
+def variables(text):
+    pairs = (each.split("=") for each in text.split())
+    return {f"{name}_VISIBLE_DEVICES": value for name, value in pairs}
+
+
+@pytest.mark.parametrize(
+    ("hardware", "given", "names", "variable"),
+    [
+        ({"amd": 4}, "", "0 1 2 3", gpus.HIP),
+        ({"amd": 4, "given": 2}, "", "0 1", gpus.HIP),
+        ({"amd": 4}, "CUDA=3", "3", gpus.CUDA),
+        ({"amd": 4}, "ROCR=2,3 CUDA=0", "2 3", gpus.ROCR),
+        ({}, "ROCR=GPU-4f,2", "GPU-4f 2", gpus.ROCR),
+        ({}, "ROCR=1,2,3 HIP=0,2 CUDA=1", "0 2", gpus.HIP),
+        ({}, "ROCR=1,2 CUDA=0", "0", gpus.CUDA),
+        ({"nvidia": 2, "amd": 1}, "ROCR=0 HIP=0", "0 1", gpus.CUDA),
+        ({"nvidia": 2}, "CUDA=0,0", "", gpus.CUDA),
+        ({"nvidia": 2}, "CUDA=1,x,0", "1", gpus.CUDA),
+    ],
+)
+def test_which_are_visible(tmp_path, hardware, given, names, variable):
+    found = gpus.visible(variables(given), host(tmp_path, **hardware))
+    assert found == (tuple(names.split()), variable)
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [("HIP=4,5,7", "HIP=4,7"), ("ROCR=4,5,7", "ROCR=4,7"), ("HIP=4,5,7 CUDA=", "HIP=4,7 CUDA=4,7")],
+)
+def test_amds_are_picked_in_the_users_own_variable(launch, script, given, wanted):
+    script("import os\nprint(*sorted(f'{n}={v}' for n, v in os.environ.items() if 'VISIBLE' in n))")
+    env = [f"{name}={value}" for name, value in variables(given).items()]
+    before = ["env", "-u", gpus.CUDA, *env]
+    job = launch("--devices", "0,2", "train.py", before=before).ends_with(0)
+    assert set(job.out.split()) == {f"{name}={value}" for name, value in variables(wanted).items()}
+    job = launch("--devices", 4, "train.py", before=before).ends_with(125)
+    assert f"widen {next(iter(variables(given)))}" in job.err
+
+
+def test_the_older_name_for_error_handling_is_not_overridden():
+    def handling(given):
+        envs, _ = commands.build(planned(given, "--devices 2"), Run())
+        return envs[0]["TORCH_NCCL_ASYNC_ERROR_HANDLING"]
+
+    assert (handling(""), handling("NCCL_ASYNC_ERROR_HANDLING=0")) == ("1", "0")
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus"),
+    [
+        ({"/job/cpu.max": "450000 100000\n"}, 4),
+        ({"/job/cpu.max": "max 100000\n"}, 0),
+        ({"/cpu.max": "50000 100000\n"}, 1),
+        ({"/cpu/old/cpu.cfs_quota_us": "200000\n", "/cpu/old/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"/cpu/old/cpu.cfs_quota_us": "-1\n", "/cpu/old/cpu.cfs_period_us": "100000\n"}, 0),
+    ],
+)
+def test_a_containers_cpu_quota(monkeypatch, files, cpus):
+    files = {f"/sys/fs/cgroup{name}": text for name, text in files.items()}
+    files["/proc/self/cgroup"] = "3:cpu,cpuacct:/old\n0::/job\n"
+    monkeypatch.setattr(procfs, "read", lambda path: files.get(path, "").encode())
+    assert procfs.cpu_quota() == cpus
+
+
+def test_a_job_ends_in_silence_where_nvml_cannot_be_loaded(launch, script):
+    script("import time\ntime.sleep(2)")
+    job = launch("--devices", 2, "--preflight", "off", "train.py", env={gpus.CUDA: "0,1"})
+    assert job.ends_with(0).err.count("\n") == 1
+
+
+PROBED = """
+import ctypes, threading, time, types
+from safelaunch.probe import nccl
+turns, seen, lock = nccl.Turns(ctypes), [], threading.Lock()
+def look():
+    while len(seen) < 8:
+        seen.append(turns.look()), time.sleep(0.05)
+    lock.release()
+def watched(wait):
+    seen.clear(), lock.acquire(), threading.Thread(target=look).start(), wait()
+    return len(set(seen[3:]))
+def loop():
+    while lock.locked():
+        sum(range(10000))
+print(watched(loop) > 1, watched(lock.acquire) > 1)
+
+graphs = types.SimpleNamespace(CUDAGraph=type("", (), {}))
+graphs.CUDAGraph.capture_begin = graphs.CUDAGraph.capture_end = lambda self: None
+nccl._patch_graphs(graphs)
+for sends in (False, True):
+    graphs.CUDAGraph().capture_begin()
+    print(nccl.may_be_dumped())
+    sends and nccl.begin_message("0", 1, True)
+    graphs.CUDAGraph().capture_end()
+    print(nccl.may_be_dumped())
+"""
+
+
+def test_the_probe_tells_a_loop_from_one_call_and_dumps_nothing_that_a_graph_has_captured():
+    output = subprocess.check_output([sys.executable, "-c", PROBED], text=True)
+    assert output.split() == ["True", "False", "False", "True", "False", "False"]
