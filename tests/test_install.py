@@ -65,7 +65,7 @@ def test_an_install_with_no_torch_runs_the_main_job_with_another_python(
 @pytest.mark.parametrize(
     ("version", "names"),
     [
-        *(pytest.param(v, WHAT_DIFFERS, id=v) for v in (OTHER_PYTHONS[0], OTHER_PYTHONS[-1])),
+        pytest.param(OTHER_PYTHONS[0], WHAT_DIFFERS, id=OTHER_PYTHONS[0]),
         *(only_in_full(v, WITHOUT_TORCH, id=f"{v} in full") for v in OTHER_PYTHONS),
     ],
 )

@@ -21,7 +21,8 @@ from safelaunch.model import END, Gpu
 
 NAMED = {case.name: case for case in CASES}
 LIVE = """hang_uneven_batches hang_both_receive_first hang_in_torch_save hang_xid hang_recorder_off
-    hang_until_the_watchdog healthy_polled_event healthy_cpu_loop_with_all_reduce""".split()
+    hang_until_the_watchdog healthy_polled_event healthy_cpu_loop_with_all_reduce
+    hang_full_tensor_on_rank_zero""".split()
 on_a_lab = pytest.mark.gpu_lab
 
 
