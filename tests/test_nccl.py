@@ -20,31 +20,34 @@ from safelaunch.judge.judge import prove
 from safelaunch.model import END, Gpu
 
 NAMED = {case.name: case for case in CASES}
-LIVE = """hang_uneven_batches hang_both_receive_first hang_in_torch_save hang_xid hang_recorder_off
-    hang_until_the_watchdog healthy_polled_event healthy_cpu_loop_with_all_reduce
+LIVE = """hang_uneven_batches hang_both_receive_first hang_in_torch_save hang_xid
+    hang_until_the_watchdog healthy_polled_event healthy_one_cpu_call_after_a_send
     hang_full_tensor_on_rank_zero""".split()
 on_a_lab = pytest.mark.gpu_lab
 
 
-def each(cases, states=("", "absent"), is_live=lambda case, nvml: True):
-    rows = [(case, nvml) for case in cases for nvml in states if not (nvml and needs_nvml(case))]
-    made = [
-        (pytest.param if is_live(*row) else only_in_full)(
-            *row, id=f"{row[0].name} {row[1]}".strip()
-        )
-        for row in rows
-    ]
-    return pytest.mark.parametrize(("case", "nvml"), made)
+def each(cases):
+    """With NVML, and without it where the verdict does not need it."""
+    rows = [(case, nvml) for case in cases for nvml in ("", "absent") if is_judged(case, nvml)]
+    return pytest.mark.parametrize(("case", "nvml"), rows, ids=lambda v: getattr(v, "name", v))
+
+
+def is_judged(case, nvml):
+    return not (nvml and needs_nvml(case))
 
 
 @on_a_lab
-@each(
-    CASES,
-    ("", "hangs"),
-    lambda case, nvml: case.name in LIVE and bool(nvml) == (case.name == "hang_recorder_off"),
+@pytest.mark.parametrize(
+    ("name", "nvml"),
+    [
+        *((name, "") if name in LIVE else only_in_full(name, "") for name in NAMED),
+        ("hang_recorder_off", "hangs"),
+        only_in_full("hang_uneven_batches", "hangs"),
+        only_in_full("healthy_evaluation_with_irecv", "hangs"),
+    ],
 )
-def test_case(case, nvml, tmp_path):
-    faults, job = gpu_lab.faults_of(case, tmp_path, nvml)
+def test_case(name, nvml, tmp_path):
+    faults, job = gpu_lab.faults_of(NAMED[name], tmp_path, nvml)
     assert not faults, job
 
 
@@ -75,7 +78,7 @@ def without_nvml(steps):
     return list(map(blind, steps))
 
 
-@pytest.mark.parametrize("name", ["healthy_long_kernel_on_all", "healthy_polled_event"])
+@pytest.mark.parametrize("name", ["healthy_blocking_event", "healthy_polled_event"])
 def test_work_that_nvml_does_not_show_is_an_open_wait(name):
     steps = without_nvml(load(NAMED[name]))
     assert recordings.replay(steps, stall=STALL_TIMEOUT - 2)

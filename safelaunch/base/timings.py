@@ -15,6 +15,7 @@ THREADS_KNOWN_FOR = 3.0  # Then the probe is asked again which threads can wake 
 FILE_ANSWERS, HUNG_MOUNT_RESTS = 1.0, 60.0  # These are for reads that we can do without.
 CLOCKS_DIFFER = 2.0  # A file server's clock may be this far ahead of ours.
 NVML_ANSWERS, NVML_KNOWN_FOR = 0.3, 5.0  # A later answer still counts, until it is this old.
+STOP_TAKES_HOLD, STOP_IS_POLLED = 0.5, 0.002
 STILL_FOR_DUMP = 1.5  # A rank on NCCL is in one call for this long before its recorder is read.
 POLL = 0.02  # What no event announces is checked this often.
 

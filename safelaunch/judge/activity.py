@@ -25,6 +25,7 @@ class Activity:
         self.entered_call = NOW  # on NCCL, since when its main thread has run no Python
         self.dependence = waits.Dependence()
         self.progressed = self.active = self.advanced = self.stepped = NOW
+        self._is_computing = False  # in that call
         self._last: Sample | None = None
         self._places: set[int] = set()  # the stacks seen since it last issued a collective
         self._lines: set[int] = set()  # and their parts that are in the user's code
@@ -41,6 +42,12 @@ class Activity:
     def is_in_one_place(self) -> bool:
         return self.needs_helpers and self.stepped != NOW
 
+    @property
+    def may_spin_for_its_gpu(self) -> bool:
+        """We take it for waiting, or may, though no call on its stack says so."""
+        is_inferred = self.inside in ("", stacks.LATER_CALL, stacks.DDP, stacks.FUNCTIONAL)
+        return self.busy and self.entered_call != NOW and is_inferred
+
     def update(self, sample: Sample) -> None:
         last, self._last = self._last, sample
         if not last:
@@ -51,6 +58,8 @@ class Activity:
         self.gpu, self.uses_nccl, self.queued = sample.gpu, sample.uses_nccl, sample.queued
         is_in_one_call = (sample.stack, sample.turns) == (last.stack, last.turns)
         is_in_one_call &= sample.uses_nccl and not sample.advanced
+        self._is_computing = is_in_one_call and (self._is_computing or sample.computes)
+        is_in_one_call &= not self._is_computing
         self.entered_call = min(self.entered_call, last.now) if is_in_one_call else NOW
         self.inside = self._waits_in(sample, last)
         main = self._main_thread(sample)

@@ -25,6 +25,7 @@ class Attention(NamedTuple):
 
     deep: bool = False  # their recorders are worth the cost of reading
     hurry: bool = False  # a proof may be near
+    ends_soon: bool = False  # so a look that disturbs them can do no more harm
 
 
 class Clocks(NamedTuple):
@@ -103,7 +104,12 @@ class Judge:
             self._long_waits.note(evidence)
         suspects = WORKING not in states and (WAITING in states or len(heard) > 1)
         hurry = suspects and 0 < self.clocks.waited < 2 * timings.STILL_FOR_PROOF
-        self.attention = Attention(deep=suspects, hurry=hurry)
+        self.attention = Attention(suspects, hurry, is_near and self._ends_soon(evidence))
+
+    def _ends_soon(self, evidence: Evidence) -> bool:
+        outlook, seconds = self._outlook(evidence)
+        will_end = outlook in (Outlook.WILL_END, Outlook.WILL_END_LATER)
+        return will_end and self.clocks.quiet > 0 and seconds <= timings.STILL_FOR_PROOF
 
     @property
     def may_doze(self) -> bool:

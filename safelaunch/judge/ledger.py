@@ -12,6 +12,7 @@ from . import recorder
 
 NEED_EVERY_MEMBER = ("allreduce", "allgather", "reducescatter", "alltoall", "barrier")
 _OF_ONE_SIZE = {"nccl": ("allreduce", "broadcast", "allgather", "reducescatter", "reduce")}
+_OF_LISTS = ({"all_gather"}, {"reduce_scatter"})
 Key = tuple[str, str, object]  # backend, name and members: sibling groups may share a name
 
 
@@ -53,7 +54,8 @@ class Ledger:
                     break
                 if not all(map(_is_plain, calls, by_rank.values())):
                     break
-                if differ(calls):
+                may_be_uneven = {call.operation for call in calls} in _OF_LISTS
+                if differ(calls) and not may_be_uneven:
                     return dict(zip(by_rank, calls))
                 if any(call.operation.endswith("coalesced") for call in calls):
                     break  # It may stand for several of a peer's calls.
@@ -149,8 +151,7 @@ def terms(call: Call) -> tuple[str, int]:
     """What the members' calls must agree on. A size of 0 agrees with any."""
     family = recorder.family(call)
     has_size = family in _OF_ONE_SIZE.get(call.backend, ("allreduce", "broadcast"))
-    is_of_a_list = call.operation in ("all_gather", "reduce_scatter")  # Its parts may be uneven.
-    return family or call.operation, call.size if has_size and not is_of_a_list else 0
+    return family or call.operation, call.size if has_size else 0
 
 
 def differ(calls: Sequence[Call]) -> bool:

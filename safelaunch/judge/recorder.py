@@ -177,7 +177,8 @@ def _as_message(call: Call, told: tuple[Message, ...]) -> Call:
 
 def _size(entry: Entry, call: Call) -> int:
     """On NCCL, of the first tensor: the parts of a coalesced call pair up with plain calls too."""
-    side = "output" if call.operation.startswith("recv") else "input"
+    is_scattered = call.backend == "nccl" and "reduce_scatter" in call.operation
+    side = "output" if is_scattered or call.operation.startswith("recv") else "input"
     tensors = list(zip(entry.get(f"{side}_sizes", ()), entry.get(f"{side}_dtypes", ())))
     if call.backend == "nccl" and label(call) == "barrier":
         return _BARRIERS_BYTES

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 
 from ..model import Frame, Stack
@@ -77,8 +78,10 @@ def distributed_call(stack: Stack) -> str:
 
 
 def is_in_a_functional_collective(stack: Stack) -> bool:
-    frames = (frame for frame in stack[:4] if not frame.file.endswith("/torch/_ops.py"))
-    return next(frames, Frame("", 0, "")).file.endswith("/_functional_collectives.py")
+    """Not in an operation on its result, which passes through the same file."""
+    torchs = itertools.takewhile(lambda frame: "/torch/" in frame.file, stack)
+    ours = (frame for frame in torchs if frame.file.endswith("/_functional_collectives.py"))
+    return any(not frame.function.startswith("__") for frame in itertools.islice(ours, 1))
 
 
 def possible_wait(stack: Stack) -> str:

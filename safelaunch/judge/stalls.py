@@ -9,7 +9,7 @@ from ..model import Detail, Evidence, Rank, Stack, Verdict, numbers
 from ..model.states import GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Phase
 from . import collectives, gpus, joining, stacks
 from .blame import blame
-from .ledger import has_left
+from .ledger import Ledger, has_left
 
 
 def _holding_up(evidence: Evidence, cause: str, culprits: Sequence[Rank], *at: Stack) -> Verdict:
@@ -73,7 +73,11 @@ def rank_blocked(evidence: Evidence) -> Verdict | None:
         # Most ranks at one line are likely waiting, by means of their own, for the rest.
         lines = [stacks.users_frame(rank.condition.stack) for rank in ranks]
         usual, count = Counter(lines).most_common(1)[0]
-        if len(ranks) / 2 < count < len(ranks):
+        ledger = Ledger(evidence)  # Another thread of a peer's may be in a call that they lack.
+        absent = {number for key in ledger.pending for number in ledger.absent(key)}
+        if awaited := [rank for rank in ranks if rank.number in absent]:
+            ranks = awaited
+        elif len(ranks) / 2 < count < len(ranks):
             ranks = [rank for rank, line in zip(ranks, lines) if line != usual]
     return _holding_up(evidence, "rank-blocked", ranks, ranks[0].condition.stack)
 

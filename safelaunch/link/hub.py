@@ -163,8 +163,8 @@ class Hub:
         for peer in self.peers.values():
             peer.channel.send(line)
 
-    def watch(self, deep: bool, hurry: bool, shares_fate: bool) -> None:
-        self.order(messages.Watch(deep, hurry, shares_fate))
+    def watch(self, deep: bool, hurry: bool, ends_soon: bool, shares_fate: bool) -> None:
+        self.order(messages.Watch(deep, hurry, shares_fate, ends_soon))
 
     def signal(self, number: int, only_we_got_it: bool = False) -> None:
         self.order(messages.Signal(number, only_we_got_it), standing=False)

@@ -79,6 +79,7 @@ class Watch(NamedTuple):
     deep: bool = False
     hurry: bool = False
     shares_fate: bool = False
+    ends_soon: bool = False
 
 
 class Signal(NamedTuple):

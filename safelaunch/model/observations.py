@@ -131,6 +131,7 @@ class Sample(NamedTuple):
     uses_nccl: bool = False
     turns: Optional[int] = None  # as in Standing
     gpu: Gpu = Gpu.UNSEEN
+    computes: bool = False  # The call that it is busy in has been seen to be no wait for a GPU.
 
 
 class Observation(NamedTuple):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from ..base import addresses, errors, timings
+from ..base.blocking import each_within
 from ..judge import fate, ranks, stacks
 from ..judge.work import Meter
 from ..model import Condition, Error, Gpu, NodeState, Observation, Obstacle, Rank, Sample
@@ -47,9 +49,10 @@ class Observer:
         self._sampled_at = roster.probes.opened_at
         self._others, self._others_work = Meter(), False
         self._obstacles: dict[str, Obstacle | None] = {}  # by endpoint
+        self._calls_seen: set[tuple[int, float]] = set()
         self._dial_at: dict[str, float] = {}
 
-    async def sample(self, deep: bool) -> None:
+    async def sample(self, deep: bool, ends_soon: bool) -> None:
         if self.loop.now() - self._sampled_at < timings.SHORTEST_SAMPLE:
             return
         self._sampled_at, live = self.loop.now(), self.roster.live
@@ -62,12 +65,29 @@ class Observer:
         samples = [Sample() for _ in live]
         for source in self._sources:
             await source.poll(live, samples, deep)
+        if ends_soon:
+            samples = await self._tell_computing_from_spinning(live, samples)
         for rank, sample in zip(live, samples):
             rank.activity.update(sample._replace(now=self.loop.now()))
         some_work = any(rank.activity.state == WORKING for rank in live)
         usage = None if some_work else self._proc.others_usage
         self._others_work = self._others.works(self.loop.now(), usage)
         await self._probes.read_recorders(live, deep)
+
+    async def _tell_computing_from_spinning(
+        self, live: Sequence[LocalRank], samples: list[Sample]
+    ) -> list[Sample]:
+        """Each rank is looked at once in each call."""
+        calls = {(r.pid, r.activity.entered_call) for r in live if r.activity.may_spin_for_its_gpu}
+        new, self._calls_seen = [pid for pid, _ in calls - self._calls_seen], calls
+        if not new:
+            return samples
+        from .spins import computes
+
+        looks = [partial(computes, pid) for pid in new]
+        found = await self.loop.in_thread(lambda: each_within(timings.SOURCE_ANSWERS, looks))
+        computing = {pid for pid, does in zip(new, found) if does}
+        return [each._replace(computes=rank.pid in computing) for rank, each in zip(live, samples)]
 
     async def state(self, code: int | None) -> NodeState:
         if self._gpus and any(rank.code for rank in self.roster.ranks):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..base import words
 from ..judge import gpus, mismatch, stacks
+from ..judge.ledger import first_calls
 from ..model import WAITING, Awaited, Detail, Evidence, Rank, Stack, Verdict, numbers
 
 
@@ -62,7 +63,16 @@ HIDDEN_COLLECTIVES = (
     (r"/torchmetrics/",
      "a metric's compute() gathers from all ranks, and only some call it.",
      "call compute() on every rank, or build the metric with sync_on_compute=False."),
-    (r":(full_tensor|state_dict|get_state_dict|save_state|save_model)$",
+    (r":(new_group|split_group)$",
+     "making a group or a DeviceMesh needs every rank, and only some do it.",
+     "make every group on every rank, members or not, in the same order."),
+    (r"/checkpoint/state_dict_(saver|loader)\.py:",
+     "a distributed checkpoint needs every rank, and only some save or load it.",
+     "call it on every rank: each writes its own part."),
+    (r":full_tensor$",
+     "full_tensor() gathers from all ranks, and only some call it.",
+     "call it on every rank, and use the result on one."),
+    (r":(state_dict|get_state_dict|save_state|save_model)$",
      "saving gathers from all ranks, and only some call it.",
      "gather on every rank, and write on one."),
 )
@@ -158,7 +168,7 @@ def _mismatch(case: Case) -> Advice:
         note = f"{who} the GIL, which hides the pending call. A stuck GPU would look the same."
         return Advice(fix=f"{fix}the backward pass of an extra batch.", note=note)
     if any(call and call.message for call in calls):
-        return _unanswered()
+        return _unanswered(waiting)
     if detail is Detail.CALL_SIZE and len(training) in (0, len(waiting)):
         likely = "the ranks reduce tensors of different shapes or types, or one has skipped a call."
         return Advice(likely, "pad the tensors to one shape, and let every rank make every call.")
@@ -167,7 +177,7 @@ def _mismatch(case: Case) -> Advice:
         return Advice("the ranks use their process groups in different orders.", fix)
     all_send = {rank.condition.inside for rank in waiting} <= stacks.POINT_TO_POINT
     if all_send and not mismatch.oldest_call(culprit):
-        return _unanswered()
+        return _unanswered(waiting)
     guarded = any("guarded" in frame.marks for frame in (*stack, *culprit.condition.issued_at))
     if training and not guarded:
         is_a_tie = len(training) < len(waiting) <= len(case.verdict.culprits)
@@ -194,14 +204,24 @@ def _mismatch(case: Case) -> Advice:
 def _is_training(rank: Rank) -> bool:
     call = mismatch.oldest_call(rank)
     if call and call.backend == "nccl":
-        return call.in_backward
+        return call.in_backward and call.operation == "all_reduce"  # as DDP's, and not FSDP's
     return rank.condition.inside in (stacks.BACKWARD, stacks.DDP)
 
 
-def _unanswered() -> Advice:
-    likely = "each waits for a message, or a receiver, that the other has not got to."
-    fix = "let one side send first, and check peers, sizes and tags; or use batch_isend_irecv on "
-    return Advice(likely, f"{fix}both sides.")
+def _unanswered(waiting: Sequence[Rank]) -> Advice:
+    firsts = [(rank.number, call) for rank in waiting for call in first_calls(rank)]
+    messages = [(number, call.message, call.size) for number, call in firsts if call.message]
+    sent = {(number, each.peer): size for number, each, size in messages if each.sends}
+    for number, each, size in messages:
+        theirs = 0 if each.sends else sent.get((each.peer, number), 0)
+        if size and theirs and size != theirs:
+            likely = f"rank {each.peer} sends {theirs} bytes where rank {number} expects {size}."
+            return Advice(likely, "send the shape first, or pad the tensors to one shape.")
+    likely = "a rank waits for a message, or a receiver, that its peer has not got to."
+    if any(each.batch for _, each, _ in messages):
+        return Advice(likely, "give each send in a batch its receive, in a batch of the peer's.")
+    fix = "let one side send first, and check peers and tags; or use batch_isend_irecv."
+    return Advice(likely, fix)
 
 
 def _gpu_fault(case: Case) -> Advice:

@@ -96,8 +96,9 @@ class Supervisor:
             if asked.ending:  # A newer report would replace these stacks before they are used.
                 await uplink.wait_for_end()
             return
-        deep = uplink.watch.deep if uplink else self.leader.judge.attention.deep
-        view.own = (await self.starter.look(deep))._replace(stopping=self.signals.stopping)
+        wanted = uplink.watch if uplink else self.leader.judge.attention
+        state = await self.starter.look(wanted.deep, wanted.ends_soon)
+        view.own = state._replace(stopping=self.signals.stopping)
         if self.link.uplink:  # The look may have opened it.
             self.link.uplink.report(view.own, host)
 

@@ -81,12 +81,12 @@ class Local(Starter):
             self.launch = self.launch._replace(endpoint=endpoint)
         await self.spawn(invocation._replace(envs=[]) if request.fault else invocation, run)
 
-    async def look(self, deep: bool) -> NodeState:
+    async def look(self, deep: bool, ends_soon: bool) -> NodeState:
         if fault := self.request.fault:
             return self.observer.never_started(self.request.plan.first_rank, fault)
         self.roster.refresh()
         if self.code is None:
-            await self.observer.sample(deep)
+            await self.observer.sample(deep, ends_soon)
             if self.code is not None:  # It has ended meanwhile.
                 self.roster.refresh()
         state = await self.observer.state(self.code)

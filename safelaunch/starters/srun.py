@@ -45,7 +45,7 @@ class Srun(Starter):
         invocation.envs[0][LEADER] = wire.encode(self._hub.invitation).decode().strip()
         await self.spawn(invocation, run)
 
-    async def look(self, deep: bool) -> NodeState:
+    async def look(self, deep: bool, ends_soon: bool) -> NodeState:
         self.roster.probes.forget_the_dead(except_for=())
         if peer := next(iter(self._hub.peers.values()), None):  # --srun-args may change the shape.
             theirs = peer.hello.launch

@@ -59,7 +59,7 @@ class Starter:
     async def start(self, run: Run) -> None:
         raise NotImplementedError
 
-    async def look(self, deep: bool) -> NodeState:
+    async def look(self, deep: bool, ends_soon: bool) -> NodeState:
         raise NotImplementedError
 
     async def describe(self, state: NodeState, culprits: Sequence[int], ending: bool) -> NodeState:

@@ -3,7 +3,7 @@
 Expect: collective-mismatch
 Blame: 0
 Proven: yes
-Says: saving gathers
+Says: full_tensor() gathers
 """
 
 import torch.distributed as dist
