@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from ..base import procfs, timings, wire
 from ..base.loop import Channel
@@ -26,7 +27,8 @@ class GpuSource:
         self._readings: tuple[GpuReading, ...] = ()
         self._read_at, self._owes_an_answer = -math.inf, False
         ours, theirs = socket.socketpair()
-        with theirs, open(os.devnull, "w") as null:
+        # If it cannot be started, its socket closes, as it does where there is no NVML.
+        with theirs, suppress(OSError), open(os.devnull, "w") as null:
             streams = {0: theirs.fileno(), 1: theirs.fileno(), 2: null.fileno()}
             argv = [sys.executable, "-IS", _READER]
             children.helpers.add(children.spawn(argv, os.environ, streams, launcher=True))

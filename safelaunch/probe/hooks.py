@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident
 from time import monotonic_ns, time_ns
 
-from . import answers, calls, connection, frames, imports, nccl
+from . import answers, calls, connection, frames, groups, imports, nccl
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def leaving(how: str, code: object = None) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         when = {"kind": "leaving", "how": how, "at": monotonic_ns(), "stack": frames.stack_here()}
         why = {"code": code if type(code) is int else None, "error": frames.describe(error)}
-        connection.tell({**when, **why, "sequences": answers.sequences()})
+        connection.tell({**when, **why, "sequences": groups.sequences()})
 
     quietly(tell)
     if how == "atexit":
@@ -86,7 +86,7 @@ def patch_c10d(module: Any) -> None:
 
 def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     result, was_in_use = original(*args, **kwargs), nccl.in_use
-    quietly(nccl.notice, answers.world())
+    quietly(nccl.notice, groups.world())
     if nccl.in_use and not was_in_use:
         quietly(connection.tell, {"kind": "nccl"}, True)
     return result
@@ -125,7 +125,7 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
     endpoint = method[6:] if method.startswith("tcp://") else method
     join: dict[str, object] = {"kind": "join", "state": "joining", "endpoint": endpoint}
     join.update(rank=number("rank"), world=number("world_size"), began=time_ns())
-    join.update(timeout=answers.seconds(arguments.get("timeout")))
+    join.update(timeout=groups.seconds(arguments.get("timeout")))
     join.update(_settle_debug_level(), stack=frames.stack_here())
     connection.tell(join, standing=True)
     return join

@@ -45,8 +45,8 @@ def notice(world: Any) -> None:
 
 def forget() -> None:
     """In a forked child, which can use none of its parent's groups."""
-    global _turns
-    _turns = None
+    global in_use, _turns
+    in_use, _turns = False, None
 
 
 class Turns:

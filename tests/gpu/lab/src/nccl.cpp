@@ -4,6 +4,7 @@
 #define __CUDA_FP16_H__
 #define __CUDA_BF16_H__
 #define __CUDA_FP8_H__
+#define __CUDA_BF16_TYPES_EXIST__  // An older nccl.h names that type only then.
 #include <nccl.h>
 
 #include <algorithm>

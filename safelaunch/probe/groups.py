@@ -1,0 +1,152 @@
+"""torch's process groups: their counters, their members, and their Flight Recorders."""
+
+from __future__ import annotations
+
+import sys
+
+from . import calls, connection, nccl
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_NEWER_NCCLS = ("nccl2", "nccl-lazy")  # From torch 2.15 on, "nccl" means the first.
+
+is_torn_down = False  # This is set at exit, after which torch must not be touched.
+
+
+def seconds(timeout: Any) -> float:
+    """0 for none."""
+    if type(timeout) is getattr(sys.modules.get("datetime"), "timedelta", None):
+        return float(timeout.total_seconds())
+    return timeout if type(timeout) is float else 0
+
+
+def world() -> Any:
+    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+
+
+def _groups() -> list[Any]:
+    return [] if is_torn_down else list(getattr(world(), "pg_map", ()))
+
+
+def sequences() -> list[int]:
+    """A number for each process group, which rises with every call on it."""
+    return [count for count in map(_count_of, _groups()) if count is not None]
+
+
+def _count_of(group: Any) -> int | None:
+    # A backend written in Python would run its own code here.
+    if not type(group).__module__.startswith("torch."):
+        return None
+    try:
+        return int(group._get_sequence_number_for_group())
+    except Exception:
+        return None
+
+
+def _dumps(suffix: str, *arguments: bool, with_older_nccl: bool) -> dict[str, bytes]:
+    # A dump before the first group would fix the recorder's size before the script sets it.
+    native = sys.modules.get("torch._C._distributed_c10d") if _groups() else None
+    found = {}
+    if dump := getattr(native, "_dump_fr_trace" + suffix, None):
+        found["gloo"] = dump(*arguments)
+        if nccl.in_use and "backend" in dump.__doc__:
+            found.update({name: dump(*arguments, backend=name) for name in _NEWER_NCCLS})
+    if with_older_nccl and (dump := getattr(native, "_dump_nccl_trace" + suffix, None)):
+        found["nccl"] = dump(*arguments)
+    return found
+
+
+def with_frames() -> list[str]:
+    """Only of a job that is about to be ended."""
+    # To name the frames, torch would first import its compiler, which takes seconds.
+    torch = vars(sys.modules["torch"])
+    torch.setdefault("_inductor", None)
+    try:
+        return [dump.hex() for dump in _dumps("", with_older_nccl=nccl.may_be_dumped()).values()]
+    finally:
+        if torch["_inductor"] is None:
+            del torch["_inductor"]
+
+
+def status() -> dict[str, connection.Json]:
+    """The recorders' counters. They come with each group's members, which are many, so cut."""
+    found = {}
+    try:
+        # On ROCm even this may call into RCCL, which can hang.
+        is_safe = nccl.in_use and not sys.modules["torch"].version.hip
+        for backend, dump in _dumps("_json", False, with_older_nccl=is_safe).items():
+            table = dump.partition(b'"pg_status":')[2]
+            if table.startswith(b'{"'):
+                found[backend] = connection.Json(table[: table.index(b"}}") + 2])
+    except Exception:
+        return {}
+    return found
+
+
+def in_full() -> dict[str, object]:
+    known, groups = world(), _groups()
+    configs = getattr(known, "pg_backend_config", {})
+    backends = {part.rpartition(":")[2] for each in configs.values() for part in each.split(",")}
+    dumps = _dumps("_json", True, with_older_nccl=nccl.in_use and nccl.may_be_dumped())
+    found = {
+        "dumps": {name: connection.Json(dump) for name, dump in dumps.items()},
+        "members": {known.pg_names[g]: _runs(sorted(known.pg_group_ranks[g])) for g in groups},
+        "terms": {known.pg_names[g]: _terms(known, g) for g in groups},
+        "groups_made": known.group_count,
+        "backends": sorted(backends),
+        "used": sum(sequences()) > calls.messages,  # gloo counts sends, and records none.
+    }
+    if not nccl.in_use:
+        return found
+    if not dumps and nccl.may_be_dumped():  # Before 2.5, torch dumps only as a pickle.
+        found["pickles"] = with_frames()
+    configured = ((g, configs.get(g, "")) for g in groups)
+    on_gpu = (g for g, config in configured if "nccl" in config and "gloo" not in config)
+    return {
+        **found,
+        "counts": {known.pg_names[g]: _count_of(g) or 0 for g in groups},
+        "on_gpu": [known.pg_names[g] for g in on_gpu],
+        "messages": _messages(known),
+        "is_partial": not nccl.may_be_dumped(),
+    }
+
+
+def _messages(known: Any) -> list[list[Any]]:
+    """With each peer's global rank. A group's members stand in the order of their own ranks."""
+    members = {name: list(known.pg_group_ranks.get(g, ())) for g, name in known.pg_names.items()}
+    return [
+        [at, name, members[name][peer], *rest]
+        for at, name, peer, *rest in list(nccl.messages)
+        if 0 <= peer < len(members.get(name, ()))
+    ]
+
+
+def _terms(world: Any, group: Any) -> list[object]:
+    """Its timeout, and whether it met at a store of its own, which anybody may have joined."""
+    try:
+        timeout = seconds(group._get_backend(group._device_types[0]).options._timeout)
+    except Exception:
+        timeout = 0
+    return [timeout, _root_store(world, group) is not _root_store(world, world.default_pg)]
+
+
+def _root_store(world: Any, group: Any) -> Any:
+    store = world.pg_map.get(group, (None, None))[1]
+    while type(store).__name__ == "PrefixStore":
+        store = getattr(store, "underlying_store", None)
+    return store
+
+
+def _runs(ranks: list[int]) -> list[list[int]]:
+    """[first, last, step] triples: a group of thousands is usually one."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][0] == runs[-1][1]:
+            runs[-1][1:] = rank, rank - runs[-1][0]
+        elif runs and rank == runs[-1][1] + runs[-1][2]:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank, 1])
+    return runs
