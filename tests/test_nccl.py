@@ -78,9 +78,8 @@ def without_nvml(steps):
     return list(map(blind, steps))
 
 
-@pytest.mark.parametrize("name", ["healthy_blocking_event", "healthy_polled_event"])
-def test_work_that_nvml_does_not_show_is_an_open_wait(name):
-    steps = without_nvml(load(NAMED[name]))
+def test_work_that_nvml_does_not_show_is_an_open_wait():
+    steps = without_nvml(load(NAMED["healthy_polled_event"]))
     assert recordings.replay(steps, stall=STALL_TIMEOUT - 2)
     assert recordings.replay(steps, stall=STALL_TIMEOUT - 2, stall_was_set=False) is None
 

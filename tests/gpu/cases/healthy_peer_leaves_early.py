@@ -1,6 +1,7 @@
 """Rank 1 queues its last all_reduce and ends, while rank 0's is behind 8 s of work.
 
 Expect: finished
+Needs: NVML
 """
 
 import torch.distributed as dist
