@@ -40,7 +40,7 @@ def faults_of(case, cwd, nvml="", program=(SAFELAUNCH,)):
         try:
             job.wait(60 if nvml and needs_nvml(case) else 180)
         except AssertionError:
-            return ["it was not ended"], job
+            return ["it did not end"], job
         faults = [f"{len(left)} processes left"] if (left := job.survivors()) else []
     faults += ["an internal error"] if "internal error" in job.err else []
     return faults + case.faults(job.report), job

@@ -17,6 +17,7 @@ CLOCKS_DIFFER = 2.0  # A file server's clock may be this far ahead of ours.
 NVML_ANSWERS, NVML_KNOWN_FOR = 0.3, 5.0  # A later answer still counts, until it is this old.
 STOP_TAKES_HOLD, STOP_IS_POLLED = 0.5, 0.002
 STILL_FOR_DUMP = 1.5  # A rank on NCCL is in one call for this long before its recorder is read.
+LONGEST_BETWEEN_DUMPS = 30.0
 POLL = 0.02  # What no event announces is checked this often.
 
 # Judging.

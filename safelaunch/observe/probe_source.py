@@ -63,7 +63,7 @@ class ProbeSource:
 
     async def read_recorders(self, ranks: Sequence[LocalRank], deep: bool) -> None:
         """A dump holds the GIL for a while, so the rank must be still."""
-        due = []
+        due, now = [], self.probes.loop.now()
         for rank in ranks:
             probe, activity, state = rank.probe, rank.activity, rank.activity.state
             if not probe or not probe.join or probe.join.state != "done":
@@ -72,11 +72,15 @@ class ProbeSource:
                 probe.record_is_current = False
             is_still = state in (WAITING, IDLE) or (state == SPINNING and _pending(probe) == "gloo")
             # Only its record tells that a rank on NCCL waits, so that is read while others work.
-            in_call_for = self.probes.loop.now() - activity.entered_call
+            in_call_for = now - activity.entered_call
             may_wait = in_call_for >= timings.STILL_FOR_DUMP and state in (WAITING, SPINNING)
             is_wanted = (deep and is_still) or may_wait
-            if is_wanted and activity.gpu is not Gpu.WORKS and not probe.record_is_current:
+            is_known = probe.record_is_current and now < probe.record_holds_until
+            if is_wanted and activity.gpu is not Gpu.WORKS and not is_known:
                 due.append(probe)
+                if probe.uses_nccl:  # The longer it has stood, the longer we leave it alone.
+                    rest = min((now - activity.progressed) / 4, timings.LONGEST_BETWEEN_DUMPS)
+                    probe.record_holds_until = now + rest
         await self.probes.ask(due, RECORDER, timings.RECORDER_ANSWERS)
 
 

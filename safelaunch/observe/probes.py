@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import socket
@@ -46,6 +47,7 @@ class Probe:
         self.is_safelaunch = self.uses_nccl = False
         self.record: Record | None = None
         self.record_is_current = False
+        self.record_holds_until = math.inf  # On NCCL, calls finish while the main thread stands.
         self.groups: tuple[Group, ...] = ()
         self.pickles: list[Any] = []
         self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal

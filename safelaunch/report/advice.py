@@ -102,7 +102,7 @@ def _mismatch(case: Case) -> Advice:
     all_send = {rank.condition.inside for rank in waiting} <= stacks.POINT_TO_POINT
     if all_send and not mismatch.oldest_call(culprit):
         return _unanswered(waiting)
-    guarded = any("guarded" in frame.marks for frame in (*stack, *culprit.condition.issued_at))
+    guarded = any("guarded" in frame.marks for frame in culprit.condition.issued_at or stack)
     if training and not guarded:
         is_a_tie = len(training) < len(waiting) <= len(case.verdict.culprits)
         culprit = training[0] if is_a_tie else culprit

@@ -2,6 +2,8 @@
 // All return 0 for success. Their handles and enums are passed as plain pointers and ints.
 #include <dlfcn.h>
 
+#include <cmath>
+
 #include "lab.h"
 
 using namespace lab;
@@ -73,6 +75,8 @@ EXPORT int cublasSgemm_v2(Blas handle, int, int, int m, int n, int k) {
   int64_t duration = 2.0 * m * n * k / OPERATIONS_PER_NS;
   return enqueue_kernel(stream_of(*handle), usual_kernel_ns() + duration), 0;
 }
+EXPORT decltype(cublasSgemm_v2) cublasSgemmEx __attribute__((alias("cublasSgemm_v2")));
+EXPORT decltype(cublasSgemm_v2) cublasGemmEx __attribute__((alias("cublasSgemm_v2")));
 
 #define PRODUCT(name) \
   EXPORT int name(Blas handle) { return enqueue_kernel(stream_of(*handle), usual_kernel_ns()), 0; }
@@ -82,8 +86,6 @@ PRODUCT(cublasDgemv_v2)
 PRODUCT(cublasSdot_v2)
 PRODUCT(cublasDdot_v2)
 PRODUCT(cublasDotEx)
-PRODUCT(cublasGemmEx)
-PRODUCT(cublasSgemmEx)
 PRODUCT(cublasSgemmStridedBatched)
 PRODUCT(cublasDgemmStridedBatched)
 PRODUCT(cublasGemmStridedBatchedEx)
@@ -94,15 +96,19 @@ SUCCEEDS(cublasLtMatmulDescSetAttribute)
 SUCCEEDS(cublasLtMatmulPreferenceCreate)
 SUCCEEDS(cublasLtMatmulPreferenceDestroy)
 SUCCEEDS(cublasLtMatmulPreferenceSetAttribute)
-SUCCEEDS(cublasLtMatrixLayoutCreate)
 SUCCEEDS(cublasLtMatrixLayoutDestroy)
 SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
 
 using Any = void*;
+using Elements = uintptr_t;  // A layout's handle is the size of its matrix.
+EXPORT int cublasLtMatrixLayoutCreate(Elements* layout, int, uint64_t rows, uint64_t columns) {
+  return *layout = rows * columns, 0;
+}
 EXPORT int cublasLtMatmulAlgoGetHeuristic(Any, Any, Any, Any, Any, Any, Any, int, Any, int* found) {
   return *found = 1, 0;
 }
-EXPORT int cublasLtMatmul(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any,
-                          size_t, cudaStream_t stream) {
-  return enqueue_kernel(stream_of(stream), usual_kernel_ns()), 0;
+EXPORT int cublasLtMatmul(Any, Any, Any, Any, Elements a, Any, Elements b, Any, Any, Any, Any,
+                          Elements result, Any, Any, size_t, cudaStream_t stream) {
+  int64_t duration = 2 * std::sqrt(double(a) * b * result) / OPERATIONS_PER_NS;
+  return enqueue_kernel(stream_of(stream), usual_kernel_ns() + duration), 0;
 }
