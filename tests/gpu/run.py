@@ -21,6 +21,10 @@ HERE = Path(__file__).resolve().parent
 FOLDER = HERE / "cases"
 STALL_TIMEOUT, LULL = 4, 9
 LAST_START, LIMIT = 540, 50  # seconds: for all the cases, and for one
+# The time may not do for all, so these come first. Then come the jobs that must not be ended.
+FIRST = """healthy_training healthy_long_kernel_on_one healthy_polled_event hang_asleep
+    hang_uneven_batches hang_both_receive_first hang_in_torch_save hang_rank_left hang_recorder_off
+    hang_until_the_watchdog hang_fsdp_extra_batch hang_uneven_batches_blocking_wait""".split()
 ABOUT = """
 import json, torch
 gpus = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
@@ -120,8 +124,7 @@ def main(names):
     output = launch(Case(HERE / "readings.py"), len(gpus))[1]
     print(*re.findall(r"(?m)^\|.*", output) or [output[-2000:]], sep="\n")
     print("\n| Case | Result | Verdict | Seconds |\n|---|---|---|---|", flush=True)
-    # To end a healthy job is the worst fault, so those come first.
-    for case in sorted(CASES, key=lambda case: not case.is_healthy):
+    for case in sorted(CASES, key=lambda case: (case.name not in FIRST, not case.is_healthy)):
         if names and case.name not in names:
             continue
         start = time.monotonic()
