@@ -178,6 +178,7 @@ def test_nvml_is_left_alone_while_ranks_train_and_is_read_for_status(launch, scr
 
 @on_a_lab
 @pytest.mark.cluster
+@pytest.mark.full
 def test_the_iommu_hang_is_prevented(launch, tmp_path):
     if os.geteuid():
         pytest.skip("needs root")
