@@ -5,4 +5,4 @@
 #SBATCH --gpus-per-node=2
 #SBATCH --cpus-per-task=4
 
-safelaunch examples/train.py "$@"
+exec safelaunch examples/train.py "$@"

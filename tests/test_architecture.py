@@ -22,8 +22,8 @@ MAY_IMPORT = {
     "rendezvous": "sites plan",
     "observe": "judge process rendezvous",
     "link": "sites plan rendezvous",
-    "starters": "sites plan judge process rendezvous observe link",
-    "report": "config plan judge",
+    "starters": "config sites plan judge process rendezvous observe link",
+    "report": "config sites plan judge",
     "doctor": "config sites plan rendezvous starters",
     "run": "config plan judge process observe link starters report doctor",
 }
@@ -148,7 +148,7 @@ def test_every_duration_stands_in_timings():
 def test_nothing_is_multiplied_by_a_truth():
     literals = (ast.List, ast.Tuple, ast.JoinedStr)
     products = [(at, node) for at, node in nodes(ast.BinOp) if isinstance(node.op, ast.Mult)]
-    counts = r"[0-9]+|nodes|int\(.*\)|len\(.*\)"
+    counts = r"[0-9]+|nodes|site\.tasks|int\(.*\)|len\(.*\)"
     repeats = [(at, node.right) for at, node in products if isinstance(node.left, literals)]
     assert repeats and not [at for at, by in repeats if not re.fullmatch(counts, ast.unparse(by))]
 

@@ -144,7 +144,8 @@ def test_a_containers_cpu_quota(monkeypatch, files, cpus):
 def test_a_job_ends_in_silence_where_nvml_cannot_be_loaded(launch, script):
     script("import time\ntime.sleep(2)")
     job = launch("--devices", 2, "--preflight", "off", "train.py", env={gpus.CUDA: "0,1"})
-    assert job.ends_with(0).err.count("\n") == 1
+    _, warning = job.ends_with(0).err.splitlines()
+    assert "no rank joined a process group" in warning
 
 
 PROBED = """

@@ -80,7 +80,9 @@ def test_ranks_get_torchruns_variables(launch, seen):
     wanted = {"A": "b c=d", "NODE_RANK": "0", "LOCAL_WORLD_SIZE": "3", "OMP_NUM_THREADS": threads}
     wanted.update(NCCL_DEBUG="INFO", TORCH_DISTRIBUTED_DEBUG="INFO")
     assert wanted.items() <= envs[2].items()
-    assert job.err == "safelaunch: starting 3 ranks (from --devices after the script)\n"
+    started, warning = job.err.splitlines()
+    assert started == "safelaunch: starting 3 ranks (from --devices after the script)"
+    assert warning.startswith("safelaunch: warning: no rank joined a process group, so all 3")
 
 
 @pytest.mark.parametrize("value", ["0", "0,1", "cuda:0", "auto", "-1"])
@@ -104,7 +106,7 @@ def test_stray_rank_variables_are_dropped(launch, seen):
     ("parser", "printed"),
     [
         ("print(parser.parse_args())", "Namespace(rate='2')"),
-        ("print(parser.parse_known_args()[1])", "[]"),
+        ("print(parser.parse_known_args()[1])", "['--devices', '2']"),
         ("parser.add_argument('--devices'); print(parser.parse_args().devices)", "2"),
     ],
 )
@@ -114,6 +116,106 @@ def test_argparse_gets_devices_only_if_it_has_that_option(launch, script, parser
         f"parser.add_argument('--rate')\n{parser}"
     )
     assert launch("train.py", "--devices", 2, "--rate", 2).ends_with(0).out == f"{printed}\n" * 2
+
+
+PARSERS = {
+    "click": "import click\n@click.command()\n@click.option('--rate')\n{option}\n"
+    "def main(rate, devices=None): print(rate, devices)\nmain()",
+    "click's group": "import click\n@click.group()\ndef main(): pass\n@main.command()\n"
+    "@click.option('--rate')\n{option}\ndef fit(rate, devices=None): print(rate, devices)\nmain()",
+    "typer": "import typer\ndevices = None\ndef main(rate: int = 0{parameter}):"
+    " print(rate, devices)\ntyper.run(main)",
+    "fire": "import fire\ndevices = None\ndef main(rate=0{parameter}): print(rate, devices)\n"
+    "fire.Fire(main)",
+    "absl": "from absl import app, flags\nflags.DEFINE_integer('rate', 0, '')\n{flag}\n"
+    "app.run(lambda _: print(flags.FLAGS.rate, getattr(flags.FLAGS, 'devices', None)))",
+}
+ITS_OWN = {
+    "option": "@click.option('--devices')",
+    "parameter": ", devices: int = 0",
+    "flag": "flags.DEFINE_integer('devices', 0, '')",
+}
+
+
+@pytest.mark.parametrize("has_it", [False, True])
+@pytest.mark.parametrize("parser", PARSERS)
+def test_other_parsers_get_devices_only_if_they_have_it(launch, script, parser, has_it):
+    script(PARSERS[parser].format_map(ITS_OWN if has_it else dict.fromkeys(ITS_OWN, "")))
+    command = ["fit"] if "group" in parser else []
+    job = launch("train.py", *command, "--devices", 2, "--rate", 5).ends_with(0)
+    assert job.out == f"5 {2 if has_it else None}\n" * 2
+
+
+def test_a_script_that_passes_its_words_on_keeps_devices(launch, script):
+    script("""
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("rest", nargs=argparse.REMAINDER)
+        print(*parser.parse_args().rest)
+    """)
+    assert launch("train.py", "tool", "--devices", 1).ends_with(0).out == "tool --devices 1\n"
+    assert launch("train.py", "--devices", 1, "tool").ends_with(0).out == "tool\n"
+
+
+def test_devices_with_several_values_is_the_scripts_alone(launch, seen):
+    launch("train.py", "--devices", 2, 3).ends_with(0)
+    assert seen()["argv"][1:] == ["--devices", "2", "3"]
+
+
+def test_a_shards_number_is_kept_or_its_loss_is_told(launch, seen):
+    env = {"RANK": 1, "WORLD_SIZE": 4}
+    assert launch("train.py", env=env).ends_with(0).err.count("\n") == 1
+    assert seen(1)["env"]["WORLD_SIZE"] == "4"
+    job = launch("--devices", 2, "train.py", env=env).ends_with(0)
+    assert "RANK=1 and WORLD_SIZE=4 are replaced" in job.err
+
+
+def test_a_pasted_torchrun_line_is_unbuffered_and_obeys_python_exec(launch, script):
+    script('#!/bin/sh\necho mine\nexec python "$@"', "mine")
+    script("import time\nprint('up')\ntime.sleep(9999)")
+    job = launch("--nproc_per_node=1", "train.py", env={"PYTHON_EXEC": "./mine"}).prints("up\n")
+    assert job.out == "mine\nup\n"
+
+
+@pytest.mark.parametrize(
+    ("env", "says"),
+    [
+        ({"SAFELAUNCH_STAL_TIMEOUT": 5}, "did you mean SAFELAUNCH_STALL_TIMEOUT?"),
+        ({"SAFELAUNCH_LEADER": "x"}, "SAFELAUNCH_LEADER is ignored"),
+        ({"SAFELAUNCH_LEADER": "[]"}, "SAFELAUNCH_LEADER is ignored"),
+    ],
+)
+def test_a_stray_variable_of_ours_gets_a_note(launch, script, env, says):
+    assert says in launch(script(""), env=env).ends_with(0).err
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["restarts = " + "9" * 9000, "grace = 0x" + "f" * 9000, "a" + ".a" * 20_000 + " = 1"],
+    ids=["decimal", "hexadecimal", "dotted key"],
+)
+def test_an_absurd_settings_file_is_refused_in_a_line_under_a_memory_cap(launch, script, text):
+    script(text, "safelaunch.toml")
+    job = launch(script(""), before=["prlimit", "--as=400000000"]).ends_with(125)
+    assert job.err.startswith("safelaunch: safelaunch.toml") and job.err.count("\n") == 1
+    assert len(job.err) < 300
+
+
+def test_a_failure_that_pythonpath_may_have_caused_says_so(launch, script):
+    script("import os\nassert 'PYTHONPATH' not in os.environ")
+    assert "PYTHONPATH, which under safelaunch is never" in launch("train.py").ends_with(1).err
+    assert "never" not in launch("train.py", env={"PYTHONPATH": "x"}).ends_with(1).err
+
+
+@pytest.mark.cluster
+def test_it_exits_in_a_pid_namespace_with_the_hosts_proc(launch, script):
+    script(
+        "import os, time\nos.system('sleep 9999 &')\n"
+        "exit(7) if os.environ['RANK'] == '1' else time.sleep(9999)"
+    )
+    before = ["unshare", "--pid", "--fork", "sh", "-c", '"$@"; exit $?', "sh"]
+    job = launch("--devices", 2, "train.py", before=before).ends_with(7)
+    assert "--mount-proc" in job.err and "cannot be killed" not in job.err
 
 
 def test_another_parser_that_fails_on_devices_gets_the_line_to_use(launch, script):

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 from harness import only_in_full
-from programs import ALL_REDUCE, LAST_RANK_STRAYS, PLACE, places
+from programs import ALL_REDUCE, LAST_RANK_STRAYS, PLACE, UNTIL_STOPPED, places
 
 pytestmark = pytest.mark.torch
 TORCHRUN = ["torchrun", "--standalone", "--nproc_per_node=2"]
@@ -88,7 +88,7 @@ def test_signals_pass_our_torchrun_by(launch, script, tmp_path):
 def test_torchruns_own_restart_is_left_to_it(launch, script):
     script(
         "import os, time\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': exit(1)\n"
-        "print('second')"
+        "os.write(1, b'second\\n')"
     )
     assert launch(*TORCHRUN, "--max-restarts=1", "train.py").ends_with(0).out == "second\n" * 2
 
@@ -157,3 +157,31 @@ def test_deepspeeds_variables_and_argument(launch, script):
     (place,) = places(jobs[1].ends_with(0).out)
     assert (place["RANK"], place["MASTER_PORT"]) == ("1", str(env["MASTER_PORT"]))
     assert "['--local_rank=1', '--devices', '2']" in jobs[1].out
+
+
+def test_two_jobs_on_one_c10d_endpoint_both_finish(launch, script, tmp_path):
+    script(UNTIL_STOPPED.replace('"stop"', "sys.argv[1]").replace("import os", "import sys, os"))
+    words = ["--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}", "train.py"]
+    jobs = {name: launch(*words, name).prints("training") for name in ("first", "second")}
+    for name, job in jobs.items():
+        (tmp_path / name).touch()
+        job.ends_with(0)
+    assert "is taken, so this job's one node meets on port" in jobs["second"].err
+
+
+def test_standalone_ignores_what_kubeflow_has_told_torchrun(launch, script):
+    words = ["--dry-run", "--standalone", "--tee", 3, script("")]
+    assert "--nnodes=1" in launch(*words, env={"PET_NNODES": 2}).ends_with(0).out
+
+
+def test_a_store_that_died_with_rank_0_is_named(launch, script):
+    script("""
+        import os, time, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        while dist.get_rank():
+            dist.distributed_c10d._get_default_store().add("count", 1)
+            time.sleep(0.1)
+    """)
+    job = launch("--devices", 2, "train.py").ends_with(1)
+    assert "rank 0 holds the job's store" in job.err and "--via torchrun" in job.err

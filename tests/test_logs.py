@@ -61,3 +61,11 @@ def test_a_slow_reader_gets_everything(launch, script, tmp_path):
     assert json.loads(report.read_text())["outcome"] == "succeeded"
     assert job.process.stdout.read() == b"[rank 0] x\n" * 500_000
     job.ends_with(0)
+
+
+def test_a_reader_that_leaves_ends_the_script_as_under_python(launch, script):
+    script("while True: print('x', flush=True)")
+    before = ["bash", "-o", "pipefail", "-c", '"$@" | head -n 1', "bash"]
+    plain = launch("train.py", program=["python"], before=before)
+    job = launch(*OPTIONS, "train.py", before=before).ends_with(plain.wait())
+    assert job.out == "[rank 0] x\n" and "BrokenPipeError" in job.err

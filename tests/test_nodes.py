@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
 import pytest
-from harness import only_in_full, wait_for
+from harness import ROOT, only_in_full, wait_for
 from programs import LAST_RANK_STRAYS, UNTIL_STOPPED
 
 pytestmark = [pytest.mark.cluster, pytest.mark.torch]
@@ -110,9 +111,48 @@ OWN_HOME = (
 
 
 def test_supervisors_that_never_linked_explain_and_do_not_end(lab, sbatch, script):
+    lab.firewall("n2", "tcp dport 30000-32701 reject")
     job = sbatch("-N2", f"{OWN_HOME} {script(BLOCKED)}").prints("never linked", 2)
     assert "SAFELAUNCH_TOKEN" in job.out
     assert lab.pids("n1", "python") and lab.pids("n2", "python")
+
+
+@pytest.mark.parametrize("kind", ["Indexed Job", only_in_full("RANK and WORLD_SIZE")])
+def test_pods_that_share_nothing_give_one_verdict(lab, launch, script, tmp_path, kind):
+    manifest = (ROOT / "examples/indexed-job.yaml").read_text()
+    words = json.loads(re.search(r"command: (\[.*\])", manifest)[1])[1:]
+    assert words[-1] == script(LAST_RANK_STRAYS) and "completionMode: Indexed" in manifest
+    jobs = []
+    for at, host in enumerate(("n1", "n2")):
+        lab.set_hosts(host, lambda hosts: hosts + "10.77.0.1 train-0.train\n")
+        env = {"XDG_CACHE_HOME": tmp_path / host, "JOB_COMPLETION_INDEX": at}
+        if kind != "Indexed Job":
+            env.update(RANK=at, WORLD_SIZE=2, MASTER_ADDR="n1", MASTER_PORT=23456)
+            words = words[-1:]
+        jobs.append(launch(*words, env=env, before=lab.on(host)))
+    assert [job.ends_with(124).err.count("[collective-mismatch]") for job in jobs] == [1, 0]
+
+
+def test_a_node_that_is_not_the_master_needs_its_rank(lab, launch, script):
+    job = launch("--nodes", 2, "--master-addr", "n1", script(""), before=lab.on("n2"))
+    assert "give --node-rank 0 on n1" in job.ends_with(125).err
+
+
+@pytest.mark.full
+def test_two_jobs_of_two_nodes_on_one_c10d_endpoint_that_is_an_alias(lab, launch, script, tmp_path):
+    script(UNTIL_STOPPED.replace('"stop"', 'os.environ["TORCHELASTIC_RUN_ID"]'))
+    for host in ("n1", "n2"):
+        lab.set_hosts(host, lambda hosts: hosts + "10.77.0.1 head\n")
+    jobs = {}
+    for name in ("first", "second"):
+        words = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=head", f"--rdzv-id={name}"]
+        jobs[name] = [launch(*words, "train.py", before=lab.on(host)) for host in ("n1", "n2")]
+        jobs[name][0].prints("training")
+    (tmp_path / "first").touch()
+    assert [job.wait() for job in jobs["first"]] == [0, 0]
+    jobs["second"][1].prints("the ranks go on without it")
+    (tmp_path / "second").touch()
+    assert [job.wait() for job in jobs["second"]] == [0, 0], jobs
 
 
 def test_a_token_links_hosts_with_no_shared_home(sbatch, script):

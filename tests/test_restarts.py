@@ -71,3 +71,16 @@ def test_the_example_resumes_and_ends_with_the_weights_of_an_unbroken_run(launch
     assert "[collective-mismatch]" in broken.err and "Restoring states" in broken.err
     weights = [re.search("weights: .*", job.out)[0] for job in (unbroken, broken)]
     assert weights[0] == weights[1]
+
+
+def test_restarts_leak_no_descriptor(launch, script):
+    script("""
+        import os, time
+        attempt = int(os.environ["SAFELAUNCH_RESTART_COUNT"])
+        fds = f"/proc/{os.getppid()}/fd"
+        counts = [len(os.listdir(fds)) for _ in range(50) if not time.sleep(0.01)]
+        print(max(counts, key=counts.count))
+        exit(attempt < 4 and attempt + 1)
+    """)
+    counts = launch("--devices", 1, "--log-ranks", "--restarts", 4, "train.py").ends_with(0).out
+    assert len(counts.splitlines()) == 5 and len(set(counts.splitlines())) == 1

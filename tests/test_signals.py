@@ -163,3 +163,17 @@ def test_a_starved_supervisor_ends_nothing(launch, script):
     job = launch("--stall-timeout", 3, "train.py")
     wait_for(lambda: not job.is_running)
     assert job.wait() == 0, job
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_that_the_job_sends_to_its_own_group_is_no_stop(launch, script, name):
+    script(f"""
+        import os, signal, subprocess, time
+        helper = subprocess.Popen(["sleep", "9999"])
+        signal.signal(signal.{name}, signal.SIG_IGN)
+        os.killpg(0, signal.{name})
+        print(helper.wait())
+        time.sleep(2)
+    """)
+    job = launch("--grace", 1, "train.py").ends_with(0)
+    assert job.out == f"-{getattr(signal, name):d}\n"

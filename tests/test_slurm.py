@@ -1,12 +1,14 @@
 """On a real Slurm of four nodes, each with 16 CPUs and 4 pretend GPUs."""
 
 import json
+import os
 import shutil
+import signal
 
 import pytest
 from harness import BIN, ROOT, SAFELAUNCH, only_in_full, wait_for
 from lab import Batch
-from programs import ALL_REDUCE, PLACE, lightning, places, trained_on
+from programs import ALL_REDUCE, LAST_RANK_STRAYS, PLACE, lightning, places, trained_on
 from terminal import Terminal
 
 pytestmark = pytest.mark.cluster
@@ -38,7 +40,7 @@ def test_the_case_that_started_this_project(sbatch, script):
     assert "MEMBER: 2/4" not in plain.out
     job = sbatch("--nodes=4 --tasks-per-node=8 --gres=gpu:1", "safelaunch train.py").ends_with(0)
     assert trained_on(4, job.out, "SLURMEnvironment"), job
-    assert "8 tasks per node were cut to the 1 GPU" in job.out
+    assert "the job has 32 tasks and 4 GPUs" in job.out
 
 
 @pytest.mark.parametrize("srun", ["", "srun"])
@@ -89,10 +91,69 @@ def test_the_example(lab, tmp_path):
 
 
 def test_the_step_is_the_one_that_the_users_own_srun_would_make(sbatch, script):
-    line = f'safelaunch --srun-args "--export=ALL,EXTRA=yes" {script(PLACE)}'
+    line = f'safelaunch --srun-args "--export=ALL,EXTRA=yes --gpu-bind=per_task:1" {script(PLACE)}'
     found = places(sbatch("-N1 -n2 --gpus-per-task=1 --cpus-per-task=3", line).ends_with(0).out)
     seen = [(p["CUDA_VISIBLE_DEVICES"], p["SLURM_CPUS_PER_TASK"], p["EXTRA"]) for p in found]
     assert seen == [("0", "3", "yes"), ("1", "3", "yes")]
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "hosts"),
+    [
+        ("-N1 -n3 --gpus-per-task=1", "", "n1 n1 n1"),
+        ("-N2 -n5 --gpus-per-task=1", "", "n1 n1 n1 n1 n2"),
+        ("-N2 --gpus=5", "--devices auto", "n1 n1 n1 n1 n2"),
+    ],
+)
+def test_each_local_rank_names_a_gpu_of_its_own(sbatch, script, header, options, hosts):
+    found = places(sbatch(header, f"safelaunch {options} {script(PLACE)}").ends_with(0).out)
+    picked = {
+        (p["host"], p["CUDA_VISIBLE_DEVICES"].split(",")[int(p["LOCAL_RANK"])]) for p in found
+    }
+    ranks = len(hosts.split())
+    assert len(picked) == ranks and [p["RANK"] for p in found] == list(map(str, range(ranks)))
+    assert {place["WORLD_SIZE"] for place in found} == {str(ranks)}
+
+
+def test_a_one_process_script_that_is_multiplied_gets_a_warning(sbatch, script):
+    job = sbatch("-n4", f"safelaunch {script('')}").ends_with(0)
+    assert job.out.count("so all 4 ran the script") == 1 and "#SBATCH --ntasks=1" in job.out
+
+
+@pytest.mark.full
+def test_a_slow_controller_is_waited_for(lab, sbatch, script, tmp_path):
+    line = f"echo waits; until [ -e go ]; do sleep 0.1; done; safelaunch {script(PLACE)}"
+    job = sbatch("-N2", line).prints("waits")
+    (controller,) = lab.pids("login", "slurmctld")
+    os.kill(controller, signal.SIGSTOP)
+    (tmp_path / "go").touch()
+    job.prints("Slurm is slow to start the ranks")
+    os.kill(controller, signal.SIGCONT)
+    assert is_one_group(places(job.ends_with(0).out), ["n1", "n2"])
+
+
+@torch
+@pytest.mark.parametrize(
+    "line",
+    [
+        "safelaunch torchrun --nnodes 2 --node_rank $SLURM_NODEID",
+        only_in_full("safelaunch torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint n1:29400"),
+        only_in_full("safelaunch accelerate launch --multi_gpu --num_machines 2 --num_processes 2"),
+        only_in_full("safelaunch fabric run --accelerator cpu --num-nodes 2"),
+        "for i in 0 1; do srun -N1 -n1 -r$i safelaunch --nnodes 2 --node_rank $i --master_addr n1",
+    ],
+)
+def test_a_line_for_two_nodes_trains_on_both(sbatch, script, line):
+    end = " & done; wait" if line.startswith("for") else ""
+    job = sbatch("-N2", f"{line} {script(ALL_REDUCE)}{end}").ends_with(0)
+    assert job.out.count("sum 2") == 2 and "no rank joined" not in job.out, job
+
+
+@torch
+@pytest.mark.full
+def test_a_deadlock_under_a_launcher_that_we_placed_gives_one_report(sbatch, script):
+    job = sbatch("-N2", f"safelaunch torchrun --nnodes 2 {script(LAST_RANK_STRAYS)}").ends_with(124)
+    assert job.out.count("[collective-mismatch]") == 1 and "rank 1 (n2)" in job.out
 
 
 def test_a_task_that_starts_several_ranks_has_all_their_gpus_and_cpus(sbatch, script):
@@ -102,7 +163,7 @@ def test_a_task_that_starts_several_ranks_has_all_their_gpus_and_cpus(sbatch, sc
     assert {(p["CUDA_VISIBLE_DEVICES"], p["SLURM_CPUS_PER_TASK"]) for p in found} == {
         ("0,1,2,3", "8")
     }
-    assert "2 of the 4 GPUs on each node are unused" in job.out
+    assert "4 of the 8 GPUs are unused" in job.out
 
 
 def test_more_tasks_than_gpus_under_the_users_srun_gets_the_header(sbatch, script):
@@ -346,3 +407,20 @@ def test_submitit(lab, launch, script):
     """)
     job = launch("train.py", before=lab.on("login"), program=["python"]).ends_with(0)
     assert job.out.splitlines()[-1] == "[2, 2]"
+
+
+def test_hydras_submitit_tasks_are_supervised(lab, launch, script, tmp_path):
+    script("""
+        import time, hydra
+        @hydra.main(version_base=None)
+        def main(_):
+            time.sleep(9999)
+        if __name__ == "__main__":
+            main()
+    """)
+    sweep = ["-m", "hydra/launcher=submitit_slurm", "hydra.launcher.nodes=2"]
+    launch("--stall-timeout", 3, "train.py", *sweep, before=lab.on("login"))
+    logs = "multirun/*/*/.submitit/*/*_0_log.err"
+    wait_for(
+        lambda: any("[rank-blocked]: rank 0" in log.read_text() for log in tmp_path.glob(logs))
+    )

@@ -27,7 +27,8 @@ def test_it_shows_each_ranks_state_and_line_and_disturbs_nothing(launch, script,
     text = launch("status", reply["run"]).ends_with(0).out
     assert "\nworking\n" in text and "train.py:5 in <module>" in text
     (tmp_path / "stop").touch()
-    assert job.ends_with(0).err.count("\n") == 1
+    _, warning = job.ends_with(0).err.splitlines()
+    assert "no rank joined a process group" in warning
 
 
 def test_it_lists_several_jobs_and_calls_an_idle_one_possibly_hung(launch, script):

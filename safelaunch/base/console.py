@@ -16,6 +16,7 @@ class Stream:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.backlog = bytearray()
+        self.has_lost_its_reader = False
         self._lock = _thread.allocate_lock()  # Threads speak too.
 
     def write(self, data: bytes) -> None:
@@ -31,7 +32,8 @@ class Stream:
                     del self.backlog[: os.write(self.fd, self.backlog[: whole_lines or _CHUNK])]
         except BlockingIOError:
             return
-        except OSError:  # The pipe is closed, or the disk is full.
+        except OSError as error:  # The pipe is closed, or the disk is full.
+            self.has_lost_its_reader = isinstance(error, BrokenPipeError)
             self.backlog.clear()
 
 

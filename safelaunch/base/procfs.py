@@ -5,7 +5,11 @@ import os
 import sys
 from contextlib import suppress
 
-AVAILABLE = sys.platform == "linux"
+# A pid namespace may have kept the host's /proc, where our pids name other processes.
+IS_FOREIGN = (
+    os.path.islink("/proc/self") and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}"
+)
+AVAILABLE = sys.platform == "linux" and not IS_FOREIGN
 _TICK = os.sysconf("SC_CLK_TCK")
 
 
@@ -46,6 +50,8 @@ def read(path: str) -> bytes:
 
 
 def _folder(pid: int, thread: int) -> str:
+    if IS_FOREIGN:
+        return os.devnull
     return f"/proc/{pid}/task/{thread}" if thread else f"/proc/{pid}"
 
 
@@ -57,7 +63,7 @@ def _numbers_in(folder: str) -> list[int]:
 
 
 def threads(pid: int) -> list[int]:
-    return _numbers_in(f"/proc/{pid}/task")
+    return _numbers_in(_folder(pid, 0) + "/task")
 
 
 def stat(pid: int, thread: int = 0) -> Stat:
@@ -75,6 +81,8 @@ def wakeups(pid: int, thread: int) -> int:
 
 
 def children(pid: int) -> list[int]:
+    if IS_FOREIGN:
+        return _foreign_tree().get(pid, [])
     if _LISTS_CHILDREN:
         lists = (read(f"/proc/{pid}/task/{thread}/children") for thread in threads(pid))
         return [int(child) for text in lists for child in text.split()]
@@ -84,6 +92,22 @@ def children(pid: int) -> list[int]:
         return [child.pid for child in psutil.Process(pid).children()]
     except psutil.Error:
         return []
+
+
+def _foreign_tree() -> dict[int, list[int]]:
+    """The children of this process and of all below it, by the pids that they have for us."""
+
+    def pids(name: str) -> list[bytes]:
+        return read(f"/proc/{name}/status").partition(b"NSpid:")[2].partition(b"\n")[0].split()
+
+    depth, tree, ahead = len(pids("self")) - 1, {}, [("self", os.getpid())]
+    for name, pid in ahead:
+        tasks = _numbers_in(f"/proc/{name}/task")
+        below = b" ".join(read(f"/proc/{name}/task/{each}/children") for each in tasks).decode()
+        found = [(each, int(its[depth])) for each in below.split() if (its := pids(each))]
+        tree[pid] = [child for _, child in found]
+        ahead += found
+    return tree
 
 
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
@@ -124,14 +148,14 @@ def is_alive(pid: int) -> bool:
 
 def handles(pid: int, signal: int) -> bool:
     """Whether a process catches, blocks or ignores a signal, rather than die of it."""
-    lines = read(f"/proc/{pid}/status").splitlines()
+    lines = read(_folder(pid, 0) + "/status").splitlines()
     masks = [each.split()[1] for each in lines if each[:6] in (b"SigCgt", b"SigIgn", b"SigBlk")]
     return any(int(mask, 16) >> (signal - 1) & 1 for mask in masks)
 
 
 def descriptors(pid: int) -> dict[int, str]:
     found = {}
-    for fd in _numbers_in(f"/proc/{pid}/fd"):
+    for fd in _numbers_in(_folder(pid, 0) + "/fd"):
         with suppress(OSError):
             found[fd] = os.readlink(f"/proc/{pid}/fd/{fd}")
     return found

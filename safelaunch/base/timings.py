@@ -57,6 +57,7 @@ PEER_STALE, PEER_LOST, LINK_DEAD = 2.5, 6.0, 10.0  # Each is a length of silence
 PEERS_DESCRIBE, PEERS_END = 4.0, 10.0  # The second comes on top of what their ranks are given.
 LEADER_DECIDES, LEADER_READS, LEADER_REPORTS = 5.0, 2.0, 15.0  # The last comes on top of --grace.
 SRUN_QUEUES, SRUN_CANCELS, SRUN_EXITS = 4.0, 2.0, 5.0
+SRUN_RETRIES = 600.0  # A controller that is slow, or is being restarted, is given this long.
 
 # Other programs, `status` and `doctor`.
 PROGRAM_ANSWERS, NVIDIA_SMI_ANSWERS, PYTHON_ANSWERS = 5.0, 15.0, 20.0

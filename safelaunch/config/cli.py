@@ -24,13 +24,14 @@ AFTER_SCRIPT = "--devices after the script"
 _RENAMED = {"nproc-per-node": "devices", "nnodes": "nodes", "max-restarts": "restarts"}
 _FOR_TORCHRUN = """rdzv-backend rdzv-endpoint rdzv-id rdzv-conf local-addr role log-dir redirects
     tee local-ranks-filter logs-specs numa-binding duplicate-stdout-filters duplicate-stderr-filters
-    event-log-handler virtual-local-rank""".split()
+    event-log-handler virtual-local-rank log-line-prefix-template""".split()
 _IGNORED = {
     "monitor-interval": "safelaunch sees a rank end at once",
     **dict.fromkeys(("start-method", "run-path"), "ranks are always new processes"),
     "use-env": "ranks always get LOCAL_RANK",
     "signals-to-handle": "safelaunch forwards signals itself",
     "shutdown-timeout": "--grace does that here",
+    "print-completion": "it is for torchrun's own words",
 }
 _TORCHRUN = (*_RENAMED, *_FOR_TORCHRUN, *_IGNORED, "standalone", "no-python", "module")
 _SWITCHES = ("standalone", "no-python", "module", "run-path", "use-env", "virtual-local-rank")
@@ -43,6 +44,7 @@ class Arguments:
         self.form = "script"  # or "module", "code", "program"; a script may yet prove a program
         self.python_flags: list[str] = []
         self.target: list[str] = []  # the script and its arguments
+        self.options: list[str] = []  # all the words before it, as typed
         self.torchrun: list[str] = []  # words to hand to torchrun
         self.pasted = False  # from a torchrun line, whose ranks always get rank variables
         self.notes: list[str] = []
@@ -69,6 +71,7 @@ class Arguments:
             if self.form == "module" and words[:1] == ["safelaunch"]:
                 self.form = "script"
         self.target = words[:1] + for_script + words[1:]
+        self.options = list(argv[: len(argv) - len(words)])
 
     def _python_option(self, words: list[str]) -> bool:
         found = re.fullmatch(r"-([bBdEiIOPqsSuvx]*)(?:([WXmc])(.*))?", words[0], re.DOTALL)
@@ -123,7 +126,8 @@ class Arguments:
             if word == "--":
                 break
             if word == "--devices":
-                found = self.target[at : at + 2]
+                takes_several = "".join(self.target[at + 2 : at + 3]).isdecimal()
+                found = [] if takes_several else self.target[at : at + 2]
             elif word.startswith("--devices="):
                 found = [word]
         return found if re.fullmatch(r"--devices=0*[1-9][0-9]*", "=".join(found)) else []

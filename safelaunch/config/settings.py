@@ -13,6 +13,9 @@ from ..base.words import shorten
 from .options import OPTIONS, Devices, Nodes, Option, nearest, word_list
 
 MOST_BYTES = 1_000_000
+_NOT_OPTIONS = "TOKEN RUN_ID RESTART_COUNT PROBE LEADER SHAPE EVENT SUMMARY REPORT".split()
+# The parser's memory grows with the square of a key's parts.
+_DEEP_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32}"""
 _OUR_TABLE = r"""(?im)^[ \t\["']*(tool[ "']*\.[ "']*safelaunch|safelaunch[ "']*[.=])"""
 
 
@@ -80,6 +83,15 @@ def from_variables(environ: Mapping[str, str]) -> Iterator[Given]:
             yield Given(option, text, variable)
 
 
+def misspelt_variables(environ: Mapping[str, str]) -> Iterator[str]:
+    known = [option.upper().replace("-", "_") for option in OPTIONS]
+    for variable in environ:
+        name = variable.removeprefix("SAFELAUNCH_")
+        if name != variable and name not in known and name not in _NOT_OPTIONS:
+            meant = nearest(name.upper(), [*known, "TOKEN"])
+            yield f"{shorten(variable, 60)} is ignored; did you mean SAFELAUNCH_{meant}?"
+
+
 def load(flags: Iterable[Given], environ: Mapping[str, str]) -> Settings:
     return merge([*from_files(), *from_variables(environ), *flags])
 
@@ -125,12 +137,16 @@ def _parse(path: str) -> dict[str, Any]:
     try:
         if os.path.getsize(path) > MOST_BYTES:
             raise Refusal(f"{path} is over 1 MB, too large for a settings file")
-        return tomllib.loads(_text(path))
+        if re.search(_DEEP_KEY, text := _text(path)):
+            raise Refusal(f"{path} has a key with over 32 dots; a setting has at most three")
+        return tomllib.loads(text)
+    except MemoryError:
+        raise Refusal(f"{path} has too many keys to be read; keep only the settings") from None
     except OSError as error:
         raise Refusal(f"{path} cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         hint = 'text needs plain quotes, as in stall-timeout = "5m"'
-        raise Refusal(f"{path} is not valid TOML: {error}; {hint}") from None
+        raise Refusal(f"{path} is not valid TOML: {shorten(str(error), 160)}; {hint}") from None
 
 
 def _table(parent: dict[str, Any], name: str) -> dict[str, Any]:
@@ -166,6 +182,8 @@ def _values(table: dict[str, Any], path: str) -> Iterator[Given]:
 def _scalar(value: object, origin: str) -> str:
     if isinstance(value, (dict, list)):
         raise Refusal(f"{origin} takes a single value, not a list or a table")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise Refusal(f"{origin} is too large a number; give a smaller one")
     if "\ufffd" in str(value):
         raise Refusal(f"{origin} has bytes that are not UTF-8; save the file as UTF-8")
     return str(int(value) if isinstance(value, bool) else value)

@@ -62,6 +62,7 @@ def assess(seen: Observation, activity: Activity, in_detail: bool = False) -> Ra
     condition = Condition(activity.state, join=join, shape=seen.shape, own_group=seen.own_group)
     condition = condition._replace(phase=life.phase, left_from=left_from, error=_dying_of(seen))
     condition = condition._replace(own_endpoint=seen.own_endpoint, gpu_fault=seen.gpu_fault)
+    condition = condition._replace(is_alone=seen.is_alone)
     rank = Rank(seen.number, condition, seen.host, seen.pid, left_at=life.left_at)
     if seen.ended_at is not None:
         condition, left_at = _gone(seen, condition, activity), min(life.left_at, seen.ended_at)

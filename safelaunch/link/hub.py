@@ -69,21 +69,29 @@ class Hub:
         self._standing: dict[type, object] = {}  # orders, for a peer that links later
         self._serial = 0
         self._strangers: dict[Channel, float] = {}
-        self._listener = _listen(ports)
-        self._listener.setblocking(False)
+        self._listeners: list[socket.socket] = []
+        self._invitations: list[Invitation] = []
         hosts = (*network.own_addresses(), "localhost", "::1", os.uname().nodename)
-        port = self._listener.getsockname()[1]
-        self.invitation = Invitation(hosts, (port,), token or nonce().decode(), job)
-        loop.watch(self._listener.fileno(), self._accept)
+        self.invitation = self.admit(
+            Invitation(hosts, tuple(ports), token or nonce().decode(), job)
+        )
 
-    def _accept(self) -> None:
+    def admit(self, invitation: Invitation) -> Invitation:
+        """Listen for those who hold it. Gives it back with the port that could be had."""
+        self._listeners.append(listener := _listen(invitation.ports))
+        self._invitations.append(invitation)
+        listener.setblocking(False)
+        self.loop.watch(listener.fileno(), partial(self._accept, listener))
+        return invitation._replace(ports=(listener.getsockname()[1],))
+
+    def _accept(self, listener: socket.socket) -> None:
         for channel, since in list(self._strangers.items()):  # The oldest come first.
             may_stay = channel.open and self.loop.now() - since < timings.STRANGER_MAY_STAY
             if may_stay and len(self._strangers) < _MOST_STRANGERS:
                 break
             self._turn_away(channel)
         try:
-            connection = self._listener.accept()[0]
+            connection = listener.accept()[0]
             tune(connection)
         except OSError:  # We may be out of descriptors.
             for channel in list(self._strangers)[:1]:
@@ -100,13 +108,14 @@ class Hub:
 
     def _challenge(self, channel: Channel, ours: bytes, line: bytes) -> None:
         theirs, _, proof = line.partition(b" ")
-        if not hmac.compare_digest(proof, self.invitation.proof("peer", ours, theirs)):
+        proofs = ((each, each.proof("peer", ours, theirs)) for each in self._invitations)
+        if not (held := [each for each, right in proofs if hmac.compare_digest(proof, right)]):
             return self._turn_away(channel)
         self._strangers.pop(channel, None)
-        channel.most, channel.on_line = _PEERS_MAY_SEND, partial(self._admit, channel)
-        channel.send(self.invitation.proof("leader", ours, theirs) + b"\n")
+        channel.most, channel.on_line = _PEERS_MAY_SEND, partial(self._greet, channel)
+        channel.send(held[0].proof("leader", ours, theirs) + b"\n")
 
-    def _admit(self, channel: Channel, line: bytes) -> None:
+    def _greet(self, channel: Channel, line: bytes) -> None:
         hello = None
         with suppress(wire.Malformed):
             hello = messages.decode(line)
@@ -164,7 +173,7 @@ class Hub:
             peer.channel.send(line)
 
     def watch(self, deep: bool, hurry: bool, ends_soon: bool, shares_fate: bool) -> None:
-        self.order(messages.Watch(deep, hurry, shares_fate, ends_soon))
+        self.order(messages.Watch(deep, hurry, ends_soon, shares_fate))
 
     def signal(self, number: int, only_we_got_it: bool = False) -> None:
         self.order(messages.Signal(number, only_we_got_it), standing=False)
@@ -191,8 +200,9 @@ class Hub:
 
     def close(self) -> None:
         self.loop.batches = False
-        self.loop.forget(self._listener.fileno())
-        self._listener.close()
+        for listener in self._listeners:
+            self.loop.forget(listener.fileno())
+            listener.close()
         for channel in (*self._strangers, *(peer.channel for peer in self.peers.values())):
             channel.drain()  # Unread bytes would reset the connection, and our last order with it.
             channel.close()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..base.loop import Loop
-from ..model import LinkState
+from ..model import LinkState, Secret
 from ..plan import LEADER, TOKEN, Request
 
 if TYPE_CHECKING:  # Most jobs have one supervisor, and should not pay for these imports.
@@ -22,6 +22,7 @@ class Link:
         self.hub: Hub | None = None
         self.uplink: Uplink | None = None
         self._opened_for: tuple[str, int] | None = None
+        self._opened_at, self._secret = loop.now(), ""
 
     @property
     def state(self) -> LinkState:
@@ -61,10 +62,26 @@ class Link:
             self._opened_for = job, first_rank
             await self._meet(job, first_rank, clean(endpoint)[0], named_by_master=True)
 
+    def take_secret(self, secret: Secret, missing: int) -> None:
+        """Nodes that share no files have all been able to read this from torch's store.
+
+        Whoever else could read it there could also join the ranks, so we trust nobody new. Still,
+        a leader accepts it only if some peers have not come by the private way.
+        """
+        from .invitation import Invitation, known_ports
+
+        invitation = Invitation((secret.host,), known_ports(secret.text), secret.text)
+        if self.uplink:
+            self.uplink.fallback = [invitation]
+        is_late = missing > 0 and self.loop.now() - self._opened_at > timings.PEERS_LINK
+        if self.hub and is_late and secret.text != self._secret:
+            self._secret = secret.text
+            self.hub.admit(invitation)
+
     async def _meet(self, job: str, place: int, master: str, named_by_master: bool) -> None:
         from .invitation import look_up, publish
 
-        environ = self.request.environ
+        environ, self._opened_at, self._secret = self.request.environ, self.loop.now(), ""
         if named_by_master and is_loopback(master):  # Another host may have a job of that name.
             job += f" on {self.request.machine.host}"
         if place:
@@ -76,8 +93,8 @@ class Link:
         from .messages import Hello
         from .uplink import Uplink
 
-        plan = self.request.plan
-        hello = Hello(place, plan.supervisors, os.urandom(8).hex(), plan.launch)
+        plan, host = self.request.plan, self.request.machine.host
+        hello = Hello(place, plan.supervisors, os.urandom(8).hex(), plan.launch, host)
         self.uplink = Uplink(self.loop, hello, find, self._on_signal)
 
     async def close(self) -> None:

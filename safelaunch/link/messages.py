@@ -15,6 +15,7 @@ class Hello(NamedTuple):
     supervisors: int
     instance: str
     launch: Launch
+    host: str = ""
 
 
 class Offer(NamedTuple):
@@ -75,11 +76,15 @@ class Start(NamedTuple):
     ip: str = ""  # at which other nodes reached it
 
 
+class Layout(NamedTuple):
+    nodes: tuple[int, ...]  # as `census.placed` takes them
+
+
 class Watch(NamedTuple):
     deep: bool = False
     hurry: bool = False
-    shares_fate: bool = False
     ends_soon: bool = False
+    shares_fate: bool = False
 
 
 class Signal(NamedTuple):
@@ -108,7 +113,7 @@ class Degraded(NamedTuple):
 
 
 TO_THE_LEADER = (Hello, Offer, Tried, Snapshot, Beat, Ended, Ask, Degraded)
-FROM_THE_LEADER = (Offer, Start, Watch, Signal, Describe, Status, End, Degraded)
+FROM_THE_LEADER = (Offer, Start, Layout, Watch, Signal, Describe, Status, End, Degraded)
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*TO_THE_LEADER, *FROM_THE_LEADER)}
 
 

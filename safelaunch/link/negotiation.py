@@ -85,6 +85,9 @@ async def attend(
         if request.plan.supervisor == 0 or not start.run_id:
             untested = "the supervisors have not all linked, so MASTER_ADDR is untested"
             notes = [Note(f"{untested}; {HOW_TO_LINK}")]
+        if not found.address and notes:
+            unset = f"{request.site.name} does not name rank 0's host, so MASTER_ADDR is not set"
+            notes = [Note(f"{unset}; give it as --master-addr, or a home folder that all share")]
     elif beacon and start.host == wanted.address:
         notes += endpoints.address_note(wanted, start.host)
     if request.site.nodes > 1 and found.address:

@@ -26,8 +26,10 @@ class Uplink:
     def __init__(self, loop: Loop, hello: Hello, find: Finder, on_signal: OnSignal) -> None:
         self.loop, self._find, self._on_signal = loop, find, on_signal
         self.state = LinkState.DIALLING
+        self.fallback: list[Invitation] = []  # for where none can be found
         self.offer: Offer | None = None  # These are the leader's latest orders.
         self.start: Start | None = None
+        self.layout: messages.Layout | None = None
         self.watch = Watch()
         self.describe: Describe | None = None
         self.end: End | None = None
@@ -61,7 +63,7 @@ class Uplink:
                 await self.loop.sleep(timings.TICK)  # A leader that has turned us away would again.
 
     def _dial(self) -> socket.socket | None:
-        for invitation in self._find():
+        for invitation in (*self._find(), *self.fallback):
             for host, port in itertools.product(invitation.hosts, invitation.ports):
                 if connection := introduce(invitation, host, port):
                     return connection
@@ -76,6 +78,8 @@ class Uplink:
             self.offer = message
         elif isinstance(message, Start):
             self.start = message
+        elif isinstance(message, messages.Layout):
+            self.layout = message
         elif isinstance(message, Watch):
             self.watch = message
         elif isinstance(message, Describe):

@@ -153,6 +153,7 @@ class Condition(NamedTuple):
     hides_gpu_work: bool = False  # what it waits for may be a long kernel of its own
     groups: tuple[Group, ...] = ()  # only of a rank on NCCL that has no record
     has_traffic: bool = False  # any of its threads or processes gets answers, or moves many bytes
+    is_alone: bool = False  # its probe has seen it join no group and open no store
 
 
 class Rank(NamedTuple):

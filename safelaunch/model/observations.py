@@ -18,6 +18,14 @@ class Greeting(NamedTuple):
     pid: int = 0
 
 
+class Secret(NamedTuple):
+    """What all the nodes of a job have read from the store on that host."""
+
+    text: str
+    host: str
+    is_agents: bool = False  # torchrun has read it, and not a rank
+
+
 class Standing(NamedTuple):
     """What a probe adds to its answer while its main thread issues no collective."""
 
@@ -30,9 +38,7 @@ class Standing(NamedTuple):
     threads: int = 0
     tallies: tuple[tuple[int, int, int, int], ...] = ()  # thread, bytes sent, received, Works
     sockets: tuple[int, ...] = ()  # the descriptors of Python's own
-    turns: Optional[int] = (
-        None  # On NCCL, this stays the same while the main thread runs no Python.
-    )
+    turns: Optional[int] = None  # On NCCL, it stays the same while the main thread runs no Python.
 
 
 class PythonThread(NamedTuple):
@@ -108,9 +114,7 @@ class Sample(NamedTuple):
     now: float = 0
     stack: Optional[Stack] = None  # None: its probe has not answered
     advanced: bool = False  # its main thread has issued or finished a collective
-    pending: str = (
-        ""  # the backend of a pending call; "?" with no recorder; "posted" if not awaited
-    )
+    pending: str = ""  # a pending call's backend; "?" with no recorder; "posted" if not awaited
     queued: bool = False  # that collective waits behind other GPU work
     status: str = ""  # the main thread's, as /proc has it
     cpu: float = 0  # of the main thread, and of those that run its backward pass
@@ -163,3 +167,4 @@ class Observation(NamedTuple):
     final_stack: Stack = ()  # by py-spy or faulthandler, of a rank whose probe is silent
     issued_at: Stack = ()
     gpu_fault: Optional[GpuFault] = None
+    is_alone: bool = False

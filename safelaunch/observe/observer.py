@@ -22,7 +22,6 @@ from .script_text import ScriptText
 if TYPE_CHECKING:
     from .gpu_source import GpuSource
 
-Environ = Mapping[str, str]
 _Seen = dict[LocalRank, Observation]
 
 
@@ -36,7 +35,12 @@ class Source(Protocol):
 
 class Observer:
     def __init__(
-        self, roster: Roster, host: str, has_gpus: bool, variables: Environ, agent_endpoint: str
+        self,
+        roster: Roster,
+        host: str,
+        has_gpus: bool,
+        variables: Mapping[str, str],
+        agent_endpoint: str,
     ) -> None:
         loop = roster.probes.loop
         self.loop, self.roster, self.host = loop, roster, host
@@ -165,6 +169,7 @@ class Observer:
             answer = None  # A working rank has a new stack each second, and nobody reads it.
         return seen._replace(
             life=probe.life,
+            is_alone=not (probe.join or probe.has_a_store or rank.own_endpoint),
             shape=shape and shape._replace(stack=stacks.users_part(shape.stack)),
             answer=answer,
             connected=probe.channel.open,

@@ -15,7 +15,7 @@ from typing import Any
 from ..base import procfs, timings, wire
 from ..base.loop import Channel, Loop
 from ..judge import ranks, recorder
-from ..model import Frame, Group, Record, Shape, Stack
+from ..model import Frame, Group, Record, Secret, Shape, Stack
 from ..model.observations import Answer, Greeting, Joining, Leaving, Life, PythonThread, Standing
 
 POLL, DEEP_POLL, RECORDER, FRAMES, FLUSH = b"p", b"d", b"r", b"f", b"e"
@@ -44,7 +44,7 @@ class Probe:
         self.questions = 0  # that are still open
         self.shape: Shape | None = None
         self.spawned_as: int | None = None  # its index under torch.multiprocessing.spawn
-        self.is_safelaunch = self.uses_nccl = False
+        self.is_safelaunch = self.uses_nccl = self.has_a_store = False
         self.record: Record | None = None
         self.record_is_current = False
         self.record_holds_until = math.inf  # On NCCL, calls finish while the main thread stands.
@@ -114,6 +114,7 @@ class Probes:
         self.reaped: dict[int, tuple[int, float]] = {}  # by the job's own processes: code, time
         self.visitors: list[Channel] = []  # `safelaunch status` comes by this socket too
         self.identity: dict[str, object] = {}
+        self.secret: Secret | None = None
         self._channels: list[Channel] = []
         if procfs.AVAILABLE:
             loop.watch(listener.fileno(), self._accept)
@@ -178,6 +179,12 @@ class Probes:
             probe.spawned_as = wire.decode(int, message.get("index"))
         elif kind == "nccl":
             probe.uses_nccl = True
+        elif kind == "store":
+            probe.has_a_store = True
+        elif kind == "secret":
+            secret = wire.decode(Secret, message)
+            if secret.is_agents or not (self.secret and self.secret.is_agents):
+                self.secret = secret
         elif kind == "nested":
             probe.is_safelaunch = True
         elif kind == "identify":

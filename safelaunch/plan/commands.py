@@ -16,7 +16,7 @@ PROBE = "SAFELAUNCH_PROBE"
 TOKEN = "SAFELAUNCH_TOKEN"
 HOW_TO_LINK = f"give all nodes the same secret in {TOKEN}, or a home folder that they share"
 HOW_TO_LINK += ", and let them connect to each other"
-_FOR_OUR_SRUN = (LEADER, "SLURM_EXIT_ERROR", "SAFELAUNCH_DEVICES")
+_FOR_OUR_SRUN = (LEADER, "SLURM_EXIT_ERROR", "SAFELAUNCH_DEVICES", slurm.SHAPE)
 _DEBUG = {"NCCL_DEBUG": "INFO", "TORCH_DISTRIBUTED_DEBUG": "INFO", "TORCH_CPP_LOG_LEVEL": "INFO"}
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
@@ -60,6 +60,8 @@ def build(request: Request, run: Run) -> tuple[list[dict[str, str]], list[Note]]
         del env["SLURM_NTASKS"]  # With it, Lightning would wait for Slurm's tasks.
     env.update(SAFELAUNCH_RUN_ID=run.id, SAFELAUNCH_RESTART_COUNT=str(run.attempt))
     env.setdefault("NCCL_SET_THREAD_NAME", "1")  # Or their spinning would be taken for work.
+    if request.arguments.pasted or plan.via == TORCHRUN:
+        env.setdefault("PYTHONUNBUFFERED", "1")  # torchrun starts its ranks with -u.
     _meet(env, run.endpoint, site, notes)
     _share_the_node(env, request, notes)
     env.update(_DEBUG if settings.debug else {})
@@ -75,11 +77,19 @@ def build(request: Request, run: Run) -> tuple[list[dict[str, str]], list[Note]]
 
 def _drop_strays(env: dict[str, str], plan: Plan, notes: list[Note]) -> None:
     strays = [name for name in env if name in _RANK_VARIABLES or name.startswith("TORCHELASTIC_")]
+    if "RANK" in env and "WORLD_SIZE" in env:  # Together they are meant: a shard's number, say.
+        if plan.via == ALONE:
+            return
+        if plan.launch.ours and plan.via != TORCHRUN:
+            given = f"RANK={env['RANK']} and WORLD_SIZE={env['WORLD_SIZE']}"
+            notes.append(Note(f"{given} are replaced, since safelaunch numbers these ranks"))
     if plan.via == ALONE and "NODE_RANK" in env and "WORLD_SIZE" in strays:
         strays.remove("WORLD_SIZE")  # This is how Lightning runs on several nodes by hand.
     if plan.via == ALONE and strays:
         names = ", ".join(sorted(strays))
-        notes.append(Note(f"dropped {names}: no launcher has started other ranks"))
+        notes.append(
+            Note(f"dropped {names}: no launcher has started other ranks (--env keeps one)")
+        )
     for name in strays:
         del env[name]
 
@@ -119,6 +129,8 @@ def _rank(env: Mapping[str, str], site: Site, plan: Plan, run: Run, at: int) -> 
         values.update(RANK=rank, ROLE_RANK=rank, LOCAL_RANK=local, GROUP_RANK=plan.node)
         values.update(WORLD_SIZE=launch.world, ROLE_WORLD_SIZE=launch.world)
         values.update(LOCAL_WORLD_SIZE=launch.devices, GROUP_WORLD_SIZE=launch.nodes or site.nodes)
+    if site.guessed_local_tasks:
+        values = {n: values[n] for n in ("ROLE_RANK", "ROLE_WORLD_SIZE")}
     # As under torchrun. torch would let it override the user's value under the older name.
     on_errors = env.get("NCCL_ASYNC_ERROR_HANDLING", "1")
     defaults = {"ROLE_NAME": "default", "TORCH_NCCL_ASYNC_ERROR_HANDLING": on_errors}
@@ -139,6 +151,8 @@ def _add_probe(env: dict[str, str], request: Request, run: Run) -> None:
     shape = {"devices": launch.devices, "num_nodes": launch.nodes} if launch.world else {}
     if launch.world and not launch.nodes:
         shape["num_nodes"] = launch.world // launch.devices
+    if request.site.guessed_local_tasks:
+        shape = {}
     if settings.no_probe:
         for key, value in shape.items():
             env.setdefault(f"PL_TRAINER_{key.upper()}", str(value))
@@ -149,6 +163,9 @@ def _add_probe(env: dict[str, str], request: Request, run: Run) -> None:
     config += ["elastic=1"] if plan.via == TORCHRUN else []
     config += ["agent=1"] if settings.no_probe else []
     config += ["slurm_lone=1"] if launch.slurm and not launch.world else []
+    config += ["secret=1"] if _may_link_by_store(request) else []
+    if not launch.world:
+        config.append("submit=" + os.fsencode("\0".join(request.for_another_job)).hex())
     if words := request.command.devices_words:
         config.append("flag=" + ",".join(words))
     env[PROBE] = " ".join(config)
@@ -156,10 +173,30 @@ def _add_probe(env: dict[str, str], request: Request, run: Run) -> None:
     env["PYTHONPATH"] = os.pathsep.join([BOOT_FOLDER, *(p for p in others if p != BOOT_FOLDER)])
 
 
+def _may_link_by_store(request: Request) -> bool:
+    """It may have peers, and neither our own srun nor the user has given them a token."""
+    has_a_token = LEADER in request.environ or request.environ.get(TOKEN)
+    return not has_a_token and (
+        request.plan.via in (ALONE, TORCHRUN) or request.plan.supervisors > 1
+    )
+
+
 SRUN_FAILED = 118  # the exit code that we ask srun to give for a fault of its own
+_GPUS_PER_TASK = "SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND".split()
 _PER_TASK = """SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_NTASKS_PER_GPU
-    SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_GPU_BIND
-    SLURM_TRES_BIND SLURM_NTASKS_PER_SOCKET SLURM_NTASKS_PER_CORE""".split()
+    SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_NTASKS_PER_SOCKET SLURM_NTASKS_PER_CORE""".split()
+_PER_TASK += _GPUS_PER_TASK
+
+
+def unbinds_gpus(request: Request) -> bool:
+    """--gpus-per-task hides a node's other GPUs, and set_device(LOCAL_RANK) then fails."""
+    site, words = request.site, " ".join(request.settings.srun_args)
+    bindings = (request.environ.get(name, "") for name in ("SLURM_GPU_BIND", "SLURM_TRES_BIND"))
+    # Slurm itself sets per_task there, for any job with --gpus-per-task.
+    has_chosen = any(each and "per_task" not in each for each in bindings)
+    has_chosen |= "--gpu-bind" in words or "--tres-bind" in words
+    shares_a_node = site.gpus_per_task == 1 and max(site.tasks_per_node) > 1
+    return shares_a_node and not has_chosen and not request.plan.regrouped
 
 
 def srun(request: Request) -> tuple[list[str], dict[str, str]]:
@@ -171,14 +208,23 @@ def srun(request: Request) -> tuple[list[str], dict[str, str]]:
     nodes = plan.launch.nodes
     argv = ["srun", f"--nodes={nodes}", f"--ntasks={plan.supervisors}"]
     cpus = number(environ, "SRUN_CPUS_PER_TASK") or number(environ, "SLURM_CPUS_PER_TASK")
+    uneven = sum(site.gpus_per_node[:nodes])
+    gpus_by_node = f"--gpus={uneven}" if uneven else f"--gpus-per-node={site.gpus}"
     if plan.regrouped:  # One task starts a node's ranks, and gets all that theirs would have had.
         cpus *= min(site.tasks_per_node)
         argv.append("--ntasks-per-node=1")
-        if "SLURM_GPUS_PER_TASK" in env or "SLURM_NTASKS_PER_GPU" in env:
-            argv.append(f"--gpus-per-node={site.gpus}")
+        argv += [] if "SLURM_CPU_BIND" in env else ["--cpu-bind=none"]
+        if site.gpus_per_task or "SLURM_NTASKS_PER_GPU" in env:
+            argv.append(gpus_by_node)
         env = {name: value for name, value in env.items() if name not in _PER_TASK}
-        if not settings.devices:
-            env["SAFELAUNCH_DEVICES"] = str(plan.launch.devices)
+        if plan.ranks_per_node:
+            env[slurm.SHAPE] = ",".join(map(str, plan.ranks_per_node))
+        if not settings.devices and not plan.places_launcher:
+            env["SAFELAUNCH_DEVICES"] = "auto" if plan.ranks_per_node else str(plan.launch.devices)
+    elif unbinds_gpus(request):
+        # With --gpu-bind=none, Slurm 22.05 would unset CUDA_VISIBLE_DEVICES, and show others' GPUs.
+        argv.append(gpus_by_node)
+        env = {name: value for name, value in env.items() if name not in _GPUS_PER_TASK}
     argv += [f"--cpus-per-task={cpus}"] if cpus else []  # Slurm 22.05 and 23.02 do not inherit it.
     argv += ["--overlap"] if site.overlap else []
     # We end the step ourselves, once the verdict is in; and never queue for it in silence.
@@ -209,4 +255,7 @@ def torchrun(request: Request, endpoint: Endpoint, folder: str) -> list[str]:
         options.append(f"--max_restarts={settings.restarts}")
     options += ["--tee=3", f"--log_dir={folder}"] if settings.log_ranks and folder else []
     launcher = [request.command.python, "-m", "torch.distributed.run", *options]
-    return [*launcher, *request.arguments.torchrun, "--no_python", "--", *request.command.argv]
+    launcher += request.arguments.torchrun
+    if request.torchrun_value("rdzv_endpoint") and port:  # The one that was given is taken.
+        launcher.append(f"--rdzv_endpoint={host}:{port}")
+    return [*launcher, "--no_python", "--", *request.command.argv]

@@ -6,6 +6,7 @@ from ..base.errors import Refusal
 from ..base.words import count
 from ..config.cli import Arguments
 from ..config.command import Command
+from ..config.launchers import line_of
 from ..config.settings import Settings
 from ..model import Launch
 from ..sites import slurm
@@ -30,13 +31,19 @@ class Plan(NamedTuple):
     supervisor: int = 0  # this one's place among the job's
     supervisors: int = 1
     regrouped: bool = False  # Slurm's tasks are not the ranks: each task starts its node's
+    ranks_per_node: tuple[int, ...] = ()  # only where those tasks start different numbers
+    places_launcher: bool = False  # Our srun runs the user's launcher, once on each node.
     notes: tuple[str, ...] = ()
+    queued_for: float = 0  # seconds in which srun has tried in vain to start its step
     attempt: int = 0
     restarts: int = 0  # the most that this supervisor may make
 
     @property
     def again(self) -> "Plan":
-        return self._replace(attempt=self.attempt + 1)
+        return self._replace(attempt=self.attempt + 1, queued_for=0)
+
+    def noting(self, *notes: str) -> "Plan":
+        return self._replace(notes=(*self.notes, *notes))
 
     @property
     def has_agent(self) -> bool:
@@ -52,12 +59,19 @@ class Plan(NamedTuple):
 def decide(
     settings: Settings, arguments: Arguments, command: Command, site: Site, machine: Machine
 ) -> Plan:
+    return _decide(settings, arguments, command, site, machine).noting(*site.notes)
+
+
+def _decide(
+    settings: Settings, arguments: Arguments, command: Command, site: Site, machine: Machine
+) -> Plan:
     wants_torchrun = settings.via == "torchrun" or bool(arguments.torchrun)
     if settings.via == "srun" and site.name != slurm.NAME:
         raise Refusal("--via srun needs a Slurm job; run this line under sbatch or salloc")
     if command.is_launcher:
-        return _launcher(settings, command)
+        return _launcher(settings, command, site, machine)
     if site.kind == TASK:
+        _check_copy(settings, command, site)
         plan = _wrapped(settings, site, machine)
     elif site.name == slurm.NAME and (settings.via != "torchrun" or site.nodes > 1):
         plan = _allocation(settings, site, machine)
@@ -70,10 +84,11 @@ def decide(
     elif wants_torchrun or site.kind == NODE or (settings.nodes and settings.nodes.most > 1):
         return _torchrun(settings, arguments, site, machine)
     else:
-        return _one_machine(settings, arguments.pasted, machine)
+        return _one_machine(settings, arguments.pasted, site, machine)
     if wants_torchrun:
-        note = f"torchrun and its options are not used: {site.name} starts the ranks"
-        return plan._replace(notes=(*plan.notes, note))
+        plan = plan.noting(f"torchrun and its options are not used: {site.name} starts the ranks")
+    if settings.node_rank is not None and (site.nodes > 1 or settings.node_rank):
+        plan = plan.noting(f"--node-rank is not used: {site.name} numbers the nodes")
     return plan
 
 
@@ -85,16 +100,71 @@ def _devices(settings: Settings, gpus: int) -> tuple[int, str]:
     return gpus or 1, f"from {origin} auto, with {count(gpus, 'GPU')}"
 
 
-def _launcher(settings: Settings, command: Command) -> Plan:
-    notes = [f"--devices is ignored: {command.name} starts the ranks"] if settings.devices else []
-    return Plan(ALONE, f"{command.name} starts the ranks", notes=tuple(notes))
+def _launcher(settings: Settings, command: Command, site: Site, machine: Machine) -> Plan:
+    plan = Plan(ALONE, f"{command.name} starts the ranks")
+    if settings.devices:
+        plan = plan.noting(f"--devices is ignored: {command.name} starts the ranks")
+    if site.kind != ALLOCATION or not (line := line_of(command)):
+        return plan
+    least, _, most = line.value(line.names.nodes).partition(":")
+    if not least.isdecimal() or not (most or least).isdecimal():
+        return plan.noting(*_unused(1, site, f"give {command.name} {line.names.nodes}"))
+    nodes = min(int(most or least), site.nodes)
+    plan = plan.noting(*_unused(nodes, site, f"raise {line.names.nodes}"))
+    # With a later node's number, or more nodes than this job has, it joins a job from outside.
+    is_whole = line.value(line.names.node) in ("", "0") and int(least) <= site.nodes
+    if nodes < 2 or not is_whole or site.name != slurm.NAME:
+        return plan
+    if not machine.srun:
+        fix = "add Slurm's bin folder to PATH"
+        raise Refusal(f"{command.name} needs {nodes} nodes, and srun is not on PATH", fix=fix)
+    plan = plan._replace(via=SRUN, launch=Launch(nodes=nodes), supervisors=nodes)
+    return plan._replace(regrouped=True, places_launcher=True)
 
 
-def _one_machine(settings: Settings, pasted: bool, machine: Machine) -> Plan:
+def as_a_placed_launcher(plan: Plan, site: Site) -> Plan:
+    """For the copies under the srun of such a plan."""
+    plan = plan._replace(launch=Launch(nodes=site.nodes), places_launcher=True, node=site.task)
+    return plan._replace(supervisor=site.task, supervisors=site.tasks, first_rank=site.task)
+
+
+def _unused(nodes: int, site: Site, fix: str) -> list[str]:
+    unused = (
+        f"warning: only {nodes} of this job's {site.nodes} nodes {'is' if nodes == 1 else 'are'}"
+    )
+    return [f"{unused} used. To use them all, {fix}"] if nodes < site.nodes else []
+
+
+def _check_copy(settings: Settings, command: Command, site: Site) -> None:
+    """Refuse where this copy could not do as it was told, or could end up in another job."""
+    if not site.tasks:
+        problem = f"{site.name} shows that a launcher has started this copy, but not how many more"
+        fix = "export WORLD_SIZE, and with other launchers than PALS also RANK, LOCAL_RANK, "
+        raise Refusal(problem, fix=f"{fix}MASTER_ADDR and MASTER_PORT; or run alone by --via local")
+    if site.tasks > 1 and not site.job:
+        problem = f"{site.name} does not tell this launch from others, so their ranks could mix"
+        raise Refusal(
+            problem, fix="give --master-addr, and a --master-port that is this job's alone"
+        )
+    wanted = settings.nodes
+    if wanted and not wanted.least <= site.nodes <= wanted.most:
+        script, given = " ".join(command.typed), settings.given["nodes"]
+        raise Refusal(
+            f"{given.origin} asks for {count(wanted.most, 'node')}, but {site.name} has started "
+            f"{site.tasks} copies on {count(site.nodes, 'node')}. For one job of those copies, "
+            f"leave it out:\n  safelaunch {script}\nTo place the nodes yourself, start a single "
+            "copy on each, with its own --node-rank and the same --master-addr."
+        )
+
+
+def _one_machine(settings: Settings, pasted: bool, site: Site, machine: Machine) -> Plan:
     if settings.node_rank:
         raise Refusal(f"--node-rank {settings.node_rank} needs --nodes above it")
     if not settings.devices and not pasted:
-        return Plan(ALONE, "no --devices")
+        note = f"one process starts on this host's {site.gpus} GPUs; for a rank on each, add"
+        return Plan(
+            ALONE, "no --devices", notes=(f"{note} --devices auto",) if site.gpus > 1 else ()
+        )
     ranks, reason = (1, "as under torchrun")
     if settings.devices:
         ranks, reason = _devices(settings, len(machine.gpus))
@@ -125,14 +195,15 @@ def _wrapped(settings: Settings, site: Site, machine: Machine) -> Plan:
     plan = Plan(RANKS, reason, launch, supervisor=site.task, supervisors=site.tasks)
     if settings.devices and site.tasks == site.nodes:
         devices, reason = _devices(settings, site.gpus or len(machine.gpus))
-        launch = launch._replace(world=site.tasks * devices, devices=devices, nodes=site.nodes)
-        plan = plan._replace(launch=launch._replace(ours=devices > 1), regrouped=devices > 1)
-        first = site.task * devices
-        return plan._replace(reason=reason, processes=devices, first_rank=first, node=site.task)
+        each = (not settings.devices.number and site.ranks_per_node) or (devices,) * site.tasks
+        devices, first, is_ours = each[site.task], sum(each[: site.task]), max(each) > 1
+        launch = launch._replace(world=sum(each), devices=devices, nodes=site.nodes, ours=is_ours)
+        plan = plan._replace(launch=launch, regrouped=is_ours, reason=reason)
+        return plan._replace(processes=devices, first_rank=first, node=site.task)
     if settings.devices and settings.devices.number not in (None, site.local_tasks):
         started = count(site.local_tasks, "rank")
         notes.append(f"--devices is ignored: {site.name} has started {started} on this node")
-    if in_slurm and 0 < site.gpus < site.local_tasks:
+    if in_slurm and 0 < site.gpus < site.local_tasks and not site.gpus_per_task:
         shared = f"{site.local_tasks} tasks share {count(site.gpus, 'GPU')} on this node"
         header = f"#SBATCH --ntasks-per-node={site.gpus}"
         notes.append(f"{shared}, and NCCL needs one for each rank. Use:\n  {header}")
@@ -145,27 +216,34 @@ def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
     if settings.nodes and settings.nodes.least > site.nodes:
         fix = f"Ask for them:\n  #SBATCH --nodes={settings.nodes.least}"
         raise Refusal(f"--nodes {settings.nodes.least} is more than this job's {site.nodes}. {fix}")
-    tasks, notes = site.tasks_per_node[:nodes], []
+    tasks, notes = site.tasks_per_node[:nodes], _unused(nodes, site, "leave --nodes out")
+    if settings.nodes and settings.nodes.least < settings.nodes.most:
+        notes.append(f"a Slurm step cannot grow or shrink, so it runs on {count(nodes, 'node')}")
+    gpus = site.gpus_per_node[:nodes] or (site.gpus,) * nodes
     ranks, reason = tasks, "from Slurm's tasks"
     if settings.devices:
         devices, reason = _devices(settings, site.gpus)
         ranks = (devices,) * nodes
-    elif 0 < site.gpus < max(tasks):
-        ranks, reason = (site.gpus,) * nodes, "from Slurm's GPUs"
-        gpus = count(site.gpus, "GPU")
-        why = "a rank needs a GPU of its own. For loader workers, ask for --cpus-per-task instead."
-        notes.append(f"{max(tasks)} tasks per node were cut to the {gpus}: {why}")
+        if site.gpus_per_node and not settings.devices.number:
+            ranks, reason = gpus, "one for each of Slurm's GPUs"
+    elif any(0 < has < needs for has, needs in zip(gpus, tasks)):
+        ranks, reason = gpus, "from Slurm's GPUs"
+        notes.append(
+            f"the job has {sum(tasks)} tasks and {count(sum(gpus), 'GPU')}, and each rank needs a "
+            "GPU, so one rank starts for each. For loader workers, ask for --cpus-per-task instead."
+        )
     lone = ranks == tasks == (1,) and not settings.devices
-    if max(ranks) < site.gpus:
+    if sum(ranks) < sum(gpus):
         unless = ", unless the script starts its own ranks" if lone else ""
-        unused = f"{site.gpus - max(ranks)} of the {site.gpus} GPUs on each node are unused{unless}"
-        fix = f"--devices {site.gpus}, or #SBATCH --ntasks-per-node={site.gpus}"
-        notes.append(f"{unused}. To use them: {fix}")
+        unused = f"{sum(gpus) - sum(ranks)} of the {sum(gpus)} GPUs are unused{unless}"
+        notes.append(f"{unused}. To use them: --devices auto")
     world = 0 if lone else sum(ranks)
     launch = Launch(world, ranks[0], nodes, ours=True, slurm=True, gpus=site.gpus)
     regrouped = ranks != tasks
     plan = Plan(SRUN, reason, launch, supervisors=nodes if regrouped else sum(tasks))
     plan = plan._replace(regrouped=regrouped, notes=tuple(notes))
+    if regrouped and len(set(ranks)) > 1:
+        plan = plan._replace(ranks_per_node=ranks)
     if machine.srun:
         return plan
     if sum(tasks) > 1:
@@ -184,7 +262,8 @@ def check_gpus(
     if not settings.devices or not plan.launch.ours:
         return
     needed = max([plan.launch.devices, *(pick + 1 for pick in settings.devices.picks)])
-    if site.name == slurm.NAME and 0 < site.gpus < needed:
+    is_by_node = not settings.devices.number and (site.gpus_per_node or site.ranks_per_node)
+    if site.name == slurm.NAME and 0 < site.gpus < needed and not is_by_node:
         problem = f"--devices needs {needed} GPUs on each node, and the job has {site.gpus}"
         raise Refusal(f"{problem}. Lower it, or ask for them:\n  #SBATCH --gres=gpu:{needed}")
     # Many a CPU has an AMD GPU built in, which must not keep a job from running on that CPU.
@@ -198,6 +277,8 @@ def check_gpus(
 
 def announce(plan: Plan, site: Site) -> str:
     launch = plan.launch
+    if plan.places_launcher:
+        return f"running the launcher on each of {launch.nodes} nodes under srun ({plan.reason})"
     if not launch.world:
         return f"starting 1 process ({plan.reason})"
     nodes = f" on {launch.nodes} nodes" if launch.nodes > 1 else ""

@@ -17,6 +17,7 @@ from ..sites.site import TASK, Site
 from .plan import Plan
 
 LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
+_OF_ONE_JOB = "devices nodes node-rank master-addr master-port via run-dir python".split()
 ENTRY = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "__main__.py")
 
 
@@ -48,6 +49,12 @@ class Request(NamedTuple):
     def own_command(self) -> list[str]:
         """This very launch, for srun to run on each node."""
         return [sys.executable, ENTRY, *self.argv]
+
+    @property
+    def for_another_job(self) -> list[str]:
+        """In place of `python`, for a job that the script submits. It is to be watched alike."""
+        flags = [f for f in self.arguments.flags if f.option not in _OF_ONE_JOB]
+        return [sys.executable, ENTRY, *(f"--{f.option}={f.text}" for f in flags), "--python"]
 
     def torchrun_value(self, option: str) -> str:
         """As torchrun would read it, from its flag or its variable."""

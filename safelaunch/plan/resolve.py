@@ -3,45 +3,120 @@
 from collections.abc import Sequence
 
 from .. import sites
+from ..base import wire
 from ..base.addresses import clean
 from ..base.errors import Refusal
 from ..config.cli import AFTER_SCRIPT, Arguments
 from ..config.command import Command, resolve
-from ..config.settings import Given, load
-from ..sites.machine import survey
-from ..sites.site import TASK, Environ, Site
+from ..config.launchers import line_of
+from ..config.settings import Given, Settings, load, misspelt_variables
+from ..sites import slurm
+from ..sites.machine import Machine, survey
+from ..sites.site import ALLOCATION, MACHINE, TASK, Environ, Site
 from . import restarts
-from .plan import check_gpus, decide
-from .request import Request
+from .plan import as_a_placed_launcher, check_gpus, decide
+from .request import LEADER, Request
+
+# What stands in for an option that a job of several hosts has left out, the weakest first.
+_STAND_INS = {
+    "node-rank": ("JOB_COMPLETION_INDEX", "NODE_RANK", "PET_NODE_RANK"),
+    "devices": ("PET_NPROC_PER_NODE",),
+    "master-addr": ("PET_MASTER_ADDR",),
+    "master-port": ("PET_MASTER_PORT",),
+}
 
 
 def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ) -> Request:
-    settings = load(arguments.flags, environ)
+    settings, notes = load(arguments.flags, environ), list(misspelt_variables(environ))
     machine = survey({**environ, **settings.env})
-    site = sites.detect(environ, machine)
-    if settings.via == "local" and not site.owns_rendezvous:
-        site = Site()
+    if LEADER in environ and not _is_under_our_srun(environ):
+        environ = {name: value for name, value in environ.items() if name != LEADER}
+        notes.append(f"{LEADER} is ignored: only safelaunch's own srun sets it")
+    site = as_the_user_means_it(sites.detect(environ, machine), settings, environ)
+    if settings.via == "local" and arguments.torchrun:  # torchrun would wait for other nodes.
+        environ = {name: value for name, value in environ.items() if not name.startswith("PET_")}
     # One of several that refuses by itself would leave the others waiting, so it links first.
     has_peers, fault = site.kind == TASK and site.tasks > 1, None
     try:
-        command = resolve(arguments, settings.python, settings.env.get("PATH"))
+        python = settings.python or (environ.get("PYTHON_EXEC") if arguments.pasted else None)
+        command = resolve(arguments, python, settings.env.get("PATH"))
     except Refusal as refusal:
         if not has_peers:
             raise
         command, fault = Command((), devices_words=tuple(arguments.devices_after_script())), refusal
-    if command.devices_words:
-        number = "=".join(command.devices_words).partition("=")[2]
-        settings = load([*arguments.flags, Given("devices", number, AFTER_SCRIPT)], environ)
-    plan = decide(settings, arguments, command, site, machine)
-    request = Request(tuple(argv), environ, arguments, settings, machine, site, command, plan)
+    if more := _said_elsewhere(settings, command, site, environ):
+        settings = load([*arguments.flags, *more], environ)
+    request = planned(tuple(argv), environ, arguments, settings, machine, site, command)
     _check_master(request)
     try:
-        check_gpus(settings, plan, site, machine, request.ranks_environ)
+        check_gpus(settings, request.plan, site, machine, request.ranks_environ)
     except Refusal as refusal:
         if not has_peers:
             raise
         fault = refusal
-    return request._replace(plan=restarts.allow(request), fault=fault)
+    return request._replace(plan=request.plan.noting(*notes), fault=fault)
+
+
+def planned(
+    argv: tuple[str, ...],
+    environ: Environ,
+    arguments: Arguments,
+    settings: Settings,
+    machine: Machine,
+    site: Site,
+    command: Command,
+) -> Request:
+    plan = decide(settings, arguments, command, site, machine)
+    if LEADER in environ and command.is_launcher:
+        plan = as_a_placed_launcher(plan, site)
+    request = Request(argv, environ, arguments, settings, machine, site, command, plan)
+    return request._replace(plan=restarts.allow(request))
+
+
+def _is_under_our_srun(environ: Environ) -> bool:
+    needed = ("SLURM_STEP_ID", "SAFELAUNCH_RUN_ID", "SAFELAUNCH_RESTART_COUNT")
+    try:
+        return type(wire.parse(environ[LEADER])) is list and all(map(environ.get, needed))
+    except wire.Malformed:
+        return False
+
+
+def as_the_user_means_it(site: Site, settings: Settings, environ: Environ) -> Site:
+    """What the user has said of the job goes before what its launcher has not."""
+    if settings.via == "local" and not site.owns_rendezvous:
+        unused = f"warning: --via local uses only 1 of this job's {site.nodes} nodes"
+        return Site(notes=(unused,) if site.kind == ALLOCATION and site.nodes > 1 else ())
+    if site.kind != TASK or LEADER in environ:
+        return site
+    nodes = settings.nodes.most if settings.nodes else 0
+    if nodes > 1 and site.tasks == 1:  # Each node has a launch of its own, as under torchrun.
+        return Site()
+    if nodes and site.guessed_local_tasks and not site.tasks % nodes:
+        each = site.tasks // nodes
+        site = site._replace(nodes=nodes, local_tasks=each, node=site.task // each)
+        site = site._replace(guessed_nodes=False, guessed_local_tasks=False)
+    if not site.job and (port := settings.master_port or environ.get("MASTER_PORT")):
+        address = settings.master_addr or environ.get("MASTER_ADDR")
+        site = site._replace(job=f"{site.name} at {address}:{port}" if address else "")
+    return site
+
+
+def _said_elsewhere(
+    settings: Settings, command: Command, site: Site, environ: Environ
+) -> list[Given]:
+    """Values that come after the script, on another launcher's line, or from torchrun's names."""
+    found = []
+    if site.kind == MACHINE and settings.nodes and settings.nodes.most > 1:
+        for option in _STAND_INS.keys() - settings.given.keys():
+            texts = ((name, environ.get(name, "")) for name in _STAND_INS[option])
+            found += [Given(option, text.replace("gpu", "auto"), n) for n, text in texts if text]
+    if site.name == slurm.NAME and LEADER in environ and (line := line_of(command)):
+        for option, name in (("master-addr", line.names.address), ("master-port", line.names.port)):
+            found += [Given(option, line.value(name), name)] if line.value(name) else []
+    if command.devices_words:
+        number = "=".join(command.devices_words).partition("=")[2]
+        found.append(Given("devices", number, AFTER_SCRIPT))
+    return found
 
 
 def _check_master(request: Request) -> None:

@@ -22,15 +22,14 @@ def allow(request: Request) -> Plan:
     """The plan, with the restarts that are this supervisor's to make."""
     plan, settings, site = request.plan, request.settings, request.site
     if site.kind != TASK:  # An elastic torchrun makes them itself.
-        return plan if request.is_elastic else plan._replace(restarts=settings.restarts)
-    if (
-        LEADER in request.environ or not settings.restarts
-    ):  # So does the safelaunch that ran our srun.
-        return plan
+        is_its_matter = plan.has_agent and request.is_elastic
+        return plan if is_its_matter else plan._replace(restarts=settings.restarts)
+    if LEADER in request.environ or not settings.restarts:
+        return plan  # The safelaunch that ran our srun makes them.
     if plan.supervisors == 1 and not site.owns_rendezvous:
         return plan._replace(restarts=settings.restarts)
     note = "--restarts is ignored: another launcher started these copies; leave that one out"
-    return plan._replace(notes=(*plan.notes, note))
+    return plan.noting(note)
 
 
 def may_restart(plan: Plan, verdict: Verdict) -> bool:

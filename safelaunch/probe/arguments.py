@@ -4,35 +4,95 @@ from __future__ import annotations
 
 import sys
 
-from . import imports
+from . import frames, imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_flag: list[str] = []
+_withheld = False
+
 
 def install(flag: list[str]) -> None:
-    withheld = False
-
-    def parse(original: Any, parser: Any, words: list[str], /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal withheld
-        at = _find(flag, words)
-        if at is not None and not _takes_devices(parser) and _find(flag, sys.argv) is not None:
-            words, withheld = [*words[:at], *words[at + len(flag) :]], True
-        elif withheld and at is None and "--devices" in parser._option_string_actions:
-            # A second parser, reading what the first left over, does want it.
-            words, withheld = [*words, *flag], False
-        return original(parser, words, *args, **kwargs)
-
+    _flag.extend(flag)
     # The private method is the one that jsonargparse, and so LightningCLI, goes through too.
-    imports.patch("argparse", "ArgumentParser._parse_known_args", parse)
+    imports.patch("argparse", "ArgumentParser._parse_known_args", _argparse)
+    for module in ("click.core", "typer._click.core"):
+        imports.patch(module, "Command.parse_args", _click)
+    imports.patch("absl.flags._flagvalues", "FlagValues._parse_args", _absl)
+    imports.patch("fire.core", "_CallAndUpdateTrace", _fire)
 
 
-def _find(flag: list[str], words: list[str]) -> int | None:
-    return next((at for at in range(len(words)) if list(words[at : at + len(flag)]) == flag), None)
+def _find(words: Any) -> int | None:
+    return next(
+        (at for at in range(len(words)) if list(words[at : at + len(_flag)]) == _flag), None
+    )
 
 
-def _takes_devices(parser: Any) -> bool:
+def _without_flag(words: Any) -> Any:
+    at = _find(words)
+    if at is None or _find(sys.argv) is None:
+        return words
+    return [*words[:at], *words[at + len(_flag) :]]
+
+
+def _argparse(original: Any, parser: Any, words: list[str], /, *args: Any, **kwargs: Any) -> Any:
+    global _withheld
+    if _withheld and _find(words) is None and "--devices" in parser._option_string_actions:
+        # A second parser, reading what the first left over, does want it.
+        words, _withheld = [*words, *_flag], False
+    if _find(words) is None or _argparse_takes_it(parser) or _script_wants_the_rest():
+        return original(parser, words, *args, **kwargs)
+    if _falls_in_a_remainder(parser, words[: _find(words)]):
+        return original(parser, words, *args, **kwargs)
+    _withheld = True
+    return original(parser, _without_flag(words), *args, **kwargs)
+
+
+def _argparse_takes_it(parser: Any) -> bool:
     commands = [getattr(action, "_name_parser_map", {}) for action in parser._actions]
     below = (command for table in commands for command in table.values())
-    return "--devices" in parser._option_string_actions or any(map(_takes_devices, below))
+    return "--devices" in parser._option_string_actions or any(map(_argparse_takes_it, below))
+
+
+def _falls_in_a_remainder(parser: Any, before: list[str]) -> bool:
+    """An argparse.REMAINDER takes all from the first word that belongs to no option."""
+    options = parser._option_string_actions
+    is_a_value = [word in options and options[word].nargs != 0 for word in ["", *before]]
+    has_begun = any(
+        not word.startswith("-") and not taken for word, taken in zip(before, is_a_value)
+    )
+    return has_begun and any(action.nargs == "..." for action in parser._actions)
+
+
+def _script_wants_the_rest() -> bool:
+    """It has called parse_known_args itself. A library that does so goes on to refuse the rest."""
+    stack = frames.stack_here()
+    at = next(at for at, (file, *_) in enumerate(stack) if not file.endswith("/argparse.py"))
+    return stack[at - 1][2].startswith("parse_known") and "-packages/" not in stack[at][0]
+
+
+def _click(original: Any, command: Any, context: Any, words: list[str], /) -> Any:
+    keeps = context.ignore_unknown_options or _click_takes_it(command)
+    # A group hands what follows a command's name to that command, which decides for itself.
+    names = (at for at, word in enumerate(words) if word in getattr(command, "commands", ()))
+    own = next(names, len(words))
+    return original(
+        command, context, words if keeps else [*_without_flag(words[:own]), *words[own:]]
+    )
+
+
+def _click_takes_it(command: Any) -> bool:
+    return any("--devices" in parameter.opts for parameter in command.params)
+
+
+def _absl(original: Any, flags: Any, words: list[str], known_only: bool) -> Any:
+    keeps = known_only or "devices" in flags
+    return original(flags, words if keeps else _without_flag(words), known_only)
+
+
+def _fire(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """fire calls the function first, and then fails on what that has left over."""
+    result, rest = original(*args, **kwargs)
+    return result, _without_flag(rest) if list(rest) == _flag else rest

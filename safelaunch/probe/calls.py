@@ -164,6 +164,7 @@ def _polling(original: Method) -> Method:
 def _dialling(original: Method) -> Method:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         global current
+        connection.tell({"kind": "store"}, standing=True)
         if get_ident() != connection.main_thread:
             return original(self, *args, **kwargs)
         current = "dial", None, None

@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident
 from time import monotonic_ns, time_ns
 
-from . import answers, calls, connection, frames, groups, imports, nccl
+from . import answers, calls, connection, frames, groups, imports, nccl, stores
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _DEBUG = "TORCH_DISTRIBUTED_DEBUG"
 _joined_before = False
+_store_host = ""  # of the rendezvous that is under way, if it has other ranks
 
 
 def quietly(action: Callable[..., object], *arguments: Any) -> Any:
@@ -71,11 +72,6 @@ def spawned(original: Any, function: Any, index: int, /, *args: Any, **kwargs: A
     return original(function, index, *args, **kwargs)
 
 
-def export_ranks(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """submitit's helper refuses to set the rank variables if anybody else has."""
-    return original(self, *args[:1], **{**kwargs, "overwrite": True})
-
-
 def patch_c10d(module: Any) -> None:
     imports.wrap(module, "init_process_group", _init_process_group)
     imports.wrap(module, "destroy_process_group", _destroy_process_group)
@@ -85,6 +81,10 @@ def patch_c10d(module: Any) -> None:
 
 
 def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    global _store_host
+    host, _store_host = _store_host, ""
+    if host and len(args) > 4:
+        stores.share_a_secret(args[4], host)
     result, was_in_use = original(*args, **kwargs), nccl.in_use
     quietly(nccl.notice, groups.world())
     if nccl.in_use and not was_in_use:
@@ -106,6 +106,7 @@ def _init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
+    global _store_host
     if arguments.get("backend") == "fake" or sys.modules["torch.distributed"].is_initialized():
         return None
     if connection.connect(answers.answer):
@@ -128,6 +129,8 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
     join.update(timeout=groups.seconds(arguments.get("timeout")))
     join.update(_settle_debug_level(), stack=frames.stack_here())
     connection.tell(join, standing=True)
+    is_shared = join["world"] != 1 and not endpoint.startswith("file:")
+    _store_host = endpoint.rpartition(":")[0].strip("[]") if is_shared else ""
     return join
 
 

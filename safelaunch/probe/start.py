@@ -7,7 +7,18 @@ import atexit
 import os
 import sys
 
-from . import answers, arguments, calls, connection, hooks, imports, lightning, nccl
+from . import (
+    answers,
+    arguments,
+    calls,
+    connection,
+    hooks,
+    imports,
+    lightning,
+    nccl,
+    stores,
+    submitit,
+)
 
 
 def start() -> None:
@@ -24,7 +35,9 @@ def start() -> None:
             _hide_fork_warning()
     imports.patch("subprocess", "Popen._handle_exitstatus", hooks.tell_exit_code)
     imports.patch("multiprocessing.popen_fork", "Popen.poll", hooks.tell_exit_code)
-    if "agent" in config:  # --no-probe under torchrun: we are here only for the exit codes
+    stores.is_secret_wanted = "secret" in config and bool(connection.address)
+    stores.install()
+    if "agent" in config:  # With --no-probe, we are only in our own torchrun, and not in the ranks.
         del os.environ["SAFELAUNCH_PROBE"]
         return
     if connection.address:
@@ -32,7 +45,7 @@ def start() -> None:
         imports.after("ssl", calls.patch_ssl)
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
     imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)
-    imports.patch("submitit.helpers", "TorchDistributedEnvironment.export", hooks.export_ranks)
+    submitit.install(config.get("submit", ""))
     lightning.install(config)
     if "flag" in config:
         arguments.install(config["flag"].split(","))

@@ -84,9 +84,7 @@ def _become(argv: Sequence[str], env: Env, streams: Fds, launcher: bool, parent:
         prctl(PARENT_DEATH_SIGNAL, signal.SIGTERM if launcher else signal.SIGKILL)
         if launcher:
             os.setpgid(0, 0)
-            signal.signal(
-                signal.SIGTTOU, signal.SIG_IGN
-            )  # It writes to a terminal that is not its own.
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It writes to our terminal.
         for fd, source in streams.items():
             os.dup2(source, fd)
         resource.setrlimit(resource.RLIMIT_NOFILE, _FILE_LIMIT)
@@ -141,7 +139,8 @@ def kill_all(spared: frozenset[int] = frozenset(), reaps: bool = True) -> None:
     """This blocks. In a thread, it must leave the reaping to the loop."""
     # Killed outright, srun would leave its step running on the other nodes.
     sruns = [pid for pid in alive(spared) if procfs.stat(pid).name == "srun"]
-    send(sruns[:1], signal.SIGTERM)
+    # Each has a child of the same name, which cancels the step if its parent is killed.
+    send([pid for pid in sruns if procfs.stat(pid).parent not in sruns], signal.SIGTERM)
     _wait(lambda: not any(map(procfs.is_alive, sruns)), timings.SRUN_CANCELS)
 
     def all_dead() -> bool:

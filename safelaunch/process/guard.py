@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ..base import console, errors, procfs
 from . import children
 
-FROM_SLURM = 0x80  # a flag beside the signal's number
+FROM_SLURM, FROM_THE_JOB = 0x80, 0x40  # flags beside the signal's number
 
 
 def run(supervise: Callable[[int], int]) -> int:
@@ -31,10 +31,12 @@ def run(supervise: Callable[[int], int]) -> int:
             children.rename(b"supervisor")  # Or `pkill -f safelaunch` would look like a killpg.
             children.prctl(children.PARENT_DEATH_SIGNAL, signal.SIGCONT)  # It may be stopped.
             code = supervise(from_guard)
+        except Exception as error:
+            console.report_internal_error(error, "the job could not be started")
         finally:
             os._exit(code)
     while True:
-        if (number := _next_signal()) & ~FROM_SLURM != signal.SIGCHLD:
+        if (number := _next_signal()) % FROM_THE_JOB != signal.SIGCHLD:
             os.write(to_supervisor, bytes([number]))  # We hold both ends, so this cannot fail.
         elif (status := children.reap().get(supervisor)) is not None:
             break
@@ -48,5 +50,7 @@ def _next_signal() -> int:
     if not hasattr(signal, "sigwaitinfo"):
         return signal.sigwait(children.CAUGHT)
     info = signal.sigwaitinfo(children.CAUGHT)
-    from_slurm = info.si_pid and procfs.stat(info.si_pid).name == "slurmstepd"
-    return info.si_signo | (FROM_SLURM if from_slurm else 0)
+    if info.si_pid and procfs.stat(info.si_pid).name == "slurmstepd":
+        return info.si_signo | FROM_SLURM
+    is_the_jobs = info.si_pid and os.getpid() in procfs.ancestors(info.si_pid)
+    return info.si_signo | (FROM_THE_JOB if is_the_jobs else 0)

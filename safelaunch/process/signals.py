@@ -16,10 +16,11 @@ from typing import NamedTuple
 from ..base import timings
 from ..base.loop import Callback, Loop, pipe
 from .children import CAUGHT, STOPPING
-from .guard import FROM_SLURM
+from .guard import FROM_SLURM, FROM_THE_JOB
 
 NOBODY, OUR_GROUP, EVERYBODY = "nobody", "our process group", "everybody"
 GUARD, WITNESS, LEADER, SLURM, NO_OTHER = "guard", "witness", "leader", "slurm", "no other"
+JOB = "the job itself"
 
 
 class Arrival(NamedTuple):
@@ -42,10 +43,12 @@ class Arrivals:
         """The signals whose twins have had time to arrive."""
         arrivals = []
         for number, (first, sources) in list(self.heard.items()):
-            wait = timings.WITNESS_HEARS if GUARD in sources else timings.GUARD_TELLS
+            wait = timings.WITNESS_HEARS if sources & {GUARD, JOB} else timings.GUARD_TELLS
             if NO_OTHER not in sources and now - first < wait:
                 continue
             del self.heard[number]
+            if {JOB, WITNESS} <= sources:  # It is for its own group, as when it ends its helpers.
+                continue
             reached, from_leader = NOBODY, LEADER in sources
             if {GUARD, WITNESS} <= sources:
                 reached = EVERYBODY if SLURM in sources else OUR_GROUP
@@ -84,11 +87,12 @@ class Signals:
         if not (data := os.read(self._from_guard, 4096)):
             self._on_orphaned()
         for byte in data:
-            self._hear(byte & ~FROM_SLURM, GUARD)
+            number = byte % FROM_THE_JOB
+            self._hear(number, JOB if byte & FROM_THE_JOB else GUARD)
             if byte == signal.SIGINT:
                 self._interrupts.append(self._loop.now())
             if byte & FROM_SLURM:
-                self._hear(byte & ~FROM_SLURM, SLURM)
+                self._hear(number, SLURM)
 
     def from_leader(self, number: int, only_it_got_it: bool = False) -> None:
         self._hear(number, LEADER)
@@ -97,9 +101,19 @@ class Signals:
 
     def _hear(self, number: int, source: str) -> None:
         self._arrivals.hear(number, source, self._loop.now())
+        if source in (GUARD, LEADER):  # Only the guard can tell who has sent it.
+            self._stop(number)
+        self._loop.hurry()
+
+    def _stop(self, number: int) -> None:
         if number in STOPPING and not self.stopping:
             self.stopping = number
-        self._loop.hurry()
+
+    async def settle(self) -> None:
+        """Ranks may have died of a signal of which we do not know yet whether it is a stop."""
+        await self._loop.wait_for(
+            lambda: self.stopping or not self._arrivals.heard.keys() & STOPPING
+        )
 
     def is_stopping(self) -> bool:
         return bool(self.stopping)
@@ -124,6 +138,8 @@ class Signals:
         """A task of its own, so that nothing that the supervisor waits for holds up a signal."""
         while await self._loop.wait_for(lambda: self.undecided):
             self._due += self._arrivals.take(self._loop.now())
+            for arrival in self._due:
+                self._stop(arrival.number)
             while self._due:
                 await pass_on(self._due[0])
                 del self._due[0]  # If that failed, the relay of a degraded supervisor tries again.

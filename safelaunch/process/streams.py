@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import ExitStack
 
 from ..base import console, timings
 from ..base.loop import Loop
@@ -38,7 +39,9 @@ class Output:
         self._held = text[cut:]
         self._show(text[:cut])
         self._closed, self._paused = not data, len(self.stream.backlog) > _MOST_BACKLOG
-        if self._closed or self._paused:
+        if self.stream.has_lost_its_reader:  # The rank's next write must fail, as under python.
+            self._shut()
+        elif self._closed or self._paused:
             self.loop.forget(self.fd)
         if self._held or self._paused:
             self.loop.later(timings.LINE_COMPLETES, self._tend)
@@ -77,9 +80,13 @@ class Output:
             if not self.read():
                 break
         self._show(self._held)
-        self._held, self._closed = b"", True
-        self.loop.forget(self.fd)
-        os.close(self.fd)
+        self._shut()
+
+    def _shut(self) -> None:
+        if self.fd >= 0:
+            self.loop.forget(self.fd)
+            os.close(self.fd)
+        self._held, self._closed, self.fd = b"", True, -1
 
 
 def open_log(rank: int, folder: str) -> int | None:
@@ -91,23 +98,28 @@ def open_log(rank: int, folder: str) -> int | None:
         return None
 
 
-def pump_terminal(loop: Loop) -> int:
+def pump_terminal(loop: Loop, held: ExitStack) -> int:
     """A pipe that brings what is typed. Outside the foreground, a reader would be stopped."""
     read_end, write_end = os.pipe()
-    onward = console.Stream(write_end)
+    onward, pipe = console.Stream(write_end), held.enter_context(open(write_end, "wb"))
+
+    def listen() -> None:
+        if not pipe.closed:
+            loop.watch(0, copy)
 
     def copy() -> None:
         try:
             if os.tcgetpgrp(0) != os.getpgrp():
                 loop.forget(0)
-                return loop.later(timings.TICK, lambda: loop.watch(0, copy))
+                return loop.later(timings.TICK, listen)
             data = os.read(0, 4096)
         except OSError:
             data = b""
         onward.write(data)
         if not data:
             loop.forget(0)
-            os.close(write_end)
+            pipe.close()
 
-    loop.watch(0, copy)
+    held.callback(loop.forget, 0)
+    listen()
     return read_end

@@ -21,6 +21,7 @@ LOOPBACKS = ("localhost", "127.0.0.1", "::1")
 PORTS = range(20000, 29000)  # Any connection may take an ephemeral port, so we stay below those.
 TORCHS_PORT = 29500
 _claims: dict[int, socket.socket] = {}
+_used: set[int] = set()  # A restart takes a fresh port, which no straggler of the last knows.
 
 
 class RequestedEndpoint(NamedTuple):
@@ -65,7 +66,13 @@ def _claim(port: int) -> bool:
             lock.close()
             return False
         _claims[port] = lock
+        _used.add(port)
     return True
+
+
+def release_ports() -> None:
+    while _claims:
+        _claims.popitem()[1].close()
 
 
 def _beacon(port: int) -> network.Beacon | None:
@@ -83,7 +90,7 @@ def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> network.Beacon:
         raise Refusal(f"port {wanted.port} is taken by {network.holder(wanted.port)}", fix=fix)
     for _ in range(200):
         port = PORTS[int.from_bytes(os.urandom(4), "big") % len(PORTS)]
-        if port not in _claims and (beacon := _beacon(port)):
+        if port not in _used and (beacon := _beacon(port)):
             note = Note(f"MASTER_PORT={wanted.port} is taken; using {port}", "MASTER_PORT")
             notes += [note] if wanted.port else []
             return beacon
@@ -97,6 +104,16 @@ def _first_that_works(hosts: Sequence[str], beacon: network.Beacon) -> str:
             if ip:
                 return host
     return ""
+
+
+def leads_here(host: str, port: int) -> bool:
+    """Even by way of a translated address. Not if another process has that port."""
+    if not (beacon := _beacon(port)):
+        return False
+    try:
+        return network.is_this_host(host) or bool(_first_that_works([host], beacon))
+    finally:
+        beacon.close()
 
 
 def address_note(wanted: RequestedEndpoint, chosen: str) -> list[Note]:

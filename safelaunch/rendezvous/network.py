@@ -137,6 +137,11 @@ def source_address(ip: str) -> str:
         return ""
 
 
+def is_this_host(host: str) -> bool:
+    ips = within(timings.CONNECT, partial(resolve, host)) or []
+    return any(is_loopback(ip) or ip == source_address(ip) for ip in ips)
+
+
 def holder(port: int) -> str:
     import psutil
 

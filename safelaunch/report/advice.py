@@ -45,10 +45,6 @@ ALWAYS: dict[str | None, Advice] = {
         "its clean-up waits for a thread, process or collective that nothing will finish.",
         "mend the error, if there is one; stop helpers before joining them, and call no "
         "collective in `finally`."),
-    "rank-left": Advice(
-        "it decided by itself to stop, on its own loss or an empty shard.",
-        "let all ranks decide together: all_reduce the flag, and give each the same number of "
-        "steps."),
     "node-lost": Advice(
         fix="check that node's network, memory and dmesg; with Slurm, --exclude it."),
 }
@@ -226,11 +222,31 @@ def _crashed(case: Case) -> Advice:
     if "your machine only has" in text or "invalid device ordinal" in text:
         fix = "ask for GPUs by node (#SBATCH --gpus-per-node), or add --gpu-bind=none."
         return Advice("each task sees only its own GPU, as with --gpus-per-task.", fix)
-    if case.devices_words and not condition.join and (condition.code or 0) > 0:
+    may_be_the_flag = not condition.join or "devices" in text
+    if case.devices_words and may_be_the_flag and (condition.code or 0) > 0:
         flag = " ".join(case.devices_words)
         fix = f"if the script does not take {flag}, put it before the script:"
         return Advice(fix=fix, to_copy=(case.command(flag),))
     return Advice()
+
+
+def _left(case: Case) -> Advice:
+    errors = [rank.condition.error for rank in case.evidence.ranks if rank.condition.error]
+    if 0 in case.verdict.culprits and any(
+        _is_of_a_store(error.type, error.text) for error in errors
+    ):
+        return Advice(
+            "rank 0 holds the job's store, which ended with it. torchrun would have kept it.",
+            "end the script with dist.barrier(), or add --via torchrun.",
+        )
+    return Advice(
+        "it decided by itself to stop, on its own loss or an empty shard.",
+        "let all ranks decide together: all_reduce the flag, and give each as many steps.",
+    )
+
+
+def _is_of_a_store(kind: str, text: str) -> bool:
+    return kind in ("DistNetworkError", "DistStoreError") or "TCPStore" in text
 
 
 def _shape(case: Case) -> Advice:
@@ -290,6 +306,7 @@ _BY_CAUSE: dict[str | None, Callable[[Case], Advice]] = {
     "rank-blocked": _blocked,
     "loader-stuck": _loader,
     "rank-crashed": _crashed,
+    "rank-left": _left,
     "wrong-shape": _shape,
     "ranks-alone": _alone,
     "missing-ranks": _missing,

@@ -6,7 +6,7 @@ A job that succeeds has nothing to be worded, so the modules that word are impor
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from functools import partial
 from signal import SIGINT, SIGPIPE
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -15,12 +15,13 @@ from ..base.console import say
 from ..base.loop import Loop
 from ..model import END, LOST, NOTE, RECOVERED, RESTART, WAITING, WARN, Decision, Evidence, Outlook
 from ..plan import HOW_TO_LINK, Plan, Request
+from ..sites.site import Environ
 
 if TYPE_CHECKING:
     from .text import Account
 
 
-Environ = Mapping[str, str]
+_MOST_BYTES = 1_000_000  # of a script
 
 
 class Event(NamedTuple):
@@ -28,6 +29,7 @@ class Event(NamedTuple):
     evidence: Evidence = Evidence(0, ())
     next_plan: Plan | None = None  # if another attempt follows this one
     leads: bool = True  # this supervisor speaks for the whole job
+    note: str = ""  # on a difference from python or torchrun that may have caused this
     report: str = ""  # the path of report.txt, once a sink has written it
 
 
@@ -88,6 +90,8 @@ class Terminal:
             self._show(event)
         elif verdict.outcome == "interrupted" and verdict.detail:
             say(_account(event, self.request).summary)
+        elif event.note:
+            say(f"note: {event.note}")
         return event
 
     def _show(self, event: Event) -> None:
@@ -112,7 +116,21 @@ def _account(event: Event, request: Request) -> Account:
     verdict, evidence, command = event.decision.verdict, event.evidence, request.command
     is_warning = event.decision.action != END
     advice = advise(Case(verdict, evidence, command.typed, command.devices_words, is_warning))
+    advice = advice._replace(note=f"{advice.note} {event.note}".strip())
     return Account(verdict, evidence, summarise(verdict, evidence), advice, is_warning)
+
+
+def _on_pythonpath(request: Request) -> str:
+    script, settings = request.arguments.target[0], request.settings
+    if settings.no_probe or request.variable("PYTHONPATH") or not os.path.isfile(script):
+        return ""
+    with open(script, "rb") as file:
+        if b"PYTHONPATH" not in file.read(_MOST_BYTES):
+            return ""
+    return (
+        "the script uses PYTHONPATH, which under safelaunch is never empty: it brings the probe. "
+        "Set it with --env, or add to it where the script would set it only if unset."
+    )
 
 
 def _is_news(event: Event, request: Request) -> bool:
@@ -158,22 +176,15 @@ def _what_next(decision: Decision) -> str:
 
 
 class Reporter:
-    _remarked = False  # This is the class's, since each attempt has a reporter of its own.
-
     def __init__(self, loop: Loop, request: Request, folder: str, variables: Environ) -> None:
         self.sinks: list[Sink] = [ReportFiles(loop, request, folder, variables), Terminal(request)]
+        self.loop, self.request = loop, request
 
     async def publish(self, event: Event) -> None:
+        if event.decision.verdict.outcome == "failed" and event.leads:
+            note = await self.loop.within(
+                timings.FILE_ANSWERS, partial(_on_pythonpath, self.request)
+            )
+            event = event._replace(note=note or "")
         for sink in self.sinks:
             event = await sink.take(event)
-
-    def remark_on(self, evidence: Evidence) -> None:
-        joins = (rank.condition.join for rank in evidence.ranks)
-        if self._remarked or not (join := next((j for j in joins if j and j.late_debug), None)):
-            return
-        Reporter._remarked, setting = True, f"TORCH_DISTRIBUTED_DEBUG={join.late_debug}"
-        late = f"the script set {setting} after importing torch"
-        if join.debug == join.late_debug:
-            say(f"{late}; all ranks use {join.debug}, since those that it started inherit it")
-        else:
-            say(f"{late}, which is too late; all ranks stay at {join.debug}. Use --env {setting}")

@@ -21,7 +21,8 @@ class ClusterView:
         self.loop, self.starter, self.link = loop, starter, link
         self.role, self.own = Role.LEADER, NodeState()
         plan = request.plan
-        self.shares_fate = plan.launch.ours or plan.supervisors == 1 or LEADER in request.environ
+        is_ours = plan.launch.ours or plan.places_launcher or LEADER in request.environ
+        self.shares_fate = is_ours or plan.supervisors == 1
 
     @property
     def peers(self) -> list[Peer]:

@@ -15,7 +15,7 @@ from ..config.cli import Arguments, help_text
 from ..doctor import preflight
 from ..link.link import Link
 from ..plan import LEADER, SOCKET_PREFIX, Request, Run, announce
-from ..plan.resolve import resolve_request
+from ..plan.resolve import planned, resolve_request
 from ..plan.restarts import Attempt
 from ..process import children
 from ..process.signals import Signals
@@ -24,6 +24,10 @@ from ..starters.starter import Starter
 
 _VERSION = f"safelaunch {__version__}"
 _ONLY_LINUX = "only Linux shows what ranks do: here exits and signals are handled, stalls are not"
+_FOREIGN_PROC = (
+    "/proc belongs to another pid namespace: here exits and signals are handled, stalls are not. "
+    "Mount a /proc for this one, as with unshare --mount-proc"
+)
 
 
 def run(words: list[str], from_guard: int) -> int:
@@ -62,9 +66,12 @@ def run(words: list[str], from_guard: int) -> int:
 
 
 async def _job(loop: Loop, request: Request, signals: Signals) -> int:
+    site = request.site
+    if site.guessed_local_tasks or (site.guessed_nodes and site.nodes > 1):
+        request = await _with_its_node(loop, request, signals.is_stopping)
     if request.speaks:
         notes = [*request.arguments.notes, *request.plan.notes]
-        notes += [] if procfs.AVAILABLE else [_ONLY_LINUX]
+        notes += [] if procfs.AVAILABLE else [_FOREIGN_PROC if procfs.IS_FOREIGN else _ONLY_LINUX]
         for line in (announce(request.plan, request.site), *notes):
             console.say(line)
     name, history = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getppid()}", list[Attempt]()
@@ -90,6 +97,16 @@ async def _job(loop: Loop, request: Request, signals: Signals) -> int:
         request = outcome
 
 
+async def _with_its_node(loop: Loop, request: Request, stop: Callback) -> Request:
+    from ..link import census
+
+    site = await census.take(loop, request, stop)
+    if site == request.site:
+        return request
+    again = planned(*request[:5], site, request.command)
+    return again._replace(fault=request.fault)
+
+
 async def _preflight(loop: Loop, request: Request, stop: Callback) -> dict[str, str]:
     try:
         return await loop.in_thread(lambda: preflight.run(request, stop))
@@ -109,7 +126,7 @@ async def _prepare(starter: Starter, run: Run, stop: Callback) -> Run:
         attempt = int(request.environ["SAFELAUNCH_RESTART_COUNT"])
     folder = request.settings.run_dir or os.path.join("safelaunch-runs", agreed or run.id)
     run = run._replace(id=agreed or request.common_id or run.id, folder=folder)
-    socket = f"{SOCKET_PREFIX}{os.getuid()}-{os.urandom(8).hex()}"
+    socket = f"{SOCKET_PREFIX}{os.getuid()}-{os.urandom(8).hex()}" if procfs.AVAILABLE else ""
     return run._replace(attempt=attempt, socket=socket, endpoint=endpoint)
 
 

@@ -16,6 +16,7 @@ from ..model import DEBUGGER, END, LOST, NOTE, RECOVERED, WARN, Decision, Eviden
 from ..plan import Plan
 from ..plan.restarts import Attempt, is_futile, may_restart, replan
 from ..process.signals import Signals
+from ..report.remarks import remark_on
 from ..report.reporter import Event, Reporter
 from .cluster import ClusterView
 
@@ -40,6 +41,7 @@ class Leader:
         kill, was_set = settings.on_stall == "kill", "stall-timeout" in settings.given
         limits = settings.stall_timeout, settings.progress_timeout
         self.judge = Judge(Limits(*limits, kill, was_set, step=settings.step_timeout))
+        self._watched_from = view.loop.now()
         self._interruption: outcomes.Interruption | None = None
 
     @property
@@ -52,7 +54,7 @@ class Leader:
 
     async def step(self) -> Ending | None:
         view, signals, evidence = self.view, self.signals, self.view.evidence()
-        self.reporter.remark_on(evidence)
+        remark_on(evidence, evidence.now - self._watched_from)
         number = next((peer.node.stopping for peer in view.peers if peer.node.stopping), 0)
         if number and not signals.stopping and not evidence.having(DEBUGGER):
             signals.from_leader(number)  # A signal to one supervisor is meant for all.
@@ -71,6 +73,7 @@ class Leader:
         verdict = outcomes.finished(view.own.code, evidence)
         if verdict.exit_code:
             return await self._end(verdict, evidence)
+        remark_on(evidence, evidence.now - self._watched_from, has_succeeded=True)
         return Ending(0, verdict, evidence)
 
     async def _wind_down(self, evidence: Evidence) -> Ending | None:

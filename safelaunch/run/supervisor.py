@@ -38,7 +38,7 @@ class Supervisor:
     async def run(self) -> int | Request:
         """Gives the job's exit code, or the request for its next attempt."""
         ending = await self._supervise()
-        if retry := self.starter.retry(ending.code):
+        if retry := await self.starter.retry(ending.code):
             return retry
         await self.starter.close()  # The report must come after all that the ranks wrote.
         try:
@@ -98,6 +98,7 @@ class Supervisor:
             return
         wanted = uplink.watch if uplink else self.leader.judge.attention
         state = await self.starter.look(wanted.deep, wanted.ends_soon)
+        await self.signals.settle()
         view.own = state._replace(stopping=self.signals.stopping)
         if self.link.uplink:  # The look may have opened it.
             self.link.uplink.report(view.own, host)

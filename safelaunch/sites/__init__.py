@@ -4,12 +4,17 @@ from functools import partial
 
 from . import slurm, table
 from .machine import Machine
-from .site import Environ, Site
+from .site import TASK, Environ, Site
 
 
 def detect(environ: Environ, machine: Machine) -> Site:
     in_slurm = partial(slurm.detect, machine=machine)
     in_batch = partial(table.batch_shell, machine=machine)
     clouds = (table.kubeflow, table.sagemaker, table.skypilot)
-    rows = (*table.LAUNCHERS, in_slurm, *clouds, table.by_hand, in_batch)
-    return next(filter(None, (row(environ) for row in rows)), Site())
+    rest = (table.by_hand, table.unknown_launcher, in_batch, table.one_cloud_host)
+    rows = (*table.LAUNCHERS, in_slurm, *clouds, *rest)
+    site = next(filter(None, (row(environ) for row in rows)), Site())
+    if site.kind == TASK and not site.job:
+        name = machine.hydra or (machine.starter if site.nodes == 1 else "")
+        return site._replace(job=name and f"{site.name} {name}")
+    return site

@@ -11,6 +11,7 @@ from ..base import procfs
 from ..base.blocking import ask, which
 from .gpus import CUDA, visible
 
+_MPI_RANKS = ("PMI_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK")
 _SHELLS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "ksh", "dash")
 
 
@@ -23,8 +24,12 @@ class Machine(NamedTuple):
     srun: str | None = None
     slurm_task: str = ""  # "batch" or "shell", if that is what Slurm started above us
     slurm_gres: str = ""  # the job's GPUs per node, which no variable tells in an salloc shell
+    slurm_details: str = ""  # `scontrol -d show job`, where the nodes' GPUs may be uneven
     batch_hosts: tuple[str, ...] = ()  # from PBS's or Grid Engine's host file
+    has_hydra: bool = False  # the `mpirun` of this batch shell is MPICH's or Intel's
     flux_nodes: int = 0
+    hydra: str = ""  # the address of the `mpiexec` above us, which no other running launch has
+    starter: str = ""  # the process on this host that has started us and our fellow copies
 
 
 def survey(environ: Mapping[str, str]) -> Machine:
@@ -32,10 +37,13 @@ def survey(environ: Mapping[str, str]) -> Machine:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else all_cpus
     cpus = min(cpus, procfs.cpu_quota() or cpus)
     machine = Machine(os.uname().nodename, cpus, all_cpus, *visible(environ))
+    if any(name in environ for name in _MPI_RANKS):
+        machine = _under_mpi(machine)
+    elif any(name in environ for name in ("PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")):
+        version = ask(["mpirun", "--version"])
+        machine = machine._replace(has_hydra=bool(re.search("HYDRA|Intel", version)))
     if job := environ.get("SLURM_JOB_ID"):
-        gres = "" if "SLURM_PROCID" in environ else ask(["squeue", "-h", "-j", job, "-o", "%b"])
-        task = _slurm_task(environ.get("SLURM_TASK_PID", ""))
-        return machine._replace(srun=which("srun"), slurm_task=task, slurm_gres=gres.strip())
+        return _in_slurm(machine, job, environ)
     if "FLUX_URI" in environ and "FLUX_TASK_RANK" not in environ:
         # A login shell may point at the system's instance, whose depth is 0: that is no job.
         depth, size = (ask(["flux", "getattr", key]).strip() for key in ("instance-level", "size"))
@@ -52,15 +60,43 @@ def cache_folder(environ: Mapping[str, str]) -> str:
     return os.path.join(root, "safelaunch")
 
 
-def _slurm_task(pid: str) -> str:
+def _under_mpi(machine: Machine) -> Machine:
+    """MPICH's variables do not name the launch, so the processes above us must."""
+    above = procfs.ancestors(os.getpid())
+    lines = (" ".join(_command_line(pid)) for pid in above)
+    pattern = r"hydra_pmi_proxy .*--control-port (\S+)"
+    hydra = next((found[1] for line in lines if (found := re.search(pattern, line))), "")
+    has_a_rank = f"(^|\0)({'|'.join(_MPI_RANKS)})=".encode()
+    outside = (p for p in above if not re.search(has_a_rank, procfs.read(f"/proc/{p}/environ")))
+    pid = next(outside, 0)
+    starter = f"{machine.host} {pid} {procfs.stat(pid).started}" if pid > 1 else ""
+    return machine._replace(hydra=hydra, starter=starter)
+
+
+def _in_slurm(machine: Machine, job: str, environ: Mapping[str, str]) -> Machine:
+    gres = "" if "SLURM_PROCID" in environ else ask(["squeue", "-h", "-j", job, "-o", "%b"])
+    machine = machine._replace(srun=which("srun"), slurm_gres=gres.strip())
+    has_a_total = "SLURM_GPUS" in environ and environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
+    if has_a_total and "SAFELAUNCH_LEADER" not in environ:  # Our own leader has asked already.
+        machine = machine._replace(slurm_details=ask(["scontrol", "-d", "show", "job", job]))
+    return machine._replace(slurm_task=_slurm_task(environ))
+
+
+def _slurm_task(environ: Mapping[str, str]) -> str:
     """Slurm's variables leak into nested jobs and shells; the processes above us do not."""
-    if not (task := int(pid) if re.fullmatch("[0-9]{1,9}", pid) else 0):
-        return ""
-    if "".join(_command_line(procfs.stat(task).parent)).endswith(".batch]"):
+    pid = environ.get("SLURM_TASK_PID", "")
+    task = int(pid) if re.fullmatch("[0-9]{1,9}", pid) else 0
+    if task and "".join(_command_line(procfs.stat(task).parent)).endswith(".batch]"):
         return "batch"
-    program, *arguments = _command_line(task)
-    interactive = all(word.startswith("-") and word != "-c" for word in arguments)
-    return "shell" if os.path.basename(program).lstrip("-") in _SHELLS and interactive else ""
+    # In a container with pids of its own, that number names no process above us.
+    shells = [task, *(procfs.ancestors(os.getpid()) if "SLURM_PTY_PORT" in environ else ())]
+    return "shell" if any(map(_is_an_interactive_shell, filter(None, shells))) else ""
+
+
+def _is_an_interactive_shell(pid: int) -> bool:
+    program, *arguments = _command_line(pid)
+    has_no_script = all(word.startswith("-") and word != "-c" for word in arguments)
+    return os.path.basename(program).lstrip("-") in _SHELLS and has_no_script
 
 
 def _command_line(pid: int) -> list[str]:

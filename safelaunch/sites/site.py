@@ -19,21 +19,26 @@ class Site(NamedTuple):
     name: str = "one machine"
     kind: str = MACHINE
     task: int = 0
-    tasks: int = 1
+    tasks: int = 1  # 0: the launcher does not tell
     local_task: int = 0
     local_tasks: int = 1
     node: int = 0
     nodes: int = 1
     tasks_per_node: tuple[int, ...] = ()  # where the scheduler tells
     hosts: tuple[str, ...] = ()
-    gpus: int = 0  # on each node, by the scheduler's count
-    job: str = ""  # the same on all copies of this launch, and on no others
+    gpus: int = 0  # on this node, or on the one that has the fewest, by the scheduler's count
+    gpus_per_node: tuple[int, ...] = ()  # only where they differ
+    gpus_per_task: int = 0
+    ranks_per_node: tuple[int, ...] = ()  # as our own leader has planned them, if they differ
+    job: str = ""  # the same on all copies of this launch, and on no others; empty if unknown
     master_addr: str = ""  # what the scheduler says, not what the user set
     master_port: int = 0
     owns_rendezvous: bool = False  # the launcher made MASTER_*, so they must stay as they are
     guessed_nodes: bool = False  # the launcher does not tell which node this is
+    guessed_local_tasks: bool = False  # nor how many copies it has started here
     overlap: bool = False  # this shell is a Slurm step that holds the resources
     launch_with: str = ""  # the words that start a copy on each of this allocation's nodes
+    notes: tuple[str, ...] = ()
 
 
 def number(environ: Environ, name: str, default: int = 0) -> int:

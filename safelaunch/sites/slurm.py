@@ -12,8 +12,13 @@ from .machine import Machine
 from .site import ALLOCATION, MOST_TASKS, TASK, Environ, Site, joined, number
 
 NAME = "Slurm"
+SHAPE = "SAFELAUNCH_SHAPE"  # from a leader to the copies under its srun: each node's ranks
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch, extern and interactive steps lie above it.
 _MOST_NAME = 255
+_HETEROGENEOUS = (
+    "warning: only the first component of this heterogeneous job is used. To choose others, run "
+    "your own `srun --het-group=0,1 safelaunch ...`"
+)
 
 
 def detect(environ: Environ, machine: Machine) -> Site | None:
@@ -31,14 +36,16 @@ def detect(environ: Environ, machine: Machine) -> Site | None:
     job = "slurm " + joined(environ, "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
     site = Site(NAME, ALLOCATION, job=job, nodes=len(hosts), hosts=hosts, master_addr=hosts[0])
     site = site._replace(tasks=sum(per_node), local_tasks=per_node[0], tasks_per_node=per_node)
-    site = site._replace(gpus=_gpus(environ, machine, per_node))
+    site = _with_gpus(site, environ, machine, in_step)
     if not in_step:
-        return site
+        return site._replace(notes=(_HETEROGENEOUS,) if "SLURM_HET_SIZE" in environ else ())
     if machine.slurm_task == "shell" and site.tasks > 1:
         return site._replace(overlap=True)
     node = min(number(environ, "SLURM_NODEID"), len(hosts) - 1)
     task, local_task = number(environ, "SLURM_PROCID"), number(environ, "SLURM_LOCALID")
     site = site._replace(kind=TASK, task=task, local_task=local_task, node=node)
+    shape = expand_counts(environ[SHAPE]) if environ.get(SHAPE) else site.gpus_per_node
+    site = site._replace(ranks_per_node=shape if len(shape) == site.tasks else ())
     return site._replace(local_tasks=per_node[node], job=f"{job} step {step}")
 
 
@@ -53,17 +60,33 @@ def _tasks_per_node(environ: Environ, nodes: int, in_step: bool) -> tuple[int, .
     return (number(environ, "SLURM_NTASKS_PER_NODE") or spread,) * nodes
 
 
-def _gpus(environ: Environ, machine: Machine, per_node: tuple[int, ...]) -> int:
-    def total(text: str) -> int:  # "2", "a100:2" or "a100:2,v100:1"
-        return sum(map(int, re.findall(r"(?:^|[:,=])([0-9]{1,4})(?=,|$)", text)))
+def _total(text: str) -> int:
+    """Of `2`, `a100:2` or `a100:2,v100:1`."""
+    return sum(map(int, re.findall(r"(?:^|[:,=])([0-9]{1,4})(?=,|$)", text)))
 
-    gres = ",".join(part for part in machine.slurm_gres.split(",") if "gpu" in part)
-    return (
-        number(environ, "SLURM_GPUS_ON_NODE")
-        or total(environ.get("SLURM_GPUS_PER_NODE", ""))
-        or total(environ.get("SLURM_GPUS_PER_TASK", "")) * per_node[0]
-        or total(environ.get("SLURM_GPUS", "")) // len(per_node)
-        or total(gres)
+
+def _gpus_in(resources: str) -> str:
+    return ",".join(part for part in re.sub(r"\(.*?\)", "", resources).split(",") if "gpu" in part)
+
+
+def _with_gpus(site: Site, environ: Environ, machine: Machine, in_step: bool) -> Site:
+    # From 23.11 on, only the second variable tells.
+    per_task = _total(environ.get("SLURM_GPUS_PER_TASK", ""))
+    per_task = per_task or _total(_gpus_in(environ.get("SLURM_TRES_PER_TASK", "")))
+    here, gres = number(environ, "SLURM_GPUS_ON_NODE"), _gpus_in(machine.slurm_gres)
+    each = tuple(per_task * tasks for tasks in site.tasks_per_node)
+    if not per_task:
+        rows = re.findall(r"(?m)^ +Nodes=(\S+) .*GRES=(\S*)", machine.slurm_details)
+        known = {host: _total(_gpus_in(its)) for hosts, its in rows for host in expand_hosts(hosts)}
+        each = tuple(known.get(host, 0) for host in site.hosts)
+    site = site._replace(gpus_per_task=per_task)
+    if len(set(each)) > 1 and all(each):  # The batch node's count says nothing of the others.
+        return site._replace(gpus=here if in_step and here else min(each), gpus_per_node=each)
+    return site._replace(
+        gpus=(max(here, each[0]) if per_task else here)
+        or _total(environ.get("SLURM_GPUS_PER_NODE", ""))
+        or _total(environ.get("SLURM_GPUS", "")) // site.nodes
+        or _total(gres)
         or int(bool(gres))
     )
 

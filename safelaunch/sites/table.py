@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from ..base.addresses import clean, is_loopback
 from ..base.errors import Refusal
 from .machine import Machine
 from .site import ALLOCATION, NODE, TASK, Environ, Site, joined, number
 
 _MASTER = ("MASTER_ADDR", "MASTER_PORT")
-_JOB_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
+_WITHOUT_A_SIZE = ("PALS_RANKID", "PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK")
 
 
 class Launcher(NamedTuple):
@@ -23,7 +24,7 @@ class Launcher(NamedTuple):
     local_tasks: str = ""
     node: str = ""
     nodes: str = ""
-    job: tuple[str, ...] = ()
+    job: tuple[str, ...] = ()  # Only those that no two launches can share belong here.
     needs: tuple[str, ...] = ()
 
     def __call__(self, environ: Environ) -> Site | None:
@@ -38,7 +39,7 @@ class Launcher(NamedTuple):
         return site._replace(
             node=number(environ, self.node, task // local_tasks),
             nodes=nodes or -(-tasks // local_tasks),
-            job=f"{self.name} {joined(environ, *self.job)}",
+            job=f"{self.name} {name}" if (name := joined(environ, *self.job)) else "",
             owns_rendezvous="MASTER_ADDR" in self.needs,
             guessed_nodes=self.node not in environ,
         )
@@ -57,11 +58,15 @@ LAUNCHERS = (
     Launcher("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID",
              nodes="FLUX_JOB_NNODES", job=("FLUX_JOB_ID",)),
     Launcher("MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK",
-             "MV2_COMM_WORLD_LOCAL_SIZE", job=("MPIRUN_ID", *_JOB_IDS, "PWD")),
+             "MV2_COMM_WORLD_LOCAL_SIZE", job=("MPIRUN_ID", "MPIRUN_HOST", "PMI_KVSNAME")),
     Launcher("MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
-             job=("PMI_KVSNAME", *_JOB_IDS, "PWD")),
+             job=("PMI_KVSNAME", "I_MPI_HYDRA_UUID")),
+    Launcher("Cray PALS", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PMI_LOCAL_SIZE",
+             "PALS_NODEID", job=("PALS_APID",), needs=("PMI_LOCAL_SIZE",)),
+    Launcher("Cray PALS", "PALS_RANKID", "WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE",
+             "PALS_NODEID", job=("PALS_APID",), needs=("PALS_LOCAL_SIZE",)),
     Launcher("LSF", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK",
-             "JSM_NAMESPACE_LOCAL_SIZE", job=("LSB_JOBID", "PMIX_NAMESPACE")),
+             "JSM_NAMESPACE_LOCAL_SIZE", job=("PMIX_NAMESPACE",)),
 )
 # fmt: on
 
@@ -105,9 +110,22 @@ def by_hand(environ: Environ) -> Site | None:
     if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE", *_MASTER)):
         return None
     row = Launcher("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    local_tasks = environ["WORLD_SIZE"] if "LOCAL_RANK" in environ else "1"
-    known = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": local_tasks, **environ}
-    return row._replace(node="NODE_RANK", job=_MASTER, needs=_MASTER)(known)
+    row = row._replace(node="NODE_RANK", nodes="AZUREML_NODE_COUNT", job=_MASTER, needs=_MASTER)
+    if "LOCAL_RANK" not in environ:
+        return row({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **environ})
+    site = row(environ)
+    is_told = environ.get("LOCAL_WORLD_SIZE") or environ.get("AZUREML_NODE_COUNT")
+    if not site or is_told or site.tasks == 1 or is_loopback(clean(environ["MASTER_ADDR"])[0]):
+        return site
+    if site.node and (each := (site.task - site.local_task) // site.node):
+        site = site._replace(local_tasks=each, nodes=-(-site.tasks // each))
+    return site._replace(guessed_nodes=True, guessed_local_tasks=True)
+
+
+def unknown_launcher(environ: Environ) -> Site | None:
+    """It has told this copy its number, and not enough besides."""
+    name = next((name for name in _WITHOUT_A_SIZE if environ.get(name)), "")
+    return Site(name, TASK, tasks=0) if name and environ.get("PMI_SIZE") != "1" else None
 
 
 def batch_shell(environ: Environ, machine: Machine) -> Site | None:
@@ -125,5 +143,12 @@ def batch_shell(environ: Environ, machine: Machine) -> Site | None:
     else:
         return None
     nodes = max(1, len(set(hosts)))
-    line = f"mpirun -np {nodes} --map-by ppr:1:node --bind-to none"
-    return Site(name, ALLOCATION, nodes=nodes, launch_with=line)
+    # MPICH accepts Open MPI's words, and then puts every copy on the first host.
+    one_each = "-ppn 1" if machine.has_hydra else "--map-by ppr:1:node --bind-to none"
+    return Site(name, ALLOCATION, nodes=nodes, launch_with=f"mpirun -np {nodes} {one_each}")
+
+
+def one_cloud_host(environ: Environ) -> Site | None:
+    """It runs one process, as any machine does. Its GPUs are kept so that we can say so."""
+    gpus = number(environ, "SM_NUM_GPUS") or number(environ, "SKYPILOT_NUM_GPUS_PER_NODE")
+    return Site(gpus=gpus) if gpus else None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..base import addresses, console, procfs, timings
 from ..base.loop import Callback
+from ..config.launchers import line_of
 from ..model import NodeState
 from ..plan import ALONE, Endpoint, Request, Run, commands
 from ..process import children
@@ -47,6 +48,8 @@ class Local(Starter):
         if request.site.owns_rendezvous:
             master = request.variable("MASTER_ADDR")
             return endpoints.toward(master, request) if request.site.nodes > 1 else Endpoint()
+        if request.plan.places_launcher:
+            return endpoints.unagreed(request)
         if request.plan.via == ALONE:
             return Endpoint() if request.command.is_launcher else _for_one_process(request)
         if request.plan.supervisors > 1:
@@ -55,12 +58,16 @@ class Local(Starter):
 
     @staticmethod
     def invocation(request: Request, run: Run) -> Invocation:
-        return Invocation(list(request.command.argv), *commands.build(request, run))
+        argv = list(request.command.argv)
+        if request.plan.places_launcher and (line := line_of(request.command)):
+            argv = line.placed(request.plan.node, run.endpoint.address, run.endpoint.port)
+        return Invocation(argv, *commands.build(request, run))
 
     async def prepare(self, run_id: str, stop: Callback) -> tuple[Endpoint, str]:
         await self.link.open()
         request, hub, link = self.request, self.link.hub, self.link.hub or self.link.uplink
-        if not link or self.finds_other_nodes or request.site.owns_rendezvous:
+        is_told = self.finds_other_nodes and not request.plan.places_launcher
+        if not link or is_told or request.site.owns_rendezvous:
             return await self.loop.in_thread(lambda: self.find_endpoint(request)), ""
         from ..link.negotiation import Negotiator, attend
 
@@ -93,6 +100,8 @@ class Local(Starter):
         self._needs_peers = state.needs_peers
         if self.finds_other_nodes and (others := self.roster.other_nodes()):
             await self.link.extend(*others)
+        if secret := self.roster.probes.secret:
+            self.link.take_secret(secret, missing=self._missing(state))
         if state.code == 0 and children.of_the_job():
             from .leftovers import Leftovers
 
@@ -101,6 +110,12 @@ class Local(Starter):
                 return state._replace(code=None)
             await self.kill()
         return state
+
+    def _missing(self, own: NodeState) -> int:
+        """How many of the job's ranks have no supervisor that has linked to us."""
+        worlds = (rank.condition.join.world for rank in own.ranks if rank.condition.join)
+        known = len(own.ranks) + sum(len(peer.node.ranks) for peer in self.link.peers)
+        return max(self.launch.world, own.world, *worlds) - known
 
     async def describe(self, state: NodeState, culprits: Sequence[int], ending: bool) -> NodeState:
         if self.request.fault:
@@ -150,6 +165,7 @@ class Local(Starter):
 
     async def close(self) -> None:
         await super().close()
+        endpoints.release_ports()
         if "observer" in vars(self):
             self.observer.close()
 
@@ -182,7 +198,9 @@ def _is_in_our_group(pid: int) -> bool:
 def _for_one_process(request: Request) -> Endpoint:
     """It may start ranks, or be one of several started by hand. We change only what cannot work."""
     wanted = endpoints.requested(request)
-    if request.ranks_environ.get("NODE_RANK", "0") != "0" or _is_another_host(wanted):
+    names = ("NODE_RANK", "RANK") if request.variable("WORLD_SIZE") else ("NODE_RANK",)
+    is_a_later_one = any(request.variable(name) not in ("", "0") for name in names)
+    if is_a_later_one or _is_another_host(wanted):
         route = endpoints.toward(wanted.address, request) if wanted.address else Endpoint()
         return route._replace(address=wanted.address, port=wanted.port or 0)
     found = endpoints.on_this_machine(request, default="127.0.0.1")
@@ -196,5 +214,4 @@ def _is_another_host(wanted: endpoints.RequestedEndpoint) -> bool:
     obstacle = network.obstacle(wanted.address, wanted.port or endpoints.TORCHS_PORT)
     if obstacle and not obstacle.is_refusal:
         return False
-    ips = network.resolve(wanted.address)
-    return not any(ip in (network.source_address(ip), "127.0.1.1") for ip in ips)
+    return not network.is_this_host(wanted.address)

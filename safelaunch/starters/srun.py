@@ -5,17 +5,22 @@ from __future__ import annotations
 import os
 import socket
 
-from ..base import errors, procfs, timings, wire
+from ..base import blocking, errors, procfs, timings, wire, words
 from ..base.console import say
 from ..base.loop import Loop
 from ..link.link import Link
 from ..link.negotiation import Negotiator
 from ..model import LOST, Evidence, NodeState
-from ..plan import LEADER, Request, Run, commands
+from ..plan import LEADER, Note, Request, Run, commands
 from ..process import children
 from ..process.children import STOPPING
 from ..process.signals import EVERYBODY, Arrival
 from .starter import Invocation, Starter
+
+_UNBOUND = Note(
+    "each rank sees all of its node's GPUs, and is to pick its own by LOCAL_RANK. If the script "
+    "always takes the first, add --srun-args=--gpu-bind=per_task:1"
+)
 
 
 class Srun(Starter):
@@ -37,12 +42,14 @@ class Srun(Starter):
     def invocation(request: Request, run: Run) -> Invocation:
         argv, env = commands.srun(request)
         env.update(SAFELAUNCH_RUN_ID=run.id, SAFELAUNCH_RESTART_COUNT=str(run.attempt))
-        return Invocation(argv, [env])
+        return Invocation(argv, [env], [_UNBOUND] if commands.unbinds_gpus(request) else [])
 
     async def start(self, run: Run) -> None:
         self.loop.start(Negotiator(self._hub, run.id, self.request.plan.supervisors).run())
         invocation = self.invocation(self.request, run)
         invocation.envs[0][LEADER] = wire.encode(self._hub.invitation).decode().strip()
+        for note in invocation.notes if not run.attempt else ():
+            say(note.text)
         await self.spawn(invocation, run)
 
     async def look(self, deep: bool, ends_soon: bool) -> NodeState:
@@ -74,21 +81,38 @@ class Srun(Starter):
         seconds = timings.TICK if evidence.having(LOST) else timings.SRUN_EXITS
         await self.loop.wait_for(lambda: self.code is not None, seconds)
 
-    def retry(self, code: int) -> Request | None:
-        request, launch = self.request, self.launch
+    async def retry(self, code: int) -> Request | None:
+        request, plan, took = self.request, self.request.plan, self.loop.now() - self._began
         if code != commands.SRUN_FAILED or self._hub.peers:
             return None
-        was_busy = self.loop.now() - self._began >= timings.SRUN_QUEUES  # All faults have one code.
-        if was_busy and (self._had_company or self._has_company()) and not request.site.overlap:
+        if took < timings.SRUN_QUEUES:  # All of srun's faults have one code.
+            fix = "Correct --srun-args, or ask for what the step needs, which is at least"
+            raise self._refusal("srun could not start the ranks; its reason is above", fix)
+        if (self._had_company or self._has_company()) and not request.site.overlap:
             say("another safelaunch in this job holds its CPUs and GPUs; sharing them (--overlap)")
             return request._replace(site=request.site._replace(overlap=True))
-        header = f"\n  #SBATCH --nodes={launch.nodes}\n  #SBATCH --ntasks-per-node={launch.devices}"
-        problem = "srun could not start the ranks; its reason is above"
-        fix = "Correct --srun-args, or ask for what the step needs, which is at least"
-        if was_busy:
-            problem = "another step holds this job's resources, so the ranks cannot start"
+        # After a restart, the holder may be our own last step, which is still freeing its GPUs.
+        if not plan.attempt and await self.loop.in_thread(self._has_other_steps):
             fix = 'Let it end, share them with --srun-args "--overlap", or ask for more than'
-        raise errors.Refusal(f"{problem}. {fix}:{header}")
+            raise self._refusal("another step holds this job's resources", fix)
+        if plan.queued_for + took > timings.SRUN_RETRIES:
+            waited = words.duration(plan.queued_for + took)
+            fix = "see srun's reason above, and whether Slurm's controller answers (scontrol ping)"
+            raise errors.Refusal(f"srun has not started the ranks in {waited}", fix=fix)
+        if not plan.queued_for:
+            limit = words.duration(timings.SRUN_RETRIES)
+            say(f"Slurm is slow to start the ranks; trying again for up to {limit}")
+        return request._replace(plan=plan._replace(queued_for=plan.queued_for + took))
+
+    def _has_other_steps(self) -> bool:
+        steps = blocking.ask(["squeue", "-hs", "-o%i", "-j", self.request.environ["SLURM_JOB_ID"]])
+        running = {step.rpartition(".")[2] for step in steps.split()}
+        return any(map(str.isdecimal, running - {self.request.environ.get("SLURM_STEP_ID", "")}))
+
+    def _refusal(self, problem: str, fix: str) -> errors.Refusal:
+        nodes, tasks = self.launch.nodes, self.launch.devices or 1
+        header = f"  #SBATCH --nodes={nodes}\n  #SBATCH --ntasks-per-node={tasks}"
+        return errors.Refusal(f"{problem}. {fix}:\n{header}")
 
     async def close(self) -> None:
         self._mark.close()

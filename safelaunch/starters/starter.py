@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,7 @@ class Starter:
         self._began, self._listener = loop.now(), socket.socket(socket.AF_UNIX)
         self._pids: list[int] = []
         self._outputs: list[streams.Output] = []
+        self._held = contextlib.ExitStack()  # the descriptors that last as long as the attempt
 
     @staticmethod
     def find_endpoint(request: Request) -> Endpoint:
@@ -80,7 +82,7 @@ class Starter:
     async def after_peers_have_ended(self, evidence: Evidence) -> None:
         """End whatever had to outlive them."""
 
-    def retry(self, code: int) -> Request | None:
+    async def retry(self, code: int) -> Request | None:
         """If the code means that no rank could be started: another way to try, or a `Refusal`."""
 
     @cached_property
@@ -120,13 +122,15 @@ class Starter:
             given = {}
             if self.request.settings.log_ranks and not self.is_launcher:
                 log = await self.loop.in_thread(partial(streams.open_log, number, run.folder))
+                if log is not None:
+                    self._held.callback(os.close, log)
                 for stream in (console.stdout, console.stderr):
                     self._outputs.append(output := streams.Output(self.loop, number, stream, log))
                     given[stream.fd] = output.write_end
             if number > plan.first_rank or (number and plan.launch.ours):
                 given[0] = os.open(os.devnull, os.O_RDONLY)
             elif self.is_launcher and os.isatty(0):
-                given[0] = streams.pump_terminal(self.loop)
+                given[0] = streams.pump_terminal(self.loop, self._held)
             self._pids.append(children.spawn(invocation.argv, env, given, self.is_launcher))
             for fd in given.values():
                 os.close(fd)
@@ -148,4 +152,5 @@ class Starter:
         await self.kill()
         while self._outputs:
             self._outputs.pop(0).close()
+        self._held.close()
         self.roster.probes.close()
