@@ -35,7 +35,8 @@ def clean_environment(cwd):
     env = {name: value for name, value in os.environ.items() if not name.startswith(_LEAKY)}
     env = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
     path = f"{BIN}:{env['PATH']}"
-    return {**env, "PATH": path, "XDG_CACHE_HOME": f"{cwd}/cache", "CUDA_VISIBLE_DEVICES": ""}
+    homes = {"XDG_CACHE_HOME": f"{cwd}/cache", "XDG_CONFIG_HOME": f"{cwd}/config"}
+    return {**env, **homes, "PATH": path, "CUDA_VISIBLE_DEVICES": ""}
 
 
 def marked(mark):

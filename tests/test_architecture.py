@@ -23,9 +23,9 @@ MAY_IMPORT = {
     "observe": "judge process rendezvous",
     "link": "sites plan rendezvous",
     "starters": "config sites plan judge process rendezvous observe link",
-    "report": "config sites plan judge",
+    "report": "config sites plan judge process",
     "doctor": "config sites plan rendezvous starters",
-    "run": "config plan judge process observe link starters report doctor",
+    "run": "config sites plan judge process observe link starters report doctor",
 }
 SYSTEM = {"os", "time", "socket", "select", "subprocess", "threading", "_thread", "signal"}
 SYSTEM |= {f"safelaunch.base.{name}" for name in ("loop", "procfs", "console", "programs")}

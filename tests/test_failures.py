@@ -124,3 +124,20 @@ def test_killing_the_supervisor_ends_the_job_with_that_signals_code(launch, scri
     job = launch(script("import time\nprint('up', flush=True)\ntime.sleep(9999)")).prints("up")
     os.kill(job.supervisor, signal.SIGKILL)
     assert "the supervisor was killed" in job.ends_with(137).err
+
+
+@pytest.mark.torch
+def test_a_workers_error_keeps_its_last_line_and_its_frames(launch, script):
+    script("""
+        import torch
+        class Data:
+            def __len__(self): return 4
+            def __getitem__(self, index): return self.read(30)
+            def read(self, depth): return exec("self.read(depth - 1)") if depth else open("lost")
+        list(torch.utils.data.DataLoader(Data(), num_workers=1))
+    """)
+    report = launch("--devices", 2, "--run-dir", "run", "train.py").ends_with(1).report
+    rank = report["ranks"][report["culprits"][0]]
+    assert "No such file or directory: 'lost'" in report["summary"]
+    assert report["where"]["line"] == rank["worker_stack"][0]["line"] == 5
+    assert rank["error"]["text"].endswith("'lost'\\n") and rank["error"]["stack"][-1]["line"] == 6

@@ -6,6 +6,7 @@ import pytest
 from histories import at, ending, evidence, gone, group, idle, joining, rank, replay, waits
 from stuck_jobs import OPEN, PEER_ERROR, PEERS, PROVEN, UNPROVEN, but
 
+from safelaunch.judge import hosts, outcomes
 from safelaunch.model.evidence import Call, Error, Join, Record, Shape
 from safelaunch.model.states import DEBUGGER, LOST, SPINNING, STOPPED, UNKNOWN, WORKING, Phase
 from safelaunch.report.summary import summarise
@@ -268,3 +269,15 @@ def test_a_trainer_alone_is_no_fault_beside_a_group_or_under_another_launcher():
     assert ending(ranks)[1].cause == "ranks-alone"
     assert ending(ranks, {"ours": False}) is None
     assert ending([ranks[0], rank(1, WORKING, shape=alone, join=Join(2))]) is None
+
+
+def test_a_fault_that_strikes_every_host_at_once_blames_none():
+    def blamed(*faulty):
+        ranks = [
+            gone(n, 1, 20, "RuntimeError: CUDA error: uncorrectable ECC error") for n in faulty
+        ]
+        ranks += [rank(n, WORKING) for n in range(2) if n not in faulty]
+        seen = evidence([each._replace(host=f"n{each.number}") for each in ranks])
+        return hosts.with_hosts(outcomes.explain_failure(seen), seen).hosts
+
+    assert (blamed(1), blamed(0, 1)) == (("n1",), ())

@@ -84,3 +84,20 @@ def test_restarts_leak_no_descriptor(launch, script):
     """)
     counts = launch("--devices", 1, "--log-ranks", "--restarts", 4, "train.py").ends_with(0).out
     assert len(counts.splitlines()) == 5 and len(set(counts.splitlines())) == 1
+
+
+@pytest.mark.parametrize(
+    ("writes", "runs"),
+    [
+        ("open('../scratch/weights', 'wb')", 4),
+        ("os.system('sleep 0.1; touch checkpoints/last.ckpt')", 4),
+        ("open('../scratch/train.log', 'w'), open('../scratch/count', 'a')", 2),
+    ],
+    ids=["anywhere", "by another program, through a link", "only logs"],
+)
+def test_progress_is_what_the_ranks_wrote(launch, script, tmp_path, writes, runs):
+    script(f"import os\n{writes}\nprint('ran')\n1 / 0", "project/train.py")
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "project/checkpoints").symlink_to("../scratch")
+    job = launch("--restarts", 3, "train.py", cwd=tmp_path / "project")
+    assert job.ends_with(1).out == "ran\n" * runs

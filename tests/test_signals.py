@@ -118,7 +118,7 @@ def test_ranks_that_do_nothing_about_it_are_killed_after_the_grace(launch, scrip
 
 
 def test_ranks_that_die_of_it_have_not_crashed(launch, script):
-    script("import time\nprint('up', flush=True)\ntime.sleep(9999)")
+    script("print('up', flush=True)\nwhile True: pass")
     job = launch("--devices", 2, "--restarts", 3, "train.py").prints("up", 2)
     job.send(signal.SIGTERM)
     assert job.ends_with(143).err.count("\n") == 1

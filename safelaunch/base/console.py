@@ -6,6 +6,7 @@ import _thread
 import os
 import re
 import select
+from collections.abc import Sequence
 
 _CHUNK = 4096  # PIPE_BUF: a pipe that polls as writable takes this much without blocking
 
@@ -72,7 +73,22 @@ def show(text: str) -> int:
 
 def redact(name: str, value: str) -> str:
     """A variable's value, without what must not be pasted into a bug report."""
-    if re.search(r"(?i)token(?!izer)|secret|passw|credential|(^|_)(key|auth)(_|$)", name):
+    if re.search(
+        r"(?i)notify|webhook|token(?!izer)|secret|passw|credential|(^|[-_.])(api)?(key|auth)([-_.]|$)",
+        name,
+    ):
         return "(hidden)"
     may_hold_a_login = "proxy" in name.lower() or "://" in value
     return re.sub(r"[^/\s]*@", "(hidden)@", value) if may_hold_a_login else value
+
+
+def redact_words(words: Sequence[str]) -> list[str]:
+    """A command's, whether a value follows its name after `=` or as the next word."""
+    shown = []
+    for before, word in zip(["", *words], words):
+        name, equals, value = word.partition("=")
+        if before.startswith("-") and "=" not in before and not word.startswith("-"):
+            shown.append(redact(before, word) if not word.isdecimal() else word)
+        else:
+            shown.append(name + equals + redact(name, value) if equals else redact("", word))
+    return shown

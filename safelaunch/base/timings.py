@@ -45,6 +45,11 @@ JUST_WRITTEN = 3.0  # A file this new is still being saved.
 LEFTOVERS_MAY_IDLE, UNKILLABLE_AFTER = 5.0, 3.0
 SLOW_READER = 5.0  # After a failure, a reader of our output may take nothing for this long.
 LINE_COMPLETES = 0.1  # Then a prompt or a progress bar is shown without its newline.
+STILL_AT_SIGNAL = 2.0  # A signal that finds a rank still for this long has its stacks kept.
+LEADER_VANISHES, ORPHANS_GATHER = 1.5, 3.0  # Slurm kills the batch step just after its SIGTERM.
+NOTICE_TAKES, NOTICES_AT_EXIT = 60.0, 8.0  # for each notification, and for all that are unsent
+ENDS_AFTER_SIGNAL = 5.0  # Then its owner is told, since SIGKILL may leave no later chance.
+SLURM_ASKED_EVERY = 5.0  # whether a silent node is down
 CHECKPOINT_SEARCH, REPORT_WRITTEN = 3.0, 20.0
 
 # The rendezvous, and the link between supervisors.
@@ -61,6 +66,6 @@ SRUN_RETRIES = 600.0  # A controller that is slow, or is being restarted, is giv
 
 # Other programs, `status` and `doctor`.
 PROGRAM_ANSWERS, NVIDIA_SMI_ANSWERS, PYTHON_ANSWERS = 5.0, 15.0, 20.0
-JOB_IDENTIFIES, JOB_DESCRIBES = 0.6, 3.0
+JOB_IDENTIFIES, JOB_DESCRIBES, STEP_ANSWERS = 0.6, 3.0, 30.0
 TRIAL_STARTS, TRIAL_STEPS, TRIAL_JOB = 90.0, 20.0, 120.0  # A step is the time between two lines.
 OTHERS_TRIAL = 400.0  # We wait this long while another supervisor tests this node's GPUs.

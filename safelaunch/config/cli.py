@@ -15,7 +15,7 @@ USAGE = """\
 usage: safelaunch [OPTIONS] SCRIPT [ARGS...]
        safelaunch [OPTIONS] -m MODULE [ARGS...]
        safelaunch [OPTIONS] [--] PROGRAM [ARGS...]
-       safelaunch doctor [--json] | status [--json] [RUN] | explain [CAUSE]"""
+       safelaunch doctor [--json] | status [OPTIONS] [JOB] | explain [CAUSE]"""
 _PURPOSE = "Runs a training script as python would, and explains and ends its hangs."
 _ALSO = """python's options (-u, -X, -c) and torchrun's are accepted too. Each option above can also
 be set as SAFELAUNCH_<OPTION>, in safelaunch.toml, or in [tool.safelaunch]."""
@@ -44,7 +44,7 @@ class Arguments:
         self.form = "script"  # or "module", "code", "program"; a script may yet prove a program
         self.python_flags: list[str] = []
         self.target: list[str] = []  # the script and its arguments
-        self.options: list[str] = []  # all the words before it, as typed
+        self.secret: list[int] = []  # the places of --notify's words, counted from the end
         self.torchrun: list[str] = []  # words to hand to torchrun
         self.pasted = False  # from a torchrun line, whose ranks always get rank variables
         self.notes: list[str] = []
@@ -71,7 +71,6 @@ class Arguments:
             if self.form == "module" and words[:1] == ["safelaunch"]:
                 self.form = "script"
         self.target = words[:1] + for_script + words[1:]
-        self.options = list(argv[: len(argv) - len(words)])
 
     def _python_option(self, words: list[str]) -> bool:
         found = re.fullmatch(r"-([bBdEiIOPqsSuvx]*)(?:([WXmc])(.*))?", words[0], re.DOTALL)
@@ -89,6 +88,7 @@ class Arguments:
         return True
 
     def _long_option(self, words: list[str]) -> None:
+        left = len(words)
         typed, equals, text = words.pop(0).partition("=")
         name = _full_name(_SHORT.get(typed, typed))
         if name in ("help", "version"):
@@ -98,6 +98,7 @@ class Arguments:
         if not equals:
             text = "true" if is_switch else _value(typed, words)
         self.pasted |= name in _TORCHRUN
+        self.secret += range(-left, -len(words)) if name == "notify" else ()
         if name == "nproc-per-node":
             text = {"gpu": "auto", "xpu": "auto", "cpu": str(os.cpu_count())}.get(text, text)
         if name in OPTIONS or name in _RENAMED:

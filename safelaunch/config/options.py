@@ -123,6 +123,17 @@ def variable(text: str) -> tuple[str, str]:
     raise ValueError("NAME=VALUE")
 
 
+def recipient(text: str) -> str:
+    text = text.strip()
+    if re.match(r"[A-Za-z]+://", text):
+        is_valid = bool(re.fullmatch(r"(?i)https?://[^\s/?#]+[!-~]*", text))
+    else:
+        is_valid = bool(word_list(text))
+    if is_valid:
+        return text
+    raise ValueError("an http or https URL, a command, or off")
+
+
 class Option(NamedTuple):
     name: str
     value: str  # as shown in the help; empty for a switch
@@ -134,7 +145,8 @@ class Option(NamedTuple):
         try:
             return self.parse(text)
         except ValueError as wanted:
-            raise Refusal(f"{origin}: {shorten(text, 60)!r} is not valid; give {wanted}") from None
+            shown = "its value" if self.name == "notify" else repr(shorten(text, 60))  # a secret
+            raise Refusal(f"{origin}: {shown} is not valid; give {wanted}") from None
 
 
 # fmt: off
@@ -161,6 +173,10 @@ OPTIONS = {option.name: option for option in (
            "after a forwarded signal, how long ranks may do no work before SIGKILL", "30s"),
     Option("restarts", "0", whole(0, 10_000),
            "how often to start the group again after a stall or crash", "0"),
+    Option("requeue", "0", whole(0, 10_000),
+           "how often to requeue a Slurm job without its faulty nodes, if it has no spare", "0"),
+    Option("notify", "COMMAND|URL", recipient,
+           "whom to tell of a stall, a restart or a failure; may be repeated"),
     Option("debug", "", switch, "turn on NCCL's and torch.distributed's logs in every rank"),
     Option("env", "NAME=VALUE", variable, "export a variable to every rank; may be repeated"),
     Option("run-dir", "DIR", name, "where report.json, report.txt and logs go"),

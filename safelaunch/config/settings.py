@@ -46,6 +46,8 @@ class Settings(NamedTuple):
     on_stall: str = _default("on-stall")
     grace: float = _default("grace")
     restarts: int = _default("restarts")
+    requeue: int = _default("requeue")
+    notify: tuple[str, ...] = ()
     debug: bool = False
     env: Mapping[str, str] = {}
     run_dir: str | None = None
@@ -66,6 +68,11 @@ def merge(given: Iterable[Given]) -> Settings:
         if item.option == "env":
             env[value[0]] = value[1]
             winners[f"env {value[0]}"] = item
+        elif item.option == "notify":  # Those of one source add up, and replace a weaker one's.
+            is_alike = winners.get("notify", item).origin == item.origin
+            before = values.get("notify", ()) if is_alike else ()
+            values["notify"] = () if value == "off" else (*before, value)
+            winners["notify"] = item
         else:
             values[item.option.replace("-", "_")] = value
             winners[item.option] = item
@@ -80,7 +87,8 @@ def from_variables(environ: Mapping[str, str]) -> Iterator[Given]:
             pairs: Any = Option(option, "", word_list, "").read(text, variable)
             yield from (Given(option, pair, variable) for pair in pairs)
         elif text.strip():
-            yield Given(option, text, variable)
+            each = text.strip().splitlines() if option == "notify" else [text]
+            yield from (Given(option, line, variable) for line in each)
 
 
 def misspelt_variables(environ: Mapping[str, str]) -> Iterator[str]:
@@ -93,21 +101,41 @@ def misspelt_variables(environ: Mapping[str, str]) -> Iterator[str]:
 
 
 def load(flags: Iterable[Given], environ: Mapping[str, str]) -> Settings:
-    return merge([*from_files(), *from_variables(environ), *flags])
+    return merge([*from_files(environ), *from_variables(environ), *flags])
 
 
-def from_files() -> list[Given]:
-    """The values of both files in the current folder, the stronger file's last."""
-    given: list[Given] = []
-    if os.path.isfile("pyproject.toml") and _mentions_us("pyproject.toml"):
+def from_files(environ: Mapping[str, str]) -> list[Given]:
+    """The user's own defaults, and then both files of the current folder, the stronger last."""
+    root = environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    given = _from_our_file(os.path.join(root, "safelaunch", "safelaunch.toml"))
+    if _is_a_pyproject_of_ours("pyproject.toml"):
         table = _table(_table(_parse("pyproject.toml"), "tool"), "safelaunch")
         given += _values(table, "pyproject.toml")
-    if os.path.exists("safelaunch.toml"):
-        document = _parse("safelaunch.toml")
-        # A table moved over from pyproject.toml often keeps its header.
-        nested = _table(_table(document, "tool"), "safelaunch") or _table(document, "safelaunch")
-        given += _values(nested if nested and len(document) == 1 else document, "safelaunch.toml")
-    return given
+    return given + _from_our_file("safelaunch.toml")
+
+
+def _from_our_file(path: str) -> list[Given]:
+    if not os.path.exists(path):
+        return []
+    document = _parse(path)
+    # A table moved over from pyproject.toml often keeps its header.
+    nested = _table(_table(document, "tool"), "safelaunch") or _table(document, "safelaunch")
+    return list(_values(nested if nested and len(document) == 1 else document, path))
+
+
+def files_in_parents() -> Iterator[str]:
+    """A note on the nearest, unless the current folder has settings of its own."""
+    folder = os.path.realpath(".") if os.path.exists(".") else "/"
+    while True:
+        ours, projects = (os.path.join(folder, n) for n in ("safelaunch.toml", "pyproject.toml"))
+        if found := (os.path.exists(ours) and ours) or (
+            _is_a_pyproject_of_ours(projects) and projects
+        ):
+            if not os.path.samefile(folder, "."):
+                yield f"{found} is not read: settings come from the current folder. Run from there"
+            return
+        if folder == (folder := os.path.dirname(folder)):
+            return
 
 
 def _text(path: str) -> str:
@@ -119,9 +147,9 @@ def _text(path: str) -> str:
     return re.sub(r"\r+\n?", "\n", data.decode(detect_encoding(data), "replace"))
 
 
-def _mentions_us(path: str) -> bool:
+def _is_a_pyproject_of_ours(path: str) -> bool:
     try:
-        return bool(re.search(_OUR_TABLE, _text(path)))
+        return os.path.isfile(path) and bool(re.search(_OUR_TABLE, _text(path)))
     except OSError:
         return False
 
@@ -169,7 +197,7 @@ def _values(table: dict[str, Any], path: str) -> Iterator[Given]:
             for name, text in value.items():
                 where = f"{path}: env.{shorten(name, 60)}"
                 yield Given(option, f"{name}={_scalar(text, where)}", where)
-        elif isinstance(value, list) and option in ("env", "devices", "srun-args"):
+        elif isinstance(value, list) and option in ("env", "devices", "srun-args", "notify"):
             items = [_scalar(item, origin) for item in value]
             joined = {"devices": [",".join(items) + ","], "srun-args": [shlex.join(items)]}
             yield from (Given(option, text, origin) for text in joined.get(option, items))

@@ -73,7 +73,8 @@ def examine(request: Request, stop: Stop = lambda: False) -> Iterator[Finding]:
     yield from environment.check(versions, len(visible))
     yield from environment.check_variables(environ)
     drivers = list(hardware.check_driver())
-    yield from drivers
+    here = (request.machine.host,)
+    yield from (each._replace(hosts=here) if each.status == FAILED else each for each in drivers)
     is_wedged = any(finding.status == FAILED for finding in drivers)
     yield from hardware.check(not is_wedged and hardware.some_lack_nvlink(visible))
     yield hardware.shared_memory()

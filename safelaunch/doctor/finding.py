@@ -14,6 +14,7 @@ class Finding(NamedTuple):
     consequence: str = ""
     fix: str = ""
     cure: str = ""  # NAME=VALUE, which a launch exports to work around it
+    hosts: tuple[str, ...] = ()  # at fault, if that is known
 
     @property
     def variables(self) -> dict[str, str]:

@@ -39,7 +39,9 @@ def _full(request: Request, environ: dict[str, str], stop: Stop) -> dict[str, st
     _tell(found)
     if (failed := [finding.check for finding in found if finding.status == FAILED]) and not stop():
         fix = "mend that, or use --preflight auto"
-        raise errors.Refusal(f"the preflight failed ({', '.join(failed)})", fix=fix)
+        refusal = errors.Refusal(f"the preflight failed ({', '.join(failed)})", fix=fix)
+        refusal.hosts = tuple(sorted({host for finding in found for host in finding.hosts}))
+        raise refusal
     return _env_fixes(found, environ, True)
 
 

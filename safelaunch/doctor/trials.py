@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ EXERCISE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "exercise.py
 _CURES = {"NCCL_P2P_LEVEL=NVL": "only over NVLink", "NCCL_P2P_DISABLE=1": "off"}
 _SETTINGS_KEPT = "nodes node-rank master-addr master-port via srun-args python env".split()
 _SETTINGS_FORCED = "stall-timeout=15 on-stall=kill restarts=0 preflight=off"
-_SETTINGS_FORCED += " dry-run=0 no-probe=0 log-ranks=0"
+_SETTINGS_FORCED += " dry-run=0 no-probe=0 log-ranks=0 requeue=0 notify=off"
 
 
 def peer_to_peer(python: str, env: Mapping[str, str], stop: Stop) -> Finding:
@@ -50,7 +51,8 @@ def peer_to_peer(python: str, env: Mapping[str, str], stop: Stop) -> Finding:
         saw = f"{saw}, and it works with peer-to-peer {_CURES[cure]}"
         return finding(WARNING, saw, limit, LASTING_FIX, cure)
     fix = "see dmesg and `nvidia-smi -q` for a faulty GPU or driver"
-    return finding(FAILED, f"{saw}, also with peer-to-peer off", "that is not the cure", fix)
+    saw, here = f"{saw}, also with peer-to-peer off", os.uname().nodename
+    return finding(FAILED, saw, "that is not the cure", fix, hosts=(here,))
 
 
 def all_reduce(request: Request, backend: str, env_fixes: Mapping[str, str], stop: Stop) -> Finding:
@@ -59,6 +61,9 @@ def all_reduce(request: Request, backend: str, env_fixes: Mapping[str, str], sto
     console.say(f"testing an all-reduce on {backend}")
     given = request.settings.given.values()
     kept = [f"--{each.option}={each.text}" for each in given if each.option in _SETTINGS_KEPT]
+    if request.plan.hosts:
+        words_for_srun = [*request.settings.srun_args, f"--nodelist={','.join(request.plan.hosts)}"]
+        kept.append(f"--srun-args={shlex.join(words_for_srun)}")
     forced = [f"--{setting}" for setting in _SETTINGS_FORCED.split()]
     with tempfile.TemporaryDirectory() as folder:
         options = [*kept, *forced, f"--run-dir={folder}", *_shape(request, backend)]
@@ -72,16 +77,19 @@ def all_reduce(request: Request, backend: str, env_fixes: Mapping[str, str], sto
             report = {}
     ranks = report.get("ranks", [])
     if outcome.code == 0:
-        hosts = words.some((rank["host"] for rank in ranks), 8)
-        where = f" on {words.count(len(ranks), 'rank')} ({hosts})" if ranks else ""
+        names = words.some((rank["host"] for rank in ranks), 8)
+        where = f" on {words.count(len(ranks), 'rank')} ({names})" if ranks else ""
         return Finding(check, OK, f"the sum is right{where}")
     hung = f"it did not finish in {words.duration(timings.TRIAL_JOB)}"
     saw = report.get("summary") or (hung if outcome.code is None else outcome.last_line)
-    blamed = words.some(rank["host"] for rank in ranks if rank["rank"] in report["culprits"])
+    hosts = {rank["host"] for rank in ranks if rank["rank"] in report["culprits"]}
+    blamed, are_all = words.some(sorted(hosts)), hosts == {rank["host"] for rank in ranks}
     fallback = f"mend or leave out {blamed}" if blamed else "see the other checks"
     fix = (report.get("fix") or fallback).rstrip(".")
     saw = f"on {blamed}: {saw}" if blamed else saw
-    return Finding(check, FAILED, saw, "no job can train here", fix)
+    return Finding(
+        check, FAILED, saw, "no job can train here", fix, hosts=() if are_all else (*hosts,)
+    )
 
 
 def _shape(request: Request, backend: str) -> list[str]:

@@ -12,6 +12,8 @@ from ..model import Condition, Evidence, Launch, NodeState, Rank
 from ..model.states import GONE, LOST, SPINNING, UNKNOWN, WORKING, LinkState, Role
 from . import gpus
 
+UNSEEN_HOSTS = "the rest of the job"  # as a supervisor that is cut off calls them
+
 
 def role_of(link: LinkState, shares_fate: bool, seconds_watched: float) -> Role:
     if link is LinkState.NO_LEADER:
@@ -60,7 +62,7 @@ def combine(now: float, states: Sequence[NodeState], launch: Launch, role: Role)
     if role is Role.CUT_OFF:
         world = max([launch.world, *(r.condition.join.world for r in ranks if r.condition.join)])
         lost, known = Condition(LOST, fresh=False), {rank.number for rank in ranks}
-        ranks += [Rank(n, lost, "the rest of the job") for n in range(world) if n not in known]
+        ranks += [Rank(n, lost, UNSEEN_HOSTS) for n in range(world) if n not in known]
     ranks.sort(key=lambda rank: rank.number)
     shared_fate = not any(state.script_decides for state in states)
     return gpus.with_unrecorded_waits(Evidence(now, tuple(ranks), launch, shared_fate))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ..base import timings
 from ..model import Decision, Detail, Evidence, Outlook, Rank, Verdict
-from ..model.states import DEBUGGER, LOST, SPINNING, STOPPED, WAITING, WORKING, Phase
+from ..model.states import DEBUGGER, IDLE, LOST, SPINNING, STOPPED, WAITING, WORKING, Phase
 from ..model.verdict import END, EXPLAIN, NOTE, RECOVERED, WARN
-from . import collectives, joining, openness, outcomes, stacks, stalls, timeouts
+from . import collectives, fate, joining, openness, outcomes, stacks, stalls, timeouts
 
 
 class Limits(NamedTuple):
@@ -110,6 +110,15 @@ class Judge:
         outlook, seconds = self._outlook(evidence)
         will_end = outlook in (Outlook.WILL_END, Outlook.WILL_END_LATER)
         return will_end and self.clocks.quiet > 0 and seconds <= timings.STILL_FOR_PROOF
+
+    @property
+    def stall(self) -> Verdict | None:
+        """The verdict that stands, on a job that has stalled and has been left to run."""
+        seen_at, deadlock = self._deadlock or (-math.inf, None)
+        if deadlock and (self._now or 0) - seen_at < timings.STILL_FOR_PROOF:
+            return deadlock
+        verdict = self._said.verdict
+        return verdict if self._said.action != RECOVERED else None
 
     @property
     def may_doze(self) -> bool:
@@ -260,3 +269,26 @@ def prove(evidence: Evidence) -> Verdict | None:
         return None
     # A rank that waits in a `finally` is there because of its exception.
     return (stalls.raised_and_stuck(evidence) or verdict)._replace(proven=True)
+
+
+def at_signal(evidence: Evidence, number: int) -> Verdict:
+    """From the job as a signal has found it. It has a cause only if some rank stood still."""
+    stood = (rank for rank in evidence.having(WAITING, IDLE, STOPPED) if not rank.condition.helped)
+    stood = (rank for rank in stood if evidence.age(rank.progressed) >= timings.STILL_AT_SIGNAL)
+    verdict = Verdict()
+    if any(stood):
+        is_busy = any(fate.is_busy(rank.condition) for rank in evidence.live)
+        if not is_busy:
+            verdict = prove(evidence) or stalls.explain(evidence)
+        elif evidence.having(WAITING):
+            verdict = stalls.no_progress(evidence)
+        else:
+            verdict = stalls.rank_stopped(evidence) or stalls.explain(evidence)
+    return verdict._replace(outcome="interrupted", exit_code=128 + number)
+
+
+def with_working_stacks(before: Evidence, described: Evidence) -> Evidence:
+    """Those of ranks that work are taken only on demand. The rest may have died meanwhile."""
+    later = {rank.number: rank for rank in described.having(WORKING)}
+    ranks = (later.get(r.number, r) if r.state == WORKING else r for r in before.ranks)
+    return before._replace(ranks=tuple(ranks))

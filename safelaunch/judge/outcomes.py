@@ -100,8 +100,8 @@ def _code(rank: Rank) -> int:
 def _crashed(ranks: list[Rank]) -> Verdict:
     first = ranks[0].condition
     alike = [rank for rank in ranks if _manner(rank) == _manner(ranks[0])]
-    raised_at = first.error.stack if first.error else ()
-    return blame("rank-crashed", alike, raised_at, first.left_from)
+    raised_at = (first.error.worker, first.error.stack) if first.error else ()
+    return blame("rank-crashed", alike, *raised_at, first.left_from)
 
 
 def _manner(rank: Rank) -> object:

@@ -14,17 +14,13 @@ from .messages import Layout
 
 async def take(loop: Loop, request: Request, stop: Callback) -> Site:
     site = request.site
-    link = Link(loop, request._replace(site=site._replace(job=f"{site.job} census")), _ignore)
+    link = Link(loop, request._replace(site=site._replace(job=f"{site.job} census")))
     await link.open()
     try:
         layout = await (_gather(link, stop) if link.hub else _await(link, stop))
     finally:
         await link.close()
     return placed(site, layout.nodes if layout else ())
-
-
-def _ignore(number: int, only_the_leader_got_it: bool) -> None:
-    """No rank has started, so there is nobody to pass a signal on to."""
 
 
 async def _gather(link: Link, stop: Callback) -> Layout:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # Most jobs have one supervisor, and should not pay for these
 
 
 class Link:
-    def __init__(self, loop: Loop, request: Request, on_signal: OnSignal) -> None:
+    def __init__(self, loop: Loop, request: Request, on_signal: OnSignal = lambda *_: None) -> None:
         self.loop, self.request, self._on_signal = loop, request, on_signal
         self.hub: Hub | None = None
         self.uplink: Uplink | None = None
@@ -53,6 +53,18 @@ class Link:
                 master = site.master_addr
             place, master = request.plan.supervisor, master or "localhost"
             await self._meet(site.job, place, master, named_by_master=site.owns_rendezvous)
+
+    def regroup(self) -> None:
+        """Our own leader is gone. Its token still serves, and the first copy takes its place."""
+        from .invitation import known_ports, read
+
+        site, place = self.request.site, self.request.plan.supervisor
+        invitation = read(os.fsencode(self.request.environ[LEADER]))
+        invitation = invitation._replace(hosts=site.hosts[:1], ports=known_ports(invitation.job))
+        if place:
+            self._follow(place, lambda: [invitation])
+        else:
+            self.lead(invitation.job, invitation.token)
 
     async def extend(self, endpoint: str, restarts: str, first_rank: int) -> None:
         """To those of the other nodes, of which a launcher below us has told its ranks."""
@@ -94,7 +106,8 @@ class Link:
         from .uplink import Uplink
 
         plan, host = self.request.plan, self.request.machine.host
-        hello = Hello(place, plan.supervisors, os.urandom(8).hex(), plan.launch, host)
+        name = self.request.environ.get("SLURMD_NODENAME", "")
+        hello = Hello(place, plan.supervisors, os.urandom(8).hex(), plan.launch, host, name)
         self.uplink = Uplink(self.loop, hello, find, self._on_signal)
 
     async def close(self) -> None:

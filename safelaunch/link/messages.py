@@ -16,6 +16,7 @@ class Hello(NamedTuple):
     instance: str
     launch: Launch
     host: str = ""
+    slurm_name: str = ""  # of that host
 
 
 class Offer(NamedTuple):

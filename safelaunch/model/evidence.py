@@ -26,6 +26,7 @@ class Error(NamedTuple):
     type: str
     text: str
     stack: Stack = ()
+    worker: Stack = ()  # where it was first raised, if another process has passed it on
 
 
 class Message(NamedTuple):
@@ -233,4 +234,5 @@ class NodeState(NamedTuple):
     needs_peers: bool = False  # its ranks need those of other supervisors, so all share one fate
     script_decides: bool = False  # the script's own launcher may outlive or replace a failed rank
     world: int = 0  # as a launcher has told its ranks
+    has_saved: bool = False  # a process has written a file that may be a checkpoint
     stopping: int = 0  # the signal that has asked it to stop

@@ -51,9 +51,11 @@ class Verdict(NamedTuple):
     exit_code: int = STALLED
     proven: bool = False
     timed_out: tuple[Rank, ...] = ()  # those that torch's own timeout ended, as they had waited
+    hosts: tuple[str, ...] = ()  # at fault, by evidence that is the host's own
 
 
 END, RESTART, RECOVERED = "end", "restart", "recovered"
+SIGNALLED = "signalled"  # it has been asked to stop; the verdict has a cause if ranks stood still
 NOTE = "note"  # the job is busy, but does not advance, or ranks have long waited for one
 EXPLAIN = "explain"  # nothing works, and the timeout has yet to run out
 WARN = "warn"  # it has run out, or there is proof, but the job may not be ended

@@ -7,6 +7,7 @@ from collections import defaultdict
 from functools import cache, cached_property
 
 from ..base import procfs
+from ..process import children
 from . import sockets
 
 
@@ -45,7 +46,7 @@ class Kernel:
 
     @cached_property
     def job(self) -> list[int]:
-        return procfs.descendants(os.getpid())
+        return procfs.descendants(os.getpid(), frozenset(children.couriers))
 
     def other_end(self, name: str, writes: bool) -> list[int]:
         """The job's processes that hold it. None do, if what we inherited leads outside."""

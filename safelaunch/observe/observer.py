@@ -114,6 +114,7 @@ class Observer:
             needs_peers=any(
                 fate.needs_peers(c, len(local), bool(roster.found)) for c in conditions
             ),
+            has_saved=roster.probes.has_saved,
             script_decides=may_go_on and not roster.top_is_rank and not code,
             world=(probe and roster.top_is_launcher and told(probe, "WORLD_SIZE")) or 0,
         )

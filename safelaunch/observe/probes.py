@@ -114,6 +114,7 @@ class Probes:
         self.reaped: dict[int, tuple[int, float]] = {}  # by the job's own processes: code, time
         self.visitors: list[Channel] = []  # `safelaunch status` comes by this socket too
         self.identity: dict[str, object] = {}
+        self.has_saved = False
         self.secret: Secret | None = None
         self._channels: list[Channel] = []
         if procfs.AVAILABLE:
@@ -179,6 +180,8 @@ class Probes:
             probe.spawned_as = wire.decode(int, message.get("index"))
         elif kind == "nccl":
             probe.uses_nccl = True
+        elif kind == "saved":
+            self.has_saved = True
         elif kind == "store":
             probe.has_a_store = True
         elif kind == "secret":

@@ -16,7 +16,8 @@ PROBE = "SAFELAUNCH_PROBE"
 TOKEN = "SAFELAUNCH_TOKEN"
 HOW_TO_LINK = f"give all nodes the same secret in {TOKEN}, or a home folder that they share"
 HOW_TO_LINK += ", and let them connect to each other"
-_FOR_OUR_SRUN = (LEADER, "SLURM_EXIT_ERROR", "SAFELAUNCH_DEVICES", slurm.SHAPE)
+_NOTIFY = "SAFELAUNCH_NOTIFY"
+_FOR_OUR_SRUN = (LEADER, "SLURM_EXIT_ERROR", "SAFELAUNCH_DEVICES", slurm.SHAPE, _NOTIFY)
 _DEBUG = {"NCCL_DEBUG": "INFO", "TORCH_DISTRIBUTED_DEBUG": "INFO", "TORCH_CPP_LOG_LEVEL": "INFO"}
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
@@ -46,6 +47,7 @@ class Run(NamedTuple):
     endpoint: Endpoint = Endpoint()
     env_fixes: Mapping[str, str] = {}  # from the preflight
     folder: str = ""  # for the report and the logs
+    started: float = 0.0  # by the wall clock
 
 
 def build(request: Request, run: Run) -> tuple[list[dict[str, str]], list[Note]]:
@@ -163,6 +165,7 @@ def _add_probe(env: dict[str, str], request: Request, run: Run) -> None:
     config += ["elastic=1"] if plan.via == TORCHRUN else []
     config += ["agent=1"] if settings.no_probe else []
     config += ["slurm_lone=1"] if launch.slurm and not launch.world else []
+    config += ["saves=1"] if settings.restarts else []
     config += ["secret=1"] if _may_link_by_store(request) else []
     if not launch.world:
         config.append("submit=" + os.fsencode("\0".join(request.for_another_job)).hex())
@@ -230,6 +233,9 @@ def srun(request: Request) -> tuple[list[str], dict[str, str]]:
     # We end the step ourselves, once the verdict is in; and never queue for it in silence.
     argv += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
     argv.append(f"--immediate={timings.SRUN_QUEUES:.0f}")
+    argv += [f"--nodelist={','.join(plan.hosts)}"] if plan.hosts else []
+    if "notify" in settings.given:  # A URL is a secret, which a command line would show to all.
+        env[_NOTIFY] = "\n".join(settings.notify) or "off"
     env["SLURM_EXIT_ERROR"] = str(SRUN_FAILED)
     return [*argv, *settings.srun_args, *request.own_command], env
 

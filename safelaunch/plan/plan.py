@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     regrouped: bool = False  # Slurm's tasks are not the ranks: each task starts its node's
     ranks_per_node: tuple[int, ...] = ()  # only where those tasks start different numbers
     places_launcher: bool = False  # Our srun runs the user's launcher, once on each node.
+    hosts: tuple[str, ...] = ()  # those for srun to use, once some have been left out
     notes: tuple[str, ...] = ()
     queued_for: float = 0  # seconds in which srun has tried in vain to start its step
     attempt: int = 0
@@ -217,6 +218,8 @@ def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
         fix = f"Ask for them:\n  #SBATCH --nodes={settings.nodes.least}"
         raise Refusal(f"--nodes {settings.nodes.least} is more than this job's {site.nodes}. {fix}")
     tasks, notes = site.tasks_per_node[:nodes], _unused(nodes, site, "leave --nodes out")
+    if notes and settings.restarts:
+        notes = [f"keeping {count(site.nodes - nodes, 'spare node')}, to replace any that fails"]
     if settings.nodes and settings.nodes.least < settings.nodes.most:
         notes.append(f"a Slurm step cannot grow or shrink, so it runs on {count(nodes, 'node')}")
     gpus = site.gpus_per_node[:nodes] or (site.gpus,) * nodes

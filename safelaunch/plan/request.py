@@ -17,7 +17,7 @@ from ..sites.site import TASK, Site
 from .plan import Plan
 
 LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
-_OF_ONE_JOB = "devices nodes node-rank master-addr master-port via run-dir python".split()
+_OF_ONE_JOB = "devices nodes node-rank master-addr master-port via run-dir python notify".split()
 ENTRY = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "__main__.py")
 
 
@@ -48,7 +48,22 @@ class Request(NamedTuple):
     @property
     def own_command(self) -> list[str]:
         """This very launch, for srun to run on each node."""
-        return [sys.executable, ENTRY, *self.argv]
+        words = enumerate(self.argv, -len(self.argv))
+        return [sys.executable, ENTRY, *(w for at, w in words if at not in self.arguments.secret)]
+
+    @property
+    def job_id(self) -> str:
+        """The scheduler's, as its own commands show it."""
+        environ = self.environ
+        if environ.get("SLURM_JOB_ID") and environ.get("SLURM_ARRAY_TASK_ID"):
+            return f"{environ.get('SLURM_ARRAY_JOB_ID')}_{environ['SLURM_ARRAY_TASK_ID']}"
+        names = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"]
+        names += ["JOB_ID"] if "SGE_ROOT" in environ else []
+        return next(filter(None, map(environ.get, names)), "")
+
+    @property
+    def slurm_job(self) -> str:
+        return self.job_id if self.environ.get("SLURM_JOB_ID") else ""
 
     @property
     def for_another_job(self) -> list[str]:

@@ -9,7 +9,7 @@ from ..base.errors import Refusal
 from ..config.cli import AFTER_SCRIPT, Arguments
 from ..config.command import Command, resolve
 from ..config.launchers import line_of
-from ..config.settings import Given, Settings, load, misspelt_variables
+from ..config.settings import Given, Settings, files_in_parents, load, misspelt_variables
 from ..sites import slurm
 from ..sites.machine import Machine, survey
 from ..sites.site import ALLOCATION, MACHINE, TASK, Environ, Site
@@ -27,7 +27,8 @@ _STAND_INS = {
 
 
 def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ) -> Request:
-    settings, notes = load(arguments.flags, environ), list(misspelt_variables(environ))
+    settings = load(arguments.flags, environ)
+    notes = [*misspelt_variables(environ), *files_in_parents()]
     machine = survey({**environ, **settings.env})
     if LEADER in environ and not _is_under_our_srun(environ):
         environ = {name: value for name, value in environ.items() if name != LEADER}

@@ -46,7 +46,7 @@ def is_futile(attempts: Sequence[Attempt]) -> bool:
     if len(attempts) < 2:
         return False
     before, last = attempts[-2:]
-    faults = {(v.cause, v.where and v.where[:2], v.exit_code) for v, *_ in (before, last)}
+    faults = {(v.cause, v.where and v.where[:2], v.exit_code, v.hosts) for v, *_ in (before, last)}
     return len(faults) == 1 and last.collectives <= before.collectives and not last.saved
 
 

@@ -128,4 +128,17 @@ def describe(error: BaseException | None) -> dict[str, object] | None:
     harmless = type(lookup) is _SLOT and len(plain) == len(arguments)
     name = vars(type)["__name__"].__get__(type(error))
     text = str(error) if harmless else ", ".join(plain)
-    return {"type": name, "text": text[:1000], "stack": _named(places[::-1])}
+    found = {"type": name, "stack": _named(places[::-1]), "worker": _relayed(text[-100_000:])}
+    return {**found, "text": text if len(text) < 2000 else f"{text[:1000]}\n...\n{text[-1000:]}"}
+
+
+def _relayed(text: str) -> Stack:
+    """The frames of the last traceback in an error's text, as a DataLoader passes it on."""
+    stack = []
+    _, found, lines = text.rpartition("Traceback (most recent call last):\n")
+    for line in lines.split("\n") if found else ():
+        file, _, rest = line[len('  File "') :].rpartition('", line ')
+        number, _, function = rest.partition(", in ")
+        if line.startswith('  File "') and number.isdecimal() and len(number) < 10:
+            stack.append((file, int(number), function))
+    return stack[::-1][:_MOST_FRAMES]

@@ -16,6 +16,7 @@ from . import (
     imports,
     lightning,
     nccl,
+    saves,
     stores,
     submitit,
 )
@@ -47,6 +48,8 @@ def start() -> None:
     imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)
     submitit.install(config.get("submit", ""))
     lightning.install(config)
+    if "saves" in config:
+        saves.install()
     if "flag" in config:
         arguments.install(config["flag"].split(","))
 

@@ -54,11 +54,14 @@ class _Thread:
         named = [] if self.packages[at] == STANDARD else named_by(frame.f_code, frame.f_globals)
         return [*(own or ()), *named]
 
-    def explore(self, most: int) -> None:
+    def _reach(self, packages: set[str], most: int) -> Reach:
         roots = [root for at in range(len(self.stack)) for root in self._roots(at)]
         roots += fields_of(self.handle, with_its_task=True)
         names = {name for frame in self.stack for name in names_in(frame.f_code)}
-        self.reach = Reach(roots, {USERS, *self.packages} - {STANDARD}, most, names)
+        return Reach(roots, packages, most, names)
+
+    def explore(self, most: int) -> None:
+        self.reach = self._reach({USERS, *self.packages} - {STANDARD}, most)
         self.reach.is_whole &= self.is_readable
 
     def find_what_it_awaits(self) -> None:
@@ -123,7 +126,12 @@ class _Thread:
             return True
         if self.is_users and (self.reach.meets_torch or not self.reach.is_whole):
             return True
-        return not collectives.isdisjoint(self.reach.objects)
+        if collectives.isdisjoint(self.reach.objects):
+            return False
+        # A progress bar holds the whole Trainer. So a library's thread counts only if its own code
+        # names a collective, or it holds a function of the user's that does.
+        used = self._reach({USERS}, _MOST_OBJECTS).used
+        return self.is_users or not collectives.isdisjoint(used)
 
 
 def _is_a_process(value: Any) -> bool:

@@ -26,6 +26,7 @@ _RELAYED = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)  # unless inherited ignor
 CAUGHT = {signal.SIGCHLD, *(n for n in _RELAYED if signal.getsignal(n) != signal.SIG_IGN)}
 
 helpers: set[int] = set()  # children of our own, which are no part of the job
+couriers: set[int] = set()  # those of them that outlast an attempt
 
 # What a child of the user's own shell would have had.
 _MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
@@ -62,25 +63,33 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
 
 
-def spawn(argv: Sequence[str], env: Env, streams: Fds, launcher: bool) -> int:
-    """srun and torchrun get a process group of their own, so that only we signal them."""
+def spawn(
+    argv: Sequence[str], env: Env, streams: Fds, launcher: bool, outlives: bool = False
+) -> int:
+    """srun and torchrun get a process group of their own, so that only we signal them.
+
+    One that `outlives` ignores the signals that stop the job, from its first instruction on.
+    """
     parent = os.getpid()
     # Until exec, a signal would run our handlers in the child and be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)
     try:
         if pid := os.fork():
             return pid
-        _become(argv, env, streams, launcher, parent)
+        _become(argv, env, streams, launcher, outlives, parent)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _become(argv: Sequence[str], env: Env, streams: Fds, launcher: bool, parent: int) -> NoReturn:
+def _become(
+    argv: Sequence[str], env: Env, streams: Fds, launcher: bool, outlives: bool, parent: int
+) -> NoReturn:
     code = errors.CANNOT_RUN
     try:
         signal.set_wakeup_fd(-1)
         for number in (*CAUGHT, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores the last two.
-            signal.signal(number, signal.SIG_DFL)
+            is_ignored = outlives and number in _RELAYED
+            signal.signal(number, signal.SIG_IGN if is_ignored else signal.SIG_DFL)
         prctl(PARENT_DEATH_SIGNAL, signal.SIGTERM if launcher else signal.SIGKILL)
         if launcher:
             os.setpgid(0, 0)
@@ -104,6 +113,7 @@ def reap() -> dict[int, int]:
     with suppress(ChildProcessError):
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
             helpers.discard(found[0])
+            couriers.discard(found[0])
             codes[found[0]] = os.waitstatus_to_exitcode(found[1])
     return codes
 

@@ -64,6 +64,7 @@ class Arrivals:
 class Signals:
     def __init__(self, loop: Loop, from_guard: int, on_orphaned: Callback) -> None:
         self.stopping = 0  # the first signal that asked the job to stop
+        self.came_directly = False  # and not only by word of the leader, or of a peer
         self.on_child: Callback | None = None
         self._loop, self._from_guard, self._on_orphaned = loop, from_guard, on_orphaned
         self._arrivals, self._due = Arrivals(), list[Arrival]()
@@ -103,6 +104,7 @@ class Signals:
         self._arrivals.hear(number, source, self._loop.now())
         if source in (GUARD, LEADER):  # Only the guard can tell who has sent it.
             self._stop(number)
+            self.came_directly |= source == GUARD and number in STOPPING
         self._loop.hurry()
 
     def _stop(self, number: int) -> None:

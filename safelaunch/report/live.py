@@ -1,15 +1,18 @@
 """What `safelaunch status` shows of a job that is running."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
 from ..base import words
 from ..judge import stacks
-from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank
+from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank, Verdict
 from . import files, text, waits
+from .summary import summarise
 
 
-def status(run_id: str, evidence: Evidence) -> dict[str, Any]:
+def status(run_id: str, evidence: Evidence, stall: Verdict | None) -> dict[str, Any]:
     def describe(rank: Rank) -> dict[str, Any]:
         age = None if rank.state == GONE else round(evidence.age(rank.progressed), 1)
         frame = stacks.users_frame(rank.condition.stack)
@@ -22,12 +25,19 @@ def status(run_id: str, evidence: Evidence) -> dict[str, Any]:
         return {**who, **place, "seconds_since_progress": age}
 
     summary = _hung_or_slow(evidence)
-    shown = "\n".join([summary, *text.ranks(evidence)])
+    if stall:
+        kind = "proven deadlock" if stall.proven else "stalled"
+        summary = f"{kind} [{stall.cause}]: {summarise(stall, evidence)}"
+    shown = "\n".join([summary, *text.ranks(evidence, stall)])
     ranks = list(map(describe, evidence.ranks))
-    return {"run": run_id, "summary": summary, "ranks": ranks, "text": shown}
+    verdict = {"cause": stall and stall.cause, "proven": bool(stall and stall.proven)}
+    told = {"run": run_id, "summary": summary, "stalled": bool(stall), **verdict}
+    return {**told, "ranks": ranks, "text": shown}
 
 
 def _hung_or_slow(evidence: Evidence) -> str:
+    if any(rank.condition.error or rank.condition.code for rank in evidence.ranks):
+        return "failing: a rank has raised an error or has died"
     gpu_works = any(rank.condition.gpu is Gpu.WORKS for rank in evidence.live)
     if evidence.having(WORKING, SPINNING, UNKNOWN) or gpu_works:
         some_wait = evidence.having(WAITING)

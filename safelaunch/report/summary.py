@@ -19,7 +19,11 @@ def summarise(verdict: Verdict, evidence: Evidence) -> str:
 def how_it_ended(rank: Rank, plural: bool = False) -> str:
     condition = rank.condition
     if condition.error and condition.error.type:
-        text = words.shorten(condition.error.text.strip().partition("\n")[0], 200)
+        first, _, rest = condition.error.text.strip().partition("\n")
+        # An error that has been passed on ends in the traceback of the real one.
+        last = rest.rpartition("\n")[2] if condition.error.worker else ""
+        text = words.shorten(f"{last} ({first.rstrip('.')})" if last else first, 200)
+        text = text.removeprefix(f"{condition.error.type}: ")
         return f"raised {condition.error.type}" + (f": {text}" if text else "")
     if condition.error and condition.error.text:
         return f"could not start: {' '.join(condition.error.text.split())}"

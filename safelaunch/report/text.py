@@ -22,6 +22,16 @@ _DOING = {SPINNING: "busy", DEBUGGER: "in a debugger, or at a prompt", LOST: "no
 _GPU = {Gpu.WORKS: "its GPU works", Gpu.SPINS: "its GPU is held by a kernel that shows no work"}
 
 
+class Facts(NamedTuple):
+    """Which run a report is of."""
+
+    command: tuple[str, ...] = ()
+    python: str = ""
+    job_id: str = ""
+    started: float | None = None
+    ended: float | None = None  # None while the job runs on
+
+
 class Account(NamedTuple):
     """A verdict with its words."""
 
@@ -30,6 +40,7 @@ class Account(NamedTuple):
     summary: str
     advice: Advice = Advice()
     is_warning: bool = False
+    facts: Facts = Facts()
 
 
 def _label(account: Account) -> str:
@@ -42,6 +53,10 @@ def _label(account: Account) -> str:
             kind, f"warning: {kind}"
         )
     return f"{kind} [{verdict.cause}]" if verdict.cause else kind
+
+
+def headline(account: Account) -> str:
+    return f"{_label(account)}: {account.summary}"
 
 
 def screen(account: Account, foot: str = "", colour: bool = False) -> str:
@@ -121,6 +136,7 @@ def _places(rank: Rank) -> list[str]:
         lines.append(f"    {words.shorten(how_it_ended(rank), 120)}")
     if error:
         lines += _place(error.stack, "at " if rank.state != GONE else "")
+        lines += _place(error.worker, "its worker: ")
     if rank.state == GONE:
         return lines or _place(condition.left_from)
     lines += _place(condition.stack, "now at " if error else "")
@@ -172,5 +188,5 @@ def _stacks(rank: Rank) -> list[tuple[str, Stack]]:
     ]
     if error:
         title = f"{error.type}: {error.text}" if error.type else "it died at:"
-        titled.insert(0, (title, error.stack))
+        titled[:0] = [(title, error.stack), ("first raised in its worker, at:", error.worker)]
     return [(title, stack) for title, stack in titled if stack]

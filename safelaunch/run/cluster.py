@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ..base import timings
@@ -33,6 +34,24 @@ class ClusterView:
     def states(self) -> list[NodeState]:
         return [self.own, *(peer.node for peer in self.peers)]
 
+    @property
+    def heard_states(self) -> list[NodeState]:
+        return [self.own, *(peer.node for peer in self._heard())]
+
+    @property
+    def slurm_names(self) -> dict[str, str]:
+        """Slurm's name for each host that has ranks, by the host's own."""
+        request, hellos = self.starter.request, (peer.hello for peer in self.peers)
+        names = {hello.host: hello.slurm_name or hello.host for hello in hellos}
+        if self.own.ranks:
+            names[request.machine.host] = request.environ.get(
+                "SLURMD_NODENAME", request.machine.host
+            )
+        return names
+
+    def hosts_named(self, by_slurm: Collection[str]) -> list[str]:
+        return [host for host, name in self.slurm_names.items() if name in by_slurm]
+
     def _heard(self) -> list[Peer]:
         now = self.loop.now()
         return [peer for peer in self.peers if peer.silence(now) < timings.PEER_LOST]
@@ -44,9 +63,10 @@ class ClusterView:
         self.role = fate.role_of(self.link.state, self.shares_fate, seconds_watched)
         return self.role
 
-    def evidence(self) -> Evidence:
+    def evidence(self, of_every_copy: bool = False) -> Evidence:
         now, launch = self.loop.now(), self.starter.launch
-        theirs = [fate.as_heard(p.node, p.silence(now), p.is_degraded) for p in self.peers]
+        peers = self.link.peers if of_every_copy else self.peers
+        theirs = [fate.as_heard(p.node, p.silence(now), p.is_degraded) for p in peers]
         launch = launch if self.shares_fate else Launch(probed=launch.probed)
         return fate.combine(now, [self.own, *theirs], launch, self.role)
 

@@ -55,6 +55,7 @@ def _settings(request: Request) -> list[str]:
         if name in given:
             variable, _, value = given[name].text.partition("=")
             text = given[name].text if name in OPTIONS else f"{variable}={redact(variable, value)}"
+            text = "(hidden)" if name == "notify" else text
             rows.append((given[name].option, text, f"from {given[name].origin}"))
         elif OPTIONS[name].default:
             rows.append((name, OPTIONS[name].default, "default"))

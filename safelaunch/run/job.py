@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,6 @@ from ..doctor import preflight
 from ..link.link import Link
 from ..plan import LEADER, SOCKET_PREFIX, Request, Run, announce
 from ..plan.resolve import planned, resolve_request
-from ..plan.restarts import Attempt
 from ..process import children
 from ..process.signals import Signals
 from ..starters import starter_for
@@ -53,10 +53,9 @@ def run(words: list[str], from_guard: int) -> int:
             children.allow_many_files()
             code = loop.run(_job(loop, request, signals))
     except errors.Refusal as refusal:
-        from ..report.files import refuse
+        from .refusal import refuse
 
-        folder = request.settings.run_dir if request else arguments.run_dir(environ)
-        code = refuse(refusal, folder)
+        code = loop.run(refuse(loop, refusal, request, arguments, environ))
     except Exception as error:
         console.report_internal_error(error, "the job could not be started")
     finally:
@@ -74,8 +73,13 @@ async def _job(loop: Loop, request: Request, signals: Signals) -> int:
         notes += [] if procfs.AVAILABLE else [_FOREIGN_PROC if procfs.IS_FOREIGN else _ONLY_LINUX]
         for line in (announce(request.plan, request.site), *notes):
             console.say(line)
-    name, history = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getppid()}", list[Attempt]()
-    run = Run(name, env_fixes=await _preflight(loop, request, signals.is_stopping))
+    job = re.sub(r"[^\w.]", "", request.job_id)[:40]
+    name = "-".join(
+        filter(None, (time.strftime("%Y%m%d-%H%M%S"), job and f"job{job}", str(os.getppid())))
+    )
+    run, recovery = Run(name, started=time.time()), None
+    request, fixes = await _preflight(loop, request, signals.is_stopping)
+    run = run._replace(env_fixes=fixes)
     while True:
         link = Link(loop, request, signals.from_leader)
         starter = starter_for(request.plan)(loop, request, link)
@@ -85,9 +89,11 @@ async def _job(loop: Loop, request: Request, signals: Signals) -> int:
                 return 128 + signals.stopping
             await starter.start(prepared)
             # The ranks need none of the code that watches them, so it loads while they start.
+            from .recovery import Recovery
             from .supervisor import Supervisor
 
-            outcome = await Supervisor(starter, link, signals, prepared, history).run()
+            recovery = recovery or Recovery(loop)
+            outcome = await Supervisor(starter, link, signals, prepared, recovery).run()
         finally:
             await starter.close()
             await link.close()
@@ -107,14 +113,23 @@ async def _with_its_node(loop: Loop, request: Request, stop: Callback) -> Reques
     return again._replace(fault=request.fault)
 
 
-async def _preflight(loop: Loop, request: Request, stop: Callback) -> dict[str, str]:
+async def _preflight(
+    loop: Loop, request: Request, stop: Callback
+) -> tuple[Request, dict[str, str]]:
+    """Gives the request for the nodes that have passed, and the variables that those need."""
     try:
-        return await loop.in_thread(lambda: preflight.run(request, stop))
-    except errors.Refusal:
-        raise
+        return request, await loop.in_thread(lambda: preflight.run(request, stop))
+    except errors.Refusal as refusal:
+        from ..plan import spares
+
+        may_go_on = request.settings.restarts and set(refusal.hosts) & set(request.site.hosts)
+        if not may_go_on or not (narrowed := spares.without(request, refusal.hosts)):
+            raise
+        console.say(f"{refusal.problem}; going on without {', '.join(refusal.hosts)}")
+        return await _preflight(loop, narrowed, stop)
     except Exception as error:
         console.report_internal_error(error, "the job starts without its preflight")
-        return {}
+        return request, {}
 
 
 async def _prepare(starter: Starter, run: Run, stop: Callback) -> Run:

@@ -8,30 +8,37 @@ import os
 from ..base import console, timings
 from ..base.procfs import is_alive
 from ..judge import outcomes
+from ..judge.judge import reconsider
 from ..link.link import Link
-from ..model import END, RESTART, Decision, Evidence, Role
-from ..plan import Request, Run
-from ..plan.restarts import Attempt
+from ..model import END, RESTART, Decision, Evidence, NodeState, Role
+from ..plan import LEADER, Request, Run
 from ..process.signals import Arrival, Signals
-from ..report.reporter import Event, Reporter
+from ..report.events import Context, Event
+from ..report.notifier import deliver
+from ..report.reporter import Reporter
 from ..starters.starter import Starter
 from .cluster import ClusterView
 from .leader import Ending, Leader
+from .recovery import Recovery, Sequel
 
 _ONLY_WAITS = "from now on it only waits for the job and forwards signals"
 
 
 class Supervisor:
     def __init__(
-        self, starter: Starter, link: Link, signals: Signals, run: Run, history: list[Attempt]
+        self, starter: Starter, link: Link, signals: Signals, run: Run, recovery: Recovery
     ) -> None:
         self.starter, self.link, self.signals, self.run_id = starter, link, signals, run.id
         self.loop, self.request, self.probes = starter.loop, starter.request, starter.roster.probes
-        command = self.request.command.typed
+        command = console.redact_words(self.request.command.typed)
         self.probes.identity = {"run": run.id, "pid": os.getppid(), "command": command}
-        self.reporter = Reporter(self.loop, self.request, run.folder, starter.variables)
+        if self.request.job_id:
+            self.probes.identity["job_id"] = self.request.job_id
+        self.reporter = Reporter(self.loop, Context(self.request, run, dict(starter.variables)))
+        self._undisturbed = NodeState()  # our own ranks, before any signal
+        self._has_taken_over = False  # from a leader that the signal has killed
         self.view = ClusterView(self.loop, self.request, starter, link)
-        self.leader = Leader(self.view, signals, self.reporter, history)
+        self.leader = Leader(self.view, signals, self.reporter, recovery)
         signals.on_child = starter.reap
         starter.reap()
 
@@ -41,16 +48,20 @@ class Supervisor:
         if retry := await self.starter.retry(ending.code):
             return retry
         await self.starter.close()  # The report must come after all that the ranks wrote.
+        again = ending.sequel.request
         try:
             if ending.verdict:
-                event = Event(Decision(END, ending.verdict), ending.evidence, ending.next_plan)
-                await self.reporter.publish(event._replace(leads=not self.link.uplink))
+                leads = not self.link.uplink or self._has_taken_over
+                event = Event(Decision(END, ending.verdict), ending.evidence, again and again.plan)
+                event = event._replace(excluded=ending.sequel.excluded, leads=leads)
+                await self.reporter.publish(event)
         except Exception as error:
             console.report_internal_error(error, "the report is incomplete")
-        if not ending.next_plan or self.signals.stopping:
-            return 128 + self.signals.stopping if ending.next_plan else ending.code
-        await self.reporter.publish(Event(Decision(RESTART), next_plan=ending.next_plan))
-        return self.request._replace(plan=ending.next_plan)
+        if not again or self.signals.stopping:
+            await deliver(self.loop)  # Before our peers leave, at which a launcher may kill us.
+            return 128 + self.signals.stopping if again else ending.code
+        await self.reporter.publish(Event(Decision(RESTART), next_plan=again.plan))
+        return again
 
     async def _supervise(self) -> Ending:
         try:
@@ -68,6 +79,7 @@ class Supervisor:
         while True:
             await self.loop.tick(self._interval())
             await self._look()
+            await self._outlive_the_leader()
             role, ending = self.view.update_role(self.loop.now() - began), None
             if role is Role.DEGRADED:
                 return None
@@ -80,6 +92,18 @@ class Supervisor:
                     await uplink.leave()
             if ending:
                 return ending
+
+    async def _outlive_the_leader(self) -> None:
+        own, signals = self.view.own, self.signals
+        if not signals.stopping:
+            self._undisturbed = own
+        elif signals.came_directly and LEADER in self.request.environ and self._undisturbed.ranks:
+            from . import orphans
+
+            before, self._undisturbed = self._undisturbed, NodeState()
+            if evidence := await orphans.gather(self.link, before, self.starter.launch):
+                self._has_taken_over = True
+                await self.leader.tell_of_signal(evidence)
 
     def _interval(self) -> float:
         if (uplink := self.link.uplink) and uplink.is_linked:
@@ -111,7 +135,8 @@ class Supervisor:
         if end := uplink.end:
             await self.starter.end(end.patience, settings.grace)
             await uplink.confirm_end(settings.grace)
-            return Ending(end.code, next_plan=self.request.plan.again if end.again else None)
+            again = self.request._replace(plan=self.request.plan.again) if end.again else None
+            return Ending(end.code, sequel=Sequel(again))
         # A failure is the leader's to judge. After a success, a peer may yet cause a restart.
         awaits_the_leader = own.code or (settings.restarts and self.starter.restarts_with_peers)
         if own.code is None or (awaits_the_leader and not own.stopping):
@@ -125,7 +150,8 @@ class Supervisor:
         if self.probes.visitors or (hub and hub.askers):
             from ..report.live import status
 
-            reply = status(self.run_id, await self.view.describe())
+            evidence, stall = await self.view.describe(), self.leader.judge.stall
+            reply = status(self.run_id, evidence, stall and reconsider(stall, evidence))
             self.probes.answer_visitors(reply)
             if hub:
                 hub.answer(reply)

@@ -144,8 +144,8 @@ class Starter:
                 self.loop.post(roster.probes.catch_up)
 
     async def kill(self) -> None:
-        if children.alive():
-            await self.loop.in_thread(partial(children.kill_all, reaps=False))
+        if children.alive(spared := frozenset(children.couriers)):
+            await self.loop.in_thread(partial(children.kill_all, spared, reaps=False))
         self.reap()
 
     async def close(self) -> None:

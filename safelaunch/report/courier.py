@@ -1,0 +1,128 @@
+"""A process of its own for each message, so that no command, server or controller holds us up.
+
+It reads a `Parcel` from standard input, since a URL must not show on a command line.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+from ..base import console, timings, wire
+from ..base.errors import Refusal
+from ..process import children
+from ..sites import controller
+
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_PROGRAM = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main()"
+
+
+class Parcel(NamedTuple):
+    recipient: str = ""  # a command or a URL; empty for Slurm's controller
+    event: str = ""
+    summary: str = ""
+    screen: str = ""
+    whole: str = ""  # with every stack
+    run: str = ""
+    cause: str = ""
+    report: str = ""
+    slurm_job: str = ""
+    excluded: tuple[str, ...] = ()  # If there are any, the job is to be requeued without them.
+
+
+def send(parcels: list[Parcel]) -> None:
+    for parcel in parcels:
+        try:
+            _start(parcel)
+        except OSError as error:
+            _was_not_told(parcel, error.strerror)
+
+
+def _was_not_told(parcel: Parcel, why: object) -> None:
+    """A command's arguments may hold a URL too, so only its name is shown."""
+    name = "the --notify URL" if parcel.recipient else "Slurm"
+    if parcel.recipient and not _is_a_url(parcel.recipient):
+        name = f"--notify {shlex.split(parcel.recipient)[0]}"
+    console.say(f"{name} was not told: {why}")
+
+
+def _start(parcel: Parcel) -> None:
+    with tempfile.TemporaryFile() as file:
+        file.write(wire.encode(parcel))
+        file.seek(0)
+        argv = [sys.executable, "-I", "-c", _PROGRAM, _ROOT]
+        pid = children.spawn(argv, os.environ, {0: file.fileno()}, launcher=True, outlives=True)
+    children.helpers.add(pid)
+    children.couriers.add(pid)
+
+
+def main() -> None:
+    parcel = wire.decode(Parcel, wire.parse(sys.stdin.buffer.read()))
+    children.prctl(children.SUBREAPER, 1)  # A mailer leaves a child behind to do the sending.
+    signal.signal(signal.SIGALRM, _give_up)
+    signal.setitimer(signal.ITIMER_REAL, timings.NOTICE_TAKES)
+    try:
+        if not parcel.recipient:
+            _tell_slurm(parcel)
+        elif _is_a_url(parcel.recipient):
+            _post(parcel)
+        else:
+            _run(parcel)
+    except Exception as error:
+        why = getattr(getattr(error, "reason", error), "strerror", None) or getattr(
+            error, "code", 0
+        )
+        # Any other text of the error's might quote the URL.
+        _was_not_told(parcel, error if isinstance(error, Refusal) else why or type(error).__name__)
+    children.kill_all()
+
+
+def _give_up(*_: object) -> None:
+    raise Refusal("it took too long")
+
+
+def _is_a_url(recipient: str) -> bool:
+    return recipient.lower().startswith(("http://", "https://"))
+
+
+def _tell_slurm(parcel: Parcel) -> None:
+    try:
+        controller.append_to_comment(parcel.slurm_job, parcel.summary)
+    finally:
+        if parcel.excluded:
+            controller.requeue(parcel.slurm_job, parcel.excluded)
+
+
+def _run(parcel: Parcel) -> None:
+    told = {"EVENT": parcel.event, "SUMMARY": parcel.summary, "REPORT": parcel.report}
+    env = {**os.environ, **{f"SAFELAUNCH_{name}": value for name, value in told.items()}}
+    words, null = shlex.split(parcel.recipient), subprocess.DEVNULL
+    words[0] = os.path.expanduser(words[0])
+    text = parcel.whole.encode()
+    code = subprocess.run(words, input=text, env=env, stdout=null, stderr=null).returncode
+    if code:
+        raise Refusal(f"it exited with code {code}")
+    while children.alive():
+        time.sleep(timings.POLL)
+
+
+def for_chat(text: str) -> str:
+    """A block of code, from which nothing in the job's text can break out, link or call anybody."""
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("`", "'")
+    return "```\n" + re.sub(r"@(?=\w)", "@\u200b", text) + "```"
+
+
+def _post(parcel: Parcel) -> None:
+    from urllib.request import Request, urlopen
+
+    body: dict[str, object] = {"event": parcel.event, "text": for_chat(parcel.screen)}
+    body.update(run=parcel.run, cause=parcel.cause or None, report=parcel.report or None)
+    headers = {"Content-Type": "application/json"}
+    urlopen(Request(parcel.recipient, wire.encode(body), headers)).close()

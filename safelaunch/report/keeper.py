@@ -1,0 +1,64 @@
+"""The sink that keeps reports. A job that succeeds unasked leaves none; any other loses none."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+
+from ..base import timings
+from ..base.loop import Loop
+from ..model import END, RECOVERED, RESTART, SIGNALLED
+from .events import Context, Event
+
+
+class Keeper:
+    def __init__(self, loop: Loop, context: Context) -> None:
+        self.loop, self.context, self.folder = loop, context, context.run.folder
+        self._stall: Event | None = None  # the latest that has been written
+        self._has_recovered = False
+
+    async def take(self, event: Event) -> Event:
+        action, verdict = event.decision.action, event.decision.verdict
+        if action == RECOVERED:
+            self._has_recovered = True
+        if action in (RECOVERED, RESTART) or not event.leads:
+            return event
+        if not event.is_final or (action == SIGNALLED and self._is_a_new_stall(event)):
+            self._stall, self._has_recovered = event, False
+            return await self._write(event, self.folder)
+        if self._stall and verdict.outcome != "succeeded":
+            if action == SIGNALLED or not self.context.is_news(event):
+                return await self._write(event._replace(earlier=self._stall), self._place(event))
+            if self._has_recovered:
+                await self._write(self._stall, os.path.join(self._place(event), "warning"))
+        if action == END and self._is_wanted(event):
+            return await self._write(event, self._place(event))
+        if action == END and self._stall:
+            from .files import remove
+
+            environ = self.context.request.environ
+            await self.loop.within(timings.REPORT_WRITTEN, partial(remove, self.folder, environ))
+        return event
+
+    def _is_a_new_stall(self, event: Event) -> bool:
+        return bool(event.decision.verdict.cause) and (not self._stall or self._has_recovered)
+
+    def _is_wanted(self, event: Event) -> bool:
+        request = self.context.request
+        is_asked_for = request.settings.run_dir or request.settings.log_ranks
+        was_restarted = event.next_plan or request.plan.attempt
+        has_a_note = event.note and event.decision.verdict.outcome == "interrupted"
+        return bool(is_asked_for or was_restarted or has_a_note or self.context.is_news(event))
+
+    def _place(self, event: Event) -> str:
+        attempt = f"attempt-{self.context.request.plan.attempt}"
+        return os.path.join(self.folder, attempt) if event.next_plan else self.folder
+
+    async def _write(self, event: Event, folder: str) -> Event:
+        from .files import write
+
+        account, context = self.context.account(event), self.context
+        keep = partial(write, folder, account, context.variables, self.folder)
+        if await self.loop.in_thread(keep):
+            return event._replace(report=os.path.join(folder, "report.txt"))
+        return event
