@@ -35,6 +35,8 @@ if __name__ == "__main__":
     change = sys.argv.pop(1)
     if change == "explains sooner":
         timings.EXPLAIN_AFTER = 1
+    elif change == "minds the pace sooner":
+        timings.RECENT_PACE, timings.LONG_PACE, timings.PACE_TOLD_EVERY = 10, 30, 3
     elif change == "shorter defaults":  # which, unlike a --stall-timeout, end only closed waits
         timings.EXPLAIN_AFTER = 2
         defaults = {**Settings._field_defaults, "stall_timeout": 7}

@@ -4,7 +4,7 @@ import functools
 
 from safelaunch.config.settings import Settings
 from safelaunch.judge.judge import Judge, Limits
-from safelaunch.model.evidence import (
+from safelaunch.model import (
     NOW,
     Call,
     Condition,

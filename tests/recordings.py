@@ -25,10 +25,11 @@ from safelaunch.judge import gpus, ranks, recorder
 from safelaunch.judge.activity import Activity
 from safelaunch.judge.judge import Judge, Limits, reconsider
 from safelaunch.main import main
-from safelaunch.model.evidence import Evidence, Frame, Launch
+from safelaunch.model import Evidence, Frame, Launch
 from safelaunch.model.observations import Observation, Sample
 from safelaunch.model.verdict import END
 from safelaunch.report.files import document
+from safelaunch.report.text import screen
 from safelaunch.run.cluster import ClusterView
 
 FOLDER = Path(__file__).parent / "recorded"
@@ -112,7 +113,10 @@ def replay(steps, **limits):
             verdict, evidence = verdict and reconsider(verdict, now), now
         elif not verdict and (decision := judge.consider(now)) and decision.action == END:
             verdict, evidence = decision.verdict, now
-    return verdict and json.loads(json.dumps(document(account(verdict, evidence), {})))
+    if not verdict:
+        return None
+    told = account(verdict, evidence)
+    return {**json.loads(json.dumps(document(told, {}))), "screen": screen(told)}
 
 
 class Tap:
@@ -137,9 +141,9 @@ class Tap:
             self.write(evidence, is_last_description=False)
             return consider(judge, evidence)
 
-        async def on_describe(view, culprits=(), ending=False):
-            evidence = await describe(view, culprits, ending)
-            if ending:
+        async def on_describe(view, *inquiry):
+            evidence = await describe(view, *inquiry)
+            if any(each.ending for each in inquiry):
                 self.write(evidence, is_last_description=True)
             return evidence
 
@@ -156,7 +160,7 @@ class Tap:
         return self.keys.setdefault(activity, len(self.keys))
 
     def write(self, evidence, is_last_description):
-        now, judged, launch, shared_fate = evidence
+        now, judged, launch, shared_fate = evidence[:4]
         seen = [self.assessed[rank.pid] for rank in judged]
         step = Step(now, self.samples, seen, launch, shared_fate, self.limits, is_last_description)
         with open(self.path, "ab") as file:

@@ -8,6 +8,7 @@ keys. test_cases.py runs the same cases with shorter lulls.
 """
 
 import contextlib
+import re
 import socket
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def marked_lines(case):
 
 
 def shows_its_line(case, text):
-    return any(f"{case['script']}:{number} " in text for number in marked_lines(case))
+    return any(re.search(rf"{case['script']}:{number}\b", text) for number in marked_lines(case))
 
 
 def faults_of(case, cwd, stall_timeout, lull, provable=True, **how):
@@ -72,21 +73,28 @@ def faults_of(case, cwd, stall_timeout, lull, provable=True, **how):
             ["a false alarm"] if case.get("quiet") and job.err.count("safelaunch: ") > 1 else []
         )
     else:
-        faults += ["exit 0"] if code == 0 else verdict_faults(case, job.report)
+        faults += ["exit 0"] if code == 0 else verdict_faults(case, job.report, screen=job.err)
     return faults, job
 
 
-def verdict_faults(case, report, folder=FOLDER):
+def verdict_faults(case, report, folder=FOLDER, screen=""):
     faults = []
     if report["cause"] not in case["causes"]:
         faults.append(f"cause {report['cause']}, not {' or '.join(case['causes'])}")
     if report["culprits"] != case.get("culprits", report["culprits"]):
         faults.append(f"blamed {report['culprits']}, not {case['culprits']}")
     marked = [{"file": str(folder / case["script"]), "line": n} for n in marked_lines(case)]
-    if marked and report["where"] not in marked:
+    if case.get("shown"):
+        faults += [] if shows_its_line(case, screen) else ["no marked line is shown"]
+    elif marked and report["where"] not in marked:
         faults.append(f"pointed at {report['where']}")
     if case.get("says", "") not in " ".join([report["summary"], *report["advice"]]):
         faults.append(f"did not say {case['says']!r}")
+    advice, screen = " ".join(report["advice"]), " ".join(screen.split())
+    if not any(words in advice for words in case.get("advice", [""])):
+        faults.append(f"the advice lacks the fix: {advice}")
+    faults += [f"misleads with {each!r}" for each in case.get("wrong_advice", []) if each in advice]
+    faults += [f"did not show {each!r}" for each in case.get("shows", []) if each not in screen]
     return faults
 
 

@@ -2,7 +2,7 @@
 
 from histories import LIBRARY, at, gone, group, idle, joining, rank, waits
 
-from safelaunch.model.evidence import Error, Frame, Obstacle, Record
+from safelaunch.model import Error, Frame, Obstacle, Record
 from safelaunch.model.states import LOST, STOPPED, Phase
 
 PEERS = [waits(0, "all_reduce"), waits(2, "all_reduce")]

@@ -109,6 +109,7 @@ def test_what_decides_does_not_touch_the_system(folder):
         ("request.py", "os"),
         ("commands.py", "os"),
         ("outcomes.py", "signal"),
+        ("aborts.py", "signal"),
     }
     assert {pair for pair in used if pair[1] in SYSTEM} <= for_paths_and_numbers
 

@@ -29,7 +29,7 @@ def test_case(case, tmp_path):
 @each(case for case in CASES if case["causes"])
 def test_a_recorded_fault_is_named(case):
     report = recordings.replay(recordings.load(case))
-    assert report and verdict_faults(case, report, recordings.HOME) == []
+    assert report and verdict_faults(case, report, recordings.HOME, report["screen"]) == []
 
 
 @each(case for case in CASES if case.get("explained"))

@@ -22,8 +22,8 @@ from safelaunch.config.options import OPTIONS, seconds
 from safelaunch.config.settings import merge
 from safelaunch.judge import recorder
 from safelaunch.link import messages
+from safelaunch.model import NodeState, Record, Shape
 from safelaunch.model import observations as probe
-from safelaunch.model.evidence import NodeState, Record, Shape
 from safelaunch.sites.slurm import expand_counts, expand_hosts
 
 JSON = st.recursive(

@@ -7,7 +7,7 @@ from histories import at, ending, evidence, gone, group, idle, joining, rank, re
 from stuck_jobs import OPEN, PEER_ERROR, PEERS, PROVEN, UNPROVEN, but
 
 from safelaunch.judge import hosts, outcomes
-from safelaunch.model.evidence import Call, Error, Join, Record, Shape
+from safelaunch.model import Call, Error, Join, Record, Shape
 from safelaunch.model.states import DEBUGGER, LOST, SPINNING, STOPPED, UNKNOWN, WORKING, Phase
 from safelaunch.report.summary import summarise
 

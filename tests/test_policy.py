@@ -9,7 +9,7 @@ from histories import at, evidence, gone, idle, rank
 from safelaunch.judge import fate, outcomes, ranks
 from safelaunch.judge.activity import Activity
 from safelaunch.judge.leftovers import Patience
-from safelaunch.model.evidence import Condition, Error, Join, Launch, NodeState, Shape
+from safelaunch.model import Condition, Error, Join, Launch, NodeState, Shape
 from safelaunch.model.observations import (
     Answer,
     Joining,

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT
-from histories import account, crowd, ending, evidence, idle
+from histories import account, crowd, ending, evidence, gone, idle
 from stuck_jobs import OPEN, PROVEN, UNPROVEN
 
-from safelaunch.judge import stalls
+from safelaunch.judge import outcomes, stalls
 from safelaunch.judge.judge import prove
 from safelaunch.report import files, text
 from safelaunch.report.explain import sections
@@ -60,3 +60,11 @@ def test_explain_is_the_docs_page(launch):
         assert launch("explain", cause).ends_with(0).out.partition("\n")[2] in page + "\n"
     assert all(cause in launch("explain").ends_with(0).out for cause in ("unknown", "node-lost"))
     assert "did you mean rank-left?" in launch("explain", "rank-lft").ends_with(125).err
+    assert "did you mean" not in launch("explain", "zebra").ends_with(125).err
+    assert "collective-mismatch" in launch("explain", "deadlock").ends_with(0).out
+
+
+def test_an_errors_colours_are_dropped_and_several_ranks_take_the_plural():
+    seen = evidence([gone(0, 1, error="ValueError: \x1b[1mbad\x1b[0m"), gone(1, -9), gone(2, -9)])
+    shown = screen(outcomes.explain_failure(seen), seen)
+    assert "raised ValueError: bad\n" in shown and "were killed by SIGKILL" in shown

@@ -92,7 +92,7 @@ def test_the_defaults_shown_are_the_real_ones(read):
     [
         (
             "stal-timeout = 5",
-            "safelaunch.toml: stal-timeout is no setting; did you mean stall-timeout",
+            "safelaunch.toml: stal-timeout is not a setting; did you mean stall-timeout",
         ),
         ('grace = "10:00"', "safelaunch.toml: grace: '10:00' is not valid"),
         ("grace = 5m", "not valid TOML"),

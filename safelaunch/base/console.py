@@ -41,11 +41,17 @@ class Stream:
 stdout, stderr = Stream(1), Stream(2)
 
 
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a job's text cannot drive the reader's terminal."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(
+        char if char.isprintable() else ascii(char)[1:-1] for char in without_colours(text)
+    )
 
 
 def say(message: str) -> None:

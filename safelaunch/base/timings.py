@@ -9,7 +9,7 @@ DOZING_TICK = 2.0  # They come slower while a job stands still, and no limit is 
 SHORTEST_SAMPLE = 0.4  # CPU time is counted too coarsely for less.
 LONGEST_GAP = 3.0  # After a longer one we were stopped or starved, and saw nothing.
 PROBE_ANSWERS, RECORDER_ANSWERS = 0.2, 0.4  # A later answer still counts, at the next sample.
-DEBUGGER_ANSWERS, STACKS_ARRIVE = 0.3, 2.0
+DEBUGGER_ANSWERS, STACKS_ARRIVE, HISTORY_ARRIVES = 0.3, 2.0, 2.5
 SOURCE_ANSWERS = 5.0  # After this, what a source of evidence would have added is unknown.
 THREADS_KNOWN_FOR = 3.0  # Then the probe is asked again which threads can wake which.
 FILE_ANSWERS, HUNG_MOUNT_RESTS = 1.0, 60.0  # These are for reads that we can do without.
@@ -36,6 +36,11 @@ THREAD_PRECEDES = 3.0  # A call may have started a thread this long before we sa
 PARENT_FOLLOWS = 60.0  # A parent that fails later than this after its rank fails by itself.
 LONGEST_BACK_OFF, BACK_OFF_SLACK = 90.0, 3.0  # torch naps between its attempts to connect.
 
+# The pace.
+RECENT_PACE, LONG_PACE = 30.0, 600.0  # Ranks that hold a job back for the second get a note.
+PACE_TOLD_EVERY, NVML_WHILE_TRAINING = 60.0, 3.0
+TICKS_VARY_BY = 0.3  # Even ones could fall on the same part of every step.
+
 # Signals and endings.
 WITNESS_HEARS, GUARD_TELLS = 0.15, 1.0  # Each is awaited once the other has had a signal.
 SIGNAL_ECHOES = 4.0  # The leader's word of Slurm's signal may come this long after the signal.
@@ -59,7 +64,7 @@ LONGEST_REDIAL, HANDSHAKE, STRANGER_MAY_STAY, INVITATION_WRITTEN = 3.0, 5.0, 10.
 PEERS_LINK = 2.0  # A supervisor whose ranks end at once still waits this long for the others.
 FIRST_PEER_LINKS, NEXT_PEER_LINKS, NEGOTIATION = 8.0, 30.0, 120.0  # Then the ranks start anyway.
 PEER_STALE, PEER_LOST, LINK_DEAD = 2.5, 6.0, 10.0  # Each is a length of silence.
-PEERS_DESCRIBE, PEERS_END = 4.0, 10.0  # The second comes on top of what their ranks are given.
+PEERS_DESCRIBE, PEERS_END = 5.0, 10.0  # The second comes on top of what their ranks are given.
 LEADER_DECIDES, LEADER_READS, LEADER_REPORTS = 5.0, 2.0, 15.0  # The last comes on top of --grace.
 SRUN_QUEUES, SRUN_CANCELS, SRUN_EXITS = 4.0, 2.0, 5.0
 SRUN_RETRIES = 600.0  # A controller that is slow, or is being restarted, is given this long.

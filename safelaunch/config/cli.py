@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 
+from ..base.console import redact_words
 from ..base.errors import Refusal
 from ..base.words import shorten
 from .options import OPTIONS, nearest
 from .settings import Given
 
-USAGE = """\
-usage: safelaunch [OPTIONS] SCRIPT [ARGS...]
-       safelaunch [OPTIONS] -m MODULE [ARGS...]
-       safelaunch [OPTIONS] [--] PROGRAM [ARGS...]
-       safelaunch doctor [--json] | status [OPTIONS] [JOB] | explain [CAUSE]"""
-_PURPOSE = "Runs a training script as python would, and explains and ends its hangs."
-_ALSO = """python's options (-u, -X, -c) and torchrun's are accepted too. Each option above can also
-be set as SAFELAUNCH_<OPTION>, in safelaunch.toml, or in [tool.safelaunch]."""
 AFTER_SCRIPT = "--devices after the script"
 
+# A script may well have a --debug, --env or --nodes of its own.
+_ONLY_OURS = """stall-timeout progress-timeout step-timeout on-stall restarts requeue notify
+    log-ranks preflight no-probe srun-args via""".split()
 _RENAMED = {"nproc-per-node": "devices", "nnodes": "nodes", "max-restarts": "restarts"}
 _FOR_TORCHRUN = """rdzv-backend rdzv-endpoint rdzv-id rdzv-conf local-addr role log-dir redirects
     tee local-ranks-filter logs-specs numa-binding duplicate-stdout-filters duplicate-stderr-filters
@@ -48,7 +45,8 @@ class Arguments:
         self.torchrun: list[str] = []  # words to hand to torchrun
         self.pasted = False  # from a torchrun line, whose ranks always get rank variables
         self.notes: list[str] = []
-        self.asks = ""  # "help" or "version"
+        self.asks = ""  # "help", "version" or "completion"
+        self.shell = ""  # for which to complete
 
     def parse(self, argv: Sequence[str]) -> None:
         words, for_script = list(argv), []
@@ -91,8 +89,9 @@ class Arguments:
         left = len(words)
         typed, equals, text = words.pop(0).partition("=")
         name = _full_name(_SHORT.get(typed, typed))
-        if name in ("help", "version"):
+        if name in ("help", "version", "completion"):
             self.asks = name
+            self.shell = (text or "".join(words[:1])) if name == "completion" else ""
             return
         is_switch = name in _SWITCHES or (name in OPTIONS and not OPTIONS[name].value)
         if not equals:
@@ -117,6 +116,17 @@ class Arguments:
         """For a refusal that comes before the settings have been read."""
         named = [flag.text for flag in self.flags if flag.option == "run-dir"]
         return named[-1] if named else environ.get("SAFELAUNCH_RUN_DIR")
+
+    def options_after_script(self) -> list[int]:
+        """The places of those of our options, and their values, that the script will get."""
+        places = []
+        for at, word in enumerate(self.target[1:], 1):
+            name, equals, _ = word.removeprefix("--").replace("_", "-").partition("=")
+            if word == "--":
+                break
+            if word.startswith("--") and name in _ONLY_OURS:
+                places += [at, at + 1] if OPTIONS[name].value and not equals else [at]
+        return [at for at in places if at < len(self.target)]
 
     def devices_after_script(self) -> list[str]:
         """The script's last `--devices N`, as typed, if safelaunch is to read it too."""
@@ -146,7 +156,7 @@ def _value(option: str, words: list[str]) -> str:
 
 def _full_name(typed: str) -> str:
     name = typed.removeprefix("--").replace("_", "-")
-    known = [*OPTIONS, *_TORCHRUN, "help", "version"]
+    known = [*OPTIONS, *_TORCHRUN, "help", "version", "completion"]
     if typed.startswith("--"):
         if name in known:
             return name
@@ -154,15 +164,22 @@ def _full_name(typed: str) -> str:
         longer = [option for option in _TORCHRUN if option.startswith(name)]
         if len(longer) == 1 and len(name) >= 5:
             return longer[0]
-    fix = f"did you mean --{nearest(name, known)}? The script's own options go after its name."
-    raise Refusal(f"{shorten(typed, 60)} is no option", fix=fix)
+    fix = (
+        f"did you mean --{close}?" if (close := nearest(name, known)) else "see safelaunch --help."
+    )
+    fix += " The script's own options go after its name."
+    raise Refusal(f"there is no option {shorten(typed, 60)}", fix=fix)
 
 
-def help_text() -> str:
-    import textwrap
-
-    lines = [USAGE, "", _PURPOSE, "", "options:"]
-    for option in OPTIONS.values():
-        flag = f"  --{option.name} {option.value}".ljust(34)
-        lines += textwrap.wrap(option.help, 100, initial_indent=flag, subsequent_indent=" " * 34)
-    return "\n".join([*lines, "  --help, --version", "", _ALSO])
+def misplaced_options(argv: Sequence[str], arguments: Arguments) -> list[str]:
+    places, target = arguments.options_after_script(), arguments.target
+    if not places or arguments.form == "code" or any(map(_is_safelaunch, target)):
+        return []
+    moved = [target[at] for at in places]
+    rest = [word for at, word in enumerate(target) if at not in places]
+    line = redact_words(["safelaunch", *moved, *argv[: len(argv) - len(target)], *rest])
+    name = moved[0].partition("=")[0]
+    return [
+        f"note: {name} comes after the script, so the script gets it. If it is meant for "
+        f"safelaunch, write: {shlex.join(line)}"
+    ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..base.blocking import which
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
-from .cli import USAGE, Arguments
+from .cli import Arguments
 
 _LAUNCHERS = """torchrun torch.distributed.run torch.distributed.launch ft_launcher accelerate
     accelerate-launch accelerate.commands.launch fabric deepspeed deepspeed.launcher.launch
@@ -39,7 +39,8 @@ def interpreter(chosen: str | None, path: str | None = None) -> str:
 
 def resolve(arguments: Arguments, chosen_python: str | None, path: str | None = None) -> Command:
     if not arguments.target:
-        raise Refusal(f"nothing to run: name a script, -m MODULE or a program\n{USAGE}")
+        fix = "for example, safelaunch train.py --devices 3; see safelaunch --help"
+        raise Refusal("nothing to run: name a script, -m MODULE or a program", fix=fix)
     python = interpreter(chosen_python, path)
     first, *rest = arguments.target
     flag = {"module": ["-m"], "code": ["-c"]}.get(arguments.form, [])

@@ -15,6 +15,8 @@ MOST_DEVICES, MOST_NODES = 1024, 100_000
 _SPELLINGS = {0.001: "ms", 1: "s sec secs second seconds", 60: "m min mins minute minutes"}
 _SPELLINGS |= {3600: "h hr hrs hour hours", 86400: "d day days"}
 _UNITS = {"": 1, **{unit: size for size, units in _SPELLINGS.items() for unit in units.split()}}
+_KNOWN_ELSEWHERE = dict.fromkeys(("gpus", "gpu", "num-gpus", "num-processes", "np"), "devices")
+_KNOWN_ELSEWHERE |= {"num-nodes": "nodes", "num-machines": "nodes", "timeout": "stall-timeout"}
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -191,6 +193,9 @@ OPTIONS = {option.name: option for option in (
 
 
 def nearest(unknown: str, known: list[str]) -> str:
+    """Empty if none is close: a wild guess misleads."""
     import difflib
 
-    return difflib.get_close_matches(unknown[:60], known, 1, cutoff=0)[0]
+    if (meant := _KNOWN_ELSEWHERE.get(unknown, "")) in known:
+        return meant
+    return "".join(difflib.get_close_matches(unknown[:60], known, 1, cutoff=0.7))

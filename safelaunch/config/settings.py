@@ -97,7 +97,8 @@ def misspelt_variables(environ: Mapping[str, str]) -> Iterator[str]:
         name = variable.removeprefix("SAFELAUNCH_")
         if name != variable and name not in known and name not in _NOT_OPTIONS:
             meant = nearest(name.upper(), [*known, "TOKEN"])
-            yield f"{shorten(variable, 60)} is ignored; did you mean SAFELAUNCH_{meant}?"
+            why = f"; did you mean SAFELAUNCH_{meant}?" if meant else ": there is no such option"
+            yield f"{shorten(variable, 60)} is ignored{why}"
 
 
 def load(flags: Iterable[Given], environ: Mapping[str, str]) -> Settings:
@@ -190,7 +191,9 @@ def _values(table: dict[str, Any], path: str) -> Iterator[Given]:
         option = re.sub(r"[_ ]", "-", key.strip().lower())
         origin = f"{path}: {shorten(key, 60)}"
         if option not in OPTIONS:
-            raise Refusal(f"{origin} is no setting; did you mean {nearest(option, [*OPTIONS])}?")
+            close = nearest(option, [*OPTIONS])
+            fix = f"did you mean {close}?" if close else "safelaunch --help lists the settings"
+            raise Refusal(f"{origin} is not a setting; {fix}")
         if seen.setdefault(option, key) != key:
             raise Refusal(f"{origin} repeats {seen[option]}; keep one of them")
         if option == "env" and isinstance(value, dict):

@@ -13,14 +13,25 @@ from ..plan.resolve import resolve_request
 from . import connections, environment, hardware, trials
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, Stop
 
-_USAGE = "usage: safelaunch doctor [--json] [OPTIONS], with the options of the launch to be checked"
+_USAGE = "usage: safelaunch doctor [--json] [OPTIONS]"
+_HELP = f"""{_USAGE}
+
+Checks for what makes jobs hang: the addresses, the network, the GPUs and their peer-to-peer
+links, and a small trial job. Inside a Slurm job it checks all the nodes. It exits 1 if one fails.
+
+  OPTIONS  those of the launch that is to be checked, such as --devices
+  --json   print JSON
+
+examples:
+  safelaunch doctor
+  salloc --nodes=2 safelaunch doctor"""
 
 
 def doctor(words: Sequence[str]) -> int:
     as_json, arguments = "--json" in words, Arguments()
     arguments.parse([word for word in words if word != "--json"])
     if arguments.asks:
-        return console.show(_USAGE)
+        return console.show(_HELP)
     if arguments.target:
         raise errors.Refusal(f"doctor takes no script\n{_USAGE}")
     arguments.form, arguments.target = "code", ["pass"]

@@ -20,13 +20,16 @@ _AWAIT_EVERY_CALL = ("destroy_process_group", stacks.GPU_SYNC)
 def deadlock(evidence: Evidence) -> Verdict | None:
     """Given that every wait is closed: proof that the waiting will never end."""
     live = evidence.live
-    if any(rank.state != WAITING or rank.condition.uncertain for rank in live):
+    if any(rank.state != WAITING for rank in live):
         return None
     if any(rank.condition.gpu is Gpu.WORKS for rank in live):
         return None
     ledger = Ledger(evidence)
     if not _is_fully_known(evidence, ledger):
         return None
+    if threaded := [rank for rank in live if rank.condition.uncertain]:
+        is_caught = all(_threads_are_caught(rank, ledger) for rank in threaded)
+        return explain(evidence, ledger) if is_caught else None
     if ledger.clash:
         return explain(evidence, ledger)
     waiting = [rank for rank in live if not has_left(rank)]
@@ -45,9 +48,27 @@ def deadlock(evidence: Evidence) -> Verdict | None:
         pending = rank.record.pending if rank.record else ()
         return any(ledger.key(rank, call) in deserted for call in pending)
 
-    if all(_blocked(rank, is_deserted(rank), ahead) for rank in waiting):
+    if all(
+        _blocked(rank, is_deserted(rank), ahead or _lacks_a_maker(rank, ledger)) for rank in waiting
+    ):
         return explain(evidence, ledger)
     return None
+
+
+def _threads_are_caught(rank: Rank, ledger: Ledger) -> bool:
+    """Its other threads all wait on the one group whose calls clash, so none can issue anything."""
+    threads, pending = rank.condition.threads_in_calls, rank.record.pending if rank.record else ()
+    is_one_group = len(ledger.pending) == 1 and not ledger.messages
+    return is_one_group and rank.number in ledger.clash and 0 < threads < len(pending)
+
+
+def _lacks_a_maker(rank: Rank, ledger: Ledger) -> bool:
+    """It connects a group, and some member neither has that group nor is connecting it."""
+    if not rank.record or not (group := rank.record.making):
+        return False
+    members = (ledger.ranks.get(number) for number in group.members())
+    records = (member.record for member in members if member and member.record)
+    return any(group[:2] not in (g[:2] for g in (*r.groups, r.making) if g) for r in records)
 
 
 def _is_fully_known(evidence: Evidence, ledger: Ledger) -> bool:
@@ -66,7 +87,7 @@ def _some_make_a_group_alone(waiting: Sequence[Rank]) -> bool:
     return len(makers) < len(waiting) and all(r.condition.inside == "new_group" for r in makers)
 
 
-def _blocked(rank: Rank, is_deserted: bool, new_group_is_ahead: bool) -> bool:
+def _blocked(rank: Rank, is_deserted: bool, makes_a_group_in_vain: bool) -> bool:
     """The rank certainly cannot go on before a peer does."""
     assert rank.record
     inside, pending = rank.condition.inside, rank.record.pending
@@ -76,7 +97,7 @@ def _blocked(rank: Rank, is_deserted: bool, new_group_is_ahead: bool) -> bool:
         return True
     if not pending:  # On NCCL this may be the slow set-up of a communicator, and prove nothing.
         unrecorded = inside in stacks.POINT_TO_POINT
-        makes_group = inside == "new_group" and new_group_is_ahead
+        makes_group = inside == "new_group" and makes_a_group_in_vain
         return rank.record.only_gloo and (unrecorded or makes_group)
     if any(call.backend == "nccl" for call in pending):
         return inside in _BLOCK_THE_HOST or inside in _AWAIT_EVERY_CALL
@@ -108,7 +129,8 @@ def explain(evidence: Evidence, ledger: Ledger | None = None) -> Verdict | None:
 def _in_one_call(ledger: Ledger, waiting: list[Rank], oldest: dict[int, Call]) -> list[Rank]:
     """The ranks in a call that lacks nobody, so that only the path between them can be at fault."""
     if not oldest:
-        return waiting if _look_alike(waiting) else []
+        are_apart = any(_lacks_a_maker(rank, ledger) for rank in waiting)
+        return waiting if _look_alike(waiting) and not are_apart else []
     if not all(rank.record for rank in waiting):
         return []  # One that holds the GIL may be in any call.
     ready = [r for r in waiting if r.number in oldest and not any(ledger.holders(r))]

@@ -16,6 +16,8 @@ def with_its_wait(seen: Observation, condition: Condition, activity: Activity) -
     dependence, join = activity.dependence, seen.life.join
     standing = (seen.answer and seen.answer.standing) or Standing()
     timeouts = [group.timeout for group in seen.groups] + [join.timeout if join else 0]
+    if activity.inside and _threads_share_its_group(seen):
+        dependence = dependence._replace(is_open=False, chain=dependence.chain[:1])
     is_open, deadlines, timeout = dependence.is_open, [], 0.0
     if activity.state == STOPPED:
         is_open = activity.uninterruptible
@@ -40,6 +42,12 @@ def with_its_wait(seen: Observation, condition: Condition, activity: Activity) -
         is_polling=dependence.is_polling and not activity.inside,
         has_traffic=activity.has_traffic,
     )
+
+
+def _threads_share_its_group(seen: Observation) -> bool:
+    """Each thread that it may depend on has a call pending on the one group that it waits in."""
+    pending = seen.record.pending if seen.record else ()
+    return 0 < seen.threads_in_calls < len(pending) and len({call.group for call in pending}) == 1
 
 
 def _groups_awaited(seen: Observation, inside: str, standing: Standing) -> list[Group]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ..base import errors, timings
 from ..model import GONE, NOW, Detail, Evidence, Rank, Verdict
-from . import gpus, stalls, timeouts
+from . import aborts, gpus, stalls, timeouts
 from .blame import blame
 from .collectives import ranks_left
 
@@ -75,6 +75,8 @@ def explain_failure(
         verdict = blame("gpu-fault", broken)
     elif before and only_aborted and (late := timeouts.explain(before, victims, deadlock)):
         verdict = late
+    elif only_aborted and (mismatch := aborts.over_a_size(evidence)):
+        verdict = mismatch
     elif own:
         verdict = _crashed(own)
     elif deadlock:

@@ -108,10 +108,12 @@ def _in_detail(seen: Observation, condition: Condition, activity: Activity) -> C
         inside=activity.inside,
         fresh=seen.fresh or is_joining,
         uncertain=not answer or seen.threaded or seen.unsent,
+        threads_in_calls=seen.threads_in_calls if answer and not seen.unsent else 0,
         uninterruptible=activity.uninterruptible,
         worker=seen.worker,
         issued_at=seen.issued_at,
         gpu=activity.gpu,
+        inspection=seen.inspection,
     )
 
 
@@ -134,8 +136,8 @@ def _gone(seen: Observation, condition: Condition, activity: Activity) -> Condit
     if code is None and error and leaving:  # A process with no probe has reaped it.
         code = leaving.code or 1
     if code and seen.dumped:
-        error = Error("", "", seen.dumped)
+        error = Error("", "", seen.dumped, is_elsewhere=seen.crashed_elsewhere)
     if not code or (error and error.type == "SystemExit"):
         error = None
     condition = condition._replace(state=GONE, code=code, error=error, inside=activity.inside)
-    return condition._replace(out_of_memory=seen.out_of_memory)
+    return condition._replace(out_of_memory=seen.out_of_memory, uses_nccl=seen.uses_nccl)

@@ -16,7 +16,7 @@ from ..model import Call, Group, Message, Record
 Entry = dict[str, Any]
 
 _MOST_PENDING = 64
-_UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
+UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 _TYPES = {1: "Byte Char Bool", 2: "Half BFloat16 Short", 4: "Float Int", 8: "Double Long"}
 _BYTES = {name: size for size, names in _TYPES.items() for name in names.split()}
 _FAMILIES = "allreduce allgather alltoall reducescatter broadcast reduce gather scatter barrier"
@@ -72,8 +72,9 @@ def read(reply: Mapping[str, Any], joined_ns: int) -> Record | None:
             groups_made=int(reply["groups_made"]),
             only_gloo=reply["backends"] == ["gloo"],
             has_strangers=len(ours) < len(pending),
+            making=wire.decode(Group, reply["making"]) if reply.get("making") else None,
         )
-    except _UNREADABLE:
+    except UNREADABLE:
         return None
 
 
@@ -88,7 +89,7 @@ def _leaves_calls_out(reply: Mapping[str, Any], entries: list[Entry]) -> bool:
 def groups(reply: Mapping[str, Any]) -> tuple[Group, ...]:
     try:
         return _groups(reply)
-    except _UNREADABLE:
+    except UNREADABLE:
         return ()
 
 
@@ -114,6 +115,11 @@ def _name(entry: Entry) -> tuple[str, str]:
     """The backend and the operation. Every rule on NCCL holds for nccl2 and nccl-lazy too."""
     backend, _, operation = str(entry["profiling_name"]).partition(":")
     return "nccl" if backend.startswith("nccl") else backend, operation
+
+
+def call_of(entry: Entry) -> Call:
+    backend, operation = _name(entry)
+    return Call(backend, _group(entry), int(entry["collective_seq_id"]), operation)
 
 
 def _is_finished(entry: Entry) -> bool:
@@ -147,11 +153,11 @@ def _pending(entries: list[Entry], messages: tuple[Message, ...], on_gpu: list[s
     is_timed = any(entry.get("time_discovered_started_ns") for entry in older)
     pending, times = [], [message.at for message in messages]
     for entry in _with_parts_settled(entries):
-        backend, operation = _name(entry)
+        backend = _name(entry)[0]
         # Newer torch records gloo's messages, but retires one only once it is waited for.
         if _is_finished(entry) or (backend == "gloo" and entry.get("is_p2p")):
             continue
-        call = Call(backend, _group(entry), int(entry["collective_seq_id"]), operation)
+        call = call_of(entry)
         call = call._replace(size=_size(entry, call), record=int(entry["record_id"]))
         if backend == "nccl":
             call = call._replace(queued=is_timed and not entry.get("time_discovered_started_ns"))

@@ -35,7 +35,7 @@ def follow(main: Thread, look: Callable[[int], Thread | None]) -> Dependence:
     every = spread(list(needed), lambda thread: thread.needs + thread.may_need)
     opener = next((thread for thread in every if thread.wait.is_open), None)
     # A library's idle threads are never the news.
-    told = [thread for thread in needed[1:] if thread.wait.kind is not Awaited.NATIVE]
+    told = [t for t in needed[1:] if t.wait.kind is not Awaited.NATIVE or t.wait.thread]
     route = routes[(opener if opener and opener is not main else (told or [main])[0]).id]
     return Dependence(
         needed=tuple(needed[1:]),

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..base import timings, wire
 from ..base.loop import Channel, Loop
-from ..model import NodeState
+from ..model import Inquiry, NodeState, Spending
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune
@@ -38,6 +38,7 @@ class Peer:
     def __init__(self, channel: Channel, hello: Hello) -> None:
         self.channel, self.hello = channel, hello
         self.state, self.node = PeerState.PREPARING, NodeState()
+        self.spending: tuple[Spending, ...] = ()
         self.heard_at = channel.loop.now()
         self.described = 0  # the serial of the last Describe that it has answered
 
@@ -143,6 +144,8 @@ class Hub:
             self.say(message, peer.hello.supervisor)
         elif isinstance(message, (Degraded, Ended)):
             peer.state = PeerState.ENDED if isinstance(message, Ended) else PeerState.DEGRADED
+        elif isinstance(message, messages.Spent):
+            peer.spending = message.ranks
         elif isinstance(message, messages.Ask):
             self.askers.append(peer.channel)
             self.loop.hurry()
@@ -188,11 +191,12 @@ class Hub:
         while self.askers:
             self.askers.pop().send(messages.encode(messages.Status(status)))
 
-    def describe(self, peers: list[Peer], culprits: tuple[int, ...], ending: bool) -> list[Peer]:
+    def describe(self, peers: list[Peer], inquiry: Inquiry) -> list[Peer]:
         """Gives those from whom an answer is due."""
         self._serial += 1
         if asked := [peer for peer in peers if peer.state is PeerState.WATCHING]:
-            self.order(messages.Describe(self._serial, culprits[:1000], ending), standing=False)
+            inquiry = inquiry._replace(culprits=inquiry.culprits[:1000])
+            self.order(messages.Describe(self._serial, inquiry), standing=False)
         return asked
 
     def have_described(self, peers: Sequence[Peer]) -> bool:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple, Optional
 
 from ..base import wire
-from ..model import Condition, Launch, NodeState, Rank, Record
+from ..model import Condition, Inquiry, Launch, NodeState, Rank, Record, Spending
 
 # To the leader.
 
@@ -55,6 +55,12 @@ class Snapshot(NamedTuple):
     answers: int = 0  # the serial of a Describe
 
 
+class Spent(NamedTuple):
+    """This comes once a minute, with each description, and when the job ends."""
+
+    ranks: tuple[Spending, ...]
+
+
 class Beat(NamedTuple):
     pass
 
@@ -95,8 +101,7 @@ class Signal(NamedTuple):
 
 class Describe(NamedTuple):
     serial: int
-    culprits: tuple[int, ...] = ()
-    ending: bool = False
+    inquiry: Inquiry = Inquiry()
 
 
 class Status(NamedTuple):
@@ -113,7 +118,7 @@ class Degraded(NamedTuple):
     """This goes either way. safelaunch's own code has failed at the sender, which only waits."""
 
 
-TO_THE_LEADER = (Hello, Offer, Tried, Snapshot, Beat, Ended, Ask, Degraded)
+TO_THE_LEADER = (Hello, Offer, Tried, Snapshot, Spent, Beat, Ended, Ask, Degraded)
 FROM_THE_LEADER = (Offer, Start, Layout, Watch, Signal, Describe, Status, End, Degraded)
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*TO_THE_LEADER, *FROM_THE_LEADER)}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..base import timings, wire
 from ..base.loop import Channel, Loop
-from ..model import LinkState, NodeState
+from ..model import LinkState, NodeState, Spending
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune
@@ -107,6 +107,10 @@ class Uplink:
         snapshot = messages.fold(state, host, answers)
         changed, self._last = snapshot != self._last, snapshot
         self.say(snapshot._replace(now=self.loop.now()) if changed else Beat(), standing=False)
+
+    def tell_spending(self, ranks: tuple[Spending, ...]) -> None:
+        if ranks:
+            self.say(messages.Spent(ranks), standing=False)
 
     def status(self) -> dict[str, Any] | None:
         """The first call asks the leader, and a later one gives its answer."""

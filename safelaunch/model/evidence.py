@@ -4,22 +4,14 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Optional
 
+from .frames import Stack
 from .gpus import Gpu, GpuFault
+from .inspection import Inspection
+from .pace import Spending
 from .states import GONE, Phase
 from .waits import Wait
 
 NOW = math.inf  # a time that keeps up with the clock, so that a working rank's evidence is constant
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    text: str = ""
-    marks: tuple[str, ...] = ()  # what the code around it does; see judge/marks.py
-
-
-Stack = tuple[Frame, ...]  # innermost first
 
 
 class Error(NamedTuple):
@@ -27,6 +19,8 @@ class Error(NamedTuple):
     text: str
     stack: Stack = ()
     worker: Stack = ()  # where it was first raised, if another process has passed it on
+    shape: str = ""  # of the tensor, if a collective has raised it
+    is_elsewhere: bool = False  # A native thread has crashed, and the stack is the main thread's.
 
 
 class Message(NamedTuple):
@@ -82,6 +76,7 @@ class Record(NamedTuple):
     groups_made: int = 0
     only_gloo: bool = True
     has_strangers: bool = False  # Calls are pending on a group that torch does not list.
+    making: Optional[Group] = None  # the group that its main thread is connecting
 
 
 class Obstacle(NamedTuple):
@@ -130,6 +125,7 @@ class Condition(NamedTuple):
     fresh: bool = True  # its probe has just answered
     helped: bool = False  # it waits, but other threads or processes work
     uncertain: bool = False  # another thread may issue collectives, or bytes may be in flight
+    threads_in_calls: int = 0  # of its other threads, if that is all that makes it uncertain
     uninterruptible: bool = False
     join: Optional[Join] = None
     shape: Optional[Shape] = None
@@ -150,11 +146,13 @@ class Condition(NamedTuple):
     timeout: float = 0.0  # after which torch gives up on its wait; 0 if not known
     gpu: Gpu = Gpu.UNSEEN
     gpu_fault: Optional[GpuFault] = None
+    uses_nccl: bool = False  # told only of a rank that has ended
     may_await_gpu: bool = False  # it uses NCCL, and waits or is busy in one native call
     hides_gpu_work: bool = False  # what it waits for may be a long kernel of its own
     groups: tuple[Group, ...] = ()  # only of a rank on NCCL that has no record
     has_traffic: bool = False  # any of its threads or processes gets answers, or moves many bytes
     is_alone: bool = False  # its probe has seen it join no group and open no store
+    inspection: Optional[Inspection] = None
 
 
 class Rank(NamedTuple):
@@ -199,6 +197,7 @@ class Evidence(NamedTuple):
     ranks: tuple[Rank, ...]
     launch: Launch = Launch()
     shared_fate: bool = True  # one rank's failure ends them all
+    spending: tuple[Spending, ...] = ()  # This is added only for a report.
 
     def having(self, *states: str) -> list[Rank]:
         return [rank for rank in self.ranks if rank.condition.state in states]

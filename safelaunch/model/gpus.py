@@ -30,3 +30,5 @@ class GpuReading(NamedTuple):
     xids: tuple[tuple[int, float], ...] = ()  # each with its age
     ecc_errors: int = 0
     is_lost: bool = False
+    is_throttled: bool = False  # by heat or by the hardware; a power cap is usual
+    megahertz: int = 0

@@ -6,8 +6,10 @@ these annotations like any other input.
 
 from typing import Any, NamedTuple, Optional
 
-from .evidence import NOW, Error, Group, Obstacle, Record, Shape, Stack
+from .evidence import NOW, Error, Group, Obstacle, Record, Shape
+from .frames import Stack
 from .gpus import Gpu, GpuFault
+from .inspection import Inspection
 from .states import Phase
 from .waits import Thread
 
@@ -60,12 +62,15 @@ class Answer(NamedTuple):
     uncaught: Optional[Error] = None
     finished: int = 0  # waits for a Work, by the main thread
     side_waits: int = 0  # and by the others
+    is_waiting: bool = False  # for a Work, which no stack shows
+    messages: int = 0  # sends and receives
     cpu: int = -1  # the main thread's, in nanoseconds
     standing: Optional[Standing] = None
     python_threads: tuple[PythonThread, ...] = ()  # This and the rest come with a deep poll.
     communicators: tuple[int, ...] = ()  # the threads that may issue collectives
     watchdogs: tuple[int, ...] = ()  # those that may send signals
     threaded: bool = True  # there are communicators, or threads that run the user's code
+    threads_in_calls: int = 0  # how many of those there are, if all wait in collectives
     debugger: bool = False
 
 
@@ -153,9 +158,12 @@ class Observation(NamedTuple):
     fresh: bool = False  # and has, since the sample before
     record: Optional[Record] = None  # if no collective has been issued since it was read
     groups: tuple[Group, ...] = ()  # which a torch with no recorder has too
-    threaded: bool = True  # as in Answer
+    threaded: bool = True  # as in Answer, and so is the next
+    threads_in_calls: int = 0
     worker: Stack = ()
     dumped: Stack = ()  # by faulthandler, on a crash
+    crashed_elsewhere: bool = False  # in a native thread
+    uses_nccl: bool = False
     unsent: bool = False  # some of its bytes may still be on their way
     others_work: bool = False  # those of the job's processes that are below no rank
     driven: bool = False  # a process above it may yet decide to end or replace it
@@ -168,3 +176,4 @@ class Observation(NamedTuple):
     issued_at: Stack = ()
     gpu_fault: Optional[GpuFault] = None
     is_alone: bool = False
+    inspection: Optional[Inspection] = None

@@ -6,7 +6,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..base.errors import STALLED
-from .evidence import Frame, Rank
+from .evidence import Rank
+from .frames import Frame
 
 
 class Detail(Enum):
@@ -15,6 +16,7 @@ class Detail(Enum):
     CALL_SIZE = auto()  # collective-mismatch: the ranks' calls are of one kind, and differ in this
     CALL_GROUP = auto()
     CALL_SEQUENCE = auto()
+    CALL_ABORTED = auto()  # gloo has aborted a rank that was sent more than it expected
     DEBUG_LEVEL = auto()  # settings-differ: the setting
     WORLD_SIZE = auto()
     ENDPOINT = auto()

@@ -37,6 +37,7 @@ class Wait(NamedTuple):
     target: str = ""  # an address, a file, or the thread or process that is awaited
     holder: int = 0  # the pid that has a file lock
     who: str = ""  # that waits; empty for a rank's main thread
+    thread: int = 0  # and its id, if a probe can show its stack
 
 
 class Thread(NamedTuple):

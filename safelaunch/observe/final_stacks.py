@@ -6,16 +6,16 @@ import itertools
 import json
 import re
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ..base import blocking, procfs, timings
-from ..judge import mismatch, recorder, stacks
-from ..model import GONE, STOPPED, Call, Frame, Rank, Stack
+from ..judge import history, mismatch, recorder, stacks
+from ..model import GONE, IDLE, STOPPED, WAITING, Call, Frame, Inquiry, Rank, Stack
 from ..process import children
-from . import script_text
+from . import script_text, witnesses
 from .probes import FRAMES, Probe, Probes
 
 _STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0) - 3  # as in probe/connection.py
@@ -24,7 +24,7 @@ _MOST_ASKED, _MOST_SIDES = 2, 4  # on each node
 
 
 async def gather(
-    probes: Probes, ranks: Sequence[Rank], culprits: Collection[int], is_ending: bool
+    probes: Probes, ranks: Sequence[Rank], inquiry: Inquiry
 ) -> dict[int, dict[str, Any]]:
     """By pid, the fields that can be added to each rank's `Observation`."""
     live = {probes.by_pid[r.pid]: r for r in ranks if r.state != GONE and r.pid in probes.by_pid}
@@ -32,9 +32,14 @@ async def gather(
     silent += [probe.worker for probe in live if probe.worker and probe.worker.owes_an_answer]
     spied: dict[Probe | None, Stack] = {}
     for probe in silent[:_MOST_ASKED]:
-        spied[probe] = await probes.loop.in_thread(partial(_spy, probe.pid, native=is_ending))
-    issued_at = await _issuers(probes, live, culprits) if is_ending else {}
-    if is_ending:
+        spied[probe] = await probes.loop.in_thread(partial(_spy, probe.pid, native=inquiry.ending))
+    still = {p: r for p, r in live.items() if r.state in (WAITING, IDLE) and r.condition.fresh}
+    asked = {probe: rank for probe, rank in still.items() if rank.number in inquiry.witnesses}
+    issued_at = await _issuers(probes, live, inquiry) if inquiry.with_history else {}
+    inspections = await witnesses.inspect(probes, asked)
+    for probe in live:
+        probe.pickles = []
+    if inquiry.ending:
         await _signal_for_stacks(probes, [probe for probe in silent if not spied.get(probe)])
     spied.update({probe: spied.get(probe) or probe.dumped for probe in silent})
     return {
@@ -42,22 +47,29 @@ async def gather(
             "final_stack": spied.get(probe, ()),
             "worker": stacks.workers_part(spied.get(probe.worker, ())) or rank.condition.worker,
             "issued_at": issued_at.get(probe, ()),
+            "inspection": inspections.get(probe),
         }
         for probe, rank in live.items()
     }
 
 
-async def _issuers(
-    probes: Probes, live: dict[Probe, Rank], culprits: Collection[int]
-) -> dict[Probe, Stack]:
+async def _issuers(probes: Probes, live: dict[Probe, Rank], inquiry: Inquiry) -> dict[Probe, Stack]:
     """Where the pending calls were issued. The dump is slow, so one rank answers for its like."""
     sides: dict[object, list[Probe]] = {}
-    for probe, rank in sorted(live.items(), key=lambda each: each[1].number not in culprits):
+    culprits, firsts = inquiry.culprits, inquiry.witnesses[::2]
+
+    def order(probe: Probe) -> tuple[bool, bool]:
+        return live[probe].number not in culprits, live[probe].number not in firsts
+
+    for probe in sorted(live, key=order):
+        rank = live[probe]
         if (call := mismatch.oldest_call(rank)) and _is_past(rank, call):
             blamed = rank.number in culprits
             sides.setdefault((call[:5], rank.condition.stack, blamed), []).append(probe)
     asked = list(sides.values())[:_MOST_SIDES]
-    await probes.ask([side[0] for side in asked], FRAMES, timings.STACKS_ARRIVE)
+    compared = [p for p, rank in live.items() if rank.number in firsts and rank.state == WAITING]
+    dumping = {*(side[0] for side in asked), *(p for p in compared if live[p].record)}
+    await probes.ask(dumping, FRAMES, timings.HISTORY_ARRIVES)
     found: dict[Probe, Stack] = {}
     for side in asked:
         read = partial(_issued_at, side[0], live[side[0]])
@@ -112,9 +124,7 @@ def _issued_at(probe: Probe, rank: Rank) -> Stack:
         for entry in recorder.unpickled(probe.pickles):
             is_it = entry["profiling_name"].startswith(call.backend) and not entry["retired"]
             if is_it and entry["record_id"] == call.record and entry.get("frames"):
-                places = ((f["filename"], f["line"], f["name"]) for f in entry["frames"][:120])
-                frames = (Frame(str(file), int(line), str(name)) for file, line, name in places)
-                stack = tuple(f for f in frames if not re.search(_NOT_THE_JOBS, f.file))
+                stack = history.stack_of(entry)
                 if stacks.users_frame(stack) or not call.in_backward:
                     return stack
     has_gone_on = call.in_backward and rank.condition.inside != stacks.BACKWARD

@@ -1,4 +1,4 @@
-"""NVML as a source of evidence. It is asked while the ranks stand still, or to describe them."""
+"""NVML as a source of evidence. It is asked at each look while ranks stand still, else seldom."""
 
 from __future__ import annotations
 
@@ -41,18 +41,31 @@ class GpuSource:
         except wire.Malformed:
             return  # The library has printed something of its own.
         self._read_at, self._owes_an_answer = self.loop.now(), False
+        for rank in self.roster.live:
+            # Every rank may also have a context on GPU 0, so its own is the least shared.
+            own = gpus.used_by(self._readings, [rank.pid])
+            if reading := min(own, key=lambda each: len(each.pids), default=None):
+                rank.timesheet.add_reading(self._read_at, reading)
+
+    def _ask(self) -> bool:
+        """A reader that has not answered is neither asked again nor waited for, nor replaced."""
+        if not self._channel.open or self._owes_an_answer:
+            return False
+        self._owes_an_answer = True
+        self._channel.send(b"\n")
+        return True
 
     async def read(self) -> None:
-        """A reader that has not answered is neither asked again nor waited for, nor replaced."""
-        if self._channel.open and not self._owes_an_answer:
-            self._owes_an_answer = True
-            self._channel.send(b"\n")
+        if self._ask():
             await self.loop.wait_for(
                 lambda: not self._owes_an_answer or not self._channel.open, timings.NVML_ANSWERS
             )
 
     async def poll(self, ranks: Sequence[LocalRank], samples: list[Sample], deep: bool) -> None:
         if any(s.advanced or not rank.activity.needs_gpu for rank, s in zip(ranks, samples)):
+            is_due = self.loop.now() - self._read_at >= timings.NVML_WHILE_TRAINING
+            if is_due and any(sample.uses_nccl and sample.grouped for sample in samples):
+                self._ask()  # for the pace
             return
         await self.read()
         for at, rank in enumerate(ranks):

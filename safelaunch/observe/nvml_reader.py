@@ -15,6 +15,8 @@ from ctypes import CDLL, Structure, byref, c_uint, c_ulonglong, c_void_p, create
 
 _TIMEOUT, _GPU_IS_LOST = 10, 15  # NVML's codes; 0 is success
 _XID_EVENTS, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 8, 1, 0
+_SM_CLOCK = 1
+_SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80  # by the hardware, for heat (two), and by the power brake
 _MOST_PROCESSES, _MOST_XIDS, _WAIT_MS = 1024, 16, 60_000
 
 
@@ -62,6 +64,10 @@ class Device:
         processes = (_Process * _MOST_PROCESSES)()
         names = ("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2")
         is_listed = any(self._get(name, byref(count), processes) for name in names)
+        reasons, clock = c_ulonglong(), c_uint()
+        if not self._get("CurrentClocksEventReasons", byref(reasons)):
+            self._get("CurrentClocksThrottleReasons", byref(reasons))
+        self._get("ClockInfo", _SM_CLOCK, byref(clock))
         return {
             "number": self.index,
             "uuid": self.uuid,
@@ -73,6 +79,8 @@ class Device:
             "xids": [(xid, time.monotonic() - at) for xid, at in self.xids],
             "ecc_errors": max(0, self._ecc_errors() - self._ecc_errors_before),
             "is_lost": self.is_lost,
+            "is_throttled": bool(reasons.value & _SLOWDOWNS),
+            "megahertz": clock.value,
         }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
@@ -10,7 +10,7 @@ from ..base import addresses, errors, timings
 from ..base.blocking import each_within
 from ..judge import fate, ranks, stacks
 from ..judge.work import Meter
-from ..model import Condition, Error, Gpu, NodeState, Observation, Obstacle, Rank, Sample
+from ..model import Condition, Error, Gpu, Inquiry, NodeState, Observation, Obstacle, Rank, Sample
 from ..model.states import GONE, WAITING, WORKING
 from ..rendezvous.network import obstacle
 from .probe_source import ProbeSource
@@ -71,12 +71,14 @@ class Observer:
             await source.poll(live, samples, deep)
         if ends_soon:
             samples = await self._tell_computing_from_spinning(live, samples)
+        samples = [sample._replace(now=self.loop.now()) for sample in samples]
         for rank, sample in zip(live, samples):
-            rank.activity.update(sample._replace(now=self.loop.now()))
+            rank.activity.update(sample)
         some_work = any(rank.activity.state == WORKING for rank in live)
         usage = None if some_work else self._proc.others_usage
         self._others_work = self._others.works(self.loop.now(), usage)
         await self._probes.read_recorders(live, deep)
+        await self._probes.keep_timesheets(live, samples)
 
     async def _tell_computing_from_spinning(
         self, live: Sequence[LocalRank], samples: list[Sample]
@@ -123,7 +125,7 @@ class Observer:
         condition = Condition(GONE, code=fault.code, error=Error("", str(fault)))
         return NodeState((Rank(number, condition, self.host, left_at=0),), fault.code)
 
-    async def describe(self, culprits: Collection[int], is_ending: bool) -> tuple[Rank, ...]:
+    async def describe(self, inquiry: Inquiry) -> tuple[Rank, ...]:
         """The ranks as last sampled, with the stacks that are not taken every second."""
         from . import final_stacks
 
@@ -131,7 +133,7 @@ class Observer:
             await self._gpus.read()
         seen = {rank: self._observe(rank, in_detail=True) for rank in self.roster.ranks}
         assessed = await self._assess(seen, in_detail=True)
-        more = await final_stacks.gather(self.roster.probes, assessed, culprits, is_ending)
+        more = await final_stacks.gather(self.roster.probes, assessed, inquiry)
         seen = {rank: each._replace(**more.get(each.pid, {})) for rank, each in seen.items()}
         found = await self._assess(seen, in_detail=True)
         if not self._gpus:
@@ -148,7 +150,9 @@ class Observer:
         read = []
         for rank, each in seen.items():
             # Marks need a parser and its memory, and matter only to a mismatch or an error.
-            is_marked = in_detail or rank.activity.inside or (each.answer and each.answer.handling)
+            has_raised = each.life.leaving and each.life.leaving.error
+            has_raised = has_raised or (each.answer and each.answer.handling)
+            is_marked = in_detail or rank.activity.inside or has_raised
             read.append(
                 (await (self._marks if is_marked else self._text).added_to(each), rank.activity)
             )
@@ -178,8 +182,11 @@ class Observer:
             record=probe.record if probe.record_is_current else None,
             groups=probe.groups if probe.record_is_current else (),
             threaded=probe.is_threaded,
+            threads_in_calls=probe.threads_in_calls,
             worker=stacks.workers_part(worker.stack) if worker else (),
+            uses_nccl=probe.uses_nccl,
             dumped=probe.dumped,
+            crashed_elsewhere=probe.crashed_elsewhere,
             agent_endpoint=self.agent_endpoint,
             obstacle=self._obstacle(rank),
         )

@@ -11,6 +11,8 @@ from ..model import IDLE, SPINNING, WAITING, Gpu, Phase, Sample
 from .probes import POLL, RECORDER, Probe
 from .roster import LocalRank, Roster
 
+_MOST_WORKERS = 4  # that are asked for their line
+
 
 class ProbeSource:
     def __init__(self, roster: Roster) -> None:
@@ -60,6 +62,20 @@ class ProbeSource:
         tallies = (tally for each in (probe, *below) for tally in each.tallies.values())
         sample = sample._replace(answers=sum(received for _, received, _ in tallies))
         return sample._replace(communicators=probe.communicators, hosts_ranks=hosts_ranks)
+
+    async def keep_timesheets(self, ranks: Sequence[LocalRank], samples: list[Sample]) -> None:
+        """For a rank that waits for its DataLoader, the line that matters is a worker's."""
+        pairs = [(r, s) for r, s in zip(ranks, samples) if r.probe and r.probe.join]
+        starved = [rank.pid for rank, each in pairs if stacks.waits_for_loader(each.stack or ())]
+        workers = {pid: self.probes.below(pid)[-_MOST_WORKERS:] for pid in starved}
+        if asked := [probe for below in workers.values() for probe in below]:
+            await self.probes.ask(asked, POLL, timings.PROBE_ANSWERS)
+        for rank, sample in pairs:
+            found = (p.answer.stack for p in workers.get(rank.pid, ()) if p.answer)
+            busy = (stacks.workers_part(s) for s in found if stacks.is_loader_worker(s))
+            if rank.probe and rank.probe.answer:
+                worker = next((each for each in busy if stacks.users_frame(each)), ())
+                rank.timesheet.add(sample, rank.probe.answer, worker)
 
     async def read_recorders(self, ranks: Sequence[LocalRank], deep: bool) -> None:
         """A dump holds the GIL for a while, so the rank must be still."""

@@ -15,10 +15,10 @@ from typing import Any
 from ..base import procfs, timings, wire
 from ..base.loop import Channel, Loop
 from ..judge import ranks, recorder
-from ..model import Frame, Group, Record, Secret, Shape, Stack
+from ..model import Frame, Group, Inspection, Record, Secret, Shape, Stack
 from ..model.observations import Answer, Greeting, Joining, Leaving, Life, PythonThread, Standing
 
-POLL, DEEP_POLL, RECORDER, FRAMES, FLUSH = b"p", b"d", b"r", b"f", b"e"
+POLL, DEEP_POLL, RECORDER, FRAMES, INSPECT, FLUSH = b"p", b"d", b"r", b"f", b"v", b"e"
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
 
 
@@ -51,6 +51,9 @@ class Probe:
         self.groups: tuple[Group, ...] = ()
         self.pickles: list[Any] = []
         self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal
+        self.crashed_elsewhere = False  # That dump has no current thread, so it is the main one's.
+        self._takes_frames = True  # of the thread that is being dumped
+        self.inspection: Inspection | None = None
 
     def ask(self, question: bytes) -> None:
         if self.channel.open:
@@ -71,6 +74,18 @@ class Probe:
             self.python_threads.pop(self.pid, None)  # The main thread has gone on.
         if self._deep and (not answer.standing or answer.standing.threads != self._threads_then):
             self._deep = None
+
+    def read_dump(self, line: str) -> None:
+        """We keep the thread that has crashed, or else the last, which is the main one."""
+        if line.startswith(("Stack (", "Current thread")):
+            self.dumped, self.crashed_elsewhere, self._takes_frames = (), False, True
+        elif line.startswith("Fatal Python error"):
+            self.dumped, self.crashed_elsewhere = (), True
+        elif line.startswith("Thread 0x"):
+            self._takes_frames = self.crashed_elsewhere
+            self.dumped = () if self.crashed_elsewhere else self.dumped
+        elif self._takes_frames and len(self.dumped) < 200:
+            self.dumped += _dumped_frame(line)
 
     @property
     def threads_are_stale(self) -> bool:
@@ -93,6 +108,10 @@ class Probe:
     def is_threaded(self) -> bool:
         """Another of its threads may issue collectives, or we cannot tell."""
         return not self._deep or self._deep.threaded
+
+    @property
+    def threads_in_calls(self) -> int:
+        return self._deep.threads_in_calls if self._deep else 0
 
     @property
     def is_debugged(self) -> bool:
@@ -142,7 +161,7 @@ class Probes:
 
     def _hear(self, probe: Probe, text: bytes) -> None:
         if not text.startswith(b"{"):
-            return _read_dump(probe, text.decode(errors="replace"))
+            return probe.read_dump(text.decode(errors="replace"))
         try:
             self._take(probe, wire.parse(text))
         except wire.Malformed:
@@ -162,6 +181,8 @@ class Probes:
             probe.groups, probe.record_is_current = recorder.groups(message), True
         elif kind == "frames":
             probe.pickles = wire.decode(list, message.get("pickles", []))
+        elif kind == "inspection":
+            probe.inspection = wire.decode(Inspection, message)
         elif kind == "join":
             probe.life = ranks.after_join(wire.decode(Joining, message))
         elif kind == "leaving":
@@ -242,12 +263,11 @@ def credentials(connection: socket.socket) -> tuple[int, int]:
     return struct.unpack("iII", packed)[:2]
 
 
-def _read_dump(probe: Probe, text: str) -> None:
-    if text.startswith(("Stack (", "Current thread")):
-        probe.dumped = ()
-    elif found := re.fullmatch(r'  File "(.*)", line ([0-9]{1,9}) in (.*)', text):
-        if len(probe.dumped) < 200 and "/safelaunch/probe/" not in found[1]:
-            # faulthandler writes ASCII, with Python's escapes for the rest.
-            escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00[01][0-9a-f]{5}))"
-            file = re.sub(escape, lambda m: chr(min(int(m[0][2:], 16), 0x10FFFF)), found[1])
-            probe.dumped += (Frame(file, int(found[2]), found[3]),)
+def _dumped_frame(line: str) -> Stack:
+    found = re.fullmatch(r'  File "(.*)", line ([0-9]{1,9}) in (.*)', line)
+    if not found or "/safelaunch/probe/" in found[1]:
+        return ()
+    # faulthandler writes ASCII, with Python's escapes for the rest.
+    escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00[01][0-9a-f]{5}))"
+    file = re.sub(escape, lambda m: chr(min(int(m[0][2:], 16), 0x10FFFF)), found[1])
+    return (Frame(file, int(found[2]), found[3]),)

@@ -10,6 +10,7 @@ from ..base import procfs, timings
 from ..base.addresses import clean
 from ..judge import outcomes
 from ..judge.activity import Activity
+from ..judge.timesheet import Timesheet
 from ..model import Stack
 from .probes import Probe, Probes
 
@@ -27,7 +28,7 @@ class LocalRank:
         self.oom = False  # the kernel killed it for memory
         self.own_group: Stack = ()
         self.own_endpoint = ""
-        self.activity = Activity()
+        self.activity, self.timesheet = Activity(), Timesheet()
 
     @property
     def is_alive(self) -> bool:
@@ -40,7 +41,7 @@ class LocalRank:
 
     def follow(self, probe: Probe) -> None:
         if probe.pid != self.pid:
-            self.activity = Activity()
+            self.activity, self.timesheet = Activity(), Timesheet()
         self.pid, self.probe = probe.pid, probe
 
 

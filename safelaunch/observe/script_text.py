@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from ..base import timings
 from ..base.loop import Loop
 from ..judge import stacks
-from ..model import Frame, Record, Stack, Standing
+from ..model import CallSite, Frame, Helper, Record, Stack, Standing
 
 if TYPE_CHECKING:
     import ast
@@ -52,6 +52,8 @@ def _annotate(value: Any, look_up: Callable[[Frame], Frame]) -> Any:
         return value
     if hasattr(value, "_fields"):
         return type(value)(*[_annotate(field, look_up) for field in value])
+    if isinstance(value[0], (CallSite, Helper)):
+        return tuple(_annotate(each, look_up) for each in value)
     if not isinstance(value[0], Frame):
         return value
     # A library's lines matter only where the thread stands.
@@ -69,7 +71,8 @@ def _with_marks(frame: Frame) -> Frame:
         return _with_text(frame)
     from ..judge import marks
 
-    return _with_text(frame)._replace(marks=marks.of_line(tree, frame.line))
+    frame = _with_text(frame)._replace(marks=marks.of_line(tree, frame.line))
+    return frame._replace(blocks=marks.blocks_of(tree, frame.line))
 
 
 def backward_call(stack: Stack) -> Stack:

@@ -51,8 +51,12 @@ class Threads:
         if probe and thread == pid:
             found = found._replace(may_need=found.may_need + self.of(pid, probe.watchdogs))
         counts_wakeups = found.wakes_for_data or found.wait.kind is Awaited.FILES
+        wait = found.wait
+        if thread not in self.ranks:
+            has_a_stack = probe and (thread == pid or thread in probe.python_threads)
+            wait = wait._replace(who=self._name(thread), thread=thread if has_a_stack else 0)
         return found._replace(
-            wait=found.wait._replace(who="" if thread in self.ranks else self._name(thread)),
+            wait=wait,
             needs=tuple(each for each in found.needs if each != thread),
             may_need=tuple(each for each in found.may_need if each != thread),
             read=io.read + stat.major_faults * 4096,

@@ -6,7 +6,7 @@ from .. import sites
 from ..base import wire
 from ..base.addresses import clean
 from ..base.errors import Refusal
-from ..config.cli import AFTER_SCRIPT, Arguments
+from ..config.cli import AFTER_SCRIPT, Arguments, misplaced_options
 from ..config.command import Command, resolve
 from ..config.launchers import line_of
 from ..config.settings import Given, Settings, files_in_parents, load, misspelt_variables
@@ -28,7 +28,7 @@ _STAND_INS = {
 
 def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ) -> Request:
     settings = load(arguments.flags, environ)
-    notes = [*misspelt_variables(environ), *files_in_parents()]
+    notes = [*misspelt_variables(environ), *files_in_parents(), *misplaced_options(argv, arguments)]
     machine = survey({**environ, **settings.env})
     if LEADER in environ and not _is_under_our_srun(environ):
         environ = {name: value for name, value in environ.items() if name != LEADER}

@@ -7,7 +7,7 @@ import sys
 from _thread import _count
 from time import clock_gettime_ns, monotonic_ns, sleep
 
-from . import calls, connection, frames, groups, nccl, threads
+from . import calls, connection, frames, groups, nccl, threads, values
 
 _MOMENT = 0.001  # The probe cannot import base/timings.py.
 
@@ -27,7 +27,9 @@ def finish() -> None:
 def answer(question: str) -> dict[str, object]:
     global is_answering
     is_answering = True
-    kind = {"r": "recorder", "f": "frames", "e": "flushed"}.get(question, "answer")
+    kind = {"r": "recorder", "f": "frames", "v": "inspection", "e": "flushed"}.get(
+        question, "answer"
+    )
     try:
         if kind == "answer":
             return {
@@ -37,6 +39,8 @@ def answer(question: str) -> dict[str, object]:
             }
         if kind == "flushed" and sys.__stdout__:
             sys.__stdout__.flush()  # The job is about to be ended, so keep what it printed.
+        if kind == "inspection":
+            return {"kind": kind, **values.inspect()}
         if kind == "frames":
             return {"kind": kind, "pickles": groups.with_frames()}
         return {"kind": kind, **(groups.in_full() if kind == "recorder" else {})}
@@ -54,6 +58,8 @@ def _progress() -> dict[str, object]:
         "sequences": _last_counts[0],
         "finished": calls.finished,
         "side_waits": calls.side_waits,
+        "is_waiting": calls.current is not None,
+        "messages": calls.messages,
         "cpu": clock_gettime_ns(connection.main_clock),
         "handling": frames.describe(frames.exception_in(connection.main_thread)),
         "uncaught": frames.describe(getattr(sys, "last_value", None)),
@@ -88,4 +94,4 @@ def _other_threads() -> dict[str, object]:
     except Exception:
         return {}  # A thread has changed something under us. The supervisor asks again.
     rpc = getattr(sys.modules.get("torch._C._distributed_rpc"), "_is_current_rpc_agent_set", bool)
-    return {**found, "threaded": found["threaded"] or bool(rpc())}
+    return {**found, "threaded": True, "threads_in_calls": 0} if rpc() else found

@@ -7,7 +7,7 @@ from _thread import get_ident, get_native_id
 from _weakref import ref
 from time import time_ns
 
-from . import connection, nccl
+from . import connection, frames, nccl
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,9 @@ tallies: dict[int, list[int]] = {}  # by thread: bytes sent, bytes received, wai
 finished = polls = 0  # by the main thread
 side_waits = messages = 0
 current: tuple[str, str | None, Any] | None = None  # the main thread's call, group and timeout
+blocked: set[int] = set()  # the other threads that wait for a collective, with no timeout
 _sockets: dict[int, Any] = {}
+_starts: dict[int, Any] = {}
 _side_works: dict[int, Any] = {}
 _messages: dict[int, Any] = {}  # each send's or receive's group and NCCL record, by its Work's id
 
@@ -33,6 +35,17 @@ def forget() -> None:
     global current
     current = None
     tallies.clear()
+    blocked.clear()
+
+
+def start_thread(original: Method, thread: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A library's thread has no line of the user's, but the one that started it."""
+    _keep(_starts, thread, frames.stack_here())
+    return original(thread, *args, **kwargs)
+
+
+def started_at(thread: Any) -> Any:
+    return _starts.get(id(thread), (None, []))[1]
 
 
 def python_sockets() -> list[int]:
@@ -136,7 +149,12 @@ def _waiting(original: Method) -> Method:
             message[nccl.IS_AWAITED] = True
         if get_ident() != connection.main_thread:
             _note_side_wait(self)
-            return original(self, *args, **kwargs)
+            if not (group or args or kwargs):
+                blocked.add(get_native_id())
+            try:
+                return original(self, *args, **kwargs)
+            finally:
+                blocked.discard(get_native_id())
         current = "wait", group, args[0] if args else kwargs.get("timeout")
         try:
             result = original(self, *args, **kwargs)

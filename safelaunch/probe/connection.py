@@ -103,7 +103,8 @@ def _open() -> _Socket | None:
     # All threads at once would be more telling, but that dump can crash a busy process.
     faulthandler.register(STACK_SIGNAL, sock.fileno(), all_threads=False)
     if _report_crashes:
-        faulthandler.enable(sock.fileno(), all_threads=False)
+        # It is lost by then, and if a native thread has crashed, only this shows the main one.
+        faulthandler.enable(sock.fileno(), all_threads=True)
     tell({"kind": "hello", "pid": getpid(), "parent": getppid(), "variables": variables})
     for message in list(_standing.values()):
         tell(message)

@@ -83,22 +83,34 @@ def of_every_thread() -> dict[int, list[Any]]:
     return stacks
 
 
-def variables_of(frame: Any) -> list[Any] | None:
-    """The values of a function's variables. None where to look could change what it does.
+def variables_of(frame: Any) -> dict[str, Any] | None:
+    """A function's variables. None where to look could change what it does.
 
     Before Python 3.13 a look fills the dictionary that `locals()` gives and a debugger edits. We
     empty that again, since it would keep large things alive that the function has let go of.
     """
     if not frame.f_code.co_flags & _IS_A_FUNCTION:
-        return []
+        return {}
     if frame.f_trace or _SEE_THAT_DICTIONARY.intersection(frame.f_code.co_names):
         return None
     found: list[Any] = []
     _without_gc(partial(found.extend, map(attrgetter("f_locals"), [frame])))
-    values = list(found[0].values())
+    values = dict(found[0].items())
     if type(found[0]) is dict and sys.getrefcount(found[0]) <= 3:  # the frame, `found`, this call
         found[0].clear()
     return values
+
+
+def shape_of(value: Any) -> str:
+    """Of a plain tensor, or else empty. A subclass or a mode could run its own code."""
+    torch = sys.modules.get("torch")
+    if not torch or type(value) is not getattr(torch, "Tensor", None):
+        return ""
+    try:
+        with torch._C.DisableTorchFunction():
+            return str(list(value.shape))
+    except Exception:
+        return ""  # A nested tensor has none.
 
 
 def exception_in(thread: int) -> BaseException | None:
@@ -117,10 +129,12 @@ def describe(error: BaseException | None) -> dict[str, object] | None:
     if not issubclass(type(error), BaseException):
         return None
     slots = vars(BaseException)
-    places = []
+    places, shape = [], ""
     traceback = slots["__traceback__"].__get__(error)
     while traceback:
         places.append((traceback.tb_frame.f_code, traceback.tb_lineno))
+        if not shape and places[-1][0].co_filename.endswith("/distributed_c10d.py"):
+            shape = _shape_given_to(traceback.tb_frame)
         traceback = traceback.tb_next
     arguments = slots["args"].__get__(error)
     plain = [str(value) for value in arguments if type(value) in (str, int)]
@@ -129,7 +143,13 @@ def describe(error: BaseException | None) -> dict[str, object] | None:
     name = vars(type)["__name__"].__get__(type(error))
     text = str(error) if harmless else ", ".join(plain)
     found = {"type": name, "stack": _named(places[::-1]), "worker": _relayed(text[-100_000:])}
+    found["shape"] = shape
     return {**found, "text": text if len(text) < 2000 else f"{text[:1000]}\n...\n{text[-1000:]}"}
+
+
+def _shape_given_to(collective: Any) -> str:
+    given = variables_of(collective) or {}
+    return shape_of(given.get("tensor", given.get("input_tensor", given.get("input"))))
 
 
 def _relayed(text: str) -> Stack:

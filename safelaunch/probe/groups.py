@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import sys
 
-from . import calls, connection, nccl
+from . import calls, connection, frames, nccl
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _NEWER_NCCLS = ("nccl2", "nccl-lazy")  # From torch 2.15 on, "nccl" means the first.
+_MOST_MADE = 100
 
+making: list[Any] | None = None  # the name and members of the one that the main thread connects
+_made: list[list[Any]] = []  # the first calls that made groups, on members and on others
 is_torn_down = False  # This is set at exit, after which torch must not be touched.
 
 
@@ -24,6 +27,24 @@ def seconds(timeout: Any) -> float:
 
 def world() -> Any:
     return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+
+
+def begin_making(members: list[int], name: str) -> None:
+    global making
+    if not members:  # The world's group is the first.
+        _made.clear()
+        return
+    making = [str(name), _runs(sorted(members))]
+    if len(_made) < _MOST_MADE:
+        more = ", ..." if members[8:] else ""
+        _made.append(
+            [f"new_group([{', '.join(map(str, members[:8]))}{more}])", frames.stack_here()]
+        )
+
+
+def made_so_far() -> list[Any]:
+    """As model.History has it."""
+    return [list(_made), [["", at, at] for at in range(len(_made))]]
 
 
 def _groups() -> list[Any]:
@@ -59,7 +80,7 @@ def _dumps(suffix: str, *arguments: bool, with_older_nccl: bool) -> dict[str, by
 
 
 def with_frames() -> list[str]:
-    """Only of a job that is about to be ended."""
+    """Only of a job that is about to be ended, or is proven to be stuck."""
     # To name the frames, torch would first import its compiler, which takes seconds.
     torch = vars(sys.modules["torch"])
     torch.setdefault("_inductor", None)
@@ -95,6 +116,7 @@ def in_full() -> dict[str, object]:
         "members": {known.pg_names[g]: _runs(sorted(known.pg_group_ranks[g])) for g in groups},
         "terms": {known.pg_names[g]: _terms(known, g) for g in groups},
         "groups_made": known.group_count,
+        "making": making,
         "backends": sorted(backends),
         "used": sum(sequences()) > calls.messages,  # gloo counts sends, and records none.
     }

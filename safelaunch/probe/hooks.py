@@ -85,7 +85,12 @@ def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     host, _store_host = _store_host, ""
     if host and len(args) > 4:
         stores.share_a_secret(args[4], host)
-    result, was_in_use = original(*args, **kwargs), nccl.in_use
+    if len(args) > 5 and get_ident() == connection.main_thread:
+        quietly(groups.begin_making, args[2], args[5])
+    try:
+        result, was_in_use = original(*args, **kwargs), nccl.in_use
+    finally:
+        groups.making = None
     quietly(nccl.notice, groups.world())
     if nccl.in_use and not was_in_use:
         quietly(connection.tell, {"kind": "nccl"}, True)

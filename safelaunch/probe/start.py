@@ -44,6 +44,7 @@ def start() -> None:
     if connection.address:
         imports.after("socket", calls.patch_socket)
         imports.after("ssl", calls.patch_ssl)
+        imports.patch("threading", "Thread.start", calls.start_thread)
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
     imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)
     submitit.install(config.get("submit", ""))

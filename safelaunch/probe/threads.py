@@ -52,7 +52,7 @@ class _Thread:
         self.is_readable &= own is not None
         # The standard library's globals hold every thread, and so everything.
         named = [] if self.packages[at] == STANDARD else named_by(frame.f_code, frame.f_globals)
-        return [*(own or ()), *named]
+        return [*(own or {}).values(), *named]
 
     def _reach(self, packages: set[str], most: int) -> Reach:
         roots = [root for at in range(len(self.stack)) for root in self._roots(at)]
@@ -108,7 +108,7 @@ class _Thread:
     def has_a_loaders_timeout(self) -> bool:
         """The kernel shows a deadline either way, since torch looks at its workers every 5 s."""
         waiting = (frame for frame in self.stack if frame.f_code.co_name == "_get_data")
-        held = (value for frame in waiting for value in frames.variables_of(frame) or ())
+        held = (value for frame in waiting for value in (frames.variables_of(frame) or {}).values())
         timeouts = (attributes(value).get("_timeout") for value in held)
         return any(type(each) in (int, float) and each for each in timeouts)
 
@@ -159,12 +159,14 @@ def describe() -> dict[str, object]:
     handlers = Reach(_users_signal_handlers(), {USERS}, _NEARBY)
     others = [thread for thread in every if not thread.is_main]
     communicators = [thread for thread in others if thread.may_communicate(collectives)]
+    free = {thread.id for thread in others if thread.is_users or thread in communicators}
     codes = [frame.f_code for thread in others for frame in thread.stack]
     return {
         "python_threads": [_describe(thread, others, handlers) for thread in every if thread.id],
         "watchdogs": [thread.id for thread in others if thread.id and thread.may_interrupt()],
         "communicators": [thread.id for thread in communicators if thread.id],
-        "threaded": bool(communicators) or any(thread.is_users for thread in others),
+        "threaded": bool(free),
+        "threads_in_calls": len(free) if free <= calls.blocked else 0,
         "debugger": any(map(_is_a_debuggers, codes)),
     }
 

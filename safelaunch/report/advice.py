@@ -3,29 +3,13 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from ..base import words
-from ..judge import gpus, mismatch, stacks
-from ..judge.ledger import first_calls
-from ..model import WAITING, Awaited, Detail, Evidence, Rank, Stack, Verdict, numbers
-from . import hints
-
-
-class Advice(NamedTuple):
-    likely: str = ""
-    fix: str = ""
-    to_copy: tuple[str, ...] = ()  # the lines that belong to the fix, which are never wrapped
-    other_fix: str = ""
-    note: str = ""
-
-    def items(self) -> list[tuple[str, str, tuple[str, ...]]]:
-        """The label, the text and the lines to copy, of each part that is present."""
-        fixes = [("fix", self.fix, self.to_copy), ("fix", self.other_fix, ())]
-        parts = [("likely", self.likely, ()), *fixes, ("note", self.note, ())]
-        return [part for part in parts if part[1]]
+from ..judge import gpus, mismatch, parting, recorder, stacks
+from ..model import Awaited, Detail, Stack, numbers
+from . import hints, mismatches
+from .case import Advice, Case
 
 
 def _known(table: Sequence[hints.Hint], *several: Stack) -> Advice | None:
@@ -51,99 +35,6 @@ ALWAYS: dict[str | None, Advice] = {
 # fmt: on
 
 
-class Case(NamedTuple):
-    verdict: Verdict
-    evidence: Evidence
-    typed: tuple[str, ...] = ()  # the script and its arguments
-    devices_words: tuple[str, ...] = ()
-    is_warning: bool = False
-
-    @property
-    def culprit(self) -> Rank:
-        return next(rank for rank in self.evidence.ranks if rank.number == self.verdict.culprits[0])
-
-    @property
-    def all_are_joining(self) -> bool:
-        return all(rank.condition.inside == stacks.RENDEZVOUS for rank in self.evidence.live)
-
-    def command(self, options: str = "") -> str:
-        """The user's command, less the --devices that we read after the script."""
-        typed, size = list(self.typed), len(self.devices_words)
-        found = [n for n in range(len(typed)) if self.typed[n : n + size] == self.devices_words]
-        for at in found[-1:]:
-            del typed[at : at + size]
-        return " ".join(filter(None, ("safelaunch", options, shlex.join(typed)))).replace("\n", " ")
-
-
-def _mismatch(case: Case) -> Advice:
-    culprit, detail = case.culprit, case.verdict.detail
-    stack, waiting = culprit.condition.stack, case.evidence.having(WAITING)
-    if known := _known(hints.HIDDEN_COLLECTIVES, stack, culprit.condition.issued_at):
-        return known
-    calls = [mismatch.oldest_call(rank) for rank in waiting]
-    training = [rank for rank in waiting if _is_training(rank)]
-    if culprit.condition.may_await_gpu and not culprit.condition.fresh:
-        who = words.ranks_that(case.verdict.culprits, "holds", "hold")
-        fix = "look for a collective before that line that the other ranks do not call, such as "
-        note = f"{who} the GIL, which hides the pending call. A stuck GPU would look the same."
-        return Advice(fix=f"{fix}the backward pass of an extra batch.", note=note)
-    if any(call and call.message for call in calls):
-        return _unanswered(waiting)
-    if detail is Detail.CALL_SIZE and len(training) in (0, len(waiting)):
-        likely = "the ranks reduce tensors of different shapes or types, or one has skipped a call."
-        return Advice(likely, "pad the tensors to one shape, and let every rank make every call.")
-    if detail is Detail.CALL_GROUP:
-        fix = "issue collectives in one order on every rank, on every branch."
-        return Advice("the ranks use their process groups in different orders.", fix)
-    all_send = {rank.condition.inside for rank in waiting} <= stacks.POINT_TO_POINT
-    if all_send and not mismatch.oldest_call(culprit):
-        return _unanswered(waiting)
-    guarded = any("guarded" in frame.marks for frame in culprit.condition.issued_at or stack)
-    if training and not guarded:
-        is_a_tie = len(training) < len(waiting) <= len(case.verdict.culprits)
-        culprit = training[0] if is_a_tie else culprit
-        who = words.ranks_that(
-            numbers(training) if is_a_tie else case.verdict.culprits, "has", "have"
-        )
-        more, fewer = "more batches than the others", "fewer batches, or skipped one"
-        return Advice(
-            f"{who} {more if culprit in training else fewer}.",
-            "give every rank the same number of batches, and skip a batch on all or on none; "
-            "or train inside model.join().",
-        )
-    likely = f"{words.ranks(case.verdict.culprits)} took a branch that the others did not."
-    if len(case.verdict.culprits) == len(case.evidence.live):
-        likely = "the ranks took different branches, or have different numbers of batches."
-    return Advice(
-        likely,
-        "make every rank issue the same collectives in the same order. If a branch depends on "
-        "a rank's own data, all_reduce the decision first.",
-    )
-
-
-def _is_training(rank: Rank) -> bool:
-    call = mismatch.oldest_call(rank)
-    if call and call.backend == "nccl":
-        return call.in_backward and call.operation == "all_reduce"  # as DDP's, and not FSDP's
-    return rank.condition.inside in (stacks.BACKWARD, stacks.DDP)
-
-
-def _unanswered(waiting: Sequence[Rank]) -> Advice:
-    firsts = [(rank.number, call) for rank in waiting for call in first_calls(rank)]
-    messages = [(number, call.message, call.size) for number, call in firsts if call.message]
-    sent = {(number, each.peer): size for number, each, size in messages if each.sends}
-    for number, each, size in messages:
-        theirs = 0 if each.sends else sent.get((each.peer, number), 0)
-        if size and theirs and size != theirs:
-            likely = f"rank {each.peer} sends {theirs} bytes where rank {number} expects {size}."
-            return Advice(likely, "send the shape first, or pad the tensors to one shape.")
-    likely = "a rank waits for a message, or a receiver, that its peer has not got to."
-    if any(each.batch for _, each, _ in messages):
-        return Advice(likely, "give each send in a batch its receive, in a batch of the peer's.")
-    fix = "let one side send first, and check peers and tags; or use batch_isend_irecv."
-    return Advice(likely, fix)
-
-
 def _gpu_fault(case: Case) -> Advice:
     fault, host = case.culprit.condition.gpu_fault, case.culprit.host
     assert fault
@@ -163,6 +54,10 @@ def _transport(case: Case) -> Advice:
         likely = "the ranks cannot connect to one another; no rank is at fault."
         fix = "check firewalls, name the interface in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME"
         return Advice(likely, f"{fix}, {doctor}")
+    call = mismatch.oldest_call(case.verdict.subjects[0])
+    if call and recorder.family(call) in ("broadcast", "reduce", "gather", "scatter", "alltoall"):
+        fix = "check that every rank passes the same src or dst, and splits that fit: torch records"
+        return Advice(fix=f"{fix} neither. If they do, check the network {doctor}")
     if all(rank.record and rank.record.only_gloo for rank in case.evidence.live):
         likely = "the network between the ranks drops their packets; no rank is at fault."
         fix = "check links and firewalls, name the interface in GLOO_SOCKET_IFNAME"
@@ -182,6 +77,14 @@ def _blocked(case: Case) -> Advice:
     kinds = [wait.kind for wait in condition.waits]
     if holder := next((wait.holder for wait in condition.waits if wait.holder), 0):
         return Advice(fix=f"see why pid {holder} keeps the lock; hold none across a collective.")
+    helper = hints.last_helper(condition)
+    if helper and hints.is_forked(helper.stack) and kinds[-1] in (Awaited.NATIVE, Awaited.LOCK):
+        return Advice(
+            "the child was forked after its parent had started threads, such as OpenMP's, or "
+            "while one held a lock. It waits for threads that it does not have.",
+            'start it with multiprocessing.get_context("spawn"), or fork before torch computes '
+            "anything. For OpenMP, torch.set_num_threads(1) in the child also does.",
+        )
     # The text of the line is a guess, and must not contradict what the kernel shows.
     if kinds[-1:] == [Awaited.ANSWER]:
         return Advice(*hints.SILENT_PEER[1:])
@@ -192,12 +95,16 @@ def _blocked(case: Case) -> Advice:
         return Advice(
             fix="see what it depends on, above. If the wait is meant, raise --stall-timeout."
         )
-    return _known(hints.BLOCKERS, condition.stack) or Advice(fix=fix)
+    stuck = helper.stack if helper else ()
+    return (
+        _known(hints.BLOCKERS, stuck) or _known(hints.BLOCKERS, condition.stack) or Advice(fix=fix)
+    )
 
 
 def _loader(case: Case) -> Advice:
     worker = case.culprit.condition.worker
-    if not worker or re.search("(?i)lock|mutex|acquire|logging", hints.sketch(worker)):
+    is_native = [wait.kind for wait in case.culprit.condition.waits[1:]] == [Awaited.NATIVE]
+    if not worker or is_native or re.search("(?i)lock|mutex|acquire|logging", hints.sketch(worker)):
         return Advice(
             "the worker was forked while a lock was held, and its copy is never released.",
             'pass multiprocessing_context="spawn" to the DataLoader, or create the lock in the '
@@ -222,6 +129,8 @@ def _crashed(case: Case) -> Advice:
     if "your machine only has" in text or "invalid device ordinal" in text:
         fix = "ask for GPUs by node (#SBATCH --gpus-per-node), or add --gpu-bind=none."
         return Advice("each task sees only its own GPU, as with --gpus-per-task.", fix)
+    if known := hints.for_error(text):
+        return Advice(*known)
     may_be_the_flag = not condition.join or "devices" in text
     if case.devices_words and may_be_the_flag and (condition.code or 0) > 0:
         flag = " ".join(case.devices_words)
@@ -239,10 +148,21 @@ def _left(case: Case) -> Advice:
             "rank 0 holds the job's store, which ended with it. torchrun would have kept it.",
             "end the script with dist.barrier(), or add --via torchrun.",
         )
-    return Advice(
-        "it decided by itself to stop, on its own loss or an empty shard.",
-        "let all ranks decide together: all_reduce the flag, and give each as many steps.",
+    first = next(
+        (r.condition for r in case.evidence.ranks if r.number in case.verdict.waiting), None
     )
+    call = (first.issued_at or (first.error.stack if first.error else first.stack)) if first else ()
+    who = words.ranks(case.verdict.waiting)
+    if parting.is_guarded(call) or not parting.is_in_a_loop(call):
+        if known := _known(hints.HIDDEN_COLLECTIVES, call):
+            return known
+    if parting.is_guarded(call):
+        likely = f"that call is behind a test of the rank, so it is made only by {who}."
+        return Advice(likely, "make the call on every rank, and use its result on one.")
+    fix = "give every rank the same number of batches, and stop together: all_reduce the decision."
+    if parting.is_in_a_loop(call):
+        return Advice(f"it had fewer batches than {who}, or it stopped early by itself.", fix)
+    return Advice(fix="let every rank reach that call, or let all decide together to stop.")
 
 
 def _is_of_a_store(kind: str, text: str) -> bool:
@@ -300,7 +220,7 @@ def _no_progress(case: Case) -> Advice:
 
 
 _BY_CAUSE: dict[str | None, Callable[[Case], Advice]] = {
-    "collective-mismatch": _mismatch,
+    "collective-mismatch": mismatches.advise,
     "transport-stuck": _transport,
     "gpu-fault": _gpu_fault,
     "rank-blocked": _blocked,

@@ -55,7 +55,9 @@ class Context(NamedTuple):
         return bool(was_killed or joined or is_about_us or verdict.hosts)
 
     def account(self, event: Event) -> Account:
-        from .advice import Case, advise
+        from ..judge import pace
+        from .advice import advise
+        from .case import Case
         from .summary import summarise
         from .text import Account, Facts
 
@@ -76,4 +78,12 @@ class Context(NamedTuple):
         ended = time.time() if event.is_final else None
         words = tuple(redact_words(command.argv))
         facts = Facts(words, command.python, self.request.job_id, self.run.started, ended)
-        return Account(verdict, evidence, summary, advice, not event.is_final, facts)
+        return Account(
+            verdict,
+            evidence,
+            summary,
+            advice,
+            not event.is_final,
+            facts,
+            pace.of(evidence.spending),
+        )

@@ -7,6 +7,16 @@ from ..base.errors import Refusal
 from ..base.words import shorten
 from ..config.options import nearest
 
+_HELP = """\
+usage: safelaunch explain [CAUSE]
+
+Says what a cause in a report means, and how to mend it.
+
+example:
+  safelaunch explain collective-mismatch
+
+causes:"""
+
 
 def sections() -> dict[str, str]:
     with open(os.path.join(os.path.dirname(__file__), "causes.md"), encoding="utf-8") as page:
@@ -18,9 +28,13 @@ def explain(words: Sequence[str]) -> str:
     known = sections()
     if not words or words[0] in ("-h", "--help"):
         rows = [f"  {cause:20} {text.splitlines()[0]}" for cause, text in known.items()]
-        return "\n".join(["safelaunch explain CAUSE, where CAUSE is one of:", *rows])
+        return "\n".join([_HELP, *rows])
     cause = " ".join(words).strip("[]").lower().replace("_", "-")
+    if cause in ("deadlock", "stall", "hang", "failed"):
+        return f"A report that says {cause!r} names its cause in brackets.\n\n{explain(())}"
     if cause not in known:
-        fix = f"did you mean {nearest(cause, [*known])}?"
-        raise Refusal(f"{shorten(cause, 60)!r} is no cause", fix=fix)
+        close = nearest(cause, [*known])
+        fix = f"did you mean {close}? " if close else ""
+        fix += "`safelaunch explain` lists them; a report has its own in brackets."
+        raise Refusal(f"there is no cause named {shorten(cause, 60)!r}", fix=fix)
     return f"{cause}\n\n{known[cause]}"

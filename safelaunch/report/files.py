@@ -13,8 +13,8 @@ from typing import Any
 
 from ..base import blocking, errors, timings
 from ..base.console import printable, redact, say
-from ..model import Evidence, Frame, Rank, Stack, Verdict
-from . import index, text, waits
+from ..model import Evidence, Frame, Pace, Rank, Stack, Verdict
+from . import differences, index, pace, text, waits
 
 SCHEMA = 1
 _BEAR_ON_THE_LAUNCH = """MASTER_ NCCL_ GLOO_ TORCH_NCCL_ TORCH_DISTRIBUTED_ TORCH_FR_
@@ -31,6 +31,16 @@ def place(frame: Frame) -> dict[str, object]:
 @functools.lru_cache(maxsize=64)  # Thousands of ranks share a stack.
 def _places(stack: Stack) -> list[object]:
     return list(map(place, stack))
+
+
+def pace_of(found: Pace) -> dict[str, object]:
+    told = {"collectives_per_second": round(found.collectives_per_second, 2)}
+    held = {"held_by": found.held_by, "ranks": found.ranks, "cost": round(found.cost, 2)}
+    shares = [
+        {"rank": number, "own": round(own, 2), "loader": round(loader, 2), "peers": round(peers, 2)}
+        for number, own, loader, peers in found.shares
+    ]
+    return {**told, **held, "where": found.where and place(found.where), "shares": shares}
 
 
 def _describe(rank: Rank) -> dict[str, object]:
@@ -71,6 +81,8 @@ def document(account: text.Account, variables: Mapping[str, str]) -> dict[str, A
         "summary": printable(account.summary),
         "advice": [printable(" ".join([f"{a}: {b}", *more])) for a, b, more in advice.items()],
         "fix": printable(" ".join([advice.fix, *advice.to_copy])) or None,
+        "parted": printable(" ".join(differences.parted(verdict, account.evidence))) or None,
+        "pace": pace_of(account.pace),
         "hosts": list(map(printable, verdict.hosts)),
         "command": list(map(printable, facts.command)),
         "python": printable(facts.python) or None,
@@ -97,7 +109,11 @@ def as_text(account: text.Account, variables: Mapping[str, str] = {}) -> str:
     told |= {"started": _time(facts.started) or "", "ended": _time(facts.ended) or ""}
     told["at fault"] = ", ".join(account.verdict.hosts)
     parts = [[f"{name + ':':10}{value}" for name, value in told.items() if value]]
-    parts += [text.full_stacks(account.evidence)[1:], [f"{n}={v}" for n, v in variables.items()]]
+    parts += [
+        pace.table(account.pace),
+        text.full_stacks(account.evidence)[1:],
+        [f"{n}={v}" for n, v in variables.items()],
+    ]
     lines = (printable(line) + "\n" for part in parts if part for line in ("", *part))
     return "".join([text.screen(account), *lines])
 

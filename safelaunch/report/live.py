@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from ..base import words
+from ..judge import pace as paces
 from ..judge import stacks
 from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank, Verdict
-from . import files, text, waits
+from . import files, pace, text, waits
 from .summary import summarise
 
 
@@ -24,15 +25,17 @@ def status(run_id: str, evidence: Evidence, stall: Verdict | None) -> dict[str, 
         place["gpu"] = rank.condition.gpu.value
         return {**who, **place, "seconds_since_progress": age}
 
-    summary = _hung_or_slow(evidence)
+    summary, found = _hung_or_slow(evidence), paces.of(evidence.spending)
+    if found.held_by and summary.startswith(("working", "slow")):
+        summary = f"slow, not hung: {pace.holder(found)}".rstrip(".")
     if stall:
         kind = "proven deadlock" if stall.proven else "stalled"
         summary = f"{kind} [{stall.cause}]: {summarise(stall, evidence)}"
-    shown = "\n".join([summary, *text.ranks(evidence, stall)])
+    shown = "\n".join([summary, *text.ranks(evidence, stall), "", *pace.table(found)]).rstrip()
     ranks = list(map(describe, evidence.ranks))
     verdict = {"cause": stall and stall.cause, "proven": bool(stall and stall.proven)}
     told = {"run": run_id, "summary": summary, "stalled": bool(stall), **verdict}
-    return {**told, "ranks": ranks, "text": shown}
+    return {**told, "pace": files.pace_of(found), "ranks": ranks, "text": shown}
 
 
 def _hung_or_slow(evidence: Evidence) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..base import timings
 from ..base.console import say
-from ..model import Evidence
+from ..model import Evidence, Pace
 
 _said: set[str] = set()  # This outlasts an attempt.
 
@@ -18,6 +18,15 @@ def remark_on(evidence: Evidence, seconds: float, has_succeeded: bool = False) -
         if text and name not in _said:
             _said.add(name)
             say(text)
+
+
+def remark_on_pace(found: Pace) -> None:
+    from . import pace
+
+    if found.held_by and "pace" not in _said:
+        _said.add("pace")
+        lines = [f"note: {pace.holder(found)} The job is left running.", *pace.table(found)]
+        say("\n".join(lines))
 
 
 def _late_debug(evidence: Evidence) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
-from ..base import words
+from ..base import console, words
 from ..judge.mismatch import call_of, oldest_call
 from ..model import GONE, Detail, Evidence, Rank, Verdict, numbers
 
@@ -19,7 +20,8 @@ def summarise(verdict: Verdict, evidence: Evidence) -> str:
 def how_it_ended(rank: Rank, plural: bool = False) -> str:
     condition = rank.condition
     if condition.error and condition.error.type:
-        first, _, rest = condition.error.text.strip().partition("\n")
+        first, _, rest = console.without_colours(condition.error.text).strip().partition("\n")
+        first = re.sub(r"^\[\S+\.(cc|cpp|h):[0-9]+\] ", "", first)  # gloo's own place is no help.
         # An error that has been passed on ends in the traceback of the real one.
         last = rest.rpartition("\n")[2] if condition.error.worker else ""
         text = words.shorten(f"{last} ({first.rstrip('.')})" if last else first, 200)
@@ -58,12 +60,20 @@ def _no_fault(verdict: Verdict, _: Evidence) -> str:
 
 
 def _mismatch(verdict: Verdict, _: Evidence) -> str:
+    if verdict.detail is Detail.CALL_ABORTED:
+        return _aborted(verdict)
     parts: list[str] = []
     for side in verdict.sides[:3]:
         who = words.ranks(side.ranks) if parts else words.ranks_that(side.ranks, "waits", "wait")
         detail = "" if side.value is None else _TOLD_APART[verdict.detail].format(side.value)
         parts.append(f"{who} in {side.call}{detail}")
     return ", ".join(parts) + (", and others elsewhere" if verdict.sides[3:] else "")
+
+
+def _aborted(verdict: Verdict) -> str:
+    text = f"gloo aborted {words.ranks(numbers(verdict.subjects))} in {verdict.sides[0].call}"
+    shapes = [f"{words.ranks(s.ranks)} passed {s.value or 'less'}" for s in verdict.sides[:3]]
+    return f"{text}: {', '.join(shapes)}" if len(shapes) > 1 else text
 
 
 def _transport(verdict: Verdict, _: Evidence) -> str:
@@ -148,7 +158,8 @@ def _shape(verdict: Verdict, evidence: Evidence) -> str:
     launch, shape = evidence.launch, verdict.subjects[0].condition.shape
     if verdict.detail is Detail.OWN_GROUPS or not shape:
         return f"the script starts ranks of its own, in each of the {launch.world} launched"
-    wants = f"{words.count(shape.devices, 'device')} on {words.count(shape.nodes, 'node')}"
+    wants = words.count(shape.devices * shape.nodes, "rank")
+    wants += f" (devices={shape.devices}, num_nodes={shape.nodes})"
     has = words.count(launch.world, "rank")
     if launch.nodes:
         has += f"{'' if launch.is_even else ', unevenly,'} on {words.count(launch.nodes, 'node')}"

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import textwrap
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ..base import console, words
 from ..judge import mismatch, stacks
-from ..model import Evidence, Frame, Gpu, Rank, Stack, Verdict
+from ..model import Evidence, Frame, Gpu, Inspection, Pace, Rank, Stack, Verdict
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, WAITING, WORKING
-from . import waits
-from .advice import Advice
+from . import differences, pace, waits
+from .case import Advice
 from .summary import how_it_ended
 
 _MOST_LINES = 14  # of ranks, so that the whole report fits one screen
@@ -41,6 +42,7 @@ class Account(NamedTuple):
     advice: Advice = Advice()
     is_warning: bool = False
     facts: Facts = Facts()
+    pace: Pace = Pace()
 
 
 def _label(account: Account) -> str:
@@ -62,17 +64,20 @@ def headline(account: Account) -> str:
 def screen(account: Account, foot: str = "", colour: bool = False) -> str:
     label, summary = _label(account), console.printable(account.summary)
     head = f"{_RED}{label}: {_PLAIN}{_BOLD}{summary}{_PLAIN}" if colour else f"{label}: {summary}"
-    parts = [ranks(account.evidence, account.verdict), _advice(account.advice)]
+    parts = [ranks(account.evidence, account.verdict), _explanation(account)]
     parts += [[foot]] if foot else []
     lines = [console.printable(line) for part in parts if part for line in ("", *part)]
     return "\n".join([f"safelaunch: {head}", *lines, ""])
 
 
-def _advice(advice: Advice) -> list[str]:
+def _explanation(account: Account) -> list[str]:
+    parted = differences.parted(account.verdict, account.evidence)
+    items = [("" if at else "parted", line, tuple[str, ...]()) for at, line in enumerate(parted)]
+    items += [*account.advice.items(), ("pace", pace.holder(account.pace), ())]
     wrapper = textwrap.TextWrapper(_WIDTH, break_on_hyphens=False, break_long_words=False)
     lines = []
-    for label, text, to_copy in advice.items():
-        wrapper.initial_indent, wrapper.subsequent_indent = f"  {label}:".ljust(10), " " * 10
+    for label, text, to_copy in (item for item in items if item[1]):
+        wrapper.initial_indent, wrapper.subsequent_indent = f"  {label and label + ':':8}", " " * 10
         lines += [*wrapper.wrap(text), *(" " * 12 + line for line in to_copy)]
     return lines
 
@@ -82,7 +87,7 @@ def fold(every: Sequence[Rank], key: Callable[[Rank], Hashable]) -> list[list[Ra
     known: dict[tuple[int, object], list[Rank]] = {}  # thousands of ranks share one condition
     for rank in every:
         call = mismatch.oldest_call(rank)
-        alike = id(rank.condition), call and (call.operation, call.sequence)
+        alike = id(rank.condition), call and (call.operation, call.sequence, call.size)
         if alike not in known:
             known[alike] = folds.setdefault(key(rank), [])
         known[alike].append(rank)
@@ -95,8 +100,10 @@ def ranks(evidence: Evidence, verdict: Verdict | None = None) -> list[str]:
     others = [rank for rank in evidence.ranks if rank.number not in culprits]
     folds = [*fold(blamed, _look), *sorted(fold(others, _look), key=len, reverse=True)]
     lines: list[str] = []
+    values = differences.values(verdict, evidence) if verdict else {}
     for at, group in enumerate(folds):
-        entry = [_header(evidence, group), *_places(group[0])]
+        shown = next((rank for rank in group if rank.condition.inspection), group[0])
+        entry = [_header(evidence, group), *_places(shown, values.get(shown.number, ""))]
         if lines and len(lines) + len(entry) > _MOST_LINES:
             return [*lines, f"  and {words.count(sum(map(len, folds[at:])), 'other rank')}"]
         lines += entry
@@ -104,24 +111,32 @@ def ranks(evidence: Evidence, verdict: Verdict | None = None) -> list[str]:
 
 
 def _look(rank: Rank) -> Hashable:
-    return doing(rank), tuple(_places(rank))
+    """Only a few are inspected, and those are still like the rest."""
+    call = mismatch.oldest_call(rank)
+    plain = rank._replace(condition=rank.condition._replace(inspection=None))
+    places = (re.sub(r"pid [0-9]+", "", line) for line in _places(plain))
+    return doing(rank), call and call.size, tuple(places)
 
 
 def _header(evidence: Evidence, group: Sequence[Rank]) -> str:
     who = f"{words.ranks(r.number for r in group)} ({words.some(r.host for r in group)})"
     age = evidence.age(max(rank.progressed for rank in group))
     timed = group[0].state not in (GONE, LOST, WORKING) and age >= 1
-    return f"  {who:20} {doing(group[0])}" + (f", for {words.duration(age)}" if timed else "")
+    return f"  {who:20} {doing(group[0], len(group) > 1)}" + (
+        f", for {words.duration(age)}" if timed else ""
+    )
 
 
-def doing(rank: Rank) -> str:
+def doing(rank: Rank, are_several: bool = False) -> str:
     condition = rank.condition
     if rank.state == GONE:
-        return words.shorten(how_it_ended(rank), 120)
+        return words.shorten(how_it_ended(rank, are_several), 120)
     if rank.state == WAITING:
         call = mismatch.oldest_call(rank)
         number = f" #{call.sequence}" if call and not call.message else ""
-        return f"waits in {mismatch.call_of(rank)}{number}"
+        return f"{'wait' if are_several else 'waits'} in {mismatch.call_of(rank)}{number}"
+    if condition.error and rank.state == WORKING:
+        return "failing"
     if rank.state == STOPPED and condition.uninterruptible:
         return "in uninterruptible sleep"
     if rank.state == IDLE and not condition.fresh and condition.stack:
@@ -129,7 +144,7 @@ def doing(rank: Rank) -> str:
     return _DOING.get(rank.state, rank.state)
 
 
-def _places(rank: Rank) -> list[str]:
+def _places(rank: Rank, values: str = "") -> list[str]:
     condition, error = rank.condition, rank.condition.error
     lines = []
     if error and rank.state != GONE:
@@ -140,6 +155,9 @@ def _places(rank: Rank) -> list[str]:
     if rank.state == GONE:
         return lines or _place(condition.left_from)
     lines += _place(condition.stack, "now at " if error else "")
+    inspection = condition.inspection or Inspection()
+    if told := "; ".join(filter(None, (differences.context(inspection), values))):
+        lines.append(words.shorten(f"      {told}", 140))
     innermost = condition.stack[0] if condition.stack else None
     if innermost and rank.state != WAITING and innermost != stacks.users_frame(condition.stack):
         lines.append(f"      inside {_name(innermost)}")
@@ -147,11 +165,24 @@ def _places(rank: Rank) -> list[str]:
         lines += _place(condition.issued_at, "issued at ")
     lines += _place(condition.worker, "its worker: ")
     lines += [f"    {wait}" for wait in waits.of(condition)]
+    lines += _helpers(rank, inspection)
     # A GPU that spins is no news beside a rank whose call is on record.
     is_plain = condition.gpu is Gpu.SPINS and rank.record and rank.state == WAITING
     return lines + (
         [f"    {_GPU[condition.gpu]}"] if condition.gpu in _GPU and not is_plain else []
     )
+
+
+def _helpers(rank: Rank, inspection: Inspection) -> list[str]:
+    """The one at the end of its chain of waits, and any that waits in a collective."""
+    last = rank.condition.waits[-1].thread if rank.condition.waits else 0
+    lines = []
+    for helper in [each for each in inspection.helpers if each.communicates or each.id == last][:2]:
+        call = stacks.distributed_call(helper.stack) or "a collective"
+        lines += [f"    thread {helper.name} waits in {call}"] if helper.communicates else []
+        if not rank.condition.worker:
+            lines += _place(helper.stack, "  at ") or _place(helper.started_at, "  started at ")
+    return lines
 
 
 def _place(stack: Stack, label: str = "") -> list[str]:
@@ -186,6 +217,9 @@ def _stacks(rank: Rank) -> list[tuple[str, Stack]]:
         ("its DataLoader worker:", condition.worker),
         ("it began to leave at:", condition.left_from if not error else ()),
     ]
+    for helper in condition.inspection.helpers if condition.inspection else ():
+        name = f"thread {helper.name}" if helper.name else f"process {helper.id}"
+        titled += [(f"{name}:", helper.stack), (f"{name} was started at:", helper.started_at)]
     if error:
         title = f"{error.type}: {error.text}" if error.type else "it died at:"
         titled[:0] = [(title, error.stack), ("first raised in its worker, at:", error.worker)]

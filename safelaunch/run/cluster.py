@@ -9,12 +9,14 @@ from ..base import timings
 from ..base.loop import Loop
 from ..judge import fate
 from ..link.link import Link
-from ..model import Evidence, Launch, NodeState, Role
+from ..model import Evidence, Inquiry, Launch, NodeState, Role
 from ..plan import LEADER, Request
 from ..starters.starter import Starter
 
 if TYPE_CHECKING:
     from ..link.hub import Peer
+
+_ONLY_STACKS = Inquiry()
 
 
 class ClusterView:
@@ -70,15 +72,19 @@ class ClusterView:
         launch = launch if self.shares_fate else Launch(probed=launch.probed)
         return fate.combine(now, [self.own, *theirs], launch, self.role)
 
-    async def describe(self, culprits: tuple[int, ...] = (), ending: bool = False) -> Evidence:
+    async def describe(self, inquiry: Inquiry = _ONLY_STACKS) -> Evidence:
         """The present evidence, with the stacks that are not taken every second."""
         hub = self.link.hub
-        asked = hub.describe(self._heard(), culprits, ending) if hub else []
-        self.own = await self.starter.describe(self.own, culprits, ending)
+        asked = hub.describe(self._heard(), inquiry) if hub else []
+        self.own = await self.starter.describe(self.own, inquiry)
         if hub:
-            seconds = timings.PEERS_DESCRIBE if culprits or ending else timings.TICK
+            seconds = timings.PEERS_DESCRIBE if any(inquiry) else timings.TICK
             await self.loop.wait_for(lambda: hub.have_described(asked), seconds)
-        return self.evidence()
+        return self.with_spending(self.evidence())
+
+    def with_spending(self, evidence: Evidence) -> Evidence:
+        theirs = (each for peer in self.peers for each in peer.spending)
+        return evidence._replace(spending=(*self.starter.spending(), *theirs))
 
     async def end(self, code: int, patience: float, grace: float, again: bool) -> None:
         hub, heard, evidence = self.link.hub, self._heard(), self.evidence()

@@ -12,7 +12,7 @@ from functools import partial
 from .. import __version__
 from ..base import console, errors, procfs, timings
 from ..base.loop import Callback, Loop, T
-from ..config.cli import Arguments, help_text
+from ..config.cli import Arguments
 from ..doctor import preflight
 from ..link.link import Link
 from ..plan import LEADER, SOCKET_PREFIX, Request, Run, announce
@@ -41,7 +41,7 @@ def run(words: list[str], from_guard: int) -> int:
     try:
         arguments.parse(words)
         if arguments.asks:
-            code = console.show(help_text() if arguments.asks == "help" else _VERSION)
+            code = console.show(_answer(arguments))
         elif not (request := unless_stopped(lambda: resolve_request(words, arguments, environ))):
             code = 128 + signals.stopping
         elif request.settings.dry_run:
@@ -62,6 +62,14 @@ def run(words: list[str], from_guard: int) -> int:
         children.kill_all()
     loop.run(_flush(loop, signals, patient=not code))
     return code
+
+
+def _answer(arguments: Arguments) -> str:
+    from ..config.help import completion, help_text
+
+    if arguments.asks == "completion":
+        return completion(arguments.shell)
+    return help_text() if arguments.asks == "help" else _VERSION
 
 
 async def _job(loop: Loop, request: Request, signals: Signals) -> int:

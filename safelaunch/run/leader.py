@@ -5,19 +5,23 @@ from __future__ import annotations
 import math
 from functools import partial
 from signal import SIGTERM
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..base import timings
 from ..judge import hosts, outcomes, timeouts
 from ..judge.judge import Judge, Limits, at_signal, reconsider, with_working_stacks
+from ..judge.sides import inquiry_for
 from ..model import DEBUGGER, END, LOST, RECOVERED, SIGNALLED, Decision, Evidence, Verdict
 from ..plan.restarts import Attempt
 from ..process.signals import Signals
 from ..report.events import Event
-from ..report.remarks import remark_on
+from ..report.remarks import remark_on, remark_on_pace
 from ..report.reporter import Reporter
 from .cluster import ClusterView
 from .recovery import Recovery, Sequel
+
+if TYPE_CHECKING:
+    from ..judge.pace import SlowWatch
 
 
 class Ending(NamedTuple):
@@ -41,6 +45,8 @@ class Leader:
         self._undisturbed = Evidence(0, ())  # the last from before any signal
         self._asked_slurm_at = -math.inf
         self._has_awaited_signal = False
+        self._paced_at = self._watched_from
+        self._slow: SlowWatch | None = None
 
     @property
     def interval(self) -> float:
@@ -76,6 +82,7 @@ class Leader:
             if decision.action == END:
                 return await self._end(decision.verdict, evidence)
             await self._remark(decision, evidence)
+        await self._mind_the_pace(evidence)
         is_settling = self.judge.failed_at is not None and evidence.live
         if view.own.code is None or is_settling or not self.starter.peers_are_done():
             return None
@@ -94,6 +101,19 @@ class Leader:
         whole = evidence if self.view.shares_fate else self.view.evidence(of_every_copy=True)
         if all(whole.age(rank.left_at) > timings.SIGNAL_ECHOES for rank in outcomes.failed(whole)):
             self._undisturbed = whole
+
+    async def _mind_the_pace(self, evidence: Evidence) -> None:
+        if evidence.now - self._paced_at < timings.PACE_TOLD_EVERY or len(evidence.live) < 2:
+            return
+        from ..judge.pace import SlowWatch, in_the_long_run
+
+        self._paced_at, self._slow = evidence.now, self._slow or SlowWatch()
+        if (
+            self._slow.is_due(self.view.with_spending(evidence).spending)
+            and not self.view.link.uplink
+        ):
+            # Only a description brings the lines of other nodes' ranks.
+            remark_on_pace(in_the_long_run((await self.view.describe()).spending))
 
     async def _has_lost_a_node(self, evidence: Evidence, is_signalled: bool) -> bool:
         """Slurm has taken it down. It signals the ranks there, if it can still reach them."""
@@ -137,11 +157,12 @@ class Leader:
         number = self.signals.stopping
         if at_signal(before, number).cause == "no-progress":
             before = with_working_stacks(before, await self.view.describe())
+        before = self.view.with_spending(before)
         await self.reporter.publish(Event(Decision(SIGNALLED, at_signal(before, number)), before))
 
     async def _remark(self, decision: Decision, evidence: Evidence) -> None:
         if decision.action != RECOVERED:
-            evidence = await self.view.describe(decision.verdict.culprits)
+            evidence = await self.view.describe(inquiry_for(decision.verdict, evidence))
             verdict = hosts.with_hosts(reconsider(decision.verdict, evidence), evidence)
             decision = decision._replace(verdict=verdict)
         await self.reporter.publish(Event(decision, evidence, leads=not self.view.link.uplink))
@@ -153,7 +174,7 @@ class Leader:
             verdict, evidence = hosts.taken_down(evidence, taken)
         else:
             if verdict.outcome == "stalled" or verdict.timed_out:
-                evidence = await view.describe(verdict.culprits, ending=True)
+                evidence = await view.describe(inquiry_for(verdict, evidence, ending=True))
                 verdict = reconsider(verdict, evidence)
                 evidence = timeouts.where_they_waited(evidence, verdict)
             verdict = outcomes.with_parents_code(verdict, evidence, self.starter.parents_code)

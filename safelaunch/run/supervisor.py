@@ -10,7 +10,7 @@ from ..base.procfs import is_alive
 from ..judge import outcomes
 from ..judge.judge import reconsider
 from ..link.link import Link
-from ..model import END, RESTART, Decision, Evidence, NodeState, Role
+from ..model import END, GONE, RESTART, Decision, Evidence, NodeState, Role
 from ..plan import LEADER, Request, Run
 from ..process.signals import Arrival, Signals
 from ..report.events import Context, Event
@@ -36,6 +36,7 @@ class Supervisor:
             self.probes.identity["job_id"] = self.request.job_id
         self.reporter = Reporter(self.loop, Context(self.request, run, dict(starter.variables)))
         self._undisturbed = NodeState()  # our own ranks, before any signal
+        self._pace_told: object = None  # in which minute, and whether the job was ending
         self._has_taken_over = False  # from a leader that the signal has killed
         self.view = ClusterView(self.loop, self.request, starter, link)
         self.leader = Leader(self.view, signals, self.reporter, recovery)
@@ -52,7 +53,8 @@ class Supervisor:
         try:
             if ending.verdict:
                 leads = not self.link.uplink or self._has_taken_over
-                event = Event(Decision(END, ending.verdict), ending.evidence, again and again.plan)
+                evidence = self.view.with_spending(ending.evidence)
+                event = Event(Decision(END, ending.verdict), evidence, again and again.plan)
                 event = event._replace(excluded=ending.sequel.excluded, leads=leads)
                 await self.reporter.publish(event)
         except Exception as error:
@@ -107,17 +109,23 @@ class Supervisor:
 
     def _interval(self) -> float:
         if (uplink := self.link.uplink) and uplink.is_linked:
-            return timings.HURRIED_TICK if uplink.watch.hurry else timings.TICK
-        return self.leader.interval
+            seconds = timings.HURRIED_TICK if uplink.watch.hurry else timings.TICK
+        else:
+            seconds = self.leader.interval
+        chance = os.urandom(1)[0] / 127.5 - 1 if seconds == timings.TICK else 0
+        return seconds * (1 + chance * timings.TICKS_VARY_BY)
 
     async def _look(self) -> None:
         view, uplink, host = self.view, self.link.uplink, self.request.machine.host
         if uplink and (asked := uplink.describe):
             # We take no new sample: the ranks' states must be those that the leader has judged.
             uplink.describe = None
-            view.own = await self.starter.describe(view.own, asked.culprits, asked.ending)
+            view.own = await self.starter.describe(view.own, asked.inquiry)
+            uplink.tell_spending(self.starter.spending())
             uplink.report(view.own, host, asked.serial)
-            if asked.ending:  # A newer report would replace these stacks before they are used.
+            if (
+                asked.inquiry.ending
+            ):  # A newer report would replace these stacks before they are used.
                 await uplink.wait_for_end()
             return
         wanted = uplink.watch if uplink else self.leader.judge.attention
@@ -125,6 +133,10 @@ class Supervisor:
         await self.signals.settle()
         view.own = state._replace(stopping=self.signals.stopping)
         if self.link.uplink:  # The look may have opened it.
+            is_over = self.signals.stopping or any(rank.state == GONE for rank in state.ranks)
+            if (is_over, minute := self.loop.now() // timings.PACE_TOLD_EVERY) != self._pace_told:
+                self._pace_told = is_over, minute
+                self.link.uplink.tell_spending(self.starter.spending(with_lines=bool(is_over)))
             self.link.uplink.report(view.own, host)
 
     async def _follow(self) -> Ending | None:

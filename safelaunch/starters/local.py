@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 import os
 import signal
-from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ..base import addresses, console, procfs, timings
 from ..base.loop import Callback
 from ..config.launchers import line_of
-from ..model import NodeState
+from ..model import Inquiry, NodeState
 from ..plan import ALONE, Endpoint, Request, Run, commands
 from ..process import children
 from ..process.children import STOPPING
@@ -117,10 +116,10 @@ class Local(Starter):
         known = len(own.ranks) + sum(len(peer.node.ranks) for peer in self.link.peers)
         return max(self.launch.world, own.world, *worlds) - known
 
-    async def describe(self, state: NodeState, culprits: Sequence[int], ending: bool) -> NodeState:
+    async def describe(self, state: NodeState, inquiry: Inquiry) -> NodeState:
         if self.request.fault:
             return state
-        return state._replace(ranks=await self.observer.describe(culprits, ending))
+        return state._replace(ranks=await self.observer.describe(inquiry))
 
     async def forward(self, arrival: Arrival) -> bool:
         if self._is_ending:  # They have had their signal, or were spared it because they save.

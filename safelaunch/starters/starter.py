@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..base import console, procfs
 from ..base.loop import Callback, Loop
 from ..link.link import Link
-from ..model import Evidence, NodeState
+from ..model import Evidence, Inquiry, NodeState, Spending
 from ..plan import Endpoint, Note, Request, Run
 from ..process import children, streams
 from ..process.signals import Arrival
@@ -64,9 +64,13 @@ class Starter:
     async def look(self, deep: bool, ends_soon: bool) -> NodeState:
         raise NotImplementedError
 
-    async def describe(self, state: NodeState, culprits: Sequence[int], ending: bool) -> NodeState:
+    async def describe(self, state: NodeState, inquiry: Inquiry) -> NodeState:
         """The same state, with the stacks that are not taken every second."""
         return state
+
+    def spending(self, with_lines: bool = True) -> tuple[Spending, ...]:
+        found = (rank.timesheet.spending(rank.number, with_lines) for rank in self.roster.ranks)
+        return tuple(each for each in found if any(each.recent.counts))
 
     async def forward(self, arrival: Arrival) -> bool:
         """Pass a signal on to the ranks. Says whether it was a Ctrl-C that a debugger took."""

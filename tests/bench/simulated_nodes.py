@@ -10,7 +10,7 @@ from histories import crowd, rank
 from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation
 from safelaunch.link.uplink import introduce
-from safelaunch.model.evidence import Launch, NodeState
+from safelaunch.model import Launch, NodeState
 
 NODES, EACH = 1024, 16
 NOTICED_AFTER = 2  # seconds: two samples, as a real supervisor needs

@@ -1,0 +1,91 @@
+"""What one rank has been seen doing, sample by sample."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, deque
+from typing import NamedTuple
+
+from ..base import timings
+from ..model import Answer, Counts, Frame, GpuLoad, GpuReading, Period, Sample, Spending, Stack
+from . import stacks
+
+_MOST_SAMPLES, _MOST_LINES = 1000, 3
+_SAVES = r"(?i)(^|_)(save|ckpt)|checkpoint$"
+
+
+class Entry(NamedTuple):
+    at: float
+    doing: str  # a field of Counts
+    line: Frame | None
+
+
+def doing(sample: Sample, is_waiting: bool) -> str:
+    stack = sample.stack or ()
+    # gloo's wait in a backward pass shows only in that the thread sleeps.
+    sleeps_in_torch = stack and sample.status == "S" and stacks.possible_wait(stack)
+    if is_waiting or sleeps_in_torch or stacks.distributed_call(stack):
+        return "peers"
+    if any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in stack):
+        return "loader"
+    # A function named `checkpoint` in torch is for gradients.
+    names = (f.function for f in stack if not f.file.endswith("torch/utils/checkpoint.py"))
+    return "saving" if re.search(_SAVES, "\n".join(names), re.M) else "own"
+
+
+class Timesheet:
+    """A sample counts once a collective has followed it, so a stall is no part of the pace."""
+
+    def __init__(self) -> None:
+        self._entries: deque[Entry] = deque(maxlen=_MOST_SAMPLES)
+        self._unconfirmed: deque[Entry] = deque(maxlen=_MOST_SAMPLES)
+        self._readings: deque[tuple[float, GpuLoad]] = deque(maxlen=_MOST_SAMPLES)
+        self._totals: deque[tuple[float, int]] = deque()  # of collectives, lately
+        self._messages, self._messaged_at, self._uses_nccl = 0, -timings.LONG_PACE, False
+
+    def add(self, sample: Sample, answer: Answer, worker: Stack = ()) -> None:
+        now, self._uses_nccl = sample.now, sample.uses_nccl
+        is_waiting = answer.is_waiting and sample.stack is not None
+        line = stacks.users_frame(worker) or stacks.users_frame(sample.stack or ())
+        self._unconfirmed.append(Entry(now, doing(sample, is_waiting), line))
+        self._totals.append((now, sum(answer.sequences)))
+        while now - self._totals[0][0] > timings.RECENT_PACE:
+            self._totals.popleft()
+        if answer.messages != self._messages:
+            self._messages, self._messaged_at = answer.messages, now
+        if sample.advanced and self._totals[-1][1]:
+            # What comes before its first collective is its start.
+            self._entries += self._unconfirmed if self._entries else [self._unconfirmed[-1]]
+            self._unconfirmed.clear()
+
+    def add_reading(self, now: float, of: GpuReading) -> None:
+        if self._entries and of.busy is not None:
+            load = GpuLoad(of.busy / 100, of.memory / 100, of.is_throttled, of.megahertz)
+            self._readings.append((now, load))
+
+    def spending(self, number: int, with_lines: bool) -> Spending:
+        if not self._entries:
+            return Spending(number)
+        (began, before), (now, total) = self._totals[0], self._totals[-1]
+        return Spending(
+            number,
+            recent=self._period(timings.RECENT_PACE, with_lines),
+            long=self._period(timings.LONG_PACE, with_lines),
+            collectives_per_second=max(0, total - before) / (now - began) if now > began else 0,
+            uses_nccl=self._uses_nccl,
+            is_a_stage=bool(self._messages) and now - self._messaged_at < timings.LONG_PACE,
+        )
+
+    def _period(self, seconds: float, with_lines: bool) -> Period:
+        end = self._entries[-1].at
+        entries = [entry for entry in self._entries if end - entry.at <= seconds]
+        loads = [load for at, load in self._readings if 0 <= end - at <= seconds]
+        gpu = GpuLoad(*(sum(column) / len(loads) for column in zip(*loads))) if loads[2:] else None
+        working = (entry for entry in entries if with_lines and entry.doing != "peers")
+        lines = Counter((entry.line, entry.doing == "loader") for entry in working if entry.line)
+        return Period(
+            seconds=min(seconds, end - self._entries[0].at),
+            counts=Counts(**Counter(entry.doing for entry in entries)),
+            gpu=gpu,
+            lines=tuple((line, n, loads) for (line, loads), n in lines.most_common(_MOST_LINES)),
+        )

@@ -1,0 +1,130 @@
+"""What a rank that stands still can tell of itself: its variables, its hook, its other threads.
+
+None of the user's code runs, and no text of the user's is read but the name of a metric.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import sys
+from _collections import deque  # type: ignore[import-not-found]
+
+from . import calls, connection, frames, groups
+from .reach import USERS, Reach, attributes, is_a, package_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MOST_VALUES, _MOST_THREADS = 400, 50
+_SIZED = (list, tuple, dict, set, frozenset, deque)
+_LIGHTNINGS = ("lightning", "pytorch_lightning")
+# Each framework's counters, by the attributes that lead to them from its Trainer.
+_OF_LIGHTNING = {
+    "epoch": "fit_loop epoch_progress current completed",
+    "step": "fit_loop epoch_loop automatic_optimization optim_progress optimizer step total "
+    "completed",
+    "batches": "fit_loop epoch_loop batch_progress current completed",
+    "val_batches": "fit_loop epoch_loop val_loop batch_progress current completed",
+    "should_stop": "should_stop",
+}
+_OF_TRANSFORMERS = {"epoch": "state epoch", "step": "state global_step"}
+_OF_TRANSFORMERS.update(
+    (f"should_{name}", f"control should_{name}") for name in ("training_stop", "evaluate", "save")
+)
+
+
+def inspect() -> dict[str, object]:
+    stacks = frames.of_every_thread()
+    main = [(f, frames.variables_of(f) or {}) for f in stacks.pop(connection.main_thread, ())]
+    values = [row for frame, own in main for row in _of_frame(frame, own)]
+    found = _of_frameworks(main)
+    found["values"] = [*found["values"], *values[:_MOST_VALUES]]
+    found["signal"] = _signal_in_hand(main)
+    found["helpers"] = [_helper(ident) for ident in list(stacks)[:_MOST_THREADS]]
+    return {**found, "groups_made": groups.made_so_far()}
+
+
+def _shown(name: str, value: Any) -> list[str]:
+    """Its name and its text, or nothing."""
+    kind = type(value)
+    if value is None or kind is bool or (kind is int and abs(value) < 10**15):
+        return [name, str(value)]
+    if kind is float:
+        return [name, f"{value:.4g}"]
+    if any(kind is each for each in _SIZED):
+        return [f"len({name})", str(len(value))]
+    return [f"{name}.shape", shape] if (shape := frames.shape_of(value)) else []
+
+
+def _of_frame(frame: Any, own: dict[str, Any]) -> list[list[str]]:
+    """Its variables, and the globals and attributes that its code refers to."""
+    code, space = frame.f_code, frame.f_globals
+    if package_of(space) != USERS:
+        return []
+    rows = []
+    used = {name: space[name] for name in code.co_names if name in space}
+    for scope, variables in ((code.co_name, own), ("<module>", used)):
+        for name, value in variables.items():
+            fields = {} if type(value) is type(sys) else attributes(value)
+            inner = [(f"{name}.{each}", fields[each]) for each in code.co_names if each in fields]
+            pairs = filter(None, (_shown(*each) for each in [(name, value), *inner]))
+            rows += [[f"{code.co_filename}:{scope}", *pair] for pair in pairs]
+    return rows
+
+
+def _follow(value: Any, path: str) -> Any:
+    for name in path.split():
+        value = attributes(value).get(name, ...)
+    return value
+
+
+def _of_frameworks(stack: list[tuple[Any, dict[str, Any]]]) -> dict[str, Any]:
+    """Under a Trainer, the only line of the user's may be `fit()`. The innermost hook counts."""
+    found: dict[str, Any] = {"values": []}
+    for frame, own in reversed(stack):
+        package, function, owner = (
+            package_of(frame.f_globals),
+            frame.f_code.co_name,
+            own.get("self"),
+        )
+        if package not in (*_LIGHTNINGS, "transformers"):
+            continue
+        if not found["values"] and frame.f_code.co_filename.endswith("/trainer.py"):
+            paths = _OF_LIGHTNING if package in _LIGHTNINGS else _OF_TRANSFORMERS
+            pairs = (_shown(name, _follow(owner, path)) for name, path in paths.items())
+            found["values"] = [["", *pair] for pair in pairs if pair]
+        hook = own.get("event" if function == "call_event" else "hook_name")
+        if type(hook) is str and hook.isidentifier():
+            kind = type(own["callback"]) if "callback" in own else None
+            found.update(hook=hook, callback=vars(type)["__name__"].__get__(kind) if kind else "")
+        if frame.f_code.co_filename.endswith("/result.py"):
+            names = (_follow(each, "meta name") for each in (owner, own.get("result_metric")))
+            found.update(("key", name[:80]) for name in names if type(name) is str)
+    return found
+
+
+def _signal_in_hand(stack: list[tuple[Any, dict[str, Any]]]) -> int:
+    """A handler is given its signal's number, and the frame that it has interrupted."""
+    for frame, own in stack:
+        given = [v for each in own.values() for v in (each[:9] if type(each) is tuple else [each])]
+        if frame.f_back is not None and any(value is frame.f_back for value in given):
+            numbers = (int(v) for v in given if type(v) is int or is_a(v, "signal", "Signals"))
+            for number in (each for each in numbers if each in _signal.valid_signals()):
+                held = Reach([_signal.getsignal(number)], set(), 50).objects.values()
+                if any(type(each) is type(inspect) for each in held):
+                    return number
+    return 0
+
+
+def _helper(ident: int) -> list[object]:
+    handle = getattr(sys.modules.get("threading"), "_active", {}).get(ident)
+    name, thread = attributes(handle).get("_name"), attributes(handle).get("_native_id") or 0
+    stack, started_at = frames.stack_of(ident), calls.started_at(handle)
+    return [
+        thread,
+        name[:60] if type(name) is str else "",
+        stack,
+        started_at,
+        thread in calls.blocked,
+    ]
