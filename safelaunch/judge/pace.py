@@ -11,7 +11,7 @@ from ..base import timings
 from ..model import Frame, GpuLoad, Pace, Period, Shares, Spending
 
 _LEAST_COST, _STILL_COSTS = 0.25, 0.1  # shares of the job's time
-_CHANCE = 0.03  # that the samples of an even job single out some rank
+_CHANCE = 0.015  # that the samples of an even job single out some rank
 _LEAST_MEMORY_GAP = 0.1
 _CHECKS, _CHECKS_THAT_AGREE = 10, 7
 

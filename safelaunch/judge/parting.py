@@ -138,8 +138,9 @@ def _with_its_way(ours: Branch, theirs: Branch, shared: list[CallSite] | None) -
         # It may have left the loop too, and have come round to it again.
         other = each._replace(first=each.second, second=each.first, loop=())
         is_next_round, is_known = _is_in_a_later_round(each), other.first.site in (shared or [])
-        if is_next_round is None and turn(other) and not is_known:
-            is_next_round = is_guarded(other.first.site.stack) or each.first.site in (shared or [])
+        if is_next_round is None and not is_known:
+            is_tested = turn(other) and each.first.site in (shared or [])
+            is_next_round = bool(is_tested) or is_guarded(other.first.site.stack)
         if is_next_round:
             return other._replace(way=Way.WAS_SKIPPED if is_known else Way.MAKES_EXTRA)
         return each._replace(way=Way.GOES_ON)
