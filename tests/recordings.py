@@ -21,7 +21,7 @@ from histories import LIBRARY, account
 from scoring import CASES, faults_of, name_of
 
 from safelaunch.base import wire
-from safelaunch.judge import gpus, ranks, recorder
+from safelaunch.judge import gpus, parting, ranks, recorder
 from safelaunch.judge.activity import Activity
 from safelaunch.judge.judge import Judge, Limits, reconsider
 from safelaunch.main import main
@@ -110,7 +110,7 @@ def replay(steps, **limits):
     judge, verdict = Judge(steps[0].limits._replace(**limits)), None
     for step, now in zip(steps, evidence_of(steps)):
         if step.is_last_description:
-            verdict, evidence = verdict and reconsider(verdict, now), now
+            verdict, evidence = verdict and parting.refined(reconsider(verdict, now), now), now
         elif not verdict and (decision := judge.consider(now)) and decision.action == END:
             verdict, evidence = decision.verdict, now
     if not verdict:

@@ -17,6 +17,12 @@ def but(one):
 
 PROVEN = {
     "another operation": (but(waits(1, "barrier", line=11)), "collective-mismatch", (1,), 11),
+    "one has been served": (
+        [waits(0, "broadcast"), waits(1, "broadcast", 6, size=8), waits(2, "all_reduce", line=11)],
+        "collective-mismatch",
+        (2,),
+        11,
+    ),
     "other bytes": (but(waits(1, "all_reduce", size=8)), "collective-mismatch", (1,), 10),
     "a recv": (
         but(waits(1, "recv", line=12, record=NOTHING_PENDING)),
@@ -44,6 +50,12 @@ UNPROVEN = {
     "finished": (but(idle(1, phase=Phase.EXITING)), "stuck-exiting", (1,), 20),
     "lost": (but(rank(1, LOST, fresh=False, join=None, is_open=True)), "node-lost", (1,), None),
     "all alike": (but(waits(1, "all_reduce")), "transport-stuck", (), 10),
+    "a slow broadcast that has served one": (
+        [waits(0, "broadcast"), waits(1, "all_reduce", 6), waits(2, "broadcast")],
+        "transport-stuck",
+        (),
+        10,
+    ),
     "most poll for one": ([idle(0), idle(1, 25), idle(2)], "rank-blocked", (1,), 25),
     "a stale answer": (but(waits(1, "barrier", fresh=False)), "collective-mismatch", (1,), 10),
     "another thread": (

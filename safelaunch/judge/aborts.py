@@ -15,36 +15,41 @@ def is_aborted_in_a_call(rank: Rank) -> bool:
     condition, error = rank.condition, rank.condition.error
     if condition.code != -SIGABRT or not error or not error.is_elsewhere or condition.uses_nccl:
         return False
-    return bool(stacks.distributed_call(error.stack))
+    return bool(error.stack and _call_of(error.stack))
+
+
+def _call_of(stack: Stack) -> str:
+    if stacks.is_in_a_functional_collective(stack):
+        return stacks.FUNCTIONAL
+    return stacks.distributed_call(stack) or stacks.possible_wait(stack)
+
+
+def line_of(stack: Stack) -> object:
+    return (frame := stacks.users_frame(stack)) and frame[:2]
 
 
 def over_a_size(evidence: Evidence) -> Verdict | None:
-    """The aborted ranks cannot tell their size. It is less than that of some rank that lives."""
-    if not (aborted := list(filter(is_aborted_in_a_call, evidence.ranks))):
+    aborted = list(filter(is_aborted_in_a_call, evidence.ranks))
+    if not aborted or not (error := aborted[0].condition.error):
         return None
-    error = aborted[0].condition.error
-    assert error
-    call, line = stacks.distributed_call(error.stack), _line(error.stack)
+    errors = [(rank, each) for rank in evidence.ranks if (each := rank.condition.error)]
+    by_line: dict[object, list[Rank]] = defaultdict(list)
     by_shape: dict[str, list[Rank]] = defaultdict(list)
-    for rank in evidence.ranks:
-        theirs = rank.condition.error
-        if theirs and theirs.shape and _line(theirs.stack) == line:
-            by_shape[theirs.shape].append(rank)
-    shapes = sorted(by_shape, key=_elements)
-    by_shape[shapes[0] if len(shapes) > 1 else ""] += aborted
-    sides = sorted(by_shape.items(), key=lambda each: len(each[1]))
-    # With a rank that has not told its shape, there may be no odd one out.
-    is_known = sum(map(len, by_shape.values())) == len(evidence.ranks) and len(sides) > 1
-    odd = [r for _, ranks in sides if is_known and len(ranks) == len(sides[0][1]) for r in ranks]
-    return blame("collective-mismatch", odd, error.stack)._replace(
-        detail=Detail.CALL_ABORTED,
-        subjects=tuple(aborted),
-        sides=tuple(Side(numbers(ranks), call, shape or None) for shape, ranks in sides),
-    )
-
-
-def _line(stack: Stack) -> object:
-    return (frame := stacks.users_frame(stack)) and frame[:2]
+    for rank, each in errors:
+        by_line[line_of(each.stack)].append(rank)
+        if each.shape and line_of(each.stack) == line_of(error.stack):
+            by_shape[each.shape].append(rank)
+    # An aborted rank cannot tell its shape. It is smaller than that of some rank that lives.
+    by_shape[min(by_shape, key=_elements) if len(by_shape) > 1 else ""] += aborted
+    groups = sorted((by_line if len(by_line) > 1 else by_shape).values(), key=len)
+    # With a rank that has told nothing, there may be no odd one out.
+    is_known = sum(map(len, groups)) == len(evidence.ranks) and len(groups) > 1
+    odd = [rank for ranks in groups if is_known and len(ranks) == len(groups[0]) for rank in ranks]
+    shapes = sorted(by_shape.items(), key=lambda each: len(each[1]))
+    sides = (Side(numbers(ranks), _call_of(error.stack), shape or None) for shape, ranks in shapes)
+    theirs = (each.stack for rank, each in errors if rank in odd)
+    verdict = blame("collective-mismatch", odd, next(theirs, ()), error.stack)
+    return verdict._replace(detail=Detail.CALL_ABORTED, subjects=tuple(aborted), sides=tuple(sides))
 
 
 def _elements(shape: str) -> int:

@@ -49,6 +49,8 @@ class Ledger:
         for key, by_rank in self.pending.items():
             if len(by_rank) < len(list(self.groups[key].members())):
                 continue
+            if key[0] == "gloo" and _some_clash(by_rank):
+                return {number: calls[0] for number, calls in by_rank.items()}
             for calls in zip(*by_rank.values()):
                 if len({call.sequence for call in calls}) > 1:
                     break
@@ -113,6 +115,18 @@ def first_calls(rank: Rank) -> list[Call]:
     if not (batch := first.message and first.message.batch):
         return [first]
     return [call for call in pending if call.message and call.message.batch == batch]
+
+
+def _some_clash(by_rank: dict[int, list[Call]]) -> bool:
+    """A rank that a root has served goes on to its next call, while the others still clash.
+
+    gloo's sequence numbers are the tags by which it pairs calls, so they are never offset.
+    """
+    families: dict[int, set[str]] = defaultdict(set)
+    for calls in by_rank.values():
+        families[calls[0].sequence].add(recorder.family(calls[0]))
+    oldest = families[min(families)] - {""}
+    return len(families) > 1 and len(oldest) > 1 and not oldest.isdisjoint(NEED_EVERY_MEMBER)
 
 
 def _answers(theirs: Call, ours: Call, number: int) -> bool:

@@ -75,17 +75,26 @@ def _strays(live: Sequence[Rank], suspects: Sequence[Rank], calls: dict[int, Cal
     def group(rank: Rank) -> object:
         return call.group if (call := oldest_call(rank)) else None
 
-    alike = Counter(map(doing, suspects))
+    def kind(rank: Rank) -> str:
+        return terms(call)[0] if (call := calls.get(rank.number)) else rank.condition.inside
+
+    alike, of_a_kind = Counter(map(doing, suspects)), Counter(map(kind, suspects))
     on_path, in_group = Counter(path(rank)[0] for rank in live), Counter(map(group, live))
 
     # Only one rank on each side is asked where it issued its call.
     issued = ((rank, frame) for rank in suspects for frame in rank.condition.issued_at)
     behind_a_test = {doing(rank) for rank, frame in issued if "guarded" in frame.marks}
 
-    def oddness(rank: Rank) -> tuple[int, int, bool, int]:
+    def oddness(rank: Rank) -> tuple[int, ...]:
         place, guarded = path(rank)
         guarded |= bool(behind_a_test) and doing(rank) in behind_a_test
-        return alike[doing(rank)], on_path[place], not guarded, in_group[group(rank)]
+        return (
+            of_a_kind[kind(rank)],
+            alike[doing(rank)],
+            on_path[place],
+            not guarded,
+            in_group[group(rank)],
+        )
 
     scores = list(map(oddness, suspects))
     oddest = min(scores)

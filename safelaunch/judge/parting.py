@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..model import Block, CallSite, Evidence, History, Inspection, Rank, Stack, Verdict, numbers
+from ..model import (
+    Block,
+    CallSite,
+    Evidence,
+    Frame,
+    History,
+    Inspection,
+    Rank,
+    Stack,
+    Verdict,
+    numbers,
+)
 from . import mismatch, sides, stacks
 
 # The frames inside a framework's loop over batches or tokens, which stand for a loop of the user's.
@@ -16,6 +27,7 @@ _FRAMEWORK_LOOPS = {
     r"/training_epoch_loop\.py:advance$": "batches",
     r"/evaluation_loop\.py:_evaluation_step$": "val_batches",
     r"/transformers/trainer\.py:(training|prediction)_step$": "",
+    r"/transformers/generation/utils\.py:(_sample|_beam_search|_assisted_decoding)$": "",
 }
 Loop = tuple[str, int]  # its file and line
 
@@ -151,8 +163,11 @@ def _with_its_way(ours: Branch, theirs: Branch, shared: list[CallSite] | None) -
 
     # Of two calls that are both new, the one behind a test is the extra one.
     for each in sorted(orders, key=lambda p: (not is_guarded(p.first.site.stack), not turn(p))):
-        has_reason = not is_new(each.second) or is_guarded(each.first.site.stack) or turn(each)
-        if is_new(each.first) and has_reason:
+        # A line of the user's that no test leads to is one that all must reach.
+        may_be_tested = _is_a_librarys(each.first.site) and not is_new(each.second)
+        if is_new(each.first) and (
+            may_be_tested or is_guarded(each.first.site.stack) or turn(each)
+        ):
             return each._replace(way=Way.MAKES_EXTRA)
     for each in orders:
         if each.first.site in usual and each.second.site not in usual:
@@ -204,8 +219,31 @@ def is_guarded(stack: Stack) -> bool:
     return any("guarded" in f.marks or f.file.endswith("/rank_zero.py") for f in stack)
 
 
+def ways_out(parting: Parting) -> Iterator[tuple[str, Frame]]:
+    """The statements by which a rank may have left the loop, or passed over the call."""
+    for frame in reversed(parting.first.site.stack):
+        for block in (each for each in frame.blocks if each in parting.loop):
+            yield block.kind, Frame(frame.file, block.line, frame.function)
+
+
+def refined(verdict: Verdict, evidence: Evidence) -> Verdict:
+    """It points at the call that is extra or was skipped, and not at the innocent next one."""
+    found = find(verdict, evidence)
+    if not found or not found.is_recorded or found.way in (Way.SAME_LINE, Way.UNKNOWN):
+        return verdict
+    stray = {Way.MAKES_EXTRA: found.first, Way.WAS_SKIPPED: found.second}.get(found.way)
+    if stray and len(verdict.culprits) == len(evidence.live):  # There was no majority to go by.
+        verdict = verdict._replace(culprits=stray.ranks)
+    return verdict._replace(where=stacks.users_frame(found.first.site.stack) or verdict.where)
+
+
 def is_in_a_loop(stack: Stack) -> bool:
     return bool(_loops(stack))
+
+
+def _is_a_librarys(site: CallSite) -> bool:
+    callers = [frame for frame in site.stack if "c10d" not in frame.file]
+    return not callers or not stacks.is_users(callers[0])
 
 
 def _place(site: CallSite) -> list[object]:

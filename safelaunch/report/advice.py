@@ -129,7 +129,7 @@ def _crashed(case: Case) -> Advice:
     if "your machine only has" in text or "invalid device ordinal" in text:
         fix = "ask for GPUs by node (#SBATCH --gpus-per-node), or add --gpu-bind=none."
         return Advice("each task sees only its own GPU, as with --gpus-per-task.", fix)
-    if known := hints.for_error(text):
+    if condition.error and (known := hints.for_error(condition.error)):
         return Advice(*known)
     may_be_the_flag = not condition.join or "devices" in text
     if case.devices_words and may_be_the_flag and (condition.code or 0) > 0:

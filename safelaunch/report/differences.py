@@ -21,17 +21,17 @@ def parted(verdict: Verdict, evidence: Evidence) -> list[str]:
     found = parting.find(verdict, evidence)
     if not found or not found.is_recorded:
         return []
-    lines = [f"after {_call(found.shared)}." if found.shared else "at their first call."]
+    # No punctuation follows a file and line, so that a terminal can link to it.
+    lines = [f"after {_call(found.shared)}" if found.shared else "at their first call"]
     for side, other in ((found.first, found.second), (found.second, found.first)):
         text = f"{words.ranks(side.ranks)} went on to {_call(side.site)}"
         own, theirs, others = *side.counts, words.ranks(other.ranks)
         if found.way is not Way.SAME_LINE and found.is_whole:
-            text += f", for the {words.ordinal(own)} time; {others} "
-            text += f"made that call {words.count(theirs, 'time')}" if theirs else "never did"
+            times = words.count(theirs, "time") if theirs else "never"
+            text += f" for the {words.ordinal(own)} time ({others}: {times})"
         elif found.way is not Way.SAME_LINE and own > theirs:  # torch keeps only the latest calls.
-            more = words.count(own - theirs, "time")
-            text += f", and lately made that call {more} more than {others}"
-        lines.append(f"{text}.")
+            text += f" ({words.count(own - theirs, 'time')} more than {others}, lately)"
+        lines.append(text)
     return lines
 
 

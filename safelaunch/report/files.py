@@ -81,7 +81,7 @@ def document(account: text.Account, variables: Mapping[str, str]) -> dict[str, A
         "summary": printable(account.summary),
         "advice": [printable(" ".join([f"{a}: {b}", *more])) for a, b, more in advice.items()],
         "fix": printable(" ".join([advice.fix, *advice.to_copy])) or None,
-        "parted": printable(" ".join(differences.parted(verdict, account.evidence))) or None,
+        "parted": printable("; ".join(differences.parted(verdict, account.evidence))) or None,
         "pace": pace_of(account.pace),
         "hosts": list(map(printable, verdict.hosts)),
         "command": list(map(printable, facts.command)),

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from ..judge import stacks
-from ..model import Condition, Helper, Stack
+from ..model import Condition, Error, Helper, Stack
 
 Hint = tuple[str, str, str]  # a pattern to search for in a sketch, what is likely, and the fix
 
@@ -39,8 +39,8 @@ def find_in_both(ours: Stack, theirs: Stack) -> tuple[str, str] | None:
     return _search(_ON_BOTH_SIDES, sketch(ours), sketch(theirs))
 
 
-def for_error(text: str) -> tuple[str, str] | None:
-    return _search(_ERRORS, text)
+def for_error(error: Error) -> tuple[str, str] | None:
+    return _search(_ERRORS, f"{error.text}\n{sketch(error.stack)}")
 
 
 def how_to_even_out(stack: Stack, is_training: bool) -> str:
@@ -66,8 +66,8 @@ def is_forked(stack: Stack) -> bool:
 
 
 SKIP_TOGETHER = (
-    "skip a batch on all ranks or on none: all_reduce the decision, or run the backward pass on a "
-    "loss of zero."
+    "skip a batch on all ranks or on none: all_reduce the decision, or multiply the model's output "
+    "by zero and run backward on that. A fresh zero never reaches DDP."
 )
 
 # fmt: off
@@ -116,7 +116,8 @@ HIDDEN_COLLECTIVES = (
      "make every group on every rank, members or not, in the same order."),
     (r"/checkpoint/state_dict_(saver|loader)\.py:",
      "a distributed checkpoint needs every rank, and only some save or load it.",
-     "call it on every rank: each writes its own part. For one rank alone, pass no_dist=True."),
+     "call it on every rank: each has its own part. For a subgroup pass its process_group, and for "
+     "one rank no_dist=True."),
     (r":consolidate_state_dict$",
      "consolidate_state_dict() gathers from all ranks, and only some call it.",
      "call it on every rank, and then state_dict() on one."),
@@ -195,6 +196,11 @@ UNEQUAL_SIZES = (
     (r"/accelerate/", _UNEQUAL,
      "pad them to the same shape first, with accelerator.pad_across_processes(); or use "
      "gather_object()."),
+    (r"/distributed/tensor/|/_functional_collectives\.py:",
+     "a tensor is sharded unevenly, and the ranks work out different global shapes from their "
+     "local ones.",
+     "pad that dimension until the mesh divides it; or keep the global shape, with "
+     "use_local_output=False or DTensor.from_local(..., shape=, stride=)."),
     (r"/torch/(autograd|nn/parallel)/",
      "the ranks' models differ, in their parameters, their buffers or which of them train.",
      "build and freeze the model alike on every rank, before it is wrapped."),
@@ -220,6 +226,10 @@ _ERRORS = (
     (r"DDP expects same model|appears not to match (sizes|strides)",
      "the ranks have built different models.",
      "build and freeze the model alike on every rank, from the same settings and seed."),
+    (r"Invalid mt19937 state|:_tensor_to_object$|allocate more than 1EB",
+     "it received the data of another call: some rank has made a collective that the others have "
+     "not, such as a forward pass through DDP or a pass over a prepared DataLoader.",
+     "see the lines of the other ranks above, and make that call on every rank."),
     (r"Duplicate GPU detected",
      "two ranks use one GPU.",
      'call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before the first collective.'),

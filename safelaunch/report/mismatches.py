@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from ..base import words
-from ..judge import mismatch, parting, stacks
+from ..judge import aborts, mismatch, parting, stacks
 from ..judge.ledger import first_calls
 from ..judge.parting import Branch, Parting, Way
 from ..model import WAITING, Detail, Rank, Stack
@@ -107,7 +107,7 @@ def _trains(branch: Branch) -> bool:
 
 def _goes_on(found: Parting) -> Advice:
     going, left, stack = found.first, found.second, found.first.site.stack
-    ways = {block.kind: block.line for block in reversed(found.loop)}
+    ways = {kind: f"{os.path.basename(at.file)}:{at.line}" for kind, at in parting.ways_out(found)}
     if known := hints.find(hints.UNEVEN_LOOPS, stack):
         return Advice(*known)
     has_run_as_far = parting.has_run_as_far(found)
@@ -119,13 +119,11 @@ def _goes_on(found: Parting) -> Advice:
         likely = f"{words.ranks_that(going.ranks, 'has', 'have')} more batches than the others"
     fix = _SAME_BATCHES + hints.how_to_even_out(stack, _trains(going))
     if "break" in ways:
-        early = (
-            f"{words.ranks(left.ranks)} left the loop early, by the break at line {ways['break']}"
-        )
+        early = f"{words.ranks(left.ranks)} left the loop early (by the break at {ways['break']})"
         stop = "stop on all ranks or on none: all_reduce or broadcast the decision before the break"
         return Advice(f"{early}; or {likely}.", f"{stop}.", other_fix=fix)
     if "continue" in ways and has_run_as_far is None:
-        likely += f", or {words.ranks(left.ranks)} skipped one at line {ways['continue']}"
+        likely += f", or {words.ranks(left.ranks)} skipped one (at {ways['continue']})"
         return Advice(f"{likely}.", fix, other_fix=hints.SKIP_TOGETHER)
     return Advice(f"{likely}.", fix)
 
@@ -143,7 +141,7 @@ def _skipped(found: Parting, did: str) -> Advice:
 
 def _by_test(found: Parting) -> str:
     file, block = parting.turn(found) or ("", None)
-    return f", by the test at {os.path.basename(file)}:{block.line}" if block else ""
+    return f" (by the test at {os.path.basename(file)}:{block.line})" if block else ""
 
 
 def _by_branch(found: Parting) -> Advice:
@@ -165,9 +163,19 @@ def _sizes(stack: Stack) -> Advice:
 
 
 def _aborted(case: Case) -> Advice:
-    error = case.verdict.subjects[0].condition.error
+    """The ranks are gone, so only the stacks at which they failed can tell their calls apart."""
+    errors = {r.number: r.condition.error for r in case.evidence.ranks if r.condition.error}
+    first = errors[case.verdict.subjects[0].number]
+    others = [error.stack for error in errors.values() if error.stack and error.type]
+    ours, line = first.stack, aborts.line_of(first.stack)
+    theirs = next((s for s in others if aborts.line_of(s) != line), ours)
+    known = hints.find_in_both(ours, theirs)
+    if not known and theirs is not ours:
+        suspects = sorted((ours, theirs), key=lambda stack: not parting.is_guarded(stack))
+        known = hints.find(hints.HIDDEN_COLLECTIVES, suspects[0])
+        known = known or ("the ranks are in different calls.", f"{_SAME_CALLS} {_TOGETHER}")
     note = "gloo aborts a rank that is sent more than it expects; its message above has both sizes."
-    return _sizes(error.stack if error else ())._replace(note=note)
+    return (Advice(*known) if known else _sizes(ours))._replace(note=note)
 
 
 def _unanswered(waiting: Sequence[Rank]) -> Advice:

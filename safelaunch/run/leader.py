@@ -31,6 +31,12 @@ class Ending(NamedTuple):
     sequel: Sequel = Sequel()
 
 
+def _in_the_light_of(verdict: Verdict, described: Evidence) -> Verdict:
+    from ..judge import parting
+
+    return parting.refined(reconsider(verdict, described), described)
+
+
 class Leader:
     def __init__(
         self, view: ClusterView, signals: Signals, reporter: Reporter, recovery: Recovery
@@ -163,7 +169,7 @@ class Leader:
     async def _remark(self, decision: Decision, evidence: Evidence) -> None:
         if decision.action != RECOVERED:
             evidence = await self.view.describe(inquiry_for(decision.verdict, evidence))
-            verdict = hosts.with_hosts(reconsider(decision.verdict, evidence), evidence)
+            verdict = hosts.with_hosts(_in_the_light_of(decision.verdict, evidence), evidence)
             decision = decision._replace(verdict=verdict)
         await self.reporter.publish(Event(decision, evidence, leads=not self.view.link.uplink))
 
@@ -175,7 +181,7 @@ class Leader:
         else:
             if verdict.outcome == "stalled" or verdict.timed_out:
                 evidence = await view.describe(inquiry_for(verdict, evidence, ending=True))
-                verdict = reconsider(verdict, evidence)
+                verdict = _in_the_light_of(verdict, evidence)
                 evidence = timeouts.where_they_waited(evidence, verdict)
             verdict = outcomes.with_parents_code(verdict, evidence, self.starter.parents_code)
             verdict = hosts.with_hosts(verdict, evidence)

@@ -8,9 +8,9 @@ dist.init_process_group("gloo")
 model = DistributedDataParallel(torch.nn.Linear(8, 1))
 for epoch in range(4):
     for _ in range(3):
-        model(torch.randn(4, 8)).sum().backward()
+        model(torch.randn(4, 8)).sum().backward()  # <- here
     has_converged = (epoch, dist.get_rank()) == (1, 1)
     if has_converged:
         break
-dist.barrier()  # <- here
+dist.barrier()
 print("finished")

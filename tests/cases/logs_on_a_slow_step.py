@@ -5,9 +5,9 @@ import torch.distributed as dist
 
 dist.init_process_group("gloo")
 for step in range(3000):
-    dist.all_reduce(torch.ones(1))  # <- here
+    dist.all_reduce(torch.ones(1))
     was_slow = (step, dist.get_rank()) == (2500, 1)
     if was_slow:
-        dist.all_reduce(torch.ones(1))
-dist.barrier()  # <- here
+        dist.all_reduce(torch.ones(1))  # <- here
+dist.barrier()
 print("finished")
