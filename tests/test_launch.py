@@ -318,3 +318,38 @@ def test_without_proc_it_launches_and_says_what_it_cannot_do(launch, script):
     script("import os\nprint('ran')\nexit(int(os.environ['RANK']) * 7)")
     job = launch("--devices", 2, "train.py", program=[sys.executable, "-c", as_mac]).ends_with(7)
     assert "ran" in job.out and "stalls are not" in job.err
+
+
+JOINS = "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
+TRAINER_ON_CPU = """
+    import torch
+    from transformers import Trainer, TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, rows):
+            return {"loss": super().forward(rows).pow(2).mean()}
+
+    rows = [{"rows": row} for row in torch.randn(16, 4)]
+    arguments = TrainingArguments("out", save_strategy="no")
+    Trainer(Model(4, 1), arguments, train_dataset=rows).train()
+"""
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("text", "is_told"),
+    [
+        pytest.param(JOINS, True, id="unused"),
+        pytest.param(JOINS + "dist.all_reduce(torch.ones(1))", False, id="one collective"),
+        pytest.param(
+            JOINS + "(dist.send, dist.recv)[dist.get_rank()](torch.ones(1), 1 - dist.get_rank())",
+            False,
+            id="one message",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(TRAINER_ON_CPU, True, id="a Trainer on CPU", marks=pytest.mark.full),
+    ],
+)
+def test_ranks_that_never_use_their_group_get_a_warning(launch, script, text, is_told):
+    job = launch("--devices", 2, script(text)).ends_with(0)
+    assert ("the ranks never used their process group, so all 2 ran" in job.err) == is_told, job

@@ -151,7 +151,7 @@ class Condition(NamedTuple):
     hides_gpu_work: bool = False  # what it waits for may be a long kernel of its own
     groups: tuple[Group, ...] = ()  # only of a rank on NCCL that has no record
     has_traffic: bool = False  # any of its threads or processes gets answers, or moves many bytes
-    is_alone: bool = False  # its probe has seen it join no group and open no store
+    is_alone: bool = False  # it has no group and no store, or has left with its group unused
     inspection: Optional[Inspection] = None
 
 

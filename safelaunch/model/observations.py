@@ -93,6 +93,7 @@ class Leaving(NamedTuple):
     stack: Stack
     error: Optional[Error]
     sequences: tuple[int, ...]
+    has_called_nothing: bool = False  # on the group that it has joined
 
 
 class Life(NamedTuple):

@@ -172,9 +172,11 @@ class Observer:
         is_shown = in_detail or rank.activity.state != WORKING
         if answer and not (is_shown or answer.handling or answer.uncaught or probe.life.leaving):
             answer = None  # A working rank has a new stack each second, and nobody reads it.
+        has_met = probe.join or probe.has_a_store or rank.own_endpoint
+        leaving = probe.life.leaving
         return seen._replace(
             life=probe.life,
-            is_alone=not (probe.join or probe.has_a_store or rank.own_endpoint),
+            is_alone=not has_met or bool(leaving and leaving.has_called_nothing),
             shape=shape and shape._replace(stack=stacks.users_part(shape.stack)),
             answer=answer,
             connected=probe.channel.open,

@@ -32,7 +32,10 @@ def leaving(how: str, code: object = None) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         when = {"kind": "leaving", "how": how, "at": monotonic_ns(), "stack": frames.stack_here()}
         why = {"code": code if type(code) is int else None, "error": frames.describe(error)}
-        connection.tell({**when, **why, "sequences": groups.sequences()})
+        counts = groups.sequences()
+        has_called = any(counts) or calls.finished or calls.side_waits or calls.messages
+        done = {"sequences": counts, "has_called_nothing": bool(counts) and not has_called}
+        connection.tell({**when, **why, **done})
 
     quietly(tell)
     if how == "atexit":

@@ -46,7 +46,9 @@ def _never_met(evidence: Evidence, is_over: bool) -> str:
     if not is_multiplied or not all(rank.condition.is_alone for rank in ranks):
         return ""
     did = f"no rank joined a process group, so all {launch.world} ran"
-    if not is_over:
+    if any(rank.condition.join for rank in ranks):
+        did = f"the ranks never used their process group, so all {launch.world} ran"
+    elif not is_over:
         did = f"no rank has joined a process group yet, so all {launch.world} run"
     alone = "ask for one task (#SBATCH --ntasks=1)" if launch.slurm else "leave --devices out"
     return (
