@@ -179,6 +179,23 @@ def test_with_no_spare_the_job_is_requeued_without_the_host_and_never_loops(
     assert [report["hosts"] for report in reports(tmp_path)] == [["n1"], ["n2"]]
 
 
+@pytest.mark.full
+def test_a_job_that_has_lost_a_node_and_has_no_spare_is_requeued(lab, sbatch, script):
+    job = sbatch("-N2 --no-kill", f"exec safelaunch --requeue 1 {script(SLEEPS)}").prints("up\n", 2)
+    has_stood_still(job)
+    lab.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+    # The lab has no accounting database, so its Slurm takes no exclusion now. The node is down.
+    wait_for(lambda: job.field("JobState") == "PENDING", lambda: job, every=0.5)
+    assert job.field("Restarts") == "1" and job.field("Priority") != "0"
+
+
+@pytest.mark.full
+def test_a_job_is_requeued_though_it_was_submitted_with_no_requeue(sbatch, script):
+    job = sbatch("-N1 --no-requeue", f"BAD=n1 exec safelaunch --requeue 1 {script(BAD_NODE)}")
+    wait_for(lambda: job.field("ExcNodeList") == "n1", lambda: job, every=0.5)
+    assert job.field("Restarts") == "1"
+
+
 @pytest.mark.parametrize(
     ("header", "env", "says"),
     [

@@ -80,7 +80,8 @@ def run(lab, folder, seed):
     """Checks the outcome, and gives each fault with its seconds."""
     chance, kinds = random.Random(seed), ["hang", "hang", "crash", "crash", "node down"]
     chance.shuffle(kinds)
-    kinds.insert(chance.randrange(1, len(kinds)), "time limit")
+    # With no accounting database, Slurm 22.05 never again changes a job that has lost a node.
+    kinds.insert(chance.randint(0, kinds.index("node down")), "time limit")
     faults = dict(zip(sorted(chance.sample(range(2, STEPS, 3), len(kinds))), kinds))
     (unbroken := folder / "unbroken").mkdir()
     for each in (folder, unbroken):

@@ -52,6 +52,7 @@ SLOW_READER = 5.0  # After a failure, a reader of our output may take nothing fo
 LINE_COMPLETES = 0.1  # Then a prompt or a progress bar is shown without its newline.
 STILL_AT_SIGNAL = 2.0  # A signal that finds a rank still for this long has its stacks kept.
 LEADER_VANISHES, ORPHANS_GATHER = 1.5, 3.0  # Slurm kills the batch step just after its SIGTERM.
+COMMENT_DELAYS_REQUEUE = 3.0  # Slurm may take no comment for a job that has lost a node.
 NOTICE_TAKES, NOTICES_AT_EXIT = 60.0, 8.0  # for each notification, and for all that are unsent
 ENDS_AFTER_SIGNAL = 5.0  # Then its owner is told, since SIGKILL may leave no later chance.
 SLURM_ASKED_EVERY = 5.0  # whether a silent node is down

@@ -93,8 +93,9 @@ def _is_a_url(recipient: str) -> bool:
 
 
 def _tell_slurm(parcel: Parcel) -> None:
+    within = timings.COMMENT_DELAYS_REQUEUE if parcel.excluded else timings.STEP_ANSWERS
     try:
-        controller.append_to_comment(parcel.slurm_job, parcel.summary)
+        controller.append_to_comment(parcel.slurm_job, parcel.summary, within)
     finally:
         if parcel.excluded:
             controller.requeue(parcel.slurm_job, parcel.excluded)

@@ -29,9 +29,9 @@ def down(job: str, hosts: Collection[str]) -> set[str]:
     return taken | (set(listed) & set(hosts))
 
 
-def _control(*words: str) -> None:
-    deadline = time.monotonic() + timings.STEP_ANSWERS
-    run = partial(blocking.run, ["scontrol", *words], timings.STEP_ANSWERS, with_errors=True)
+def _control(*words: str, within: float = timings.STEP_ANSWERS) -> None:
+    deadline = time.monotonic() + within
+    run = partial(blocking.run, ["scontrol", *words], within, with_errors=True)
     # A job that has just lost a node cannot be changed until the database has caught up.
     while "not available right now" in (result := run()).output and time.monotonic() < deadline:
         time.sleep(timings.TICK)
@@ -39,7 +39,7 @@ def _control(*words: str) -> None:
         raise Refusal(result.last_line or "scontrol does not answer")
 
 
-def append_to_comment(job: str, headline: str) -> None:
+def append_to_comment(job: str, headline: str, within: float) -> None:
     """The user's own text stays. Of our headlines, the oldest go once there are too many."""
     if field(job, "State") not in ("RUNNING", ""):
         return  # Slurm takes no comment for a job that it is ending.
@@ -50,7 +50,8 @@ def append_to_comment(job: str, headline: str) -> None:
     ours.append(_OURS + headline)
     while len(ours) > 1 and len(users) + sum(map(len, ours)) > _MOST_COMMENT:
         del ours[0]
-    _control("update", f"JobId={job}", "Comment=" + "; ".join(filter(None, [users, *ours])))
+    comment = "; ".join(filter(None, [users, *ours]))
+    _control("update", f"JobId={job}", f"Comment={comment}", within=within)
 
 
 def exclusions(job: str, hosts: Collection[str]) -> list[str]:
@@ -80,6 +81,9 @@ def requeue(job: str, excluded: Collection[str]) -> None:
 
     To hold the job meanwhile would be surer, but it would stay held if we were killed.
     """
-    _control("update", f"JobId={job}", "Requeue=1")
-    _control("requeue", job)
+    try:
+        _control("requeue", job)
+    except Refusal:  # It was submitted with --no-requeue, or the cluster's default is so.
+        _control("update", f"JobId={job}", "Requeue=1")
+        _control("requeue", job)
     _control("update", f"JobId={job}", f"ExcNodeList={','.join(excluded)}")
