@@ -139,6 +139,29 @@ def test_status_and_the_report_name_a_real_one(tmp_path, seed):
     assert "waiting for peers" in (tmp_path / "run/report.txt").read_text()
 
 
+BY_A_THREAD = """
+    import time, torch, torch.distributed as dist
+    from concurrent.futures import ThreadPoolExecutor
+    dist.init_process_group("gloo")
+    rank, pool = dist.get_rank(), ThreadPoolExecutor(1)
+    print("up", flush=True)
+    while True:
+        time.sleep(0.5 if rank == 2 else 0.02)
+        if rank == 0:
+            pool.submit(dist.all_reduce, torch.ones(1)).result()
+        else:
+            dist.all_reduce(torch.ones(1))
+"""
+
+
+@pytest.mark.torch
+@pytest.mark.full
+def test_a_rank_that_waits_by_way_of_a_thread_holds_nobody_back(launch, script):
+    job = launch("--devices", 3, script(BY_A_THREAD)).prints("up")
+    wait_for(lambda: paced.status(job)["pace"]["ranks"], lambda: job, every=2)
+    assert paced.status(job)["pace"]["ranks"] == [2]
+
+
 @pytest.mark.torch
 @pytest.mark.full
 def test_the_note_is_said_and_the_job_goes_on(tmp_path):

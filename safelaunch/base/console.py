@@ -88,6 +88,19 @@ def redact(name: str, value: str) -> str:
     return re.sub(r"[^/\s]*@", "(hidden)@", value) if may_hold_a_login else value
 
 
+def redact_code(line: str) -> str:
+    """A line of a script, without the text that it gives to a secret's name or puts in a URL."""
+
+    def hide(found: re.Match[str]) -> str:
+        lead, name, quote, text = found.group("lead", "name", "quote", "text")
+        return f"{lead}{quote}{text and redact(name, text)}{quote}"
+
+    given = (
+        r"""(?P<lead>\b(?P<name>\w+)['"]?]?\s*[=:]\s*\w?)(?P<quote>['"])(?P<text>.*?)(?P=quote)"""
+    )
+    return re.sub(r"(?<=://)[^/\s]*@", "(hidden)@", re.sub(given, hide, line))
+
+
 def redact_words(words: Sequence[str]) -> list[str]:
     """A command's, whether a value follows its name after `=` or as the next word."""
     shown = []

@@ -108,6 +108,9 @@ class Activity:
         if not self.inside or self.inside == stacks.RPC:
             return main._replace(is_polling=main.is_polling or self.inside == stacks.RPC)
         is_polling = self.inside in _ANYBODY_MAY_HELP or sample.hosts_ranks
+        if sample.in_callback:  # Its call is not over until that returns, whatever that waits for.
+            peers = Wait(Awaited.PEERS, is_open=True)
+            return Thread(main.id, peers, main.needs, sample.communicators, is_polling=True)
         peers = Wait(Awaited.PEERS, is_open=False)
         return Thread(main.id, peers, may_need=sample.communicators, is_polling=is_polling)
 

@@ -56,6 +56,8 @@ def _groups_awaited(seen: Observation, inside: str, standing: Standing) -> list[
     if inside in _KEEP_THEIR_OWN_TIME or (record and record.has_strangers):
         return []
     pending = record.pending if record else ()
+    if record and record.making:
+        return [record.making, *seen.groups]
     names = {standing.group} if standing.group else {call.group for call in pending}
     if record and not names and record.only_gloo and inside in (stacks.WAIT, stacks.POLL):
         return []  # No group of torch's has made that Work.

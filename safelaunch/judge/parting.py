@@ -62,11 +62,12 @@ class Parting(NamedTuple):
 
 
 def find(verdict: Verdict, evidence: Evidence) -> Parting | None:
-    """Between the culprits and the largest of the other sides."""
+    """Between the culprits and the largest other side, or that which a new group lacks."""
     found = [side for side in sides.of(verdict, evidence) if side[0].condition.inside]
     if verdict.cause != "collective-mismatch" or len(found) < 2:
         return None
-    pair = found[0], max(found[1:], key=len)
+    members = sides.awaited_members(evidence)
+    pair = found[0], max(found[1:], key=lambda side: (side[0].number in members, len(side)))
     ours, theirs = (_as_it_stands(side) for side in pair)
     if any(side[0].condition.inside == "new_group" for side in pair):
         pasts = ours.inspection.groups_made, theirs.inspection.groups_made

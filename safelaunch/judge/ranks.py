@@ -111,6 +111,7 @@ def _in_detail(seen: Observation, condition: Condition, activity: Activity) -> C
         threads_in_calls=seen.threads_in_calls if answer and not seen.unsent else 0,
         uninterruptible=activity.uninterruptible,
         worker=seen.worker,
+        callback=seen.callback,
         issued_at=seen.issued_at,
         gpu=activity.gpu,
         inspection=seen.inspection,

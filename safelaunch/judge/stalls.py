@@ -82,6 +82,13 @@ def rank_blocked(evidence: Evidence) -> Verdict | None:
     return _holding_up(evidence, "rank-blocked", ranks, ranks[0].condition.stack)
 
 
+def callback_blocked(evidence: Evidence) -> Verdict | None:
+    if not (ranks := [rank for rank in evidence.having(WAITING) if rank.condition.callback]):
+        return None
+    verdict = _holding_up(evidence, "rank-blocked", ranks, ranks[0].condition.callback)
+    return verdict._replace(detail=Detail.IN_CALLBACK)
+
+
 def finished_and_stuck(evidence: Evidence) -> Verdict | None:
     ranks = evidence.having(IDLE)
     if not ranks and all(map(has_left, evidence.ranks)):
@@ -97,7 +104,7 @@ def explain(evidence: Evidence) -> Verdict:
         return Verdict("unknown")
     rules = [node_lost, gpu_fault, rank_stopped, rank_died, raised_and_stuck]
     rules += [joining.settings_differ, loader_stuck, rank_blocked, finished_and_stuck]
-    rules += [joining.unreachable, joining.missing, collectives.explain]
+    rules += [joining.unreachable, joining.missing, callback_blocked, collectives.explain]
     return next(filter(None, (rule(evidence) for rule in rules)), Verdict("unknown"))
 
 

@@ -48,12 +48,14 @@ class Timesheet:
         is_waiting = answer.is_waiting and sample.stack is not None
         line = stacks.users_frame(worker) or stacks.users_frame(sample.stack or ())
         self._unconfirmed.append(Entry(now, doing(sample, is_waiting), line))
-        self._totals.append((now, sum(answer.sequences)))
+        total = sum(answer.sequences)
+        by_a_thread = is_waiting and bool(self._totals) and total != self._totals[-1][1]
+        self._totals.append((now, total))
         while now - self._totals[0][0] > timings.RECENT_PACE:
             self._totals.popleft()
         if answer.messages != self._messages:
             self._messages, self._messaged_at = answer.messages, now
-        if sample.advanced and self._totals[-1][1]:
+        if (sample.advanced or by_a_thread) and total:
             # What comes before its first collective is its start.
             self._entries += self._unconfirmed if self._entries else [self._unconfirmed[-1]]
             self._unconfirmed.clear()

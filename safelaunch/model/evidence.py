@@ -153,6 +153,7 @@ class Condition(NamedTuple):
     has_traffic: bool = False  # any of its threads or processes gets answers, or moves many bytes
     is_alone: bool = False  # it has no group and no store, or has left with its group unused
     inspection: Optional[Inspection] = None
+    callback: Stack = ()  # of the user's, that a native thread runs
 
 
 class Rank(NamedTuple):

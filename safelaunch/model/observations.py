@@ -41,6 +41,7 @@ class Standing(NamedTuple):
     tallies: tuple[tuple[int, int, int, int], ...] = ()  # thread, bytes sent, received, Works
     sockets: tuple[int, ...] = ()  # the descriptors of Python's own
     turns: Optional[int] = None  # On NCCL, it stays the same while the main thread runs no Python.
+    callbacks: tuple[Stack, ...] = ()  # of the native threads that run Python
 
 
 class PythonThread(NamedTuple):
@@ -62,7 +63,7 @@ class Answer(NamedTuple):
     uncaught: Optional[Error] = None
     finished: int = 0  # waits for a Work, by the main thread
     side_waits: int = 0  # and by the others
-    is_waiting: bool = False  # for a Work, which no stack shows
+    is_waiting: bool = False  # for a Work, itself or by way of a thread; no stack shows that
     messages: int = 0  # sends and receives
     cpu: int = -1  # the main thread's, in nanoseconds
     standing: Optional[Standing] = None
@@ -142,6 +143,7 @@ class Sample(NamedTuple):
     turns: Optional[int] = None  # as in Standing
     gpu: Gpu = Gpu.UNSEEN
     computes: bool = False  # The call that it is busy in has been seen to be no wait for a GPU.
+    in_callback: bool = False  # A thread of gloo's runs the user's code, and holds its call up.
 
 
 class Observation(NamedTuple):
@@ -178,3 +180,4 @@ class Observation(NamedTuple):
     gpu_fault: Optional[GpuFault] = None
     is_alone: bool = False
     inspection: Optional[Inspection] = None
+    callback: Stack = ()

@@ -22,6 +22,7 @@ class Detail(Enum):
     ENDPOINT = auto()
     RANK_NUMBER = auto()
     RAISED = auto()  # stuck-exiting: after an exception, and not after the script's end
+    IN_CALLBACK = auto()  # rank-blocked: a Future's callback does not return
     PEERS_STILL_WAIT = auto()  # rank-crashed: the script's own launcher has not ended them
     KEPT_PEERS_WAITING = auto()  # rank-crashed: the culprits were busy until those timed out
     WHOLE_NODES = auto()  # missing-ranks: torchrun waits for other nodes

@@ -186,6 +186,7 @@ class Observer:
             threaded=probe.is_threaded,
             threads_in_calls=probe.threads_in_calls,
             worker=stacks.workers_part(worker.stack) if worker else (),
+            callback=probe.callback,
             uses_nccl=probe.uses_nccl,
             dumped=probe.dumped,
             crashed_elsewhere=probe.crashed_elsewhere,

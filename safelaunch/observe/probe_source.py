@@ -61,6 +61,7 @@ class ProbeSource:
         hosts_ranks = bool(rank.own_endpoint) or any(each.join for each in below)
         tallies = (tally for each in (probe, *below) for tally in each.tallies.values())
         sample = sample._replace(answers=sum(received for _, received, _ in tallies))
+        sample = sample._replace(in_callback=bool(probe.callback))
         return sample._replace(communicators=probe.communicators, hosts_ranks=hosts_ranks)
 
     async def keep_timesheets(self, ranks: Sequence[LocalRank], samples: list[Sample]) -> None:

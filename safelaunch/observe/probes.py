@@ -14,7 +14,7 @@ from typing import Any
 
 from ..base import procfs, timings, wire
 from ..base.loop import Channel, Loop
-from ..judge import ranks, recorder
+from ..judge import ranks, recorder, stacks
 from ..model import Frame, Group, Inspection, Record, Secret, Shape, Stack
 from ..model.observations import Answer, Greeting, Joining, Leaving, Life, PythonThread, Standing
 
@@ -99,6 +99,13 @@ class Probe:
     @property
     def communicators(self) -> tuple[int, ...]:
         return self._deep.communicators if self._deep else ()
+
+    @property
+    def callback(self) -> Stack:
+        """The user's code in a native thread, unless that only waits for peers too."""
+        every = self.answer.standing.callbacks if self.answer and self.answer.standing else ()
+        own = (each for each in every if not stacks.distributed_call(each))
+        return next(filter(stacks.users_frame, own), ())
 
     @property
     def watchdogs(self) -> tuple[int, ...]:

@@ -102,5 +102,7 @@ def _with_its_wait(threads: Threads, pid: int, family: list[int], sample: Sample
         )  # Only its peers can end that.
     elif waits.follow(main, threads.look).is_polling:
         main = main._replace(may_need=main.may_need + threads.everybody_in(family))
+    if sample.in_callback:  # We cannot tell which of gloo's threads runs it.
+        main = main._replace(needs=main.needs + threads.gloos(pid))
     found = waits.follow(main._replace(may_need=main.may_need + communicators), threads.look)
     return sample._replace(threads=(main, *found.needed, *found.maybe), communicators=communicators)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from ..base import timings
+from ..base import console, timings
 from ..base.loop import Loop
 from ..judge import stacks
 from ..model import CallSite, Frame, Helper, Record, Stack, Standing
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _MOST_BYTES, _MOST_FRAMES = 2_000_000, 4096
+_MOST_READ, _MOST_SHOWN = 2000, 200  # of a line
 _STARTED = time.time()
 
 
@@ -63,7 +64,8 @@ def _annotate(value: Any, look_up: Callable[[Frame], Frame]) -> Any:
 def _with_text(frame: Frame) -> Frame:
     lines = _lines(frame.file)
     is_there = 0 < frame.line <= len(lines)
-    return frame._replace(text=lines[frame.line - 1].strip()[:200]) if is_there else frame
+    text = lines[frame.line - 1].strip()[:_MOST_READ] if is_there else ""
+    return frame._replace(text=console.redact_code(text)[:_MOST_SHOWN]) if is_there else frame
 
 
 def _with_marks(frame: Frame) -> Frame:

@@ -40,6 +40,10 @@ class Threads:
         """Its Python threads, and its other processes."""
         return (*(each for pid in family for each in self._pythons(pid)), *self._processes(family))
 
+    def gloos(self, pid: int) -> tuple[int, ...]:
+        every = self.kernel.threads(pid)
+        return self.of(pid, (each for each in every if is_gloos(self.kernel.stat(pid, each))))
+
     def _read(self, pid: int, thread: int) -> Thread:
         stat, io = self.kernel.stat(pid, thread), self.kernel.io(pid, thread)
         probe = self._probe(pid)

@@ -53,12 +53,14 @@ def answer(question: str) -> dict[str, object]:
 def _progress() -> dict[str, object]:
     global _last_counts
     before, _last_counts = _last_counts, (groups.sequences(), calls.side_waits)
+    stack = frames.stack_of(connection.main_thread)
+    waits_for_a_thread = bool(calls.blocked and stack and stack[0][0].endswith("/threading.py"))
     found = {
-        "stack": frames.stack_of(connection.main_thread),
+        "stack": stack,
         "sequences": _last_counts[0],
         "finished": calls.finished,
         "side_waits": calls.side_waits,
-        "is_waiting": calls.current is not None,
+        "is_waiting": calls.current is not None or waits_for_a_thread,
         "messages": calls.messages,
         "cpu": clock_gettime_ns(connection.main_clock),
         "handling": frames.describe(frames.exception_in(connection.main_thread)),
@@ -85,6 +87,8 @@ def _standing() -> dict[str, object]:
         "tallies": [[thread, *tally] for thread, tally in list(calls.tallies.items())],
         "sockets": calls.python_sockets(),
         "turns": nccl.turns(),
+        # On a GPU the backward pass runs in such threads, and callbacks do not.
+        "callbacks": [] if nccl.in_use else threads.callbacks(),
     }
 
 

@@ -68,6 +68,13 @@ def stack_here() -> Stack:
     return _named(_walk([sys._getframe()]))
 
 
+def running_threads() -> list[int]:
+    """Those that have a Python frame, whoever has started them."""
+    found: list[int] = []
+    _without_gc(partial(list, map(found.extend, map(_call, [sys._current_frames]))))
+    return found
+
+
 def of_every_thread() -> dict[int, list[Any]]:
     """The frames themselves, innermost first, of each thread but the probe's."""
     innermost: dict[int, Any] = {}

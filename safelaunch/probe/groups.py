@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _NEWER_NCCLS = ("nccl2", "nccl-lazy")  # From torch 2.15 on, "nccl" means the first.
 _MOST_MADE = 100
 
-making: list[Any] | None = None  # the name and members of the one that the main thread connects
+making: list[Any] | None = None  # the one that the main thread connects, as model.Group has it
 _made: list[list[Any]] = []  # the first calls that made groups, on members and on others
 is_torn_down = False  # This is set at exit, after which torch must not be touched.
 
@@ -29,12 +29,12 @@ def world() -> Any:
     return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 
 
-def begin_making(members: list[int], name: str) -> None:
+def begin_making(members: list[int], name: str, timeout: Any) -> None:
     global making
     if not members:  # The world's group is the first.
         _made.clear()
         return
-    making = [str(name), _runs(sorted(members))]
+    making = [str(name), _runs(sorted(members)), [], seconds(timeout)]
     if len(_made) < _MOST_MADE:
         more = ", ..." if members[8:] else ""
         _made.append(

@@ -89,7 +89,7 @@ def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if host and len(args) > 4:
         stores.share_a_secret(args[4], host)
     if len(args) > 5 and get_ident() == connection.main_thread:
-        quietly(groups.begin_making, args[2], args[5])
+        quietly(groups.begin_making, args[2], args[5], kwargs.get("timeout"))
     try:
         result, was_in_use = original(*args, **kwargs), nccl.in_use
     finally:

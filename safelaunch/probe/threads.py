@@ -5,7 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 import sys
-from _thread import LockType, RLock, interrupt_main
+from _thread import LockType, RLock, get_ident, interrupt_main
 
 from . import calls, connection, frames
 from .reach import (
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_OBJECTS, _NEARBY = 30_000, 2_000  # for all threads together, and around one waiting frame
+_MOST_CALLBACKS = 4
 _COLLECTIVES = """all_reduce all_gather all_gather_object all_gather_into_tensor all_to_all
     all_to_all_single barrier broadcast broadcast_object_list gather gather_object isend irecv
     recv recv_object_list reduce reduce_scatter reduce_scatter_tensor scatter send
@@ -169,6 +170,14 @@ def describe() -> dict[str, object]:
         "threads_in_calls": len(free) if free <= calls.blocked else 0,
         "debugger": any(map(_is_a_debuggers, codes)),
     }
+
+
+def callbacks() -> list[frames.Stack]:
+    """The stacks of native threads that run Python, as gloo's do for a Future's callback."""
+    handles = dict(getattr(sys.modules.get("threading"), "_active", {}))
+    own = [key for key, each in handles.items() if not is_a(each, "threading", "_DummyThread")]
+    others = set(frames.running_threads()) - {*own, connection.main_thread, get_ident()}
+    return list(map(frames.stack_of, sorted(others)[:_MOST_CALLBACKS]))
 
 
 def _describe(thread: _Thread, others: list[_Thread], handlers: Reach) -> dict[str, object]:

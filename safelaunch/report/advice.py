@@ -74,6 +74,9 @@ def _transport(case: Case) -> Advice:
 def _blocked(case: Case) -> Advice:
     fix = "see what that line waits for. If the wait is meant, raise --stall-timeout."
     condition = case.culprit.condition
+    if case.verdict.detail is Detail.IN_CALLBACK:
+        likely = "a collective is not over until its Future's callback returns, and this one waits."
+        return Advice(likely, "hand slow work to a thread or queue that never blocks the callback.")
     kinds = [wait.kind for wait in condition.waits]
     if holder := next((wait.holder for wait in condition.waits if wait.holder), 0):
         return Advice(fix=f"see why pid {holder} keeps the lock; hold none across a collective.")

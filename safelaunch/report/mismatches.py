@@ -63,9 +63,10 @@ def _by_inspection(found: Parting) -> Advice | None:
             "dcp.async_save(..., process_group=group)" if is_a_save else "and pass it to its calls"
         )
         return Advice(
-            "a second thread issues collectives beside the main one, and the two take turns in "
-            "another order on each rank.",
-            f'give that thread a group of its own: group = dist.new_group(backend="gloo"), {how}.',
+            "a second thread issues collectives beside the main one, so the calls come in another "
+            "order on each rank.",
+            "run that thread on every rank, and give it a group of its own: "
+            f'group = dist.new_group(backend="gloo"), {how}.',
         )
     ours, theirs = ({v.name: v.text for v in b.inspection.values if not v.scope} for b in branches)
     for name in (name for name in ours if name.startswith("should_")):
@@ -173,7 +174,11 @@ def _aborted(case: Case) -> Advice:
     if not known and theirs is not ours:
         suspects = sorted((ours, theirs), key=lambda stack: not parting.is_guarded(stack))
         known = hints.find(hints.HIDDEN_COLLECTIVES, suspects[0])
-        known = known or ("the ranks are in different calls.", f"{_SAME_CALLS} {_TOGETHER}")
+        likely, fix = "the ranks are in different calls", f"{_SAME_CALLS} {_TOGETHER}"
+        if stacks.distributed_call(ours) == stacks.distributed_call(theirs):
+            likely += ", or pass tensors of different shapes or types"
+            fix += " Give each call's tensor one shape and type on every rank."
+        known = known or (f"{likely}.", fix)
     note = "gloo aborts a rank that is sent more than it expects; its message above has both sizes."
     return (Advice(*known) if known else _sizes(ours))._replace(note=note)
 

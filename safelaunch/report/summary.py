@@ -45,6 +45,12 @@ def _they(verdict: Verdict, singular: str, plural: str, rest: str = "") -> str:
     return text
 
 
+def _blocked(verdict: Verdict, _: Evidence) -> str:
+    if verdict.detail is Detail.IN_CALLBACK:
+        return _they(verdict, "is", "are", "held up by a callback")
+    return _they(verdict, "is", "are", "idle outside any collective")
+
+
 def _hosts(verdict: Verdict) -> str:
     return f"{words.some(r.host for r in verdict.subjects)} ({words.ranks(verdict.culprits)})"
 
@@ -194,7 +200,7 @@ _BY_CAUSE: dict[str | None, Callable[[Verdict, Evidence], str]] = {
     "rank-crashed": _crashed,
     "rank-stopped": _stopped,
     "gpu-fault": _gpu_fault,
-    "rank-blocked": lambda v, _: _they(v, "is", "are", "idle outside any collective"),
+    "rank-blocked": _blocked,
     "loader-stuck": lambda v, _: _they(v, "waits", "wait", "for a stuck DataLoader worker"),
     "stuck-exiting": _exiting,
     "settings-differ": _settings,

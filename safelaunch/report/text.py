@@ -164,6 +164,7 @@ def _places(rank: Rank, values: str = "") -> list[str]:
     if stacks.users_frame(condition.issued_at) != stacks.users_frame(condition.stack):
         lines += _place(condition.issued_at, "issued at ")
     lines += _place(condition.worker, "its worker: ")
+    lines += _place(condition.callback, "its callback: ")
     lines += [f"    {wait}" for wait in waits.of(condition)]
     lines += _helpers(rank, inspection)
     # A GPU that spins is no news beside a rank whose call is on record.
@@ -177,7 +178,8 @@ def _helpers(rank: Rank, inspection: Inspection) -> list[str]:
     """The one at the end of its chain of waits, and any that waits in a collective."""
     last = rank.condition.waits[-1].thread if rank.condition.waits else 0
     lines = []
-    for helper in [each for each in inspection.helpers if each.communicates or each.id == last][:2]:
+    known = (each for each in inspection.helpers if each.id)
+    for helper in [each for each in known if each.communicates or each.id == last][:2]:
         call = stacks.distributed_call(helper.stack) or "a collective"
         lines += [f"    thread {helper.name} waits in {call}"] if helper.communicates else []
         if not rank.condition.worker:
