@@ -9,6 +9,8 @@ from harness import BIN, ROOT, only_in_full
 from programs import PLACE, places
 from test_launchers import MPIRUN
 
+from safelaunch.base import timings
+
 pytestmark = pytest.mark.cluster
 JOBS = 20
 # It meets where torch would, without the seconds that importing torch would cost forty ranks.
@@ -65,7 +67,9 @@ def test_twenty_jobs_never_exchange_a_value(launch, script, tmp_path, way):
         (tmp_path / "image" / name).symlink_to(f"usr/{name}")
     # Open MPI's own launches race to make one folder.
     envs = [{"OMPI_MCA_orte_tmpdir_base": tmp_path / f"mpi{n}"} for n in range(JOBS)]
-    jobs = [launch(*LINES[way], "train.py", n, program=[], env=envs[n]) for n in range(JOBS)]
+    # Sixty imports of torch at once would starve the tests that run beside this one.
+    one_core = ["taskset", "--cpu-list", max(os.sched_getaffinity(0))]
+    jobs = [launch(*LINES[way], "train.py", n, program=one_core, env=envs[n]) for n in range(JOBS)]
     for number, job in enumerate(jobs):
         assert each_got_its_own(job.ends_with(0, 600).out, [number]), job
 
@@ -89,6 +93,17 @@ def test_ranks_that_mpich_deals_out_in_turns_know_their_nodes(lab, launch, scrip
         ("n1", "0"),
         ("n2", "1"),
     ] * 2
+
+
+@pytest.mark.full
+def test_a_copy_that_mpich_starts_late_still_learns_the_address(lab, launch, script):
+    needs(HYDRA[0])
+    late = f'[ "$host" = n1 ] || sleep {timings.FIRST_PEER_LINKS + 4}'
+    on = " ".join(lab.on("$host"))
+    ssh = script(f'#!/bin/sh\nshift\nhost=$1\nshift\n{late}\nexec {on} sh -c "$*"', "ssh")
+    line = [HYDRA[0], "-launcher-exec", f"./{ssh}", "-launcher", "ssh", "-hosts", "n1,n2", "-n", 2]
+    job = launch(script(EXCHANGE), 7, before=[*lab.on("login"), *line]).ends_with(0)
+    assert each_got_its_own(job.out, [7]), job
 
 
 def test_azures_copies_count_each_other(lab, launch, script, tmp_path):

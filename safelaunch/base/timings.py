@@ -64,6 +64,7 @@ DIAL_AFTER, DIAL_EVERY = 2.0, 10.0  # We try the address at which a rank has bee
 LONGEST_REDIAL, HANDSHAKE, STRANGER_MAY_STAY, INVITATION_WRITTEN = 3.0, 5.0, 10.0, 5.0
 PEERS_LINK = 2.0  # A supervisor whose ranks end at once still waits this long for the others.
 FIRST_PEER_LINKS, NEXT_PEER_LINKS, NEGOTIATION = 8.0, 30.0, 120.0  # Then the ranks start anyway.
+FIRST_PEER_NAMES_MASTER = 60.0  # where nothing else can, so that the ranks would most likely fail
 PEER_STALE, PEER_LOST, LINK_DEAD = 2.5, 6.0, 10.0  # Each is a length of silence.
 PEERS_DESCRIBE, PEERS_END = 5.0, 10.0  # The second comes on top of what their ranks are given.
 LEADER_DECIDES, LEADER_READS, LEADER_REPORTS = 5.0, 2.0, 15.0  # The last comes on top of --grace.

@@ -16,9 +16,15 @@ from .messages import Offer, Start, Tried
 from .uplink import Uplink
 
 
+def _first_peers_time(request: Request) -> float:
+    """A launcher that goes by ssh or qrsh can start its copies many seconds apart."""
+    has_an_address = endpoints.unagreed(request).address
+    return timings.FIRST_PEER_LINKS if has_an_address else timings.FIRST_PEER_NAMES_MASTER
+
+
 class Negotiator:
-    def __init__(self, hub: Hub, run_id: str, supervisors: int) -> None:
-        self.hub, self.run_id, self.supervisors = hub, run_id, supervisors
+    def __init__(self, hub: Hub, run_id: str, request: Request) -> None:
+        self.hub, self.run_id, self.request = hub, run_id, request
 
     async def run(self) -> None:
         self.hub.start = await self._agree() or Start(self.run_id)
@@ -47,7 +53,8 @@ class Negotiator:
 
     def _all_have_tried(self, hosts: tuple[str, ...]) -> bool:
         # With --srun-args, there may be other tasks than we planned.
-        wanted = next((p.hello.supervisors for p in self.hub.peers.values()), self.supervisors)
+        told = (peer.hello.supervisors for peer in self.hub.peers.values())
+        wanted = next(told, self.request.plan.supervisors)
         return sum(each.hosts == hosts for each in self.hub.tried.values()) >= wanted
 
     async def _wait_for(self, condition: Callback) -> bool:
@@ -61,7 +68,7 @@ class Negotiator:
         while not condition() and present != len(hub.peers):
             present = len(hub.peers)
             # Until srun has started the first of them, there is nobody to keep waiting.
-            alone = timings.FIRST_PEER_LINKS if hub.offered else math.inf
+            alone = _first_peers_time(self.request) if hub.offered else math.inf
             await hub.loop.wait_for(has_news, timings.NEXT_PEER_LINKS if present else alone)
         return bool(condition()) and not any(each.gave_up for each in hub.tried.values())
 
@@ -75,7 +82,7 @@ async def attend(
     if request.plan.supervisor == 0:
         beacon = await loop.in_thread(lambda: endpoints.open_port(wanted, notes))
         link.say(Offer(_candidates(request, wanted.address), beacon.port, beacon.nonce))
-    start = await _try_offers(loop, link, request.machine.host, stop) or Start("")
+    start = await _try_offers(loop, link, request, stop) or Start("")
     if beacon:
         await loop.in_thread(beacon.close)
     found, route = Endpoint(start.host, start.port), Endpoint()
@@ -95,19 +102,21 @@ async def attend(
     return found._replace(interface=route.interface, notes=(*notes, *route.notes)), start.run_id
 
 
-async def _try_offers(loop: Loop, link: Hub | Uplink, host: str, stop: Callback) -> Start | None:
-    began, tried = loop.now(), None
+async def _try_offers(
+    loop: Loop, link: Hub | Uplink, request: Request, stop: Callback
+) -> Start | None:
+    began, tried, alone = loop.now(), None, _first_peers_time(request)
 
     def is_over() -> bool:
         is_alone = isinstance(link, Uplink) and not link.is_linked
-        patience = timings.FIRST_PEER_LINKS if is_alone else timings.NEGOTIATION
+        patience = alone if is_alone else timings.NEGOTIATION
         return bool(link.start or stop()) or loop.now() - began > patience
 
     while await loop.wait_for(lambda: is_over() or link.offer != tried) and not is_over():  # noqa: B023
         tried = link.offer
         assert tried
         reached = await loop.in_thread(partial(network.reach, *tried))
-        link.say(Tried(tried.hosts, tuple(reached), host))
+        link.say(Tried(tried.hosts, tuple(reached), request.machine.host))
     return link.start
 
 

@@ -71,7 +71,7 @@ class Local(Starter):
         from ..link.negotiation import Negotiator, attend
 
         if hub:
-            self.loop.start(Negotiator(hub, run_id, request.plan.supervisors).run())
+            self.loop.start(Negotiator(hub, run_id, request).run())
         return await attend(self.loop, request, link, stop)
 
     async def start(self, run: Run) -> None:

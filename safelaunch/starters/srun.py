@@ -45,7 +45,7 @@ class Srun(Starter):
         return Invocation(argv, [env], [_UNBOUND] if commands.unbinds_gpus(request) else [])
 
     async def start(self, run: Run) -> None:
-        self.loop.start(Negotiator(self._hub, run.id, self.request.plan.supervisors).run())
+        self.loop.start(Negotiator(self._hub, run.id, self.request).run())
         invocation = self.invocation(self.request, run)
         invocation.envs[0][LEADER] = wire.encode(self._hub.invitation).decode().strip()
         for note in invocation.notes if not run.attempt else ():
