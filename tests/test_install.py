@@ -72,7 +72,8 @@ def test_an_install_with_no_torch_runs_the_main_job_with_another_python(
 def test_the_launcher_and_the_probe_on_python(source, tmp_path, version, names):
     if not (python := find_python(version)):
         pytest.skip(f"needs Python {version}")
-    make_environment(python, tmp_path / "env", source, "pytest", "hypothesis")
+    parsers = ["click", "typer", "absl-py", "fire"] if names == WITHOUT_TORCH else []
+    make_environment(python, tmp_path / "env", source, "pytest", "hypothesis", *parsers)
     files = [ROOT / f"tests/test_{name}.py" for name in names.split()]
     options = [
         "-q",
