@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from binascii import crc32
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -93,4 +92,8 @@ class Request(NamedTuple):
             master = settings.master_addr or self.site.master_addr or self.variable("MASTER_ADDR")
             rdzv = [word for word in self.arguments.torchrun if word.startswith("--rdzv_id")]
             name = f"{master} {settings.master_port} {rdzv}"
-        return f"job-{crc32(os.fsencode(name)):08x}" if name else ""
+        if not name:
+            return ""
+        from binascii import crc32  # It loads zlib, which a job on one node need not pay for.
+
+        return f"job-{crc32(os.fsencode(name)):08x}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 import sys
-from binascii import crc32
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -47,6 +46,8 @@ def requested(request: Request) -> RequestedEndpoint:
 
 def unagreed(request: Request) -> Endpoint:
     """What every supervisor of a job works out alike, when they cannot confer."""
+    from binascii import crc32  # It loads zlib, which a job on one node need not pay for.
+
     wanted, site = requested(request), request.site
     address = wanted.address
     if site.nodes == 1:

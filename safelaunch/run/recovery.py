@@ -13,9 +13,8 @@ from typing import NamedTuple
 from ..base import errors, timings, words
 from ..base.console import say
 from ..base.loop import Loop
-from ..plan import Request, spares
+from ..plan import Request
 from ..plan.restarts import Attempt, is_futile, may_restart, replan
-from ..sites import controller
 
 _CHECKPOINT = r"(?i)\.(ckpt|pth?|safetensors|distcp|bin|pkl|npz)$|checkpoint|ckpt|state|step"
 _MOST_FOLDERS = 2000
@@ -58,6 +57,9 @@ class Recovery:
     async def around(
         self, request: Request, faulty: Collection[str], down: Collection[str], may_go_on: bool
     ) -> Sequel:
+        from ..plan import spares  # Most jobs never come here, and should not pay for these.
+        from ..sites import controller
+
         self._faulty.update(faulty)
         if may_go_on and (narrowed := spares.without(request, {*self._faulty, *down})):
             return Sequel(narrowed)

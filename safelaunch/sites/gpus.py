@@ -24,7 +24,9 @@ def visible(environ: Mapping[str, str], root: str = "") -> tuple[tuple[str, ...]
     if CUDA in environ:
         return _names(environ[CUDA]), CUDA
     # nvidia-smi takes seconds on a large node, so it is asked only where there are no devices.
-    nvidias = nvidias or len(re.findall(r"(?m)^GPU [0-9]+:", ask(["nvidia-smi", "-L"])))
+    # To try it in vain would load `subprocess`, which costs every launch time and memory.
+    if not nvidias and any(os.path.exists(f"{each}/nvidia-smi") for each in os.get_exec_path()):
+        nvidias = len(re.findall(r"(?m)^GPU [0-9]+:", ask(["nvidia-smi", "-L"])))
     return tuple(map(str, range(nvidias or amds))), HIP if amds and not nvidias else CUDA
 
 
