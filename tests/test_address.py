@@ -36,6 +36,7 @@ def swallowed(script):
 
 @pytest.mark.torch
 @pytest.mark.cluster
+@pytest.mark.full
 def test_an_address_that_is_swallowed(launch, script, swallowed):
     script(lightning("devices=2, accelerator='cpu', strategy='ddp'"))
     env = {"MASTER_ADDR": "127.0.0.1", "BOX": "10.9.9.9"}

@@ -176,6 +176,7 @@ def test_a_look_at_other_threads_keeps_nothing_alive_and_runs_none_of_the_users_
 
 
 @pytest.mark.torch
+@pytest.mark.full
 def test_its_hooks_in_torch_are_not_noticed_by_compile_or_by_a_subclass(pestered):
     pester = pestered("""
         import torch, torch.distributed as dist
