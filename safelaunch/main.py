@@ -38,7 +38,7 @@ def _run(words: list[str]) -> int:
 
         return status(words[1:])
     if words[:1] == ["explain"]:
-        from .report.explain import explain
+        from .report.causes import explain
 
         return console.show(explain(words[1:]))
     from .process import guard

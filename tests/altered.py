@@ -6,21 +6,21 @@ import time
 from pathlib import Path
 
 from safelaunch.base import procfs, timings
-from safelaunch.config.settings import Settings
 from safelaunch.doctor import environment
-from safelaunch.judge.judge import Judge
+from safelaunch.explain import stalls
+from safelaunch.judge.rule import Rule
 from safelaunch.main import main
-from safelaunch.observe import spins
 from safelaunch.observe.probes import Probes
 from safelaunch.observe.proc_source import ProcSource
 from safelaunch.report import text
-from safelaunch.starters.local import Local
+from safelaunch.watchers.local import LocalWatcher
 
 BREAKABLE = {
     "/proc": procfs.io,
-    "the judge": Judge.consider,
+    "the judge": Rule.consider,
+    "the explanation": stalls.explain,
     "a probe's message": Probes._take,
-    "the choice of addressees": Local.addressees,
+    "the choice of addressees": LocalWatcher.addressees,
     "the report": text.screen,
     "the preflight": environment.check,
 }
@@ -31,11 +31,6 @@ def scale(factor):
     """Every duration at once, so that they keep their order."""
     durations = {name: value for name, value in vars(timings).items() if name.isupper()}
     vars(timings).update({name: value * factor for name, value in durations.items()})
-
-
-def look_too_late(_):
-    Path("looking").touch()
-    time.sleep(2 * timings.SOURCE_ANSWERS)
 
 
 def read_late_once(*arguments, read=ProcSource._read):
@@ -57,12 +52,6 @@ if __name__ == "__main__":
         timings.EXPLAIN_AFTER = 1
     elif change == "minds the pace sooner":
         timings.RECENT_PACE, timings.LONG_PACE, timings.PACE_TOLD_EVERY = 10, 30, 3
-    elif change == "shorter defaults":  # which, unlike a --stall-timeout, end only closed waits
-        timings.EXPLAIN_AFTER = 2
-        defaults = {**Settings._field_defaults, "stall_timeout": 7}
-        Settings.__new__.__defaults__ = tuple(defaults.values())
-    elif change == "looks come too late":
-        spins.computes = look_too_late
     elif change == "a read comes late":
         ProcSource._read = read_late_once
     elif change == "short trials":

@@ -1,7 +1,7 @@
 """The NCCL cases on pretend GPUs, live and as recorded.
 
 python tests/gpu_lab.py [absent|hangs] [CASE...]     runs them, with NVML in that state
-python tests/gpu_lab.py record [absent] [CASE...]    and also records them again
+python tests/gpu_lab.py record [CASE...]             and also records them again
 
 TESTS_GPU_VENV names another environment, with another torch. Of that, only a dump is recorded.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import recordings
 from gpu.run import CASES, FOLDER, HERE
-from harness import BIN, ROOT, SAFELAUNCH, Job
+from harness import BIN, ROOT, SAFELAUNCH, Job, wait_for
 
 VENV = Path(os.environ.get("TESTS_GPU_VENV") or ROOT / ".venv-gpu")
 PYTHON = VENV / "bin/python"
@@ -37,6 +37,9 @@ def on_the_lab(gpus=2, **variables):
 def faults_of(case, cwd, nvml="", program=(SAFELAUNCH,)):
     options = on_the_lab(case.ranks, GPU_LAB_NVML=nvml, **case.variables)
     with Job(case.words, cwd, program=program, **options) as job:
+        if case.is_explained:
+            wait_for(lambda: case.is_shown_in(job.err) or not job.is_running, lambda: job, 180)
+            return [] if job.is_running else ["it was ended"], job
         try:
             job.wait(60 if nvml and needs_nvml(case) else 180)
         except AssertionError:
@@ -50,12 +53,12 @@ def needs_nvml(case):
     return "NVML" in case.told("Needs")
 
 
-def path_of(case, nvml=""):
-    return recordings.FOLDER / "nccl" / f"{case.name}{'.no-nvml' if nvml else ''}.jsonl.gz"
+def path_of(case):
+    return recordings.FOLDER / "nccl" / f"{case.name}.jsonl.xz"
 
 
-def load(case, nvml=""):
-    return recordings.read(path_of(case, nvml), case.path)
+def load(case):
+    return recordings.read(path_of(case), case.path)
 
 
 def _reply_path(version):
@@ -76,7 +79,7 @@ def _run(case, nvml, records):
             library = next(VENV.glob("lib/*/site-packages"))
             version = next(library.glob("torch-*.dist-info")).stem.removeprefix("torch-")
             if version == TESTED_TORCH:
-                recordings.write(path_of(case, nvml), case.path, raw, library, FOLDER, folder)
+                recordings.write(path_of(case), case.path, raw, library, FOLDER, folder)
             if case.name == SHOWS_THE_RECORDER:
                 reply = Path(f"{raw}.reply").read_bytes()
                 _reply_path(version).write_bytes(gzip.compress(reply, mtime=0))

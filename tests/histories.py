@@ -2,8 +2,7 @@
 
 import functools
 
-from safelaunch.config.settings import Settings
-from safelaunch.judge.judge import Judge, Limits
+from safelaunch.judge.rule import Limits
 from safelaunch.model import (
     NOW,
     Call,
@@ -22,6 +21,7 @@ from safelaunch.model.verdict import END
 from safelaunch.report.advice import Case, advise
 from safelaunch.report.summary import summarise
 from safelaunch.report.text import Account
+from safelaunch.run.judge import Judge
 
 LIBRARY = "/env/lib/python3.11/site-packages"
 ENDPOINT = "n1:29500"
@@ -38,37 +38,43 @@ def inside(function, line):
     return (Frame(f"{LIBRARY}/torch/distributed/distributed_c10d.py", 1, function), *at(line))
 
 
-def group(name, members, issued, backend="gloo"):
-    return Group(name, ((members[0], members[-1], members.step),), ((backend, issued),))
+def group(name, members, issued, backend="gloo", **more):
+    runs = ((members[0], members[-1], members.step),)
+    return Group(name, runs, calls=issued, issued=((backend, issued),), **more)
+
+
+def recorded(*pending, groups):
+    return Record(pending, tuple(groups), is_whole=True)
 
 
 def rank(number, state, world=3, since=0.0, record=None, left_at=NOW, **condition):
-    condition = {"join": Join(world, ENDPOINT), "is_open": False, **condition}
+    condition = Condition(state, **{"join": Join(world, ENDPOINT), **condition})
     progressed = NOW if state == WORKING else since
-    active = NOW if state in (WORKING, "spinning", "unknown") or condition.get("helped") else since
     return Rank(
         number,
-        Condition(state, **condition),
-        f"n{number // 8 + 1}",
-        100 + number,
-        progressed,
-        active,
-        left_at,
-        record,
+        condition,
+        host=f"n{number // 8 + 1}",
+        pid=100 + number,
+        record=record or Record(),
+        active=NOW if condition.is_busy or state == "debugger" else since,
+        progressed=progressed,
         advanced=progressed,
         stepped=progressed,
+        left_at=left_at,
     )
 
 
 def waits(number, operation, sequence=5, line=10, size=16, backend="gloo", world=3, **more):
-    call = Call(backend, "0", sequence, operation, size)
-    record = Record((call,), (group("0", range(world), sequence, backend),), 1, backend == "gloo")
+    how = {key: more.pop(key) for key in ("is_awaited", "was_polled") if key in more}
+    terms = {key: more.pop(key) for key in ("timeout", "is_foreign") if key in more}
+    call = Call(backend, "0", sequence, operation, size, **how)
+    record = recorded(call, groups=[group("0", range(world), sequence, backend, **terms)])
     more = {"stack": inside(operation, line), "inside": operation, "record": record, **more}
     return rank(number, WAITING, world, **more)
 
 
 def idle(number, line=20, world=3, **more):
-    record = Record((), (group("0", range(world), 4),), 1)
+    record = recorded(groups=[group("0", range(world), 4)])
     return rank(number, IDLE, world, **{"stack": at(line), "record": record, **more})
 
 
@@ -87,15 +93,13 @@ def evidence(ranks, now=0.0, **launch):
     return Evidence(now, tuple(ranks), Launch(endpoint=ENDPOINT, **launch))
 
 
-def new_judge(**limits):
-    usual = Limits(Settings().stall_timeout, Settings().progress_timeout, True, False)
-    return Judge(usual._replace(**limits))
+def new_judge(may_end=True, **limits):
+    return Judge(Limits(**limits), may_end)
 
 
 def account(verdict, seen):
-    return Account(
-        verdict, seen, summarise(verdict, seen), advise(Case(verdict, seen, ("train.py",)))
-    )
+    advice = advise(Case(verdict, seen, ("train.py",)))
+    return Account(verdict, seen, summarise(verdict, seen), advice)
 
 
 def replay(*phases, **limits):
@@ -104,16 +108,16 @@ def replay(*phases, **limits):
     for seconds, seen in phases:
         for _ in range(int(seconds * 2)):
             now += 0.5
-            if decision := judge.consider(seen._replace(now=now)):
-                decisions.append((now, decision.action, decision.verdict))
-                if decision.action == END:
+            if ruling := judge.consider(seen := seen._replace(now=now)):
+                decisions.append((now, ruling.action, ruling.explain(seen)))
+                if ruling.action == END:
                     return decisions
     return decisions
 
 
 def ending(ranks, launch=None, **limits):
-    """When and why a job that stays as it is gets ended; None if not within 400 s."""
-    decisions = replay((400, evidence(ranks, **launch or {})), **limits)
+    """When and why a job that stays as it is gets ended; None if not within 2,000 s."""
+    decisions = replay((2000, evidence(ranks, **launch or {})), **limits)
     return next(((now, verdict) for now, action, verdict in decisions if action == END), None)
 
 
@@ -131,8 +135,6 @@ def crowd(world, strays):
     for number in range(world):
         operation, first = "barrier" if number >= world - strays else "all_reduce", number // 8 * 8
         groups = group("0", range(world), 5), group(str(1 + first), range(first, first + 8), 77)
-        record = Record((Call("gloo", "0", 5, operation, 16),), groups, world // 8)
-        ranks.append(
-            Rank(number, conditions[operation], f"n{number // 16}", number, 0, 0, NOW, record)
-        )
+        record = recorded(Call("gloo", "0", 5, operation, 16), groups=groups)
+        ranks.append(Rank(number, conditions[operation], f"n{number // 16}", number, record, 0, 0))
     return evidence(ranks, now=10)

@@ -43,9 +43,9 @@ def shows_its_line(case, text):
     return any(re.search(rf"{case['script']}:{number}\b", text) for number in marked_lines(case))
 
 
-def faults_of(case, cwd, stall_timeout, lull, provable=True, **how):
+def faults_of(case, cwd, stall_timeout, lull, provable=True, folder=FOLDER, **how):
     script, timeout = (
-        FOLDER / case["script"],
+        folder / case["script"],
         3600 if case.get("proven") and provable else stall_timeout,
     )
     options = ["--devices", case["ranks"]] if case["ranks"] else []
@@ -65,8 +65,14 @@ def faults_of(case, cwd, stall_timeout, lull, provable=True, **how):
         if case.get("explained"):
             wait_for(lambda: shows_its_line(case, job.err) or not job.is_running, lambda: job, 180)
             return [] if shows_its_line(case, job.err) else ["SILENT"], job
-        code = job.wait(180)
-        faults = [f"{len(left)} processes left"] if (left := job.survivors()) else []
+        try:
+            code = job.wait(180)
+        except AssertionError:
+            return ["it did not end"], job
+        if case.get("outlives"):  # What it has left behind is to finish the work.
+            wait_for(lambda: "finished" in job.out or not job.survivors(), lambda: job)
+        left = [] if case.get("outlives") else job.survivors()
+        faults = [f"{len(left)} processes left"] if left else []
     if not case["causes"]:
         faults += [] if code == 0 and "finished" in job.out else [f"HEALTHY JOB ENDED: {code}"]
         faults += (

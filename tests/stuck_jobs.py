@@ -1,21 +1,21 @@
 """Jobs that are stuck, each with its cause, its culprits and its line."""
 
-from histories import LIBRARY, at, gone, group, idle, joining, rank, waits
+from histories import LIBRARY, at, gone, group, idle, joining, rank, recorded, waits
 
-from safelaunch.model import Error, Frame, Obstacle, Record
+from safelaunch.model import Awaited, Error, Frame, Obstacle, Wait
 from safelaunch.model.states import LOST, STOPPED, Phase
 
 PEERS = [waits(0, "all_reduce"), waits(2, "all_reduce")]
 PEER_ERROR = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
 LOADER = (Frame(f"{LIBRARY}/torch/utils/data/dataloader.py", 1, "_try_get_data"), *at(20))
-NOTHING_PENDING = Record((), (group("0", range(3), 4),), 1)
+NOTHING_PENDING = recorded(groups=[group("0", range(3), 4)])
 
 
 def but(one):
     return [PEERS[0], one, PEERS[1]]
 
 
-PROVEN = {
+CONTRADICTIONS = {
     "another operation": (but(waits(1, "barrier", line=11)), "collective-mismatch", (1,), 11),
     "one has been served": (
         [waits(0, "broadcast"), waits(1, "broadcast", 6, size=8), waits(2, "all_reduce", line=11)],
@@ -24,12 +24,6 @@ PROVEN = {
         11,
     ),
     "other bytes": (but(waits(1, "all_reduce", size=8)), "collective-mismatch", (1,), 10),
-    "a recv": (
-        but(waits(1, "recv", line=12, record=NOTHING_PENDING)),
-        "collective-mismatch",
-        (1,),
-        12,
-    ),
     "left": (but(gone(1, left_from=at(7))), "rank-left", (1,), 7),
     "left before joining": ([joining(0), gone(1, join=None), joining(2)], "rank-left", (1,), 3),
     "too few": ([joining(0, 4), joining(1, 4)], "missing-ranks", (), 3),
@@ -43,12 +37,45 @@ PROVEN = {
         8,
     ),
 }
-UNPROVEN = {
+CYCLES = {
+    "a recv": (
+        but(waits(1, "recv", line=12, record=NOTHING_PENDING)),
+        "collective-mismatch",
+        (1,),
+        12,
+    ),
+    "no recorder": (
+        [waits(n, op, record=None) for n, op in enumerate(["barrier", "all_reduce", "barrier"])],
+        "collective-mismatch",
+        (1,),
+        10,
+    ),
+    "a short timeout": (but(waits(1, "barrier", timeout=1799)), "collective-mismatch", (1,), 10),
+    "its own store": (but(waits(1, "barrier", is_foreign=True)), "collective-mismatch", (1,), 10),
+    "only posted": (
+        [waits(n, op, is_awaited=False) for n, op in enumerate(["barrier", "gather", "barrier"])],
+        "collective-mismatch",
+        (1,),
+        10,
+    ),
+    "a member outside": (
+        [waits(0, "barrier"), waits(1, "all_reduce")],
+        "collective-mismatch",
+        (0, 1),
+        10,
+    ),
+}
+STALLS = {
     "idle": (but(idle(1)), "rank-blocked", (1,), 20),
-    "loader": (but(idle(1, stack=LOADER, worker=at(21))), "loader-stuck", (1,), 21),
+    "loader": (
+        but(idle(1, stack=LOADER, worker=at(21), wait=Wait(Awaited.LOADER))),
+        "loader-stuck",
+        (1,),
+        21,
+    ),
     "stopped": (but(rank(1, STOPPED, fresh=False)), "rank-stopped", (1,), None),
     "finished": (but(idle(1, phase=Phase.EXITING)), "stuck-exiting", (1,), 20),
-    "lost": (but(rank(1, LOST, fresh=False, join=None, is_open=True)), "node-lost", (1,), None),
+    "lost": (but(rank(1, LOST, fresh=False, join=None)), "node-lost", (1,), None),
     "all alike": (but(waits(1, "all_reduce")), "transport-stuck", (), 10),
     "a slow broadcast that has served one": (
         [waits(0, "broadcast"), waits(1, "all_reduce", 6), waits(2, "broadcast")],
@@ -57,19 +84,6 @@ UNPROVEN = {
         10,
     ),
     "most poll for one": ([idle(0), idle(1, 25), idle(2)], "rank-blocked", (1,), 25),
-    "a stale answer": (but(waits(1, "barrier", fresh=False)), "collective-mismatch", (1,), 10),
-    "another thread": (
-        but(waits(1, "recv", record=NOTHING_PENDING, uncertain=True)),
-        "collective-mismatch",
-        (1,),
-        10,
-    ),
-    "no recorder": (
-        [waits(n, op, record=None) for n, op in enumerate(["barrier", "all_reduce", "barrier"])],
-        "collective-mismatch",
-        (1,),
-        10,
-    ),
     "no route": (
         [joining(0, 2), joining(1, 2, obstacle=Obstacle("timed out"))],
         "unreachable-master",
@@ -85,9 +99,6 @@ UNPROVEN = {
         (0,),
         20,
     ),
-}
-OPEN = {
-    "a server": (but(idle(1, is_open=True)), "rank-blocked", (1,), 20),
     "a port each": (
         [joining(0, 2), joining(1, 2, endpoint="localhost:7")],
         "settings-differ",
@@ -100,6 +111,4 @@ OPEN = {
         (1,),
         20,
     ),
-    "a deadline": (but(waits(1, "barrier", has_deadline=True)), "collective-mismatch", (1,), 10),
-    "a member outside": ([waits(0, "barrier"), waits(1, "barrier")], "transport-stuck", (), 10),
 }

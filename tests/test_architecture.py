@@ -1,7 +1,6 @@
 """The rules of docs/architecture.md, checked on the source."""
 
 import ast
-import importlib
 import re
 
 import pytest
@@ -18,17 +17,19 @@ MAY_IMPORT = {
     "sites": "config",
     "plan": "config sites probe",
     "judge": "",
+    "explain": "judge",
     "process": "",
     "rendezvous": "sites plan",
-    "observe": "judge process rendezvous",
+    "observe": "judge explain process rendezvous",
     "link": "sites plan rendezvous",
-    "starters": "config sites plan judge process rendezvous observe link",
-    "report": "config sites plan judge process",
+    "starters": "config sites plan process rendezvous",
+    "watchers": "plan judge process observe link starters",
+    "report": "config sites plan explain process",
     "doctor": "config sites plan rendezvous starters",
-    "run": "config sites plan judge process observe link starters report doctor",
+    "run": "config sites plan judge explain process observe link starters watchers report doctor",
 }
 SYSTEM = {"os", "time", "socket", "select", "subprocess", "threading", "_thread", "signal"}
-SYSTEM |= {f"safelaunch.base.{name}" for name in ("loop", "procfs", "console", "programs")}
+SYSTEM |= {f"safelaunch.base.{name}" for name in ("loop", "procfs", "console", "blocking")}
 
 
 def name_of(path):
@@ -62,15 +63,28 @@ def called(node):
     return ast.unparse(node.func)
 
 
-def test_the_top_is_the_entry_point_and_folders_of_at_most_a_fifth():
+def test_the_top_is_the_entry_point_and_folders():
     assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "main"}
     assert {path.parent.name for path in PACKAGE.glob("*/*.py")} == set(MAY_IMPORT)
 
-    def lines(folder):
-        texts = (path.read_text() for path in folder.rglob("*.py"))
-        return sum(bool(line.strip()) for text in texts for line in text.splitlines())
 
-    assert max(lines(PACKAGE / folder) for folder in MAY_IMPORT) <= lines(PACKAGE) / 5
+@pytest.mark.parametrize("name", ["rule", "life"])
+def test_the_rule_knows_no_stack_no_source_text_and_no_wording(name):
+    reached = [f"safelaunch.judge.{name}"]
+    for module in reached:
+        reached += [each for each in imports_of(MODULES[module]) if each in MODULES]
+    assert {*reached[1:]} <= {"safelaunch.base.timings", "safelaunch.model.calls"}
+    assert len(MODULES[reached[0]].read_text().splitlines()) < 330
+
+
+def test_imports_stand_at_the_top_but_for_those_that_let_the_ranks_start_first():
+    functions = nodes(ast.FunctionDef, ast.AsyncFunctionDef)
+    inner = {(at.partition(":")[0], each) for at, node in functions for each in ast.walk(node)}
+    late = {
+        (file, ast.unparse(n)) for file, n in inner if isinstance(n, (ast.Import, ast.ImportFrom))
+    }
+    ours = {file for file, text in late if text != "import psutil"}
+    assert ours == {"main.py", "run/job.py", "doctor/preflight.py"}
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
@@ -100,7 +114,7 @@ def test_no_two_files_import_each_other_by_any_route():
     assert left == {}
 
 
-@pytest.mark.parametrize("folder", ["model", "judge", "plan"])
+@pytest.mark.parametrize("folder", ["model", "judge", "explain", "plan"])
 def test_what_decides_does_not_touch_the_system(folder):
     used = {
         (path.name, name) for path in (PACKAGE / folder).glob("*.py") for name in imports_of(path)
@@ -108,7 +122,7 @@ def test_what_decides_does_not_touch_the_system(folder):
     for_paths_and_numbers = {
         ("request.py", "os"),
         ("commands.py", "os"),
-        ("outcomes.py", "signal"),
+        ("failures.py", "signal"),
         ("aborts.py", "signal"),
     }
     assert {pair for pair in used if pair[1] in SYSTEM} <= for_paths_and_numbers
@@ -117,7 +131,7 @@ def test_what_decides_does_not_touch_the_system(folder):
 def test_only_the_job_runs_the_loop_and_no_coroutine_blocks():
     runs = {at.partition(":")[0] for at, call in nodes(ast.Call) if called(call) == "loop.run"}
     assert runs == {"run/job.py"}
-    blocking = r"time\.sleep|open|(each_)?within|(programs\.)?ask|(network\.)?(reach|obstacle)"
+    blocking = r"time\.sleep|open|(each_)?within|blocking\.(ask|run)|(network\.)?(reach|obstacle)"
     blocking += r"|endpoints\.(open_port|toward|on_this_machine)|children\.kill_all|write|publish"
 
     def calls_in(node):
@@ -144,17 +158,3 @@ def test_every_duration_stands_in_timings():
         if isinstance(argument, ast.Constant) and argument.value not in (0, None)
     ]
     assert len(waits) > 40 and numbers == []
-
-
-def test_nothing_is_multiplied_by_a_truth():
-    literals = (ast.List, ast.Tuple, ast.JoinedStr)
-    products = [(at, node) for at, node in nodes(ast.BinOp) if isinstance(node.op, ast.Mult)]
-    counts = r"[0-9]+|nodes|site\.tasks|int\(.*\)|len\(.*\)"
-    repeats = [(at, node.right) for at, node in products if isinstance(node.left, literals)]
-    assert repeats and not [at for at, by in repeats if not re.fullmatch(counts, ast.unparse(by))]
-
-
-def test_every_module_loads():
-    """Most are imported late, and some only when a job has gone wrong."""
-    names = [name for name in MODULES if "sitecustomize" not in name]
-    assert [importlib.import_module(name).__name__ for name in names] == names

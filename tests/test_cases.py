@@ -1,13 +1,13 @@
 """Ranks that hang, or only look as if they did: all as recorded, and some for real."""
 
 import os
+import shutil
 
 import pytest
 import recordings
-from scoring import CASES, faults_of, is_healthy, marked_lines, name_of, verdict_faults
+from scoring import CASES, FOLDER, faults_of, is_healthy, name_of, shows_its_line, verdict_faults
 
-from safelaunch.judge import openness
-from safelaunch.model import Frame, Usage
+from safelaunch.model import END, Frame
 
 
 def each(cases, full_only=lambda case: False):
@@ -34,48 +34,56 @@ def test_a_recorded_fault_is_named(case):
 
 @each(case for case in CASES if case.get("explained"))
 def test_a_recorded_hang_that_looks_busy_is_explained(case):
-    steps = recordings.load(case)
-    assert recordings.decisions(steps)
-    frames = [
-        frame for step in steps[-2:] for _, sample in step.samples for frame in sample.stack or ()
-    ]
-    assert {f.line for f in frames if f.file.endswith(case["script"])} & {*marked_lines(case)}
+    _, verdict, evidence = recordings.rulings(recordings.load(case))[-1]
+    assert shows_its_line(case, recordings.report_of(verdict, evidence)["screen"])
 
 
-@each(case for case in CASES if "is_closed" in case)
-def test_a_recorded_wait_is_open_or_closed(case):
-    *_, last = recordings.evidence_of(recordings.load(case))
-    assert openness.is_closed(last) is case["is_closed"]
+def changed(value, change):
+    """With each frame in it changed."""
+    if isinstance(value, Frame):
+        return change(value)
+    if not isinstance(value, tuple):
+        return value
+    parts = [changed(each, change) for each in value]
+    return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+
+
+def ended_at(steps):
+    ends = (seen.now for action, _, seen in recordings.rulings(steps) if action == END)
+    return next(ends, None)
 
 
 @each(filter(is_healthy, CASES))
 def test_a_recorded_healthy_job_is_spared(case):
     steps = recordings.load(case)
-    assert steps[-1].now - steps[0].now > recordings.STALL_TIMEOUT * (1 + ("options" not in case))
+    assert steps[-1].evidence.now - steps[0].evidence.now > recordings.STALL_TIMEOUT
     assert recordings.replay(steps) is None
-    # Nor would the default timeout have ended it, however long the pause had gone on.
-    assert recordings.replay(steps, stall=recordings.STALL_TIMEOUT, stall_was_set=False) is None
+    assert recordings.replay(steps, stall=None) is None
 
 
 @each(case for case in CASES if case["causes"])
-def test_the_scripts_text_has_no_say_in_when_a_job_is_ended(case):
-    def without_text(value):
-        if isinstance(value, Frame):
-            return Frame(*value[:3])
-        if not isinstance(value, tuple):
-            return value
-        parts = list(map(without_text, value))
-        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
-
-    steps = recordings.load(case)
-    assert recordings.replay(without_text(tuple(steps)))
+def test_the_scripts_text_and_place_have_no_say_in_when_a_job_is_ended(case):
+    steps = tuple(recordings.load(case))
+    installed = changed(steps, lambda f: Frame(f.file.replace("/u/", "/site-packages/"), *f[1:3]))
+    assert ended_at(installed) == ended_at(steps) is not None
 
 
-def test_a_replay_can_end_a_healthy_job_if_its_samples_show_no_work():
+@pytest.mark.torch
+@each(
+    (case for case in CASES if case.get("installed")),
+    full_only=lambda case: case["script"] != "feeder_thread_calls_helper.py",
+)
+def test_a_healthy_job_survives_the_defaults_as_an_installed_package(case, tmp_path):
+    folder = shutil.copytree(FOLDER, tmp_path / "lib/python3/site-packages")
+    faults, job = faults_of({**case, "options": []}, tmp_path, 0, recordings.LULL, folder=folder)
+    assert not faults, job
+
+
+def test_a_replay_can_end_a_healthy_job_if_its_ranks_show_no_life():
     (case,) = (case for case in CASES if case["script"] == "trickled_checkpoint.py")
-    nothing = {"moved": 0, "helpers": Usage(), "threads": ()}
-    steps = [
-        step._replace(samples=[(key, each._replace(**nothing)) for key, each in step.samples])
-        for step in recordings.load(case)
-    ]
-    assert recordings.replay(steps)["cause"] == "rank-blocked"
+
+    def lifeless(step):
+        ranks = tuple(rank._replace(active=0) for rank in step.evidence.ranks)
+        return step._replace(evidence=step.evidence._replace(ranks=ranks))
+
+    assert recordings.replay(list(map(lifeless, recordings.load(case))))

@@ -1,4 +1,4 @@
-"""Nothing is left behind, and nothing outside the job is touched."""
+"""A job that is ended leaves nothing behind, and one that succeeds has nothing killed."""
 
 import os
 import signal
@@ -34,10 +34,12 @@ def test_a_stall_ends_them_all_too(launch, script):
 
 
 @pytest.mark.slow
-def test_what_the_script_leaves_may_finish_its_work_and_is_then_ended(launch, script, tmp_path):
+def test_what_the_script_leaves_is_waited_for_while_it_works_and_then_left(
+    launch, script, tmp_path
+):
     script("""
         import os, subprocess, time
-        subprocess.Popen(["sleep", "9999"], start_new_session=True)
+        subprocess.Popen(["sh", "-c", "until [ -e go ]; do sleep 1; echo beat; done; touch tagged"])
         if not os.fork():
             deadline = time.monotonic() + 7
             while time.monotonic() < deadline:
@@ -45,15 +47,18 @@ def test_what_the_script_leaves_may_finish_its_work_and_is_then_ended(launch, sc
             open("uploaded", "w")
     """)
     job = launch("train.py").ends_with(0)
-    assert (tmp_path / "uploaded").exists()
-    assert "ending what the script left idle: sleep (pid" in job.err
+    assert (tmp_path / "uploaded").exists() and "has left running: sh (pid" in job.err
+    (tmp_path / "go").touch()
+    wait_for((tmp_path / "tagged").exists)
 
 
 @pytest.mark.slow
 def test_what_only_computes_gets_the_stall_timeout(launch, script):
     script("import subprocess\nsubprocess.Popen(['sha1sum', '/dev/zero'])")
     job = launch("--stall-timeout", 2, "train.py").ends_with(0)
-    assert "left running, but saving nothing: sha1sum (pid" in job.err
+    assert "has left running: sha1sum (pid" in job.err
+    (left,) = job.survivors()
+    os.kill(left, signal.SIGKILL)
 
 
 @pytest.mark.slow

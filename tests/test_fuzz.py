@@ -12,7 +12,6 @@ import pytest
 from histories import gone, idle, waits
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from simulation import entry
 
 from safelaunch.base import wire
 from safelaunch.base.addresses import clean
@@ -20,10 +19,10 @@ from safelaunch.base.errors import Refusal
 from safelaunch.config.cli import Arguments
 from safelaunch.config.options import OPTIONS, seconds
 from safelaunch.config.settings import merge
-from safelaunch.judge import recorder
 from safelaunch.link import messages
-from safelaunch.model import NodeState, Record, Shape
-from safelaunch.model import observations as probe
+from safelaunch.model import Group, NodeState, Record, Shape
+from safelaunch.observe import messages as probe
+from safelaunch.observe import recorder
 from safelaunch.sites.slurm import expand_counts, expand_hosts
 
 JSON = st.recursive(
@@ -230,27 +229,33 @@ def test_probe_messages_with_any_part_replaced():
     some_pass_and_some_do_not(read)
 
 
-REPLY = {
-    "dumps": {"nccl": {"entries": [entry(1, retired=True), entry(2), entry(3, "nccl:send")]}},
-    "members": {"0": [[0, 2, 1]]},
-    "groups_made": 1,
-    "backends": ["nccl"],
-    "used": True,
-}
+def entry(sequence, name="nccl:all_reduce", retired=False, group="0", size=4, **more):
+    """With the keys of FlightRecorderDetail.hpp's JSON."""
+    return {
+        "record_id": sequence, "pg_id": 0, "process_group": [group, ""], "profiling_name": name,
+        "collective_seq_id": sequence, "p2p_seq_id": 0, "is_p2p": False, "retired": retired,
+        "input_sizes": [[size]], "input_dtypes": ["Float"], "state": "scheduled",
+        "time_created_ns": 10, "time_discovered_started_ns": 0, **more,
+    }  # fmt: skip
+
+
+DUMP = {"entries": [entry(1, retired=True), entry(2), entry(3, "nccl:send")]}
+REPLY = recorder.Reply((DUMP,), (Group("0", ((0, 2, 1),), calls=3),), has_collectives=True)
 
 
 def test_recorder_dumps_with_any_part_replaced():
     assert len(recorder.read(REPLY, 0).pending) == 2
 
     def read(data):
-        found = recorder.read({**REPLY, "dumps": damaged(data, REPLY["dumps"])}, 0)
-        assert found is None or fits(found, Record)
-        return found
+        found = recorder.read(REPLY._replace(dumps=(damaged(data, DUMP),)), 0)
+        assert fits(found, Record)
+        return found if found.is_whole else None
 
     some_pass_and_some_do_not(read, examples=300)
 
 
-@given(JSON, JSON)
-def test_recorder_dumps_of_another_format(entries, members):
-    reply = {**REPLY, "dumps": {"gloo": {"entries": entries}}, "members": members}
-    assert recorder.read(reply, 0) is None
+@given(JSON)
+def test_recorder_dumps_of_another_format(entries):
+    assert recorder.read(REPLY._replace(dumps=({"entries": entries},)), 0) == Record(
+        (), REPLY.groups
+    )

@@ -7,6 +7,7 @@ import pytest
 from test_plans import planned
 
 from safelaunch.base import procfs
+from safelaunch.explain import faults
 from safelaunch.judge import gpus as judged
 from safelaunch.model import Gpu, GpuReading
 from safelaunch.plan import Run, commands
@@ -22,7 +23,8 @@ def reading(busy=100, memory=0, watts=100.0, number=0, **more):
     ("readings", "state"),
     [
         ([reading(memory=60)], Gpu.WORKS),
-        ([reading(watts=300.0)], Gpu.WORKS),
+        ([reading(watts=350.0)], Gpu.WORKS),
+        ([reading(watts=43.0, most_watts=70.0)], Gpu.SPINS),
         ([reading(busy=40)], Gpu.WORKS),
         ([reading(), reading(memory=60)], Gpu.WORKS),
         ([reading()], Gpu.SPINS),
@@ -58,9 +60,9 @@ def test_a_rank_that_nvml_does_not_list_may_use_any_visible_gpu_that_is_not_a_pe
     ],
 )
 def test_only_a_recent_xid_that_does_harm_is_a_fault(xids, named, is_hardwares):
-    fault = judged.fault_of([reading(), reading(number=1, xids=tuple(xids))], seconds=60)
+    fault = faults.fault_of([reading(), reading(number=1, xids=tuple(xids))], seconds=60)
     assert (fault and (fault.gpu, fault.xid)) == (named and (1, named))
-    assert (fault and judged.is_hardwares(fault)) == is_hardwares
+    assert (fault and faults.is_hardwares(fault)) == is_hardwares
 
 
 def host(root, nvidia=0, amd=0, given=None):
@@ -149,33 +151,16 @@ def test_a_job_ends_in_silence_where_nvml_cannot_be_loaded(launch, script):
 
 
 PROBED = """
-import ctypes, threading, time, types
 from safelaunch.probe import nccl
-turns, seen, lock = nccl.Turns(ctypes), [], threading.Lock()
-def look():
-    while len(seen) < 8:
-        seen.append(turns.look()), time.sleep(0.05)
-    lock.release()
-def watched(wait):
-    seen.clear(), lock.acquire(), threading.Thread(target=look).start(), wait()
-    return len(set(seen[3:]))
-def loop():
-    while lock.locked():
-        sum(range(10000))
-print(watched(loop) > 1, watched(lock.acquire) > 1)
-
-graphs = types.SimpleNamespace(CUDAGraph=type("", (), {}))
-graphs.CUDAGraph.capture_begin = graphs.CUDAGraph.capture_end = lambda self: None
-nccl._patch_graphs(graphs)
 for sends in (False, True):
-    graphs.CUDAGraph().capture_begin()
+    nccl._begin_capture(bool)
     print(nccl.may_be_dumped())
-    sends and nccl.begin_message("0", 1, True)
-    graphs.CUDAGraph().capture_end()
+    sends and nccl.notice_message()
+    nccl._end_capture(bool)
     print(nccl.may_be_dumped())
 """
 
 
-def test_the_probe_tells_a_loop_from_one_call_and_dumps_nothing_that_a_graph_has_captured():
+def test_the_probe_dumps_nothing_that_a_graph_has_captured():
     output = subprocess.check_output([sys.executable, "-c", PROBED], text=True)
-    assert output.split() == ["True", "False", "False", "True", "False", "False"]
+    assert output.split() == ["False", "True", "False", "False"]

@@ -12,7 +12,7 @@ OTHER_PYTHONS = [
     v for v in "3.9 3.10 3.11 3.12 3.13".split() if not sys.version.startswith(f"{v}.")
 ]
 WHAT_DIFFERS = "architecture probe settings policy loop status gpus"
-WITHOUT_TORCH = f"{WHAT_DIFFERS} launch signals failures stalls link fuzz judge"
+WITHOUT_TORCH = f"{WHAT_DIFFERS} launch signals failures stalls link fuzz rule blame life"
 
 
 def run(*argv, **options):

@@ -35,7 +35,7 @@ def test_a_lone_script_sees_what_it_sees_under_python(launch, seen):
     assert (seen()["path"], seen()["name"]) == (plain["path"], "__main__")
     added = seen()["env"].keys() - plain["env"].keys()
     ours = {f"SAFELAUNCH_{name}" for name in ("RUN_ID", "RESTART_COUNT", "PROBE")}
-    assert added - {"PYTHONPATH"} == {*ours, "NCCL_SET_THREAD_NAME"}
+    assert added - {"PYTHONPATH"} == ours
 
 
 def test_a_traceback_is_pythons_own_and_nothing_is_added(launch, script, tmp_path):
@@ -282,7 +282,7 @@ def test_dry_run_starts_nothing_and_tells_where_values_came_from(launch, script,
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert "grace = 1m (from safelaunch.toml: grace)" in lines
     assert "on-stall = warn (from SAFELAUNCH_ON_STALL)" in lines
-    assert "stall-timeout = 5m (default)" in lines
+    assert "stall-timeout = auto (default)" in lines
     assert "rank 1: LOCAL_RANK=1 RANK=1 ROLE_RANK=1" in lines
     assert "hunter2" not in out
     assert not (tmp_path / "ran").exists()
@@ -322,8 +322,8 @@ def test_a_program_with_a_dead_interpreter_is_not_found(launch, script):
 def test_without_proc_it_launches_and_says_what_it_cannot_do(launch, script):
     """As on macOS, which is only simulated here."""
     as_mac = (
-        "import sys, psutil; sys.platform = 'darwin'; from safelaunch.main import main; "
-        "exit(main())"
+        "import sys, psutil, urllib.request; sys.platform = 'darwin'; "
+        "from safelaunch.main import main; exit(main())"
     )
     script("import os\nprint('ran')\nexit(int(os.environ['RANK']) * 7)")
     job = launch("--devices", 2, "train.py", program=[sys.executable, "-c", as_mac]).ends_with(7)

@@ -3,38 +3,26 @@
 import json
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
-import altered
 import gpu_lab
 import pytest
 import recordings
-from gpu.run import CASES, HERE, STALL_TIMEOUT
-from gpu_lab import PYTHON, load, needs_nvml, on_the_lab
+from gpu.run import CASES, HERE
+from gpu_lab import PYTHON, load, on_the_lab
 from harness import only_in_full, wait_for
 from test_doctor import machine
 
-from safelaunch.judge import openness, recorder
-from safelaunch.judge.judge import prove
-from safelaunch.model import END, Gpu
+from safelaunch.base import wire
+from safelaunch.model import END
+from safelaunch.observe import recorder
 
 NAMED = {case.name: case for case in CASES}
 LIVE = """hang_uneven_batches hang_both_receive_first hang_in_torch_save hang_xid
-    hang_until_the_watchdog healthy_polled_event healthy_one_cpu_call_after_a_send
+    hang_until_the_watchdog healthy_polled_event healthy_one_cpu_call_with_irecv
     hang_full_tensor_on_rank_zero""".split()
 on_a_lab = pytest.mark.gpu_lab
-
-
-def each(cases):
-    """With NVML, and without it where the verdict does not need it."""
-    rows = [(case, nvml) for case in cases for nvml in ("", "absent") if is_judged(case, nvml)]
-    return pytest.mark.parametrize(("case", "nvml"), rows, ids=lambda v: getattr(v, "name", v))
-
-
-def is_judged(case, nvml):
-    return not (nvml and needs_nvml(case))
 
 
 @on_a_lab
@@ -52,144 +40,51 @@ def test_case(name, nvml, tmp_path):
     assert not faults, job
 
 
-@on_a_lab
-@pytest.mark.full
-def test_a_look_that_comes_too_late_shows_no_spin(tmp_path):
-    case, program = (
-        NAMED["healthy_one_cpu_call_after_a_send"],
-        altered.program("looks come too late"),
-    )
-    faults, job = gpu_lab.faults_of(case, tmp_path, program=program)
-    assert not faults, job
+def each(cases):
+    return pytest.mark.parametrize("case", list(cases), ids=lambda case: case.name)
 
 
-GOES_ON_DURING_A_LOOK = """
-    import ctypes, os, sys, time
-    sys.path.append({folder!r})
-    import torch.distributed as dist
-    from common import data, join
-    rank = join()
-    x, side = data(), dist.new_group(backend="gloo")
-    dist.recv(x, 0) if rank else dist.send(x, 1)
-    if rank == 0:
-        dist.send(x, 1)
-        ctypes.CDLL("./compute.so").compute_until_looked_at()
-    dist.barrier(side)
-    if rank == 1:
-        dist.recv(x, 0)
-    dist.destroy_process_group()
-    until = time.monotonic() + 9  # Rank 1 is still at work when the look is over.
-    while rank == 1 and time.monotonic() < until:
-        pass
-"""
-COMPUTES = """
-    #include <unistd.h>
-    extern "C" void compute_until_looked_at() { while (access("looking", F_OK)) {} }
-"""
-
-
-@on_a_lab
-@pytest.mark.full
-def test_a_job_that_goes_on_during_a_look_is_judged_as_it_is_afterwards(launch, script, tmp_path):
-    build = ["g++", "-shared", "-fPIC", "-o", "compute.so", script(COMPUTES, "compute.cpp")]
-    subprocess.run(build, cwd=tmp_path, check=True)
-    job = launch(
-        *("--devices", 2, "--stall-timeout", STALL_TIMEOUT),
-        script(GOES_ON_DURING_A_LOOK.format(folder=str(HERE / "cases"))),
-        program=altered.program("looks come too late"),
-        **on_the_lab(),
-    )
-    job.ends_with(0, 180)
-    assert (tmp_path / "looking").exists()
-
-
-@each(case for case in CASES if not case.is_healthy)
-def test_a_recorded_hang_is_named(case, nvml):
-    report = recordings.replay(load(case, nvml))
+@each(case for case in CASES if not case.is_healthy and not case.is_explained)
+def test_a_recorded_hang_is_named(case):
+    report = recordings.replay(load(case))
     assert report and case.faults(report, recordings.HOME) == []
 
 
 @each(case for case in CASES if case.is_healthy)
-def test_a_recorded_healthy_job_is_spared(case, nvml):
-    assert recordings.replay(load(case, nvml)) is None
+def test_a_recorded_healthy_job_is_spared(case):
+    assert recordings.replay(load(case)) is None
+    assert recordings.replay(load(case), stall=None) is None
 
 
 @each(case for case in CASES if case.told("Proven"))
-def test_a_recorded_deadlock_is_proven_within_ten_seconds(case, nvml):
-    steps = load(case, nvml)
-    advanced = max(step.now for step in steps if any(each.advanced for _, each in step.samples))
-    *before, _ = steps
-    assert recordings.decisions(before)[-1].verdict.proven and before[-1].now - advanced < 10
+def test_a_recorded_contradiction_is_ended_within_ten_seconds(case):
+    *_, (action, verdict, seen) = recordings.rulings(load(case))
+    assert action == END and verdict.proven
+    assert min(seen.age(rank.active) for rank in seen.live) < 10
 
 
-def without_nvml(steps):
-    def blind(step):
-        samples = [(key, sample._replace(gpu=Gpu.UNSEEN)) for key, sample in step.samples]
-        return step._replace(samples=samples)
-
-    return list(map(blind, steps))
-
-
-def test_work_that_nvml_does_not_show_is_an_open_wait():
-    steps = without_nvml(load(NAMED["healthy_polled_event"]))
-    assert recordings.replay(steps, stall=STALL_TIMEOUT - 2)
-    assert recordings.replay(steps, stall=STALL_TIMEOUT - 2, stall_was_set=False) is None
-
-
-def as_it_hangs(name, nvml=""):
-    *_, last, _ = recordings.evidence_of(load(NAMED[name], nvml))
-    return last
-
-
-def test_a_gpu_behind_a_collective_is_a_closed_wait_only_if_it_is_seen_to_do_no_work():
-    assert openness.is_closed(as_it_hangs("hang_device"))
-    assert not openness.is_closed(as_it_hangs("hang_device", "absent"))
-    assert not openness.is_closed(as_it_hangs("hang_endless_kernel_timed"))
-
-
-def with_rank_one(evidence, change):
-    first, second = evidence.ranks
-    record = second.record._replace(pending=tuple(map(change, second.record.pending)))
-    return evidence._replace(ranks=(first, second._replace(record=record)))
-
-
-def test_sequence_numbers_that_are_offset_prove_nothing():
-    evidence = as_it_hangs("hang_uneven_batches")
-    offset = with_rank_one(evidence, lambda call: call._replace(sequence=call.sequence + 1))
-    assert prove(evidence) and not prove(offset)
-
-
-@pytest.mark.parametrize("more", [{"sent": 6}, {"sent": -1}, {"batch": 1}])
-def test_two_receives_prove_nothing_if_a_message_may_be_on_its_way(more):
-    """The lab buffers no send. NCCL does, so one may be over before its receive has begun."""
-    evidence = as_it_hangs("hang_both_receive_first")
-    other = with_rank_one(evidence, lambda c: c._replace(message=c.message._replace(**more)))
-    assert prove(evidence) and not prove(other)
-
-
-@pytest.mark.parametrize("name", ["hang_groups_in_two_orders", "hang_mesh_skips_a_dimension"])
-def test_ranks_that_spin_on_different_groups_prove_nothing(name):
-    ended = [each for each in recordings.decisions(load(NAMED[name])) if each.action == END]
-    assert ended and not any(each.verdict.proven for each in ended)
+@pytest.mark.parametrize("name", ["hang_groups_in_two_orders", "hang_both_receive_first"])
+def test_a_cycle_is_left_to_the_timeouts(name):
+    assert recordings.replay(load(NAMED[name]), stall=None) is None
 
 
 @pytest.mark.parametrize("version", gpu_lab.RECORDED_TORCHES)
 def test_each_torchs_recorder_gives_the_same_pending_calls(version):
-    reply = gpu_lab.load_reply(version)
+    reply = wire.decode(recorder.Reply, gpu_lab.load_reply(version))
     seen = [
-        (recorder.label(call), recorder.family(call), call.size, call.is_awaited, call.in_backward)
+        (call.label, call.family, call.size, call.is_awaited, call.in_backward)
         for call in recorder.read(reply, 0).pending
     ]
     assert seen == [
         ("recv from rank 1", "", 256, False, False),
-        ("send to rank 1", "", 256, True, False),
-        ("recv from rank 1", "", 256, True, False),
+        ("send to rank 1", "", 256, False, False),  # The batch, too, has only been posted.
+        ("recv from rank 1", "", 256, False, False),
         ("allreduce_coalesced", "allreduce", 256, True, False),
         ("all_reduce", "allreduce", 4 * (17 * 16 + 17), True, True),
     ]
     assert recorder.read(reply, 2**62).pending == ()  # A new group has the old one's name.
-    assert recorder.read({**reply, "is_partial": True}, 0) is None
-    assert recorder.read({**reply, "dumps": {"nccl": {"entries": [{"new": "format"}]}}}, 0) is None
+    assert not recorder.read(reply._replace(is_partial=True), 0).is_whole
+    assert not recorder.read(reply._replace(dumps=({"entries": [{"new": "format"}]},)), 0).is_whole
 
 
 TRAINS = """

@@ -1,11 +1,13 @@
 """safelaunch's own troubles never end a job or change its exit code."""
 
+import shutil
 import signal
+import sys
 from pathlib import Path
 
 import altered
 import pytest
-from harness import wait_for
+from harness import ROOT, wait_for
 
 from safelaunch.base import procfs
 
@@ -84,3 +86,39 @@ def test_garbage_from_a_probe(launch, script):
         time.sleep(1.5)
     """)
     assert launch("train.py").wait() == 0
+
+
+def test_after_a_fault_it_still_ends_the_group_when_a_rank_fails(launch, script, tmp_path):
+    script("""
+        import os, time
+        while not (os.path.exists("fail") and os.environ["RANK"] == "1"):
+            time.sleep(0.05)
+        exit(7)
+    """)
+    job = launch("--devices", 2, "train.py", program=altered.program("the judge"), breaks=True)
+    job.prints("internal error")
+    (tmp_path / "fail").touch()
+    assert not job.ends_with(7).survivors()
+
+
+def test_a_fault_in_the_explanation_costs_only_words(launch, script):
+    words = "--stall-timeout", 2, "--run-dir", "run", script("import time\ntime.sleep(999)")
+    job = launch(*words, program=altered.program("the explanation"), breaks=True).ends_with(124)
+    assert "the report says less" in job.err and job.report["cause"] == "unknown"
+
+
+def test_a_crash_is_reported_after_the_package_has_been_deleted(launch, script, tmp_path):
+    shutil.copytree(ROOT / "safelaunch", package := tmp_path / "installed/safelaunch")
+    script("""
+        import os, time
+        while not (os.path.exists("fail") and os.environ["RANK"] == "1"):
+            time.sleep(0.05)
+        raise KeyError("late")
+    """)
+    words = "--devices", 2, "--run-dir", "run", "--notify", "touch told", "train.py"
+    # With -S, the copy is the only safelaunch that this Python can find.
+    job = launch(*words, program=[sys.executable, "-S", package], env={"PYTHONPATH": "installed"})
+    wait_for(lambda: launch("status", job.pid).wait() == 0 or not job.is_running)
+    shutil.rmtree(package)
+    (tmp_path / "fail").touch()
+    assert job.ends_with(1).report["culprits"] == [1] and (tmp_path / "told").exists()

@@ -11,9 +11,9 @@ from gpu.run import FOLDER
 from harness import only_in_full, wait_for
 from histories import LIBRARY, at, inside
 
-from safelaunch.judge import pace
-from safelaunch.judge.timesheet import Timesheet
-from safelaunch.model import Answer, Frame, GpuReading, Sample
+from safelaunch.explain import pace
+from safelaunch.explain.timesheet import Moment, Timesheet
+from safelaunch.model import Frame, GpuReading
 
 STACKS = {
     "own": at(10),
@@ -30,8 +30,10 @@ def minutes(doing, ranks=3, seconds=1200, seed=0, messages=False, gpus=()):
     for now in range(seconds + 1):
         for number, sheet in enumerate(sheets):
             what = doing(number, now, chance.random())
-            sample = Sample(now, STACKS[what or "peers"], advanced=bool(what), uses_nccl=bool(gpus))
-            sheet.add(sample, Answer(0, (), (now * 8,), messages=now if messages else 0))
+            facts = {"has_stepped": bool(what), "collectives": now * 8, "uses_nccl": bool(gpus)}
+            sheet.add(
+                Moment(now, STACKS[what or "peers"], **facts, messages=now if messages else 0)
+            )
             if gpus and gpus[number]:
                 sheet.add_reading(now, GpuReading(number, **gpus[number]))
         if now and now % 30 == 0:
@@ -95,8 +97,8 @@ def test_these_get_no_note(doing, options):
 def test_a_stall_is_no_part_of_the_pace():
     sheet = Timesheet()
     for now in range(60):
-        sample = Sample(now, STACKS["own" if now < 20 else "peers"], advanced=now < 20)
-        sheet.add(sample, Answer(0, (), (min(now, 20),)))
+        stack = STACKS["own" if now < 20 else "peers"]
+        sheet.add(Moment(now, stack, has_stepped=now < 20, collectives=min(now, 20)))
     found = pace.of([sheet.spending(0, True)])
     assert (found.shares[0].own, found.collectives_per_second) == (1, 0)
 

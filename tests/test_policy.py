@@ -6,21 +6,15 @@ import signal
 import pytest
 from histories import at, evidence, gone, idle, rank
 
-from safelaunch.judge import fate, outcomes, ranks
-from safelaunch.judge.activity import Activity
+from safelaunch.judge import fate, outcomes
 from safelaunch.judge.leftovers import Patience
+from safelaunch.judge.life import Usage
 from safelaunch.model import Condition, Error, Join, Launch, NodeState, Shape
-from safelaunch.model.observations import (
-    Answer,
-    Joining,
-    Leaving,
-    Life,
-    Observation,
-    Standing,
-    Usage,
-)
 from safelaunch.model.states import GONE, LOST, UNKNOWN, WORKING, LinkState, Phase, Role
 from safelaunch.model.verdict import Detail, Verdict
+from safelaunch.observe import phases
+from safelaunch.observe.messages import Answer, Joining, Leaving
+from safelaunch.observe.phases import Life
 from safelaunch.plan.commands import SRUN_FAILED
 from safelaunch.plan.plan import RANKS, Plan
 from safelaunch.plan.restarts import Attempt, replan
@@ -177,14 +171,14 @@ def leaves(how, line, code=None, error=None):
 
 def test_a_ranks_phases():
     moves = [
-        (lambda _: ranks.after_join(joins("joining")), Phase.JOINING),
-        (lambda _: ranks.after_join(joins("failed")), Phase.STARTED),
-        (lambda _: ranks.after_join(joins("done")), Phase.JOINED),
-        (lambda life: ranks.after_leaving(life, leaves("exit", 7, 2), 1), Phase.EXITING),
-        (lambda life: ranks.after_answer(life, Answer(0, (), (5,))), Phase.EXITING),
-        (lambda life: ranks.after_answer(life, Answer(0, (), (6,))), Phase.JOINED),
-        (lambda life: ranks.after_leaving(life, leaves("destroy", 8), 2), Phase.LEFT_GROUP),
-        (lambda life: ranks.after_leaving(life, leaves("atexit", 9), 3), Phase.EXITING),
+        (lambda _: phases.after_join(joins("joining")), Phase.JOINING),
+        (lambda _: phases.after_join(joins("failed")), Phase.STARTED),
+        (lambda _: phases.after_join(joins("done")), Phase.JOINED),
+        (lambda life: phases.after_leaving(life, leaves("exit", 7, 2), 1), Phase.EXITING),
+        (lambda life: phases.after_answer(life, Answer(0, (), (5,))), Phase.EXITING),
+        (lambda life: phases.after_answer(life, Answer(1, (), (6,))), Phase.JOINED),
+        (lambda life: phases.after_leaving(life, leaves("destroy", 8), 2), Phase.LEFT_GROUP),
+        (lambda life: phases.after_leaving(life, leaves("atexit", 9), 3), Phase.EXITING),
     ]
     life = Life()
     for move, phase in moves:
@@ -194,41 +188,40 @@ def test_a_ranks_phases():
 
 
 def test_a_rank_that_is_back_in_its_script_has_caught_its_exit():
-    life = ranks.after_leaving(Life(), leaves("exit", 7, 2), 1)
-    back = Answer(0, at(9), (5,), standing=Standing(at=1))
-    assert ranks.after_answer(life, back).phase is Phase.STARTED
-    assert ranks.after_answer(life, back._replace(stack=at(9)[:1])).phase is Phase.EXITING
+    life = phases.after_leaving(Life(), leaves("exit", 7, 2), 1)
+    back = Answer(1, at(9), (5,))
+    assert phases.after_answer(life, back).phase is Phase.STARTED
+    assert phases.after_answer(life, back._replace(stack=at(9)[:1])).phase is Phase.EXITING
     for marks, is_dying in (((), False), (("cleans",), True)):
         answer = Answer(0, at(9, "", *marks), (5,), handling=Error("SystemExit", "2"))
-        seen = Observation(0, "n1", 1, life, answer=answer)
-        assert bool(ranks.assess(seen, Activity()).condition.error) is is_dying
+        assert phases.has_caught_its_exit(life, answer) is not is_dying
 
 
 @pytest.mark.parametrize(
     ("issued", "counts", "advanced"),
     [
         (1, {}, True),
-        (1, {"side_waits": 1}, False),
-        (2, {"side_waits": 1}, True),
+        (1, {"side_calls": 1}, False),
+        (2, {"side_calls": 1}, True),
         (0, {"finished": 1}, True),
     ],
 )
 def test_only_the_main_threads_collectives_advance_a_rank(issued, counts, advanced):
     answer = Answer(0, at(5), (5 + issued,), **counts)
-    assert ranks.has_advanced(answer, Answer(0, at(5), (5,))) is advanced
+    assert phases.has_stepped(answer, Answer(0, at(5), (5,))) is advanced
 
 
 @pytest.mark.parametrize(
     ("facts_at", "wanted"),
     [
-        (lambda t: (Usage(), 0, False), 5),
-        (lambda t: (Usage(cpu=t), 0, False), 300),
-        (lambda t: (Usage(written=40 * t), 0, False), 300),
-        (lambda t: (Usage(written=40 * t), 0, True), None),
-        (lambda t: (Usage(written=1e6 * t), 0, False), None),
-        (lambda t: (Usage(), min(t, 700), False), 705),
+        (lambda t: (Usage(), False), 5),
+        (lambda t: (Usage(cpu=t), False), 300),
+        (lambda t: (Usage(written=40 * t), False), 5),
+        (lambda t: (Usage(written=40 * t), True), None),
+        (lambda t: (Usage(written=1e6 * t), False), None),
+        (lambda t: (Usage(written=1e6 * min(t, 700)), False), 705),
     ],
-    ids=["idle", "computes", "logs", "saves slowly", "saves", "sends"],
+    ids=["idle", "computes", "trickles", "saves slowly", "saves", "has sent"],
 )
 def test_how_long_what_the_script_left_is_waited_for(facts_at, wanted):
     patience = Patience(0, grace=5, stall=300)
@@ -240,8 +233,7 @@ def test_how_long_what_the_script_left_is_waited_for(facts_at, wanted):
 )
 def test_an_error_that_a_rank_handles_is_fatal_only_where_it_cleans_up(stack, dying):
     answer = Answer(0, stack, (), handling=Error("OSError", "x"))
-    seen = Observation(0, "n1", 1, answer=answer, connected=True, fresh=True)
-    assert bool(ranks.assess(seen, Activity()).condition.error) is dying
+    assert bool(phases.dying_of(Life(), answer)) is dying
 
 
 @pytest.mark.parametrize(

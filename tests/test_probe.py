@@ -42,7 +42,7 @@ class Pester:
                 for text in replies:
                     self.heard.append(message := json.loads(text))
                     if "thread" in message:
-                        asked = {"recorder": b"r"}.get(message["kind"], b"d")
+                        asked = {"recorder": b"r"}.get(message["kind"], b"s")
                         line.sendall(asked)
             except OSError:
                 return
@@ -53,7 +53,7 @@ class Pester:
 
 @pytest.fixture
 def pestered(tmp_path):
-    def run(text, *flags, questions=b"d", path=(), once_there_is="train.py"):
+    def run(text, *flags, questions=b"s", path=(), once_there_is="train.py"):
         (tmp_path / "train.py").write_text(textwrap.dedent(text))
         pester = Pester(questions, tmp_path / once_there_is)
         env = clean_environment(tmp_path)
@@ -139,13 +139,15 @@ def test_it_imports_nothing_after_boot_and_none_of_the_users_modules(pestered, s
 def test_sockets_take_and_give_what_they_would_without_it(pestered):
     pester = pestered("""
         import numpy, socket, time
+        while 'recv' not in vars(socket.socket):
+            time.sleep(0.01)
         ours, theirs = socket.socketpair()
         ours.sendall(numpy.array(["2026-01-01"], dtype="datetime64[s]"))
         print(len(theirs.recv(8)), ours.send(b"abc"), theirs.recv_into(buffer=bytearray(9)))
         time.sleep(0.3)
     """)
     assert pester.out == "8 3 3\n"
-    assert pester.answers()[-1]["standing"]["tallies"][0][2] == 11
+    assert pester.answers()[-1]["socket_bytes"][0][1] == 15
 
 
 def test_a_look_at_other_threads_keeps_nothing_alive_and_runs_none_of_the_users_code(pestered):
@@ -172,7 +174,7 @@ def test_a_look_at_other_threads_keeps_nothing_alive_and_runs_none_of_the_users_
             thread.start(), thread.join()
     """)
     assert pester.out == "['freed']\n['rate']\n"
-    assert any(len(answer.get("python_threads", ())) == 2 for answer in pester.answers())
+    assert any(answer.get("awaited_threads") for answer in pester.answers())
 
 
 @pytest.mark.torch

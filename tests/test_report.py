@@ -6,24 +6,23 @@ from pathlib import Path
 import pytest
 from harness import ROOT
 from histories import account, crowd, ending, evidence, gone, idle, inside, rank
-from stuck_jobs import OPEN, PROVEN, UNPROVEN
+from stuck_jobs import CONTRADICTIONS, CYCLES, STALLS
 
-from safelaunch.judge import outcomes, stalls
-from safelaunch.judge.judge import prove
+from safelaunch.explain import failures, stalls
 from safelaunch.model import SPINNING, Awaited, Helper, Inspection, Wait
 from safelaunch.report import files, text
 from safelaunch.report.case import Advice
-from safelaunch.report.explain import sections
+from safelaunch.report.causes import sections
 
 
 def screen(verdict, seen):
     return text.screen(account(verdict, seen), "Ended.")
 
 
-@pytest.mark.parametrize("name", [*PROVEN, *UNPROVEN, *OPEN])
+@pytest.mark.parametrize("name", [*CONTRADICTIONS, *CYCLES, *STALLS])
 def test_every_verdict_has_a_fix_a_page_and_fits_a_screen(name):
-    ranks = {**PROVEN, **UNPROVEN, **OPEN}[name][0]
-    verdict = ending(ranks, stall_was_set=True)[1]
+    ranks = {**CONTRADICTIONS, **CYCLES, **STALLS}[name][0]
+    verdict = ending(ranks, stall=60)[1]
     shown = screen(verdict, evidence(ranks, now=9))
     assert f"[{verdict.cause}]" in shown.splitlines()[0] and "\n  fix:    " in shown
     assert verdict.cause in sections() and shown.count("\n") <= 24
@@ -31,7 +30,7 @@ def test_every_verdict_has_a_fix_a_page_and_fits_a_screen(name):
 
 def test_3000_ranks_fit_a_screen():
     seen = crowd(3000, strays=2)
-    shown = screen(prove(seen), seen)
+    shown = screen(ending(seen.ranks)[1], seen)
     assert "ranks 2998-2999 wait in barrier, ranks 0-2997 in all_reduce" in shown
     assert "(n0, n1, n2 and 185 more)" in shown and shown.count("\n") <= 24
     scattered = evidence([idle(n, line=n) for n in range(3000)])
@@ -40,7 +39,7 @@ def test_3000_ranks_fit_a_screen():
 
 
 def test_no_line_ends_between_rank_and_its_number():
-    ranks = PROVEN["a barrier in finally"][0]
+    ranks = CONTRADICTIONS["a barrier in finally"][0]
     told = account(ending(ranks)[1], evidence(ranks))
     for padding in range(75, 95):
         shown = text.screen(told._replace(advice=Advice("x" * padding + " on rank 12 alone")))
@@ -48,13 +47,8 @@ def test_no_line_ends_between_rank_and_its_number():
 
 
 def test_a_thread_that_waits_in_a_collective_is_shown_once():
-    callers = tuple(Helper(id, "pool", inside("all_reduce", 21), (), True) for id in (7, 8))
-    chain = (
-        Wait(Awaited.RESULT),
-        Wait(Awaited.NATIVE, who="thread pool", thread=7),
-        Wait(Awaited.NATIVE, who="thread pt_gloo_runloop"),
-    )
-    waiter = idle(0, waits=chain, inspection=Inspection(helpers=callers))
+    callers = (Helper("pool", inside("all_reduce", 21), communicates=True),) * 2
+    waiter = idle(0, wait=Wait(Awaited.RESULT), inspection=Inspection(helpers=callers))
     shown = "\n".join(text.ranks(evidence([waiter])))
     assert shown.count("thread") == shown.count("thread pool waits in all_reduce") == 1
     assert "waits for a task's result" in shown
@@ -77,7 +71,7 @@ def keys(value, path=""):
 
 def test_report_json_keeps_every_key_of_schema_1():
     released = json.loads((Path(__file__).parent / "formats/report-1.json").read_text())
-    ranks = PROVEN["a barrier in finally"][0]
+    ranks = CONTRADICTIONS["a barrier in finally"][0]
     written = files.document(account(ending(ranks)[1], evidence(ranks)), released["variables"])
     assert written["schema"] == released["schema"] == 1
     assert keys(released) <= keys(json.loads(json.dumps(written)))
@@ -96,7 +90,7 @@ def test_explain_is_the_docs_page(launch):
 
 def test_an_errors_colours_are_dropped_and_several_ranks_take_the_plural():
     seen = evidence([gone(0, 1, error="ValueError: \x1b[1mbad\x1b[0m"), gone(1, -9), gone(2, -9)])
-    shown = screen(outcomes.explain_failure(seen), seen)
+    shown = screen(failures.explain(seen), seen)
     assert "raised ValueError: bad\n" in shown and "were killed by SIGKILL" in shown
 
 

@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
+import altered
 import pytest
 from harness import wait_for
 
@@ -177,3 +179,21 @@ def test_a_signal_that_the_job_sends_to_its_own_group_is_no_stop(launch, script,
     """)
     job = launch("--grace", 1, "train.py").ends_with(0)
     assert job.out == f"-{getattr(signal, name):d}\n"
+
+
+@pytest.mark.slow
+def test_a_signal_that_every_rank_ignores_asks_nothing(launch, script, tmp_path):
+    script("""
+        import os, signal, time
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        print("up", flush=True)
+        while not os.path.exists("go"):
+            time.sleep(0.1)
+    """)
+    words = "--devices", 2, "--grace", 1, "train.py"
+    job = launch(*words, program=altered.program("explains sooner")).prints("possible stall")
+    job.send(signal.SIGHUP)
+    until = time.monotonic() + 4  # This is well past the grace, and nothing is to happen.
+    wait_for(lambda: time.monotonic() > until or not job.is_running)
+    (tmp_path / "go").touch()
+    job.ends_with(0)

@@ -6,19 +6,22 @@ import pytest
 import soundness
 from harness import only_in_full
 
-from safelaunch.judge import openness
+from safelaunch.judge import rule
 
 
 def test_no_program_that_can_finish_is_ended_and_every_other_is_explained():
     results = list(map(soundness.simulate, range(600)))
     assert {seed: fault for seed, (_, fault) in enumerate(results) if fault} == {}
     ways = Counter(how for how, _ in results)
-    assert min(ways[how] for how in ("finished", "proven", "closed", "open")) >= 5, ways
+    assert min(ways[how] for how in ("finished", "proven", "left")) >= 5, ways
 
 
-def test_it_catches_a_judge_that_takes_every_wait_for_closed(monkeypatch):
-    monkeypatch.setattr(openness, openness.is_closed.__name__, lambda *_, **__: True)
-    assert any("HEALTHY JOB ENDED" in soundness.simulate(seed)[1] for seed in range(20))
+def test_it_catches_a_rule_that_ends_a_cycle_of_waits(monkeypatch):
+    def any_cycle(job):
+        return rule.Ending.CLASH if all(rank.waits for rank in job.live) else None
+
+    monkeypatch.setattr(rule, "contradiction", any_cycle)
+    assert any("HEALTHY JOB ENDED" in soundness.simulate(seed)[1] for seed in range(50))
 
 
 @pytest.mark.torch

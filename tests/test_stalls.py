@@ -70,7 +70,7 @@ def test_with_no_run_dir_the_report_goes_to_a_new_folder(launch, script, tmp_pat
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ([], "set --stall-timeout to have it ended"),
+        ([], "the job is ended in 30 min"),
         (["--devices", 2, "--stall-timeout", 2, "--on-stall", "warn"], "(--on-stall warn). Full"),
         (["--devices", 2, "--stall-timeout", 1, "--no-probe"], "left running (--no-probe)"),
     ],

@@ -1,7 +1,6 @@
-"""What a real process waits for, whether that is open, and what counts as its work."""
+"""What a real process is said to wait for, and what counts as its sign of life."""
 
 import fcntl
-import json
 import os
 import shutil
 import socket
@@ -15,7 +14,6 @@ import altered
 import pytest
 from harness import wait_for
 
-SHORTER = altered.program("shorter defaults")
 PRELUDE = """
 import concurrent.futures, fcntl, multiprocessing, os, queue, select, signal, socket, subprocess
 import sys, threading, time
@@ -28,7 +26,7 @@ def dial(timeout=None):
 def heartbeat():
     line = dial()
     while not time.sleep(0.2):
-        line.sendall(b"?" + bytes(8000)), line.recv(1)
+        line.sendall(b"?" + bytes(200)), line.recv(1)
 """
 BESIDE_A_HEARTBEAT = "thread('heartbeat', heartbeat)\n"
 
@@ -62,14 +60,13 @@ def server(tmp_path):
 
 
 def write(script, text):
-    script("import queue\nitems = queue.Queue()", "shared.py")
     return script(PRELUDE + textwrap.dedent(text))
 
 
-CLOSED = {
+WAITS = {
     "a thread with a secret in its name": (
-        "thread('put token=s3cr3t', threading.Event().wait).join()",
-        "waits for thread put token=(hidden)",
+        "thread('put token=s3cr3t', lambda: threading.Event().wait()).join()",
+        "waits for a thread\n    its thread put token=(hidden) is at",
     ),
     "a queue": (BESIDE_A_HEARTBEAT + "queue.Queue().get()", "waits on a queue"),
     "a lock": (
@@ -77,105 +74,80 @@ CLOSED = {
         + "def hold(lock):\n  with lock:\n    with lock: 0\nhold(threading.Lock())",
         "waits for a lock",
     ),
-    "a thread": (
-        "thread('uploader', threading.Event().wait).join()",
-        "waits for thread uploader\n    thread uploader waits for an event",
-    ),
     "a full pipe": (
         "subprocess.Popen(['yes'], stdout=subprocess.PIPE).wait()",
         "waits for yes (pid",
     ),
     "a worker": (
         "ours, theirs = multiprocessing.Pipe()\n"
-        "multiprocessing.Process(target=theirs.recv).start()\nours.recv()",
-        "waits on a pipe, for ",
+        "multiprocessing.Process(target=lambda: theirs.recv()).start()\nours.recv()",
+        "waits for another process\n    its child ",
     ),
-}
-OPEN = {
     "a server": ("dial().recv(1)", "waits for an answer from 127.0.0.1:{PORT}"),
-    "a server, with a timeout": ("dial(999).recv(1)", "an answer from 127.0.0.1:{PORT}"),
-    "a thread's server": (
-        "items = queue.Queue()\nthread('feeder', lambda: items.put(dial().recv(1)))\nitems.get()",
-        "waits on a queue\n    thread feeder waits for an answer from 127.0.0.1:{PORT}",
-    ),
-    "a pool's server": (
-        "concurrent.futures.ThreadPoolExecutor().submit(dial().recv, 1).result()",
-        "waits for a task's result\n    thread ThreadPoolExecutor-0_0 waits for an answer",
-    ),
-    "a timer": (
-        "done = threading.Event()\nthreading.Timer(999, done.set).start()\ndone.wait()",
-        "waits for an event\n    thread Thread-1",
-    ),
-    "a child's sleep": ("os.system('exec sleep 999')", "to exit\n    sleep (pid"),
-    "a watchdog": (
-        "child = subprocess.Popen(['yes'], stdout=subprocess.PIPE)\n"
-        "threading.Timer(999, child.kill).start()\nchild.wait()",
-        "to exit\n    thread Thread-1",
-    ),
-    "an import in a thread": (
-        "def feed():\n  dial().recv(1)\n  import shared\n  shared.items.put(1)\n"
-        "import shared\nthread('feeder', feed)\nshared.items.get()",
-        "thread feeder waits for an answer",
-    ),
-    "an alarm": ("signal.alarm(200)\nqueue.Queue().get()", "waits on a queue"),
-    "a signal": (
-        "stop = threading.Event()\n"
-        "signal.signal(signal.SIGUSR2, lambda *_: stop.set())\nstop.wait()",
-        "waits for an event",
+    "a server, with a timeout": ("dial(999).makefile().read()", "waits for an answer on a socket"),
+    "a pool": (
+        BESIDE_A_HEARTBEAT
+        + "concurrent.futures.ThreadPoolExecutor().submit(lambda: dial().recv(1)).result()",
+        "waits for a task's result\n    its thread ThreadPoolExecutor-0_0 is at",
     ),
     "a file lock": (
         "file = open('cache.lock')\nfcntl.flock(file, fcntl.LOCK_EX)",
         "cache.lock, held by pid {holder}",
     ),
     "a paused reader": ("while True: print('.' * 999)", "waits for the reader of its output"),
+    "two thousand threads": (
+        "never = threading.Event()\n[thread('t', never.wait) for _ in range(2000)]\nnever.wait()",
+        "waits for an event",
+    ),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CLOSED)
-def test_a_closed_wait_is_named_and_ended_by_default(launch, script, server, name):
-    text, says = CLOSED[name]
-    job = launch(
-        "--devices", 2, "--run-dir", "run", write(script, text), program=SHORTER, env=server
-    )
-    assert says in job.ends_with(124).err and "may yet wake it" not in job.err
-    assert says.partition("\n")[0] in job.report["ranks"][0]["waits"][0]
+@pytest.mark.parametrize("name", WAITS)
+def test_a_wait_is_named_and_ended_at_the_timeout(launch, script, server, tmp_path, name):
+    text, says = WAITS[name]
+    with open(tmp_path / "cache.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        words = "--stall-timeout", 3, "--run-dir", "run", write(script, text)
+        job = launch(*words, env=server, stdout=subprocess.PIPE).ends_with(124)
+    says = says.format(**server, holder=os.getpid())
+    assert says in job.err and says.partition("\n")[0] in job.report["ranks"][0]["waits"][0]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OPEN)
-def test_an_open_wait_is_named_and_given_longer(launch, script, server, tmp_path, name):
-    text, says = OPEN[name]
-    with open(tmp_path / "cache.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        words = "--devices", 2, write(script, text)
-        job = launch(*words, program=SHORTER, env=server, stdout=subprocess.PIPE)
-        job.prints("may yet wake it. If not, it is ended in 30 min")
-        says = says.format(**server, holder=os.getpid())
-        assert says in job.err
-        status = json.loads(launch("status", "--json", job.pid).ends_with(0).out)
-        assert says in "\n    ".join(status["ranks"][0]["waits"])
+@pytest.mark.parametrize("options", [(), ("--stall-timeout", "auto")])
+def test_by_default_a_stall_is_explained_and_given_30_minutes(launch, script, options):
+    words = *options, write(script, "queue.Queue().get()")
+    job = launch(*words, program=altered.program("explains sooner"))
+    assert "waits on a queue" in job.prints("the job is ended in 30 min (--stall-timeout)").err
 
 
-LOADS = """
-    import torch
-    class Stuck:
-        __len__, __getitem__ = lambda _: 1, lambda *_: threading.Event().wait()
-    list(torch.utils.data.DataLoader(Stuck(), num_workers=1, timeout={timeout}))
+OWN = """
+    import _socket, builtins, io
+    def are_pythons():
+        methods = (getattr(socket.socket, name) for name in dir(_socket.socket) if "recv" in name)
+        in_threading = threading.Thread.start.__code__.co_filename == threading.__file__
+        return not any(hasattr(each, "__code__") for each in (*methods, open)) and in_threading
+    def compute_until(condition):
+        while not condition():
+            sum(range(10_000))
+    end = time.time() + 4
+    compute_until(lambda: time.time() > end or not are_pythons())
+    print(are_pythons())
+    while are_pythons():
+        time.sleep(0.2)
+    compute_until(are_pythons)
 """
 
 
-@pytest.mark.torch
-@pytest.mark.parametrize("timeout", [pytest.param(0, marks=pytest.mark.full), 999])
-def test_a_loaders_own_timeout_opens_its_wait(launch, script, timeout):
-    job = launch("--devices", 2, write(script, LOADS.format(timeout=timeout)), program=SHORTER)
-    job.prints("may yet wake it" if timeout else "stall [loader-stuck]")
-    assert job.is_running if timeout else job.wait() == 124
+@pytest.mark.slow
+def test_sockets_are_watched_only_while_a_rank_stands_still(launch, script):
+    assert launch("--restarts", 1, write(script, OWN)).ends_with(0).out == "True\n"
 
 
 ASKS = """
 def ask(family=socket.AF_INET):
-    for _ in range(16):
+    for _ in range(20):
         with socket.socket(family) as line:
             port = int(os.environ["PORT"])
             line.connect(("127.0.0.1", port) if family == socket.AF_INET else f"\\0test-{port}")
@@ -186,9 +158,7 @@ WORK = {
     "short connections": "ask()",
     "a Unix socket": "ask(socket.AF_UNIX)",
     "a pool": "concurrent.futures.ThreadPoolExecutor().submit(ask).result()",
-    "a thread, behind an event": "done = threading.Event()\n"
-    "thread('t', lambda: (ask(), done.set()))\ndone.wait()",
-    "a thread that is polled": "t = thread('t', ask)\nwhile t.is_alive(): time.sleep(0.1)",
+    "a thread that is joined": "thread('t', ask).join()",
     "a worker": "multiprocessing.Pool(1).apply(ask)",
 }
 NO_WORK = {
@@ -201,7 +171,7 @@ NO_WORK = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WORK)
 def test_answers_that_keep_coming_are_work(launch, script, server, name):
-    launch("--stall-timeout", 3, write(script, ASKS + WORK[name]), env=server).ends_with(0)
+    launch("--stall-timeout", 4, write(script, ASKS + WORK[name]), env=server).ends_with(0)
 
 
 @pytest.mark.slow

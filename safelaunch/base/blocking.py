@@ -2,43 +2,53 @@
 
 from __future__ import annotations
 
-import _thread
 import functools
 import os
 import selectors
+import shutil
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
+from typing import Generic, NamedTuple, TypeVar
 
 from . import timings
-from .records import NamedTuple
 
 T = TypeVar("T")
 _MOST_BYTES = 8_000_000  # of a program's output
 
 
+class Background(threading.Thread, Generic[T]):
+    """A call in a thread that does not hold up our exit, as an executor's would if it hung."""
+
+    def __init__(self, call: Callable[[], T], then: Callable[[], object] = bool) -> None:
+        super().__init__(daemon=True)
+        self.call, self.then, self.is_done = call, then, False
+        self.result: T | None = None
+        self.error: Exception | None = None
+        try:
+            self.start()
+        except RuntimeError:  # The job has used up its threads. To block is better than to fail.
+            self.run()
+
+    def run(self) -> None:
+        try:
+            self.result = self.call()
+        except Exception as error:
+            self.error = error
+        self.is_done = True
+        self.then()
+
+
 def each_within(seconds: float, calls: Sequence[Callable[[], T]]) -> list[T | None]:
     """Run the calls side by side. One that is late, or raises OSError, gives None."""
-    results: list[T | None] = [None] * len(calls)
-    faults: list[Exception] = []
-    running = [_thread.allocate_lock() for _ in calls]  # `threading` would slow every launch.
-
-    def run(at: int) -> None:
-        try:
-            results[at] = calls[at]()
-        except Exception as fault:
-            faults.extend([] if isinstance(fault, OSError) else [fault])
-        running[at].release()
-
-    deadline = time.monotonic() + seconds
-    for at, lock in enumerate(running):
-        lock.acquire()
-        _thread.start_new_thread(run, (at,))
-    for lock in running:
-        lock.acquire(timeout=max(0, deadline - time.monotonic()))
-    if faults:
-        raise faults[0]
-    return list(results)
+    deadline, threads = time.monotonic() + seconds, list(map(Background, calls))
+    for thread in threads:
+        if not thread.is_done:
+            thread.join(max(0, deadline - time.monotonic()))
+        if thread.error and not isinstance(thread.error, OSError):
+            raise thread.error
+    return [thread.result for thread in threads]
 
 
 def within(seconds: float, call: Callable[[], T]) -> T | None:
@@ -55,8 +65,6 @@ class Result(NamedTuple):
 
 
 def which(program: str, path: str | None = None) -> str | None:
-    import shutil  # Most launches need no search, and this import takes milliseconds.
-
     return shutil.which(program, path=path or None)
 
 
@@ -79,8 +87,6 @@ def run(
     with_errors: bool = False,
 ) -> Result:
     """With `between_lines`, the time limit starts anew with that whenever the program prints."""
-    from subprocess import DEVNULL, PIPE, STDOUT, Popen
-
     errors = STDOUT if with_errors else DEVNULL
     child = Popen(argv, env=env, stdin=DEVNULL, stdout=PIPE, stderr=errors)
     assert child.stdout

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import re
 import select
+import threading
+import traceback
 from collections.abc import Sequence
 
 _CHUNK = 4096  # PIPE_BUF: a pipe that polls as writable takes this much without blocking
@@ -19,7 +20,7 @@ class Stream:
         self.fd = fd
         self.backlog = bytearray()
         self.has_lost_its_reader = False
-        self._lock = _thread.allocate_lock()  # Threads speak too.
+        self._lock = threading.Lock()  # Threads speak too.
 
     def write(self, data: bytes) -> None:
         with self._lock:
@@ -61,8 +62,6 @@ def say(message: str) -> None:
 
 
 def report_internal_error(error: Exception, consequence: str) -> None:
-    import traceback
-
     place = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{os.path.basename(place.filename)}:{place.lineno}"
     say(f"internal error ({type(error).__name__}: {error}, at {where}); {consequence}")

@@ -1,6 +1,6 @@
-"""The only records that are needed before the ranks start. Those of `model` load while they do."""
+"""How a job was launched, and what may stand in the way of its rendezvous."""
 
-from .records import NamedTuple
+from typing import NamedTuple
 
 
 class Launch(NamedTuple):

@@ -2,12 +2,11 @@
 
 Descriptors, timers and threads put callbacks on the queue, and `Loop.run` alone takes them off.
 Logic that must wait is a coroutine: at an `await` it gives way to the loop, and nowhere else does
-anything change under it. asyncio does the same, but would double the time that we take to start.
+anything change under it.
 """
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import math
 import os
@@ -21,6 +20,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from . import console, timings
+from .blocking import Background
 
 T = TypeVar("T")
 Callback = Callable[[], object]
@@ -165,23 +165,11 @@ class Loop:
         self, seconds: float, call: Callable[[], T], unless: Callback = lambda: False
     ) -> T | None:
         """As `in_thread`, but a call that is late or no longer wanted is left, and gives None."""
-        results: list[T] = []
-        errors: list[Exception] = []
-
-        def work() -> None:
-            try:
-                self.post(partial(results.append, call()))
-            except Exception as error:
-                self.post(partial(errors.append, error))
-
-        try:
-            _thread.start_new_thread(work, ())
-        except RuntimeError:  # The job has used up its threads. To block is better than to fail.
-            work()
-        await self.wait_for(lambda: results or errors or unless(), seconds)
-        if errors:
-            raise errors[0]
-        return results[0] if results else None
+        thread = Background(call, then=partial(self.post, bool))  # Any callback wakes the loop.
+        await self.wait_for(lambda: thread.is_done or unless(), seconds)
+        if thread.error:
+            raise thread.error
+        return thread.result
 
 
 def pipe() -> tuple[int, int]:

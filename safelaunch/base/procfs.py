@@ -1,9 +1,8 @@
-"""Processes as /proc shows them. psutil would double our start-up, and has no per-thread I/O."""
+"""Processes as /proc shows them. psutil has neither a thread's I/O nor its system call."""
 
 import functools
 import os
 import sys
-from contextlib import suppress
 
 # A pid namespace may have kept the host's /proc, where our pids name other processes.
 IS_FOREIGN = (
@@ -14,8 +13,6 @@ _TICK = os.sysconf("SC_CLK_TCK")
 
 
 class Stat:
-    """A plain class, since the guard is to do without the `typing` module and its memory."""
-
     def __init__(self, text: bytes) -> None:
         head, _, tail = text.rpartition(b") ")
         fields = tail.split() + [b"0"] * 50  # Some kernels give fewer.
@@ -25,6 +22,7 @@ class Stat:
         self.cpu = (int(fields[11]) + int(fields[12])) / _TICK
         self.children_cpu = (int(fields[13]) + int(fields[14])) / _TICK  # of those it has reaped
         self.started = int(fields[19]) / _TICK  # seconds after the boot
+        self.ignored = int(fields[30])  # a bit for each signal
         self.arguments = int(fields[45]), int(fields[46])  # where its command line lies in memory
         self.exit_status = int(fields[49])  # of a zombie
 
@@ -38,13 +36,10 @@ class Io:
 
 
 def read(path: str) -> bytes:
-    """Without a file object, which would take twice as many system calls."""
+    """Nothing, if the file cannot be read."""
     try:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            return b"".join(iter(functools.partial(os.read, fd, 16384), b""))
-        finally:
-            os.close(fd)
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
     except OSError:
         return b""
 
@@ -74,7 +69,7 @@ def io(pid: int, thread: int = 0) -> Io:
     return Io(read(_folder(pid, thread) + "/io"))
 
 
-def wakeups(pid: int, thread: int) -> int:
+def wakeups(pid: int, thread: int = 0) -> int:
     """How often a thread has gone to sleep, and so has been awake."""
     tail = read(_folder(pid, thread) + "/status").partition(b"\nvoluntary_ctxt_switches:")[2]
     return int(tail.split()[0]) if tail else 0
@@ -86,7 +81,7 @@ def children(pid: int) -> list[int]:
     if _LISTS_CHILDREN:
         lists = (read(f"/proc/{pid}/task/{thread}/children") for thread in threads(pid))
         return [int(child) for text in lists for child in text.split()]
-    import psutil
+    import psutil  # It is slow to load, and Linux seldom needs it.
 
     try:
         return [child.pid for child in psutil.Process(pid).children()]
@@ -153,22 +148,20 @@ def handles(pid: int, signal: int) -> bool:
     return any(int(mask, 16) >> (signal - 1) & 1 for mask in masks)
 
 
+def name_of(pid: int) -> str:
+    return f"{stat(pid).name or 'a process'} (pid {pid})"
+
+
+def descriptor(pid: int, fd: int) -> str:
+    """The file, pipe or socket that it stands for; empty if it is closed."""
+    try:
+        return os.readlink(f"{_folder(pid, 0)}/fd/{fd}")
+    except OSError:
+        return ""
+
+
 def descriptors(pid: int) -> dict[int, str]:
-    found = {}
-    for fd in _numbers_in(_folder(pid, 0) + "/fd"):
-        with suppress(OSError):
-            found[fd] = os.readlink(f"/proc/{pid}/fd/{fd}")
-    return found
-
-
-def network_sockets(pid: int, descriptors: dict[int, str]) -> dict[int, str]:
-    """Unix sockets are left out, where the kernel tells which those are."""
-    found = {fd: name for fd, name in descriptors.items() if name.startswith("socket:")}
-    for fd in list(found):
-        with suppress(OSError):
-            if os.getxattr(f"/proc/{pid}/fd/{fd}", "system.sockprotoname").startswith(b"UNIX"):
-                del found[fd]
-    return found
+    return {fd: descriptor(pid, fd) for fd in _numbers_in(_folder(pid, 0) + "/fd")}
 
 
 def open_for_writing(pid: int, fd: int) -> bool:

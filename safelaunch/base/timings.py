@@ -3,38 +3,38 @@
 The code reads them here at each use, so a test can change or scale them (tests/altered.py).
 """
 
-# Watching. The looks come faster while a proof may be near, and once a rank has failed.
-TICK, HURRIED_TICK, FAILURE_TICK = 1.0, 0.5, 0.1
-DOZING_TICK = 2.0  # They come slower while a job stands still, and no limit is near.
+# Watching. The looks come faster once a rank has failed, and slower while the job stands still.
+TICK, FAILURE_TICK, DOZING_TICK = 1.0, 0.1, 2.0
 SHORTEST_SAMPLE = 0.4  # CPU time is counted too coarsely for less.
 LONGEST_GAP = 3.0  # After a longer one we were stopped or starved, and saw nothing.
 PROBE_ANSWERS, RECORDER_ANSWERS = 0.2, 0.4  # A later answer still counts, at the next sample.
 DEBUGGER_ANSWERS, STACKS_ARRIVE, HISTORY_ARRIVES = 0.3, 2.0, 2.5
 SOURCE_ANSWERS = 5.0  # After this, what a source of evidence would have added is unknown.
-THREADS_KNOWN_FOR = 3.0  # Then the probe is asked again which threads can wake which.
 FILE_ANSWERS, HUNG_MOUNT_RESTS = 1.0, 60.0  # These are for reads that we can do without.
 CLOCKS_DIFFER = 2.0  # A file server's clock may be this far ahead of ours.
 NVML_ANSWERS, NVML_KNOWN_FOR = 0.3, 5.0  # A later answer still counts, until it is this old.
-STOP_TAKES_HOLD, STOP_IS_POLLED = 0.5, 0.002
-STILL_FOR_DUMP = 1.5  # A rank on NCCL is in one call for this long before its recorder is read.
+STILL_FOR_WATCH = 2.0  # Then a rank's probe counts the bytes on its sockets.
+STILL_FOR_DUMP = 1.2  # A rank stands in one place for this long before its recorder is read.
 LONGEST_BETWEEN_DUMPS = 30.0
 POLL = 0.02  # What no event announces is checked this often.
 
-# Judging.
-EXPLAIN_AFTER, BURSTS_AVERAGED = 30.0, 30.0
-OPEN_WAIT = 1800.0  # It is given this long, unless the user has set --stall-timeout.
-SHORT_DEADLINE = 300.0  # A timeout of the script's own, up to this, is left to run out.
-NOTE_AFTER = 300.0  # This stands in for a --stall-timeout that is off.
-WORK_BETWEEN_POLLS = 0.0002  # A loop that uses more CPU for each poll of a Work computes.
-STILL_FOR_PROOF, PROOF_HOLDS = 5.0, 1.4  # No rank changes, and at the end of that the proof stands.
+# Ending.
+USUAL_STALL = 1800.0  # This is the least that `--stall-timeout auto` means.
+TORCH_RAISES = 10.0  # torch may take this long to act on its own timeout.
+STILL_FOR_CONTRADICTION = 4.0
+BURSTS_AVERAGED = 30.0
+WORK_IN_A_POLL = 0.0002  # A loop that uses more CPU for each poll of a Work computes.
+SETTING_UP, STARTING_UP = 15.0, 120.0  # After importing Lightning, and in all. Then there is work.
+LONGEST_BACK_OFF, BACK_OFF_SLACK = 90.0, 3.0  # torch naps between its attempts to connect.
+
+# Explaining.
+EXPLAIN_A_CYCLE, EXPLAIN_AFTER, NOTE_AFTER = 5.0, 30.0, 300.0
 FAILURE_SETTLES, FAILURE_SETTLES_WITHOUT_ORIGIN = 0.4, 2.0  # We wait for news of the first to fail.
 EXIT_NOTICED_LATE = 1.0  # News of an exit may trail the connection that it broke.
 EXIT_FOLLOWS_CLOSE = 2.0  # An exit this soon after its probe fell silent is dated from then.
 DEATH_FOLLOWS_TIMEOUT = 15.0  # A rank that fails this soon after a deadlock has died of it.
 XID_PRECEDES = 60.0  # A rank may go on for this long after its GPU has failed.
-THREAD_PRECEDES = 3.0  # A call may have started a thread this long before we saw the rank in it.
 PARENT_FOLLOWS = 60.0  # A parent that fails later than this after its rank fails by itself.
-LONGEST_BACK_OFF, BACK_OFF_SLACK = 90.0, 3.0  # torch naps between its attempts to connect.
 
 # The pace.
 RECENT_PACE, LONG_PACE = 30.0, 600.0  # Ranks that hold a job back for the second get a note.
@@ -47,7 +47,8 @@ SIGNAL_ECHOES = 4.0  # The leader's word of Slurm's signal may come this long af
 SECOND_CTRL_C_ACTS = 1.0
 TERM_AFTER_FAILURE, TERM_AFTER_STALL = 5.0, 1.0  # Then SIGKILL follows.
 JUST_WRITTEN = 3.0  # A file this new is still being saved.
-LEFTOVERS_MAY_IDLE, UNKILLABLE_AFTER = 5.0, 3.0
+LEFTOVERS_MAY_IDLE, LEFTOVERS_MAY_COMPUTE = 5.0, 300.0
+UNKILLABLE_AFTER = 3.0
 SLOW_READER = 5.0  # After a failure, a reader of our output may take nothing for this long.
 LINE_COMPLETES = 0.1  # Then a prompt or a progress bar is shown without its newline.
 STILL_AT_SIGNAL = 2.0  # A signal that finds a rank still for this long has its stacks kept.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 
 from ..base.console import redact_words
@@ -174,8 +175,6 @@ def misplaced_options(argv: Sequence[str], arguments: Arguments) -> list[str]:
     places, target = arguments.options_after_script(), arguments.target
     if not places or arguments.form == "code" or any(map(_is_safelaunch, target)):
         return []
-    import shlex
-
     moved = [target[at] for at in places]
     rest = [word for at, word in enumerate(target) if at not in places]
     line = redact_words(["safelaunch", *moved, *argv[: len(argv) - len(target)], *rest])

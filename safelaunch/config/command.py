@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from importlib.machinery import PathFinder
+from typing import NamedTuple
 
 from ..base.blocking import which
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
-from ..base.records import NamedTuple
 from .cli import Arguments
 
 _LAUNCHERS = """torchrun torch.distributed.run torch.distributed.launch ft_launcher accelerate

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import re
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..base.errors import Refusal
-from ..base.records import NamedTuple
 from ..base.words import shorten
 
 MOST_DEVICES, MOST_NODES = 1024, 100_000
@@ -84,6 +86,13 @@ def timeout(text: str) -> float:
     raise ValueError("a duration above zero, such as 90, 90s, 5m, 2h or 00:10:00, or off")
 
 
+def timeout_or_auto(text: str) -> float | None:
+    try:
+        return None if text.strip().lower() == "auto" else timeout(text)
+    except ValueError as wanted:
+        raise ValueError(f"auto, {wanted}") from None
+
+
 def devices(text: str) -> Devices:
     text = text.strip().lower()
     with suppress(ValueError):
@@ -110,8 +119,6 @@ def nodes(text: str) -> Nodes:
 
 
 def word_list(text: str) -> tuple[str, ...]:
-    import shlex
-
     with suppress(ValueError):
         if "\0" not in text:
             return tuple(shlex.split(text))
@@ -164,11 +171,15 @@ OPTIONS = {option.name: option for option in (
     Option("srun-args", '"..."', word_list, "passed on to srun"),
     Option("python", "PATH", name,
            "the interpreter (default: safelaunch's own if it has torch, else python on PATH)"),
-    Option("stall-timeout", "5m|off", timeout, "how long the whole job may sit idle", "5m"),
+    Option("stall-timeout", "auto|5m|off", timeout_or_auto,
+           "end a job that shows no sign of life for this long. auto is 30 minutes, or the job's "
+           "longest group timeout if that is longer", "auto"),
     Option("progress-timeout", "off|30m", timeout,
-           "how long ranks may wait for a peer that is busy", "off"),
+           "end it once a rank has waited this long for a peer, even a busy one. Choose a time "
+           "above your longest evaluation or save on one rank", "off"),
     Option("step-timeout", "off|30m", timeout,
-           "how long a group may finish no collective, whatever else it does", "off"),
+           "end it once no collective has finished for this long, whatever it does. This also "
+           "catches a loop in which every rank retries for ever", "off"),
     Option("on-stall", "kill|warn", choice("kill", "warn"),
            "warn reports a stall and leaves the job running", "kill"),
     Option("grace", "30s", seconds,
@@ -194,8 +205,6 @@ OPTIONS = {option.name: option for option in (
 
 def nearest(unknown: str, known: list[str]) -> str:
     """Empty if none is close: a wild guess misleads."""
-    import difflib
-
     if (meant := _KNOWN_ELSEWHERE.get(unknown, "")) in known:
         return meant
     return "".join(difflib.get_close_matches(unknown[:60], known, 1, cutoff=0.7))

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from json import detect_encoding
+from typing import Any, NamedTuple
 
 from ..base.errors import Refusal
-from ..base.records import NamedTuple
 from ..base.words import shorten
 from .options import OPTIONS, Devices, Nodes, Option, nearest, word_list
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 MOST_BYTES = 1_000_000
 _NOT_OPTIONS = "TOKEN RUN_ID RESTART_COUNT PROBE LEADER SHAPE EVENT SUMMARY REPORT".split()
@@ -41,7 +47,7 @@ class Settings(NamedTuple):
     via: str = _default("via")
     srun_args: tuple[str, ...] = ()
     python: str | None = None
-    stall_timeout: float = _default("stall-timeout")
+    stall_timeout: float | None = _default("stall-timeout")
     progress_timeout: float = _default("progress-timeout")
     step_timeout: float = _default("step-timeout")
     on_stall: str = _default("on-stall")
@@ -141,8 +147,6 @@ def files_in_parents() -> Iterator[str]:
 
 
 def _text(path: str) -> str:
-    from json import detect_encoding
-
     with open(path, "rb") as file:
         data = file.read(MOST_BYTES)
     # Bytes of another encoding are harmless in a comment; in a value they are refused below.
@@ -157,11 +161,6 @@ def _is_a_pyproject_of_ours(path: str) -> bool:
 
 
 def _parse(path: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
     if not os.path.isfile(path):
         raise Refusal(f"{path} is not a regular file; remove or rename it")
     try:
@@ -185,8 +184,6 @@ def _table(parent: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _values(table: dict[str, Any], path: str) -> Iterator[Given]:
-    import shlex
-
     seen: dict[str, str] = {}
     for key, value in table.items():
         option = re.sub(r"[_ ]", "-", key.strip().lower())

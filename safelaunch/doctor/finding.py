@@ -1,8 +1,7 @@
 """The result of one check."""
 
 from collections.abc import Callable
-
-from ..base.records import NamedTuple
+from typing import NamedTuple
 
 Stop = Callable[[], object]  # says whether the user has given up waiting
 OK, WARNING, FAILED, NOT_APPLICABLE = "ok", "warning", "failed", "not applicable"

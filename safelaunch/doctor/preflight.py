@@ -3,7 +3,7 @@
 from ..base import console, errors
 from ..plan import Request
 from ..sites.site import TASK
-from . import environment
+from . import environment, hardware, risk
 from .finding import FAILED, WARNING, Finding, Stop
 
 
@@ -22,8 +22,6 @@ def run(request: Request, stop: Stop) -> dict[str, str]:
         _tell(list(environment.risky(environ)))
     if len(gpus) < 2 or not request.plan.is_local or request.plan.launch.devices == 1:
         return {}
-    from . import hardware, risk
-
     found, speaks_for_the_node = [hardware.shared_memory()], not request.plan.first_local_rank
     if not _has_chosen(environ):
         found.append(risk.assess(request.command.python, gpus, environ, stop))
@@ -33,7 +31,7 @@ def run(request: Request, stop: Stop) -> dict[str, str]:
 
 
 def _full(request: Request, environ: dict[str, str], stop: Stop) -> dict[str, str]:
-    from .doctor import examine
+    from .doctor import examine  # It is slow to load, and seldom asked for.
 
     found = list(examine(request, stop))
     _tell(found)

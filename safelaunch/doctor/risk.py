@@ -12,9 +12,9 @@ from ..base import procfs, timings, wire
 from ..sites.machine import cache_folder
 from . import hardware
 from .finding import OK, WARNING, Finding, Stop
+from .trials import peer_to_peer
 
 _SAFE = Finding("peer-to-peer", OK, "the host is not at risk")
-_METHOD = b"repeated trials "  # A result that was got in another way is tested again.
 
 
 def assess(
@@ -26,11 +26,9 @@ def assess(
     def test() -> Finding:
         if not hardware.some_lack_nvlink(visible):
             return _SAFE
-        from .trials import peer_to_peer
-
         return peer_to_peer(python, environ, stop)
 
-    epoch = _METHOD + procfs.read(f"{root}/proc/sys/kernel/random/boot_id")
+    epoch = procfs.read(f"{root}/proc/sys/kernel/random/boot_id")
     epoch += procfs.read(f"{root}/proc/driver/nvidia/version")
     # Under a scheduler's cgroups, "0,1" may be other GPUs each time.
     which = f"{visible} {environ.get('SLURM_STEP_GPUS') or environ.get('SLURM_JOB_GPUS')}"

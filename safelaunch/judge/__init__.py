@@ -1,1 +1,1 @@
-"""A history of evidence to a verdict. Nothing here reads a clock, a file or a socket."""
+"""Whether a job is ended, and with which code. Nothing here acts, or knows a stack or a word."""

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..model import Condition, Evidence, Launch, NodeState, Rank
-from ..model.states import GONE, LOST, SPINNING, UNKNOWN, WORKING, LinkState, Role
-from . import gpus
+from ..model.states import GONE, LOST, UNKNOWN, LinkState, Role
+from .unrecorded import with_unrecorded_waits
 
 UNSEEN_HOSTS = "the rest of the job"  # as a supervisor that is cut off calls them
 
@@ -38,10 +38,6 @@ def needs_peers(condition: Condition, local_ranks: int, starts_its_own: bool = F
     return bool(shape and shape.distributed and shape.devices * shape.nodes > local_ranks)
 
 
-def is_busy(condition: Condition) -> bool:
-    return condition.state in (WORKING, SPINNING, UNKNOWN) or condition.helped
-
-
 def as_heard(state: NodeState, silence: float, is_degraded: bool) -> NodeState:
     """A peer's state, for what its last word is still worth. A closed link is endless silence."""
     if state.code is not None or silence < timings.PEER_STALE:
@@ -51,7 +47,7 @@ def as_heard(state: NodeState, silence: float, is_degraded: bool) -> NodeState:
         return state._replace(ranks=tuple(ranks), lag=state.lag + silence)
     unheard = Condition(UNKNOWN if is_degraded else LOST, fresh=False)
     ranks = (r if r.state == GONE else Rank(r.number, unheard, r.host, r.pid) for r in state.ranks)
-    return state._replace(ranks=tuple(ranks), lag=0.0)
+    return state._replace(ranks=tuple(ranks), others_work=False, lag=0.0)
 
 
 def combine(now: float, states: Sequence[NodeState], launch: Launch, role: Role) -> Evidence:
@@ -63,6 +59,13 @@ def combine(now: float, states: Sequence[NodeState], launch: Launch, role: Role)
         lost, known = Condition(LOST, fresh=False), {rank.number for rank in ranks}
         ranks += [Rank(n, lost, UNSEEN_HOSTS) for n in range(world) if n not in known]
     ranks.sort(key=lambda rank: rank.number)
-    shared_fate = not any(state.script_decides for state in states)
-    lag = max(state.lag for state in states)
-    return gpus.with_unrecorded_waits(Evidence(now, tuple(ranks), launch, shared_fate, lag=lag))
+    evidence = Evidence(
+        now=now,
+        ranks=tuple(ranks),
+        launch=launch,
+        shared_fate=not any(state.script_decides for state in states),
+        others_work=any(state.others_work for state in states),
+        has_driver=any(state.has_driver for state in states),
+        lag=max(state.lag for state in states),
+    )
+    return with_unrecorded_waits(evidence)

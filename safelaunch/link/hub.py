@@ -175,8 +175,8 @@ class Hub:
         for peer in self.peers.values():
             peer.channel.send(line)
 
-    def watch(self, deep: bool, hurry: bool, ends_soon: bool, shares_fate: bool) -> None:
-        self.order(messages.Watch(deep, hurry, ends_soon, shares_fate))
+    def watch(self, shares_fate: bool) -> None:
+        self.order(messages.Watch(shares_fate))
 
     def signal(self, number: int, only_we_got_it: bool = False) -> None:
         self.order(messages.Signal(number, only_we_got_it), standing=False)
@@ -195,7 +195,6 @@ class Hub:
         """Gives those from whom an answer is due."""
         self._serial += 1
         if asked := [peer for peer in peers if peer.state is PeerState.WATCHING]:
-            inquiry = inquiry._replace(culprits=inquiry.culprits[:1000])
             self.order(messages.Describe(self._serial, inquiry), standing=False)
         return asked
 

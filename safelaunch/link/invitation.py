@@ -6,9 +6,9 @@ import hmac
 import os
 import socket
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..base import blocking, timings, wire
-from ..base.records import NamedTuple
 from ..plan import TOKEN
 from ..sites.machine import cache_folder
 

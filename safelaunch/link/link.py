@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..base.loop import Loop
+from ..model import Secret
 from ..plan import LEADER, TOKEN, Request
-
-if TYPE_CHECKING:  # Most jobs have one supervisor, and should not pay for these imports.
-    from ..model import Secret
-    from .hub import Hub, Peer
-    from .uplink import Finder, OnSignal, Uplink
+from .hub import Hub, Peer
+from .invitation import Invitation, known_ports, look_up, publish, read, withdraw
+from .messages import Hello
+from .uplink import Finder, OnSignal, Uplink
 
 
 class Link:
@@ -29,9 +28,6 @@ class Link:
         return list(self.hub.peers.values()) if self.hub else []
 
     def lead(self, job: str, token: str = "") -> Hub:
-        from .hub import Hub
-        from .invitation import known_ports
-
         self.hub = Hub(self.loop, job, token, known_ports(job) if token else ())
         return self.hub
 
@@ -39,8 +35,6 @@ class Link:
         """To the supervisors that were started together with this one, if there are any."""
         request, site = self.request, self.request.site
         if LEADER in request.environ:
-            from .invitation import read
-
             invitation = read(os.fsencode(request.environ[LEADER]))
             self._follow(request.plan.supervisor, lambda: [invitation])
         elif request.plan.supervisors > 1:
@@ -52,8 +46,6 @@ class Link:
 
     def regroup(self) -> None:
         """Our own leader is gone. Its token still serves, and the first copy takes its place."""
-        from .invitation import known_ports, read
-
         site, place = self.request.site, self.request.plan.supervisor
         invitation = read(os.fsencode(self.request.environ[LEADER]))
         invitation = invitation._replace(hosts=site.hosts[:1], ports=known_ports(invitation.job))
@@ -76,8 +68,6 @@ class Link:
         Whoever else could read it there could also join the ranks, so we trust nobody new. Still,
         a leader accepts it only if some peers have not come by the private way.
         """
-        from .invitation import Invitation, known_ports
-
         invitation = Invitation((secret.host,), known_ports(secret.text), secret.text)
         if self.uplink:
             self.uplink.fallback = [invitation]
@@ -87,8 +77,6 @@ class Link:
             self.hub.admit(invitation)
 
     async def _meet(self, job: str, place: int, master: str, named_by_master: bool) -> None:
-        from .invitation import look_up, publish
-
         environ, self._opened_at, self._secret = self.request.environ, self.loop.now(), ""
         if named_by_master and is_loopback(master):  # Another host may have a job of that name.
             job += f" on {self.request.machine.host}"
@@ -98,9 +86,6 @@ class Link:
         await self.loop.within(timings.INVITATION_WRITTEN, lambda: publish(environ, invitation))
 
     def _follow(self, place: int, find: Finder) -> None:
-        from .messages import Hello
-        from .uplink import Uplink
-
         plan, host = self.request.plan, self.request.machine.host
         name = self.request.environ.get("SLURMD_NODENAME", "")
         hello = Hello(place, plan.supervisors, os.urandom(8).hex(), plan.launch, host, name)
@@ -111,8 +96,6 @@ class Link:
         if uplink:
             uplink.close()
         if hub:
-            from .invitation import withdraw
-
             hub.close()
             environ, job = self.request.environ, hub.invitation.job
             await self.loop.within(timings.FILE_ANSWERS, lambda: withdraw(environ, job))

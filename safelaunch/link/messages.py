@@ -2,10 +2,9 @@
 
 import functools
 from collections import defaultdict
-from typing import Any, Optional
+from typing import Any, NamedTuple
 
 from ..base import wire
-from ..base.records import NamedTuple
 from ..model import Condition, Inquiry, Launch, NodeState, Rank, Record, Spending
 
 # To the leader.
@@ -40,11 +39,7 @@ class Row(NamedTuple):
     pid: int
     condition: int  # a place among the snapshot's parts, as is the record
     record: int
-    progressed: float
-    active: float
-    left_at: float
-    advanced: float
-    stepped: float
+    times: tuple[float, float, float, float, float]  # the last five fields of its Rank
 
 
 class Snapshot(NamedTuple):
@@ -89,9 +84,6 @@ class Layout(NamedTuple):
 
 
 class Watch(NamedTuple):
-    deep: bool = False
-    hurry: bool = False
-    ends_soon: bool = False
     shares_fate: bool = False
 
 
@@ -142,8 +134,8 @@ def fold(state: NodeState, host: str, answers: int) -> Snapshot:
         return places.setdefault(part, len(places))
 
     def row(r: Rank) -> Row:
-        times = r.progressed, r.active, r.left_at, r.advanced, r.stepped
-        return Row(r.number, r.pid, place(r.condition), place(r.record), *times)
+        times = r.active, r.progressed, r.advanced, r.stepped, r.left_at
+        return Row(r.number, r.pid, place(r.condition), place(r.record), times)
 
     rows = tuple(map(row, state.ranks))
     parts = tuple(wire.encode(part).decode() for part in places)
@@ -156,9 +148,8 @@ def unfold(snapshot: Snapshot, now: float) -> NodeState:
 
     def rank(row: Row) -> Rank:
         condition, record = _condition(parts[row.condition]), _record(parts[row.record])
-        times = row.progressed + shift, row.active + shift, row.left_at + shift
-        steps = row.advanced + shift, row.stepped + shift
-        return Rank(row.number, condition, snapshot.host, row.pid, *times, record, *steps)
+        times = (time + shift for time in row.times)
+        return Rank(row.number, condition, snapshot.host, row.pid, record, *times)
 
     return snapshot.state._replace(ranks=tuple(map(rank, snapshot.rows)))
 
@@ -169,6 +160,5 @@ def _condition(text: str) -> Condition:
 
 
 @functools.lru_cache(maxsize=256)
-def _record(text: str) -> Optional[Record]:
-    value = wire.parse(text)
-    return None if value is None else wire.decode(Record, value)
+def _record(text: str) -> Record:
+    return wire.decode(Record, wire.parse(text))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from ..base import timings, words
+from ..base import timings, wire, words
 from ..base.addresses import is_loopback
 from ..base.console import say
 from ..base.loop import Callback, Loop
-from ..plan import HOW_TO_LINK, Endpoint, Note, Request
+from ..plan import HOW_TO_LINK, SRUN, Endpoint, Note, Request, Run
 from ..rendezvous import endpoints, network
 from .hub import Hub
+from .link import Link
 from .messages import Offer, Start, Tried
 from .uplink import Uplink
 
@@ -73,7 +74,7 @@ class Negotiator:
         return bool(condition()) and not any(each.gave_up for each in hub.tried.values())
 
 
-async def attend(
+async def _attend(
     loop: Loop, request: Request, link: Hub | Uplink, stop: Callback
 ) -> tuple[Endpoint, str]:
     """The part of each supervisor that starts ranks. It gives the run's id as well."""
@@ -125,3 +126,21 @@ def _candidates(request: Request, wanted: str) -> tuple[str, ...]:
     names = (site.hosts[site.node] if site.hosts else "", request.machine.host)
     near = endpoints.LOOPBACKS if site.nodes == 1 else ()
     return tuple(filter(None, dict.fromkeys((wanted, *near, *names, *network.own_addresses()))))
+
+
+async def meet(link: Link, run: Run, stop: Callback) -> tuple[Run, Endpoint | None]:
+    """Open the link. Gives the run as its leader calls it, and the endpoint if we settle that."""
+    request, plan = link.request, link.request.plan
+    if plan.via == SRUN:
+        hub = link.lead(request.site.job)
+        link.loop.start(Negotiator(hub, run.id, request).run())
+        return run._replace(invitation=wire.encode(hub.invitation).decode().strip()), None
+    await link.open()
+    end = link.hub or link.uplink
+    is_told = plan.finds_other_nodes and not plan.places_launcher
+    if not end or is_told or request.site.owns_rendezvous:
+        return run, None
+    if link.hub:
+        link.loop.start(Negotiator(link.hub, run.id, request).run())
+    endpoint, agreed = await _attend(link.loop, request, end, stop)
+    return run._replace(agreed_id=agreed), endpoint

@@ -1,6 +1,6 @@
 """A line of code, and a stack of them."""
 
-from ..base.records import NamedTuple
+from typing import NamedTuple
 
 
 class Block(NamedTuple):
@@ -17,7 +17,7 @@ class Frame(NamedTuple):
     line: int
     function: str
     text: str = ""
-    marks: tuple[str, ...] = ()  # what the code around it does; see judge/marks.py
+    marks: tuple[str, ...] = ()  # what the code around it does; see explain/marks.py
     blocks: tuple[Block, ...] = ()  # outermost first
 
 

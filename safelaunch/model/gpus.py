@@ -1,9 +1,7 @@
 """What NVML says of a GPU."""
 
 from enum import Enum
-from typing import Optional
-
-from ..base.records import NamedTuple
+from typing import NamedTuple, Optional
 
 
 class Gpu(str, Enum):

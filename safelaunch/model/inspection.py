@@ -1,12 +1,13 @@
 """What a few ranks are asked once a job has stalled, and their answers. It only shapes reports."""
 
-from ..base.records import NamedTuple
+from typing import NamedTuple
+
 from .frames import Stack
+from .waits import Awaited
 
 
 class Inquiry(NamedTuple):
-    culprits: tuple[int, ...] = ()
-    witnesses: tuple[int, ...] = ()  # the ranks to inspect, which stand for those that do alike
+    inspected: tuple[int, ...] = ()  # the ranks to look into, which stand for those that do alike
     with_history: bool = False  # This holds the GIL for seconds.
     ending: bool = False  # The job is about to be ended, so it may be disturbed.
 
@@ -20,11 +21,13 @@ class Value(NamedTuple):
 class Helper(NamedTuple):
     """Another thread of a rank, or a process below it."""
 
-    id: int
-    name: str
+    name: str  # empty for a native library's thread that has called into Python
     stack: Stack
-    started_at: Stack = ()
-    communicates: bool = False  # it waits in a collective
+    is_awaited: bool = False  # by the main thread
+    communicates: bool = False  # It waits in a collective.
+    pid: int = 0  # This and the rest are told only of a process.
+    wait: Awaited = Awaited.NOTHING
+    is_forked: bool = False
 
 
 class CallSite(NamedTuple):

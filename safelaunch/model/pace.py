@@ -1,8 +1,7 @@
 """How a job's time is spent."""
 
-from typing import Optional
+from typing import NamedTuple, Optional
 
-from ..base.records import NamedTuple
 from .frames import Frame
 
 

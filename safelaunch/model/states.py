@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-# What a rank is doing. judge/activity.py tells them apart, and report.json has these names.
+# What a rank is doing. observe/activity.py tells them apart, and report.json has these names.
 WORKING = "working"
 WAITING = "waiting"  # for peers
 SPINNING = "spinning"
@@ -15,7 +15,7 @@ LOST = "lost"  # its supervisor has fallen silent
 
 
 class Phase(str, Enum):
-    """Where a rank is in its life. judge/ranks.py has the moves."""
+    """Where a rank is in its life. observe/phases.py has the moves."""
 
     STARTED = "started"
     JOINING = "joining"  # in init_process_group

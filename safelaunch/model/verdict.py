@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from enum import Enum, auto
+from typing import NamedTuple
 
 from ..base.errors import STALLED
-from ..base.records import NamedTuple
 from .evidence import Rank
 from .frames import Frame
 
@@ -28,6 +28,7 @@ class Detail(Enum):
     WHOLE_NODES = auto()  # missing-ranks: torchrun waits for other nodes
     OWN_GROUPS = auto()  # wrong-shape: each rank starts ranks of its own
     NONE_ADVANCES = auto()  # no-progress: and not only the rank for which its peers wait
+    IN_DEBUGGER = auto()  # whose input is no terminal
     NO_COLLECTIVE = auto()  # by --step-timeout
     GRACE_SPENT = auto()  # interrupted: why ranks that outlived the signal were killed
     SECOND_CTRL_C = auto()
@@ -52,31 +53,20 @@ class Verdict(NamedTuple):
     where: Frame | None = None
     outcome: str = "stalled"  # or "succeeded", "failed", "interrupted" or "refused"
     exit_code: int = STALLED
-    proven: bool = False
+    proven: bool = False  # by one of the rule's contradictions
+    is_a_cycle: bool = False  # Every rank waits for another, which only something else could end.
     timed_out: tuple[Rank, ...] = ()  # those that torch's own timeout ended, as they had waited
     hosts: tuple[str, ...] = ()  # at fault, by evidence that is the host's own
 
 
 END, RESTART, RECOVERED = "end", "restart", "recovered"
 SIGNALLED = "signalled"  # it has been asked to stop; the verdict has a cause if ranks stood still
-NOTE = "note"  # the job is busy, but does not advance, or ranks have long waited for one
-EXPLAIN = "explain"  # nothing works, and the timeout has yet to run out
-WARN = "warn"  # it has run out, or there is proof, but the job may not be ended
-
-
-class Outlook(Enum):
-    """What will become of a job that has been spoken of, if it stays as it is."""
-
-    WILL_END = auto()
-    WILL_END_LATER = auto()  # Some wait is open, and the user has set no timeout.
-    ONLY_WARNS = auto()
-    NEEDS_A_TIMEOUT = auto()
-    NOT_ALL_LINKED = auto()
-    NOT_PROBED = auto()
+NOTE = "note"  # the job is busy, but gets nowhere
+EXPLAIN = "explain"  # it shows no sign of life, and no limit has run out yet
+WARN = "warn"  # the rule would end it, but the user has said not to
 
 
 class Decision(NamedTuple):
     action: str
     verdict: Verdict = Verdict()
-    outlook: Outlook | None = None
-    seconds: float = 0  # until the job is ended; for a note, for how long ranks have waited
+    seconds: float = 0  # until the job is ended, which may be never; for a note, its age

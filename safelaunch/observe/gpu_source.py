@@ -11,8 +11,9 @@ from contextlib import suppress
 
 from ..base import procfs, timings, wire
 from ..base.loop import Channel
+from ..explain import faults
 from ..judge import gpus
-from ..model import Gpu, GpuFault, GpuReading, Sample
+from ..model import Gpu, GpuFault, GpuReading
 from ..process import children
 from .roster import LocalRank, Roster
 
@@ -26,14 +27,18 @@ class GpuSource:
         self._visible = list(filter(None, variables.get("CUDA_VISIBLE_DEVICES", "").split(",")))
         self._readings: tuple[GpuReading, ...] = ()
         self._read_at, self._owes_an_answer = -math.inf, False
+        self._channel: Channel | None = None
+
+    def _start(self) -> Channel:
         ours, theirs = socket.socketpair()
         # If it cannot be started, its socket closes, as it does where there is no NVML.
         with theirs, suppress(OSError), open(os.devnull, "w") as null:
             streams = {0: theirs.fileno(), 1: theirs.fileno(), 2: null.fileno()}
             argv = [sys.executable, "-IS", _READER]
             children.helpers.add(children.spawn(argv, os.environ, streams, launcher=True))
-        self._channel = Channel(self.loop, ours, _MOST_BYTES)
-        self._channel.on_line = self._hear
+        channel = Channel(self.loop, ours, _MOST_BYTES)
+        channel.on_line = self._hear
+        return channel
 
     def _hear(self, line: bytes) -> None:
         try:
@@ -47,29 +52,28 @@ class GpuSource:
             if reading := min(own, key=lambda each: len(each.pids), default=None):
                 rank.timesheet.add_reading(self._read_at, reading)
 
-    def _ask(self) -> bool:
+    def _ask(self) -> Channel | None:
         """A reader that has not answered is neither asked again nor waited for, nor replaced."""
-        if not self._channel.open or self._owes_an_answer:
-            return False
+        if not self._channel or self._owes_an_answer:
+            return None
         self._owes_an_answer = True
         self._channel.send(b"\n")
-        return True
+        return self._channel
 
     async def read(self) -> None:
-        if self._ask():
+        if channel := self._ask():
             await self.loop.wait_for(
-                lambda: not self._owes_an_answer or not self._channel.open, timings.NVML_ANSWERS
+                lambda: not self._owes_an_answer or not channel.open, timings.NVML_ANSWERS
             )
 
-    async def poll(self, ranks: Sequence[LocalRank], samples: list[Sample], deep: bool) -> None:
-        if any(s.advanced or not rank.activity.needs_gpu for rank, s in zip(ranks, samples)):
-            is_due = self.loop.now() - self._read_at >= timings.NVML_WHILE_TRAINING
-            if is_due and any(sample.uses_nccl and sample.grouped for sample in samples):
-                self._ask()  # for the pace
-            return
-        await self.read()
-        for at, rank in enumerate(ranks):
-            samples[at] = samples[at]._replace(gpu=self.state_of(rank))
+    async def poll(self, ranks: Sequence[LocalRank]) -> None:
+        self._channel = self._channel or self._start()
+        if not (trains := all(rank.told.has_stepped for rank in ranks)):
+            await self.read()
+        elif self.loop.now() - self._read_at >= timings.NVML_WHILE_TRAINING:
+            self._ask()  # for the pace
+        for rank in ranks:
+            rank.gpu = Gpu.UNSEEN if trains else self.state_of(rank)
 
     def state_of(self, rank: LocalRank) -> Gpu:
         if self.loop.now() - self._read_at > timings.NVML_KNOWN_FOR:
@@ -88,10 +92,11 @@ class GpuSource:
         if not own and not (rank.probe and rank.probe.uses_nccl):
             return None
         still_for = max(0.0, self._read_at - rank.activity.progressed)
-        return gpus.fault_of(own or self._unclaimed(), still_for + timings.XID_PRECEDES)
+        return faults.fault_of(own or self._unclaimed(), still_for + timings.XID_PRECEDES)
 
     def _unclaimed(self) -> list[GpuReading]:
         return gpus.unclaimed(self._readings, self._visible, children.of_the_job())
 
     def close(self) -> None:
-        self._channel.close()
+        if self._channel:
+            self._channel.close()

@@ -6,10 +6,10 @@ because installing nvidia-ml-py would change what torch does in the training env
 
 from __future__ import annotations
 
-import _thread
 import json
 import signal
 import sys
+import threading
 import time
 from ctypes import CDLL, Structure, byref, c_uint, c_ulonglong, c_void_p, create_string_buffer
 
@@ -104,7 +104,7 @@ def main() -> None:
     if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(byref(count)):
         return
     devices = [Device(nvml, index) for index in range(count.value)]
-    _thread.start_new_thread(listen, (nvml, devices))
+    threading.Thread(target=listen, args=(nvml, devices), daemon=True).start()
     for _ in sys.stdin:
         print(json.dumps([device.read() for device in devices]), flush=True)
 

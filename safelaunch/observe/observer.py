@@ -1,36 +1,32 @@
-"""This supervisor's ranks, as evidence: it polls the sources, and `judge/ranks.py` reads them."""
+"""This supervisor's ranks, as evidence. It samples them, and puts together what is known."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Mapping
 
 from ..base import addresses, errors, timings
-from ..base.blocking import each_within
-from ..judge import fate, ranks, stacks
-from ..judge.work import Meter
-from ..model import Condition, Error, Gpu, Inquiry, NodeState, Observation, Obstacle, Rank, Sample
-from ..model.states import GONE, WAITING, WORKING
+from ..explain import stacks
+from ..judge import fate
+from ..model import (
+    Condition,
+    Error,
+    Gpu,
+    Inquiry,
+    Join,
+    NodeState,
+    Obstacle,
+    Rank,
+    Record,
+    torch_calls,
+)
+from ..model.states import GONE, STOPPED, WAITING, WORKING, Phase
 from ..rendezvous.network import obstacle
-from .probe_source import ProbeSource
+from . import closer_look, phases, probe_source
+from .gpu_source import GpuSource
 from .probes import POLL, Probe
 from .proc_source import ProcSource
 from .roster import LocalRank, Roster, told
 from .script_text import ScriptText
-
-if TYPE_CHECKING:
-    from .gpu_source import GpuSource
-
-_Seen = dict[LocalRank, Observation]
-
-
-class Source(Protocol):
-    async def poll(self, ranks: Sequence[LocalRank], samples: list[Sample], deep: bool) -> None:
-        """Fill in its own fields of each rank's sample, in a bounded time and without blocking.
-
-        What it cannot read it leaves as it is, which the judge takes for unknown.
-        """
 
 
 class Observer:
@@ -42,70 +38,45 @@ class Observer:
         variables: Mapping[str, str],
         agent_endpoint: str,
     ) -> None:
-        loop = roster.probes.loop
-        self.loop, self.roster, self.host = loop, roster, host
-        self._has_gpus, self._variables = has_gpus, variables
-        self._gpus: GpuSource | None = None
+        self.loop, self.roster, self.host = roster.probes.loop, roster, host
         self.agent_endpoint = agent_endpoint  # where our torchrun meets the others
-        self._text, self._marks = ScriptText(loop, False), ScriptText(loop, with_marks=True)
-        self._probes, self._proc = ProbeSource(roster), ProcSource(loop, roster)
-        self._sources: list[Source] = [self._probes, self._proc]
+        self._has_gpus, self._gpus = has_gpus, GpuSource(roster, variables)
+        self._text, self._proc = ScriptText(self.loop), ProcSource(roster, agent_endpoint)
         self._sampled_at = roster.probes.opened_at
-        self._others, self._others_work = Meter(), False
+        self._collectives = 0  # the most that any rank has issued
         self._obstacles: dict[str, Obstacle | None] = {}  # by endpoint
-        self._calls_seen: set[tuple[int, float]] = set()
         self._dial_at: dict[str, float] = {}
 
-    async def sample(self, deep: bool, ends_soon: bool) -> None:
+    async def sample(self) -> None:
         if self.loop.now() - self._sampled_at < timings.SHORTEST_SAMPLE:
             return
-        # This can take seconds, in which the job may go on, so the samples are taken after it.
-        computes = await self._tell_computing_from_spinning(ends_soon)
         self._sampled_at, live = self.loop.now(), self.roster.live
-        uses_nccl = any(rank.probe and rank.probe.uses_nccl for rank in live)
-        if not self._gpus and (self._has_gpus or uses_nccl):
-            from .gpu_source import GpuSource
-
-            self._gpus = GpuSource(self.roster, self._variables)
-            self._sources.append(self._gpus)
-        samples = [Sample(computes=computes.get(rank.pid)) for rank in live]
-        for source in self._sources:
-            await source.poll(live, samples, deep)
-        samples = [sample._replace(now=self.loop.now()) for sample in samples]
-        for rank, sample in zip(live, samples):
-            rank.activity.update(sample)
-        some_work = any(rank.activity.state == WORKING for rank in live)
-        usage = None if some_work else self._proc.others_usage
-        self._others_work = self._others.works(self.loop.now(), usage)
-        await self._probes.read_recorders(live, deep)
-        await self._probes.keep_timesheets(live, samples)
-
-    async def _tell_computing_from_spinning(self, ends_soon: bool) -> dict[int, bool]:
-        """A rank is looked at before an ending, and from then on for as long as that spares it."""
-        live = self.roster.live
-        due = [rank.pid for rank in live if rank.activity.look_again_at <= self.loop.now()]
-        if ends_soon:
-            suspects = (rank for rank in live if rank.activity.may_spin_for_its_gpu)
-            calls = {(rank.pid, rank.activity.entered_call) for rank in suspects}
-            due += [pid for pid, _ in calls - self._calls_seen]
-            self._calls_seen = calls
-        if not due:
-            return {}
-        from .spins import computes
-
-        looks = [partial(computes, pid) for pid in due]
-        found = await self.loop.in_thread(lambda: each_within(timings.SOURCE_ANSWERS, looks))
-        # A look that came to no end has shown no spin, and will be repeated.
-        return {pid: does is not False for pid, does in zip(due, found)}
+        await probe_source.poll(self.roster, live)
+        readings = await self._proc.read(live)
+        if self._has_gpus or any(rank.told.uses_nccl for rank in live):
+            await self._gpus.poll(live)
+        # Inside another safelaunch's job, a process that waits quietly may have ranks that work.
+        is_nested = any(probe.is_safelaunch for probe in self.roster.probes.by_pid.values())
+        for rank, (sample, status, wait) in zip(live, readings):
+            sample = sample._replace(
+                now=self.loop.now(),
+                gpu_works=rank.gpu_works,
+                is_hidden=sample.is_hidden or is_nested,
+            )
+            probe = rank.told
+            rank.activity.update(sample, status, wait, probe)
+            self._collectives = max(self._collectives, sum(probe.answer.sequences))
+            if probe.join:
+                rank.timesheet.add(probe.moment(sample.now, status))
+        await probe_source.read_recorders(self.roster, live)
 
     async def state(self, code: int | None) -> NodeState:
-        if self._gpus and any(rank.code for rank in self.roster.ranks):
-            await self._gpus.read()
         roster, local = self.roster, self.roster.ranks
-        seen = {rank: self._observe(rank, in_detail=False) for rank in local}
-        assessed = await self._assess(seen, in_detail=False)
-        conditions = [rank.condition for rank in assessed]
-        counts = [sum(e.life.leaving.sequences) for e in seen.values() if e.life.leaving]
+        if any(rank.code for rank in local):
+            await self._gpus.read()
+        ranks = [await self._assess(rank, in_detail=False) for rank in local]
+        conditions = [rank.condition for rank in ranks]
+        counts = [sum(leaving.sequences) for rank in local if (leaving := rank.told.life.leaving)]
         all_work = {condition.state for condition in conditions} == {WORKING}
         probe = next((rank.probe for rank in local if rank.probe), None) if roster.found else None
         # A launcher that makes no restarts ends its ranks when one fails. A script may do anything.
@@ -113,15 +84,17 @@ class Observer:
         may_go_on = bool(restarts) or not roster.top_is_launcher
         took = self.loop.now() - self._sampled_at if code is None else 0.0
         return NodeState(
-            ranks=assessed,
+            ranks=tuple(ranks),
             code=code,
-            busy=any(map(fate.is_busy, conditions)),
-            collectives=0 if all_work else max([self._probes.collectives, *counts]),
+            busy=self._proc.others_work or any(condition.is_busy for condition in conditions),
+            collectives=0 if all_work else max([self._collectives, *counts]),
             needs_peers=any(
                 fate.needs_peers(c, len(local), bool(roster.found)) for c in conditions
             ),
             has_saved=roster.probes.has_saved,
             script_decides=may_go_on and not roster.top_is_rank and not code,
+            others_work=self._proc.others_work,
+            has_driver=not all_work and roster.has_driver(),
             world=(probe and roster.top_is_launcher and told(probe, "WORLD_SIZE")) or 0,
             lag=took if took > timings.TICK else 0.0,
         )
@@ -132,80 +105,81 @@ class Observer:
 
     async def describe(self, inquiry: Inquiry) -> tuple[Rank, ...]:
         """The ranks as last sampled, with the stacks that are not taken every second."""
-        from . import final_stacks
-
-        if self._gpus:
-            await self._gpus.read()
-        seen = {rank: self._observe(rank, in_detail=True) for rank in self.roster.ranks}
-        assessed = await self._assess(seen, in_detail=True)
-        more = await final_stacks.gather(self.roster.probes, assessed, inquiry)
-        seen = {rank: each._replace(**more.get(each.pid, {})) for rank, each in seen.items()}
-        found = await self._assess(seen, in_detail=True)
-        if not self._gpus:
-            return found
-        states = (self._gpus.state_of(rank) if rank.is_alive else Gpu.UNSEEN for rank in seen)
-        conditions = (rank.condition._replace(gpu=gpu) for rank, gpu in zip(found, states))
-        return tuple(rank._replace(condition=each) for rank, each in zip(found, conditions))
+        await self._gpus.read()
+        local = self.roster.ranks
+        ranks = [await self._assess(rank, in_detail=True) for rank in local]
+        ranks = await closer_look.add(self.roster.probes, ranks, inquiry)
+        found = []
+        for rank, each in zip(ranks, local):
+            gpu = self._gpus.state_of(each) if each.is_alive else Gpu.UNSEEN
+            condition = await self._text.added_to(rank.condition._replace(gpu=gpu))
+            found.append(rank._replace(condition=condition))
+        return tuple(found)
 
     def close(self) -> None:
-        if self._gpus:
-            self._gpus.close()
+        self._gpus.close()
 
-    async def _assess(self, seen: _Seen, in_detail: bool) -> tuple[Rank, ...]:
-        read = []
-        for rank, each in seen.items():
-            # Marks need a parser and its memory, and matter only to a mismatch or an error.
-            has_raised = each.life.leaving and each.life.leaving.error
-            has_raised = has_raised or (each.answer and each.answer.handling)
-            is_marked = in_detail or rank.activity.inside or has_raised
-            read.append(
-                (await (self._marks if is_marked else self._text).added_to(each), rank.activity)
-            )
-        return tuple(ranks.assess(each, activity, in_detail) for each, activity in read)
-
-    def _observe(self, rank: LocalRank, in_detail: bool) -> Observation:
-        tally = self._proc.tallies.get(rank.pid)
-        seen = Observation(rank.number, self.host, rank.pid, own_group=rank.own_group)
-        seen = seen._replace(own_endpoint=rank.own_endpoint, driven=rank.pid in self._proc.driven)
-        if not rank.is_alive:
-            seen = seen._replace(ended_at=rank.ended_at, code=rank.code, out_of_memory=rank.oom)
-        seen = seen._replace(unsent=bool(tally and tally.unsent), others_work=self._others_work)
-        seen = seen._replace(gpu_fault=self._gpus.fault_of(rank) if self._gpus else None)
-        if not (probe := rank.probe):
-            return seen
-        answer, shape, worker = probe.answer, probe.shape, probe.worker and probe.worker.answer
-        is_shown = in_detail or rank.activity.state != WORKING
-        if answer and not (is_shown or answer.handling or answer.uncaught or probe.life.leaving):
-            answer = None  # A working rank has a new stack each second, and nobody reads it.
-        has_met = probe.join or probe.has_a_store or rank.own_endpoint
-        leaving = probe.life.leaving
-        return seen._replace(
-            life=probe.life,
-            is_alone=not has_met or bool(leaving and leaving.has_called_nothing),
-            shape=shape and shape._replace(stack=stacks.users_part(shape.stack)),
-            answer=answer,
-            connected=probe.channel.open,
-            fresh=probe.is_fresh,
-            record=probe.record if probe.record_is_current else None,
-            groups=probe.groups if probe.record_is_current else (),
-            threaded=probe.is_threaded,
-            threads_in_calls=probe.threads_in_calls,
-            worker=stacks.workers_part(worker.stack) if worker else (),
-            callback=probe.callback,
+    async def _assess(self, rank: LocalRank, in_detail: bool) -> Rank:
+        """Unless `in_detail`, a working rank's evidence is constant, which keeps the link quiet."""
+        probe, activity = rank.told, rank.activity
+        life, answer = probe.life, probe.answer
+        if answer.handling:  # Only the code around its line tells whether it will survive that.
+            answer = await self._text.added_to(answer)
+        if rank.is_alive and phases.has_caught_its_exit(life, answer):
+            life = phases.after_join(life.join)
+        leaving, has_met = life.leaving, life.join or probe.uses_rpc or rank.own_endpoint
+        condition = Condition(
+            state=activity.state,
+            phase=life.phase,
+            is_alone=bool(rank.probe and (not has_met or (leaving and leaving.has_called_nothing))),
+            counts_calls=probe.counts_calls,
+            join=self._join(rank),
+            shape=probe.shape and probe.shape._replace(stack=stacks.users_part(probe.shape.stack)),
+            own_group=rank.own_group,
+            own_endpoint=rank.own_endpoint,
+            left_from=leaving.stack if leaving else (),
+            error=phases.dying_of(life, answer),
             uses_nccl=probe.uses_nccl,
-            dumped=probe.dumped,
-            crashed_elsewhere=probe.crashed_elsewhere,
-            agent_endpoint=self.agent_endpoint,
-            obstacle=self._obstacle(rank),
+            gpu_fault=self._gpus.fault_of(rank),
+        )
+        record = Record(groups=leaving.groups if leaving else ())
+        if not rank.is_alive:
+            ended_at, condition = rank.ended_at or 0, _as_gone(condition, rank)
+            times = {"active": ended_at, "progressed": 0, "left_at": min(life.left_at, ended_at)}
+        else:
+            times = {**activity.times, "left_at": life.left_at}
+            if in_detail or activity.state != WORKING:
+                condition = _as_it_stands(condition, rank)
+                record = probe.record if probe.record.groups else record
+        condition = await self._text.added_to(condition)
+        return Rank(rank.number, condition, self.host, rank.pid, record, **times)
+
+    def _join(self, rank: LocalRank) -> Join | None:
+        join, activity = rank.told.join, rank.activity
+        if not join:
+            if activity.inside != torch_calls.AGENT or not rank.is_alive:
+                return None
+            endpoint = self.agent_endpoint
+            return Join(0, endpoint, done=False, obstacle=self._obstacle(endpoint, rank))
+        is_done = join.state == "done"
+        return Join(
+            world=join.world,
+            endpoint=join.endpoint,
+            done=is_done,
+            offset=join.rank - rank.number,
+            debug=join.debug,
+            late_debug=join.late_debug,
+            stack=() if is_done and activity.state == WORKING else join.stack,
+            obstacle=None if is_done else self._obstacle(join.endpoint, rank),
+            timeout=join.timeout,
+            backend=join.backend,
         )
 
-    def _obstacle(self, rank: LocalRank) -> Obstacle | None:
+    def _obstacle(self, endpoint: str, rank: LocalRank) -> Obstacle | None:
         """For a rank that has waited a while in a rendezvous, we dial its address ourselves."""
-        join, activity, now = rank.probe and rank.probe.join, rank.activity, self.loop.now()
-        is_joining = join.state != "done" if join else activity.inside == stacks.AGENT
-        if not is_joining or activity.state != WAITING:
+        activity, now = rank.activity, self.loop.now()
+        if activity.state != WAITING:
             return None
-        endpoint = join.endpoint if join else self.agent_endpoint
         if now >= max(activity.progressed + timings.DIAL_AFTER, self._dial_at.get(endpoint, 0)):
             self._dial_at[endpoint] = now + timings.DIAL_EVERY
             self.loop.start(self._dial(endpoint))
@@ -226,5 +200,34 @@ class Observer:
             return [probe for probe, answer in before.items() if probe.answer is not answer]
 
         await self.loop.wait_for(lambda: len(answered()) == len(before), timings.DEBUGGER_ANSWERS)
-        found = [p.answer.stack for p in answered() if p.answer and not p.life.leaving]
-        return any(not stack or stacks.in_debugger(stack) for stack in found)
+        found = [probe.answer.stack for probe in answered() if not probe.life.leaving]
+        return any(not stack or stacks.debugger_of(stack) for stack in found)
+
+
+def _as_it_stands(condition: Condition, rank: LocalRank) -> Condition:
+    probe, activity = rank.told, rank.activity
+    joins_at = probe.join.stack if probe.join and condition.phase is Phase.JOINING else ()
+    return condition._replace(
+        stack=probe.stack or joins_at,  # An old answer may be from a line that it has long left.
+        fresh=probe.stack is not None or bool(joins_at),
+        inside=activity.inside,
+        wait=activity.shown_wait,
+        helped=activity.signs.is_helped,
+        uninterruptible=activity.state == STOPPED and activity.status != "T",
+        is_attended=activity.is_attended,
+        gpu=rank.gpu,
+        worker=stacks.childs_part(probe.worker.answer.stack) if probe.worker else (),
+    )
+
+
+def _as_gone(condition: Condition, rank: LocalRank) -> Condition:
+    probe, code, error = rank.told, rank.code, condition.error
+    if code is None and error and probe.life.leaving:  # A process with no probe has reaped it.
+        code = probe.life.leaving.code or 1
+    if code and probe.dumped:
+        error = Error("", "", probe.dumped, is_elsewhere=probe.crashed_elsewhere)
+    if not code or (error and error.type == "SystemExit"):
+        error = None
+    return condition._replace(
+        state=GONE, code=code, error=error, inside=rank.activity.inside, out_of_memory=rank.oom
+    )

@@ -2,83 +2,114 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import socket
 import struct
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
 from ..base import procfs, timings, wire
 from ..base.loop import Channel, Loop
-from ..judge import ranks, recorder
-from ..model import Frame, Group, Inspection, Record, Secret, Shape, Stack
-from ..model.observations import Answer, Greeting, Joining, Leaving, Life, PythonThread, Standing
+from ..explain import stacks
+from ..explain.timesheet import Moment
+from ..model import Frame, Inspection, Record, Secret, Shape, Stack
+from . import phases, recorder
+from .messages import Answer, Greeting, Joining, Leaving
 
-POLL, DEEP_POLL, RECORDER, FRAMES, INSPECT, FLUSH = b"p", b"d", b"r", b"f", b"v", b"e"
+POLL, WATCH, RECORDER, FRAMES, INSPECT, FLUSH = b"p", b"s", b"r", b"f", b"v", b"e"
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
 
 
-class Probe:
-    """What the probe in one process has said."""
+class Told:
+    """What the probe in one process has said. A process that has none has said nothing."""
 
+    def __init__(self) -> None:
+        self.life = phases.Life()
+        self.answer = Answer()  # the latest
+        self.threads_cpu = 0.0
+        self.socket_bytes: dict[int, int] = {}  # by thread
+        self.shape: Shape | None = None
+        self.uses_nccl = self.uses_rpc = self.is_saving = False
+        self.record, self.record_holds_until = Record(), 0.0
+        self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal
+        self.crashed_elsewhere = False  # That dump has no current thread, so it is the main one's.
+        self.worker: Probe | None = None  # the DataLoader worker that it waits for
+        self.workers: list[int] = []  # and all that it has
+        # As of the last sample:
+        self.stack: Stack | None = None  # None if it had not answered since the sample before
+        self.has_stepped = False
+        self.sampled = self.sampled_before = self.answer
+
+    @property
+    def join(self) -> Joining | None:
+        return self.life.join
+
+    @property
+    def counts_calls(self) -> bool:
+        """Its groups count their calls. Those on MPI and on torchcomms do not."""
+        return bool(self.answer.sequences) or not self.answer.has_groups
+
+    def take_sample(self) -> None:
+        self.sampled_before, self.sampled = self.sampled, self.answer
+        is_fresh = self.sampled is not self.sampled_before
+        self.stack = self.answer.stack if is_fresh else None
+        self.has_stepped = is_fresh and phases.has_stepped(self.sampled, self.sampled_before)
+
+    def forget_record(self) -> None:
+        self.record, self.record_holds_until = Record(), 0.0
+
+    def moment(self, now: float, status: str) -> Moment:
+        answer, stack = self.answer, self.stack or ()
+        waits_for_a_thread = answer.is_a_thread_waiting and stacks.is_in_threading(stack)
+        return Moment(
+            now=now,
+            stack=stack,
+            worker=stacks.childs_part(self.worker.answer.stack) if self.worker else (),
+            sleeps=status == "S",
+            is_waiting=bool(stack and (answer.is_waiting or waits_for_a_thread)),
+            has_stepped=self.has_stepped,
+            collectives=sum(answer.sequences),
+            messages=answer.messages,
+            uses_nccl=self.uses_nccl,
+        )
+
+
+class Probe(Told):
     def __init__(self, pid: int, channel: Channel) -> None:
+        super().__init__()
         self.pid, self.channel = pid, channel
         self.greeting = Greeting(0, {})
         self.ancestors: list[int] = []  # within the job, nearest first
-        self.life = Life()
-        self.answer: Answer | None = None
-        self.sampled: Answer | None = None  # its answer at the last sample
-        self.is_fresh = False  # that answer was a new one
-        self.worker: Probe | None = None  # the DataLoader worker that it waits for
-        self.workers: tuple[int, ...] = ()  # and all that it may
-        self.callback: Stack = ()  # of the user's, that one of gloo's threads runs
-        self.thread = 0  # the probe's own
-        self.standing = Standing()
-        self.tallies: dict[int, tuple[int, ...]] = {}  # by thread: sent, received, Works
-        self.python_threads: dict[int, PythonThread] = {}
-        self._deep: Answer | None = None  # the answer that told of those, while it holds
-        self._deep_at, self._threads_then = 0.0, 0
         self.questions = 0  # that are still open
-        self.shape: Shape | None = None
+        self.is_watched = False  # It counts the bytes on its sockets, until it is polled plainly.
         self.spawned_as: int | None = None  # its index under torch.multiprocessing.spawn
-        self.is_safelaunch = self.uses_nccl = self.has_a_store = False
-        self.record: Record | None = None
-        self.record_is_current = False
-        self.record_holds_until = math.inf  # On NCCL, calls finish while the main thread stands.
-        self.groups: tuple[Group, ...] = ()
-        self.pickles: list[Any] = []
-        self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal
-        self.crashed_elsewhere = False  # That dump has no current thread, so it is the main one's.
-        self._takes_frames = True  # of the thread that is being dumped
+        self.is_safelaunch = False
+        self.pickles: tuple[str, ...] = ()
         self.inspection: Inspection | None = None
+        self._takes_frames = True  # of the thread that is being dumped
+
+    @property
+    def owes_an_answer(self) -> bool:
+        return self.channel.open and self.questions > 0
 
     def ask(self, question: bytes) -> None:
+        if question in (POLL, WATCH):
+            self.is_watched = question == WATCH
         if self.channel.open:
             self.questions += 1
             self.channel.send(question)
 
     def take(self, answer: Answer) -> None:
-        self.answer, self.thread = answer, answer.thread
-        self.life = ranks.after_answer(self.life, answer)
-        if answer.standing:
-            self.standing = answer.standing
-            self.tallies = {row[0]: row[1:] for row in self.standing.tallies}
-        if answer.python_threads:
-            self._deep, self._deep_at = answer, self.channel.loop.now()
-            self._threads_then = self.standing.threads
-            self.python_threads = {each.id: each for each in answer.python_threads}
-        elif self._deep and (answer.stack != self._deep.stack or not answer.standing):
-            self.python_threads.pop(self.pid, None)  # The main thread has gone on.
-        if self._deep and (not answer.standing or answer.standing.threads != self._threads_then):
-            self._deep = None
+        self.answer, self.life = answer, phases.after_answer(self.life, answer)
+        self.threads_cpu = answer.threads_cpu or self.threads_cpu
+        self.socket_bytes = dict(answer.socket_bytes) or self.socket_bytes
 
     def read_dump(self, line: str) -> None:
         """We keep the thread that has crashed, or else the last, which is the main one."""
-        if line.startswith(("Stack (", "Current thread")):
+        if line.startswith(("Stack (", "Current thread 0x")):
             self.dumped, self.crashed_elsewhere, self._takes_frames = (), False, True
         elif line.startswith("Fatal Python error"):
             self.dumped, self.crashed_elsewhere = (), True
@@ -87,49 +118,6 @@ class Probe:
             self.dumped = () if self.crashed_elsewhere else self.dumped
         elif self._takes_frames and len(self.dumped) < 200:
             self.dumped += _dumped_frame(line)
-
-    @property
-    def threads_are_stale(self) -> bool:
-        if not self._deep or not (main := self.python_threads.get(self.pid)):
-            return True
-        age = self.channel.loop.now() - self._deep_at
-        return (
-            bool(len(self.python_threads) > 1 or main.children) and age > timings.THREADS_KNOWN_FOR
-        )
-
-    @property
-    def communicators(self) -> tuple[int, ...]:
-        return self._deep.communicators if self._deep else ()
-
-    @property
-    def natives(self) -> dict[int, Stack]:
-        """The threads that run Python now, and that `threading` has not started."""
-        return dict(self.answer.standing.natives if self.answer and self.answer.standing else ())
-
-    @property
-    def watchdogs(self) -> tuple[int, ...]:
-        return self._deep.watchdogs if self._deep else ()
-
-    @property
-    def is_threaded(self) -> bool:
-        """Another of its threads may issue collectives, or we cannot tell."""
-        return not self._deep or self._deep.threaded
-
-    @property
-    def threads_in_calls(self) -> int:
-        return self._deep.threads_in_calls if self._deep else 0
-
-    @property
-    def is_debugged(self) -> bool:
-        return bool(self._deep and self._deep.debugger)
-
-    @property
-    def owes_an_answer(self) -> bool:
-        return self.channel.open and self.questions > 0
-
-    @property
-    def join(self) -> Joining | None:
-        return self.life.join
 
 
 class Probes:
@@ -183,18 +171,19 @@ class Probes:
         elif kind == "answer":
             probe.take(wire.decode(Answer, message))
         elif kind == "recorder":
-            probe.record = recorder.read(message, probe.join.began if probe.join else 0)
-            probe.groups, probe.record_is_current = recorder.groups(message), True
+            reply = wire.decode(recorder.Reply, message)
+            probe.record = recorder.read(reply, probe.join.began if probe.join else 0)
         elif kind == "frames":
-            probe.pickles = wire.decode(list, message.get("pickles", []))
+            probe.pickles = wire.decode(tuple[str, ...], message.get("pickles"))
         elif kind == "inspection":
             probe.inspection = wire.decode(Inspection, message)
         elif kind == "join":
-            probe.life = ranks.after_join(wire.decode(Joining, message))
+            probe.life = phases.after_join(wire.decode(Joining, message))
+            probe.forget_record()
         elif kind == "leaving":
             told = wire.decode(Leaving, message)
             at = self.loop.now() - max(0, time.monotonic() - told.at / 1e9)
-            probe.life = ranks.after_leaving(probe.life, told, at)
+            probe.life = phases.after_leaving(probe.life, told, at)
         elif kind == "reaped":
             pid, status = (wire.decode(int, message.get(key)) for key in ("pid", "status"))
             self.reaped[pid] = status, self.loop.now()
@@ -209,8 +198,10 @@ class Probes:
             probe.uses_nccl = True
         elif kind == "saved":
             self.has_saved = True
-        elif kind == "store":
-            probe.has_a_store = True
+        elif kind == "saving":
+            probe.is_saving = wire.decode(bool, message.get("has_begun"))
+        elif kind == "rpc":
+            probe.uses_rpc = True
         elif kind == "secret":
             secret = wire.decode(Secret, message)
             if secret.is_agents or not (self.secret and self.secret.is_agents):
@@ -235,13 +226,12 @@ class Probes:
             probe.ancestors = [parent.pid, *parent.ancestors]
         self.by_pid[probe.pid] = probe
 
-    async def ask(
-        self, probes: Iterable[Probe], question: bytes, seconds: float, deep: Collection[Probe] = ()
-    ) -> None:
+    async def ask(self, questions: Mapping[Probe, bytes], seconds: float = 0) -> None:
         """One that has not answered its last question is not asked another."""
-        asked = [probe for probe in probes if not probe.owes_an_answer]
+        asked = [probe for probe in questions if not probe.owes_an_answer]
         for probe in asked:
-            probe.ask(DEEP_POLL if probe in deep else question)
+            probe.ask(questions[probe])
+        seconds = seconds or timings.PROBE_ANSWERS
         await self.loop.wait_for(lambda: not any(p.owes_an_answer for p in asked), seconds)
 
     def answer_visitors(self, status: dict[str, Any]) -> None:

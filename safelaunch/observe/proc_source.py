@@ -4,110 +4,141 @@ from __future__ import annotations
 
 import functools
 import os
-import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from ..base import addresses, procfs, timings
-from ..base.loop import Loop
-from ..judge import stacks, waits
-from ..model import Sample, Usage
+from ..judge.life import Meter, Sample, Usage
+from ..model import Awaited, Wait
 from ..process import children
-from .kernel import Kernel
+from . import sockets, syscalls, waits
 from .probes import Probe
 from .roster import LocalRank, Roster
 from .usage import Tally
 
-if TYPE_CHECKING:
-    from .threads import Threads
+_MOST_AWAITED = 64  # Any more count only by what they add to the floors.
+_WAITS_FOR_PROCESSES = (Awaited.CHILD, Awaited.PROCESS, Awaited.RESULT)
 
-Samples = list[Sample]
+
+class Reading(NamedTuple):
+    sample: Sample = Sample()
+    status: str = ""  # of its main thread, as /proc has it
+    wait: Wait = Wait()
 
 
 class ProcSource:
-    def __init__(self, loop: Loop, roster: Roster) -> None:
-        self.loop, self.roster = loop, roster
-        self.tallies: dict[int, Tally] = {}
-        self.others = Tally()  # of the job's processes that are below no rank
-        self.others_usage: Usage | None = None
-        self.driven: set[int] = set()  # the ranks above which a process may yet act
+    def __init__(self, roster: Roster, agent_endpoint: str) -> None:
+        self.roster, self._agent_endpoint = roster, agent_endpoint
+        self.others_work = False  # those of the job's processes that are below no rank
+        self._others, self._others_meter = Tally(), Meter()
+        self._readers: dict[int, _Reader] = {}
         self._is_reading = False
 
-    async def poll(self, ranks: Sequence[LocalRank], samples: list[Sample], deep: bool) -> None:
-        if self._is_reading:  # The last read hangs, so all that we could add stays unknown.
-            return
-        self.tallies = {rank.pid: self.tallies.get(rank.pid) or Tally() for rank in ranks}
-        self._is_reading, self.others_usage = True, None
-        probes = dict(self.roster.probes.by_pid)
-        now = self.loop.now()
-        read = functools.partial(self._read, ranks, [s._replace(now=now) for s in samples], probes)
-        samples[:] = await self.loop.within(timings.SOURCE_ANSWERS, read) or samples
+    async def read(self, ranks: Sequence[LocalRank]) -> list[Reading]:
+        """If /proc holds us up, the ranks may be doing anything meanwhile."""
+        loop, found = self.roster.probes.loop, None
+        if not self._is_reading:
+            self._is_reading = True
+            self._readers = {r.pid: self._readers.get(r.pid) or _Reader(r) for r in ranks}
+            read = functools.partial(self._read, ranks, dict(self.roster.probes.by_pid), loop.now())
+            found = await loop.within(timings.SOURCE_ANSWERS, read)
+        return found or [Reading() for _ in ranks]
 
     def _read(
-        self, ranks: Sequence[LocalRank], samples: Samples, probes: Mapping[int, Probe]
-    ) -> Samples:
-        from .threads import Threads  # A short job is over before its first sample.
-
-        kernel = Kernel()
-        threads = Threads(kernel, probes, {rank.pid for rank in ranks})
-        joins = [rank.probe.join for rank in ranks if rank.probe and rank.probe.join]
-        ports = list(filter(None, (addresses.clean(join.endpoint)[1] for join in joins)))
-        for at, rank in enumerate(ranks):
-            samples[at] = sample = self._main_thread(kernel, rank, samples[at])
-            if not sample.advanced and rank.activity.needs_helpers:
-                tally, family = self.tallies[rank.pid], self.roster.family(rank)
-                connecting = _connection_threads(kernel, rank, sample)
-                usage = tally.measure(kernel, family, probes, rank.pid, ports, connecting)
-                sample = sample._replace(helpers=usage, network=tally.native)
-                sample = sample._replace(network_is_known=tally.network_is_known)
-                samples[at] = _with_its_wait(threads, rank.pid, family, sample)
-        if not any(sample.advanced for sample in samples):
+        self, ranks: Sequence[LocalRank], probes: Mapping[int, Probe], now: float
+    ) -> list[Reading]:
+        stores = {
+            self._agent_endpoint,
+            *(rank.told.join.endpoint for rank in ranks if rank.told.join),
+        }
+        ports = {addresses.clean(endpoint)[1] or 0 for endpoint in stores}
+        still = [rank for rank in ranks if not rank.activity.is_plainly_working]
+        connections = sockets.connections() if still else {}
+        found = []
+        for rank in ranks:
+            family = self.roster.family(rank) if rank in still else []
+            found.append(self._readers[rank.pid].read(family, probes, connections, ports))
+        usage = None
+        if self.roster.found and still == list(ranks):
             tops = frozenset((*(rank.top for rank in ranks), *children.helpers))
-            pids = procfs.descendants(os.getpid(), tops) if self.roster.found else []
-            self.others_usage = self.others.measure(kernel, pids, probes, store_ports=ports)
-            may_act = functools.cache(threads.may_act)
-            self.driven = {r.pid for r in ranks if any(map(may_act, self.roster.drivers(r)))}
-        self._is_reading = False
-        return samples
+            others = procfs.descendants(os.getpid(), tops)
+            self._others.count_traffic(others, connections or {}, ports)
+            usage = self._others.usage(others, probes)
+        self.others_work, self._is_reading = self._others_meter.works(now, usage), False
+        return found
 
-    def _main_thread(self, kernel: Kernel, rank: LocalRank, sample: Sample) -> Sample:
-        pid = rank.pid
-        stat, io = kernel.stat(pid, pid), kernel.io(pid, pid)
-        backward = sum(kernel.stat(pid, each).cpu for each in self.tallies[pid].backward_threads)
-        on_sockets = sum(rank.probe.tallies.get(pid, ())[:2]) if rank.probe else 0
-        moved, opaque = io.total + stat.major_faults + on_sockets, sample.opaque or not io.is_known
-        return sample._replace(
-            status=stat.status, cpu=stat.cpu + backward, moved=moved, opaque=opaque
+
+class _Reader:
+    """Of one rank."""
+
+    def __init__(self, rank: LocalRank) -> None:
+        self.rank, self.pid, self.tally = rank, rank.pid, Tally()
+        self._answers = 0  # samples in which native code on its main thread got bytes from a socket
+        self._last = 0, 0, 0  # that thread's wake-ups, the process's traffic, and Python's part
+
+    def read(
+        self,
+        family: list[int],
+        probes: Mapping[int, Probe],
+        connections: sockets.Connections | None,
+        store_ports: set[int],
+    ) -> Reading:
+        """With no `family`, the rank is known to work, and only its CPU time is read."""
+        pid, probe, stat = self.pid, self.rank.told, procfs.stat(self.pid)
+        own = Usage(stat.cpu, runnable=(pid,) if stat.status == "R" else ())
+        if not family:
+            return Reading(Sample(own=own, is_hidden=False), stat.status)
+        call = syscalls.of(pid, pid)
+        wait = waits.wait_of(pid, call, probe.stack or (), connections or {})
+        others = [each for each in family if each != pid]
+        self.tally.count_traffic([pid, *others], connections or {}, store_ports)
+        threads = [pid, *probe.answer.awaited_threads[:_MOST_AWAITED]]
+        processes = self._awaited_processes(wait, call, others)[:_MOST_AWAITED]
+        awaited = [*((pid, each) for each in threads), *((each, each) for each in processes)]
+        calls = {each: syscalls.of(*each) for each in awaited}
+        if any(waits.is_at_a_prompt(each, calls[each, each]) for each in processes):
+            wait = Wait(Awaited.PROMPT)
+        moved = sum(self._moved_by_thread(each) for each in threads) + self._native_answers(wait)
+        moved += sum(self._moved_by_process(each, probes.get(each)) for each in processes)
+        # A flush shows no progress, however well it goes.
+        is_hidden = wait.kind is Awaited.UNKNOWN or any(c.name == "sync" for c in calls.values())
+        sample = Sample(
+            moved=moved,
+            wakeups={key[1]: procfs.wakeups(*key) for key in calls if not calls[key].has_deadline},
+            own=own,
+            helpers=self.tally.usage(family, probes, rank=pid),
+            is_hidden=is_hidden or connections is None or not procfs.io(pid).is_known,
         )
+        return Reading(sample, stat.status, wait)
 
+    def _awaited_processes(self, wait: Wait, call: syscalls.Call, others: list[int]) -> list[int]:
+        if wait.kind is Awaited.LOADER:
+            tops = self.rank.told.workers
+        elif call.child:
+            tops = [call.child]
+        else:
+            return others if wait.kind in _WAITS_FOR_PROCESSES else []
+        return [each for top in tops for each in (top, *procfs.descendants(top))]
 
-def _connection_threads(kernel: Kernel, rank: LocalRank, sample: Sample) -> list[int]:
-    """NCCL connects in threads that have no name, and that spin for as long as a peer is missing.
+    def _moved_by_thread(self, thread: int) -> int:
+        on_sockets = self.rank.told.socket_bytes.get(thread, 0)
+        from_maps = procfs.stat(self.pid, thread).major_faults
+        return procfs.io(self.pid, thread).total + from_maps + on_sockets
 
-    We take for those the native threads that have been started during a call of torch.distributed.
-    """
-    if not sample.uses_nccl or not rank.probe or not stacks.distributed_call(sample.stack or ()):
-        return []
-    in_call_for = max(0.0, sample.now - rank.activity.progressed) + timings.THREAD_PRECEDES
-    began, pid = time.clock_gettime(time.CLOCK_BOOTTIME) - in_call_for, rank.pid
-    natives = (each for each in kernel.threads(pid) if each not in rank.probe.python_threads)
-    return [each for each in natives if kernel.stat(pid, each).started >= began]
+    def _moved_by_process(self, pid: int, probe: Probe | None) -> int:
+        on_sockets = sum(probe.socket_bytes.values()) if probe else 0
+        return procfs.io(pid).total + on_sockets + self.tally.traffic[pid]
 
-
-def _with_its_wait(threads: Threads, pid: int, family: list[int], sample: Sample) -> Sample:
-    main, communicators = threads.look(pid), threads.of(pid, sample.communicators)
-    if sample.call == "wait" or stacks.distributed_call(sample.stack or ()) not in ("", stacks.RPC):
-        main = main._replace(
-            needs=(), may_need=(), is_polling=False
-        )  # Only its peers can end that.
-    elif waits.follow(main, threads.look).is_polling:
-        main = main._replace(may_need=main.may_need + threads.everybody_in(family))
-    if sample.in_callback and (probe := threads.probes.get(pid)):
-        callbacks = threads.callbacks(probe)
-        # One that is in a collective itself only waits for peers, as the main thread does.
-        own = {key: each for key, each in callbacks.items() if not stacks.distributed_call(each)}
-        probe.callback = next(iter((own or callbacks).values()), ())
-        main = main._replace(needs=main.needs + threads.of(pid, own))
-        sample = sample._replace(in_callback=bool(own))
-    found = waits.follow(main._replace(may_need=main.may_need + communicators), threads.look)
-    return sample._replace(threads=(main, *found.needed, *found.maybe), communicators=communicators)
+    def _native_answers(self, wait: Wait) -> int:
+        """No counter has a library's bytes by thread. But they end its wait on their socket."""
+        pythons = sum(self.rank.told.socket_bytes.values())
+        last, self._last = (
+            self._last,
+            (procfs.wakeups(self.pid), self.tally.traffic[self.pid], pythons),
+        )
+        was_woken, has_traffic, is_pythons = (
+            now != before for now, before in zip(self._last, last)
+        )
+        on_a_socket = wait.kind in (Awaited.POLL, Awaited.ANSWER)
+        self._answers += on_a_socket and was_woken and has_traffic and not is_pythons
+        return self._answers

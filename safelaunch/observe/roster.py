@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 from ..base import procfs, timings
 from ..base.addresses import clean
+from ..explain.timesheet import Timesheet
 from ..judge import outcomes
-from ..judge.activity import Activity
-from ..judge.timesheet import Timesheet
-from ..model import Stack
-from .probes import Probe, Probes
+from ..model import Gpu, Stack, torch_calls
+from .activity import Activity
+from .probes import Probe, Probes, Told
 
 Tops = Iterable[tuple[int, int]]  # the rank and the pid of each process that we started
 
@@ -28,7 +29,16 @@ class LocalRank:
         self.oom = False  # the kernel killed it for memory
         self.own_group: Stack = ()
         self.own_endpoint = ""
+        self.gpu = Gpu.UNSEEN
         self.activity, self.timesheet = Activity(), Timesheet()
+
+    @property
+    def told(self) -> Told:
+        return self.probe or Told()
+
+    @property
+    def gpu_works(self) -> bool:
+        return self.gpu is Gpu.WORKS
 
     @property
     def is_alive(self) -> bool:
@@ -82,12 +92,16 @@ class Roster:
         others = frozenset(each.top for each in self.ranks if each is not rank)
         return [rank.root, *procfs.descendants(rank.root, others)]
 
-    def drivers(self, rank: LocalRank) -> list[int]:
-        """The job's processes above it, other than ranks."""
-        if not rank.probe:
-            return []
-        ranks = {each.pid for each in self.ranks}
-        return [pid for pid in rank.probe.ancestors if pid not in ranks and procfs.is_alive(pid)]
+    def above_ranks(self) -> list[int]:
+        """The job's processes that are above several ranks. One above a single rank wraps it."""
+        ranks = {rank.pid: rank.probe for rank in self.ranks}
+        above = Counter(pid for probe in ranks.values() if probe for pid in probe.ancestors)
+        return [p for p in above if above[p] > 1 and p not in ranks and procfs.is_alive(p)]
+
+    def has_driver(self) -> bool:
+        """Any of those may replace the ranks, but for the launchers that are known only to wait."""
+        probes = map(self.probes.by_pid.get, self.above_ranks())
+        return not all(probe and torch_calls.is_a_launchers(probe.answer.stack) for probe in probes)
 
     def ended(self, pid: int, code: int | None, at: float) -> None:
         for rank in (*self.started, *self.found.values()):

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import os
 import time
+import tokenize
+import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ..base import console, timings
 from ..base.loop import Loop
-from ..judge import stacks
-from ..model import CallSite, Frame, Helper, Record, Stack, Standing
-
-if TYPE_CHECKING:
-    import ast
+from ..explain import marks, stacks
+from ..model import CallSite, Frame, Helper, Stack
 
 T = TypeVar("T")
 _MOST_BYTES, _MOST_FRAMES = 2_000_000, 4096
@@ -23,15 +23,18 @@ _STARTED = time.time()
 
 
 class ScriptText:
-    def __init__(self, loop: Loop, with_marks: bool) -> None:
-        self.loop, self.with_marks = loop, with_marks
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
         self._known: dict[Frame, Frame] = {}
         self._hung_until = 0.0
+        self._last: tuple[object, object] = None, None  # Ranks are alike, and seldom change.
 
     async def added_to(self, value: T) -> T:
         """A stack, or a record that holds some, with their text. As it is, if that is late."""
         try:
-            return cast(T, _annotate(value, self._known.__getitem__))
+            if value != self._last[0]:
+                self._last = value, _annotate(value, self._known.__getitem__)
+            return cast(T, self._last[1])
         except KeyError:
             if self.loop.now() < self._hung_until:
                 return cast(T, _annotate(value, lambda frame: self._known.get(frame, frame)))
@@ -42,14 +45,14 @@ class ScriptText:
     def _read(self, value: T) -> T:
         if len(self._known) > _MOST_FRAMES:
             self._known = {}
-        known, look_up = self._known, _with_marks if self.with_marks else _with_text
-        value = _annotate(value, lambda f: known.get(f) or known.setdefault(f, look_up(f)))
+        known = self._known
+        value = _annotate(value, lambda f: known.get(f) or known.setdefault(f, _with_marks(f)))
         self._hung_until = 0
         return value
 
 
 def _annotate(value: Any, look_up: Callable[[Frame], Frame]) -> Any:
-    if not isinstance(value, tuple) or not value or isinstance(value, (Record, Standing)):
+    if not isinstance(value, tuple) or not value:
         return value
     if hasattr(value, "_fields"):
         return type(value)(*[_annotate(field, look_up) for field in value])
@@ -71,20 +74,16 @@ def _with_text(frame: Frame) -> Frame:
 def _with_marks(frame: Frame) -> Frame:
     if not stacks.is_users(frame) or not (tree := _tree(frame.file)):
         return _with_text(frame)
-    from ..judge import marks
-
     frame = _with_text(frame)._replace(marks=marks.of_line(tree, frame.line))
     return frame._replace(blocks=marks.blocks_of(tree, frame.line))
 
 
-def backward_call(stack: Stack) -> Stack:
-    """Where the script starts its backward pass, if only one line near that stack can."""
-    from ..judge import marks
-
+def call_of(name: str, stack: Stack) -> Stack:
+    """Where the script has started what another thread now does, if only one line near can have."""
     for is_near in (True, False):
         for frame in filter(stacks.is_users, stack):
             tree = _tree(frame.file)
-            lines = marks.backward_calls(tree, frame.line if is_near else 0) if tree else []
+            lines = marks.calls_of(tree, name, frame.line if is_near else 0) if tree else []
             if tree and len(lines) == 1:
                 return (Frame(frame.file, lines[0], marks.function_at(tree, lines[0])),)
     return ()
@@ -92,8 +91,6 @@ def backward_call(stack: Stack) -> Stack:
 
 @functools.lru_cache(maxsize=16)
 def _lines(path: str) -> list[str]:
-    import tokenize
-
     try:
         # A file that was edited since the launch no longer says what the job runs.
         if not os.path.isfile(path) or os.path.getmtime(path) > _STARTED + timings.CLOCKS_DIFFER:
@@ -106,9 +103,6 @@ def _lines(path: str) -> list[str]:
 
 @functools.lru_cache(maxsize=4)
 def _tree(path: str) -> ast.AST | None:
-    import ast
-    import warnings
-
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ..base import addresses, timings
-from ..base.records import NamedTuple
 from ..probe import BOOT_FOLDER
 from ..sites import gpus, slurm
 from ..sites.site import Site, number
@@ -42,10 +42,12 @@ class Run(NamedTuple):
     """What is known only once the job is about to start."""
 
     id: str = "(chosen at launch)"
+    agreed_id: str = ""  # the leader's, if it has told us
     attempt: int = 0
     socket: str = "(chosen at launch)"
     endpoint: Endpoint = Endpoint()
     env_fixes: Mapping[str, str] = {}  # from the preflight
+    invitation: str = ""  # to the leader's link, for the supervisors under our srun
     folder: str = ""  # for the report and the logs
     started: float = 0.0  # by the wall clock
 
@@ -67,7 +69,6 @@ def build(request: Request, run: Run) -> tuple[list[dict[str, str]], list[Note]]
     if "SLURM_NTASKS" in env and (plan.via == TORCHRUN or settings.via == "local"):
         del env["SLURM_NTASKS"]  # With it, Lightning would wait for Slurm's tasks.
     env.update(SAFELAUNCH_RUN_ID=run.id, SAFELAUNCH_RESTART_COUNT=str(run.attempt))
-    env.setdefault("NCCL_SET_THREAD_NAME", "1")  # Or their spinning would be taken for work.
     if request.arguments.pasted or plan.via == TORCHRUN:
         env.setdefault("PYTHONUNBUFFERED", "1")  # torchrun starts its ranks with -u.
     _meet(env, run.endpoint, site, notes)

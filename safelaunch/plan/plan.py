@@ -1,8 +1,9 @@
 """Who starts how many ranks."""
 
+from typing import NamedTuple
+
 from ..base.errors import Refusal
 from ..base.launch import Launch
-from ..base.records import NamedTuple
 from ..base.words import count
 from ..config.cli import Arguments
 from ..config.command import Command
@@ -49,6 +50,11 @@ class Plan(NamedTuple):
     def has_agent(self) -> bool:
         """Our own torchrun stands between us and the ranks."""
         return self.via == TORCHRUN
+
+    @property
+    def finds_other_nodes(self) -> bool:
+        """We learn of them only from the ranks that something below us starts."""
+        return self.via in (ALONE, TORCHRUN)
 
     @property
     def is_local(self) -> bool:

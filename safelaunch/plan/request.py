@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
+from binascii import crc32
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..base.errors import Refusal
-from ..base.records import NamedTuple
 from ..config.cli import Arguments
 from ..config.command import Command
 from ..config.settings import Settings
 from ..sites.machine import Machine
 from ..sites.site import TASK, Site
-from .plan import Plan
+from .plan import SRUN, Plan
 
 LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
 _OF_ONE_JOB = "devices nodes node-rank master-addr master-port via run-dir python notify".split()
@@ -43,6 +44,11 @@ class Request(NamedTuple):
     def speaks(self) -> bool:
         """Of a job's supervisors, this is the one that says how it starts."""
         return self.plan.supervisor == 0 and LEADER not in self.environ
+
+    @property
+    def has_peers(self) -> bool:
+        """Other supervisors are started together with this one, or by it."""
+        return LEADER in self.environ or self.plan.supervisors > 1 or self.plan.via == SRUN
 
     @property
     def own_command(self) -> list[str]:
@@ -94,6 +100,4 @@ class Request(NamedTuple):
             name = f"{master} {settings.master_port} {rdzv}"
         if not name:
             return ""
-        from binascii import crc32  # It loads zlib, which a job on one node need not pay for.
-
         return f"job-{crc32(os.fsencode(name)):08x}"

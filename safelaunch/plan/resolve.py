@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from .. import sites
+from ..base import wire
 from ..base.addresses import clean
 from ..base.errors import Refusal
 from ..config.cli import AFTER_SCRIPT, Arguments, misplaced_options
@@ -72,6 +73,12 @@ def planned(
     return request._replace(plan=_with_restarts(request))
 
 
+def on_site(request: Request, site: Site) -> Request:
+    """The same launch, planned again for other nodes."""
+    argv, environ, arguments, settings, machine, _, command, _, fault = request
+    return planned(argv, environ, arguments, settings, machine, site, command)._replace(fault=fault)
+
+
 def _with_restarts(request: Request) -> Plan:
     """The plan, with the restarts that are this supervisor's to make."""
     plan, settings, site = request.plan, request.settings, request.site
@@ -87,8 +94,6 @@ def _with_restarts(request: Request) -> Plan:
 
 
 def _is_under_our_srun(environ: Environ) -> bool:
-    from ..base import wire  # Other launches need no JSON until their ranks have started.
-
     needed = ("SLURM_STEP_ID", "SAFELAUNCH_RUN_ID", "SAFELAUNCH_RESTART_COUNT")
     try:
         return type(wire.parse(environ[LEADER])) is list and all(map(environ.get, needed))

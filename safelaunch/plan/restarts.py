@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..base.records import NamedTuple
 from ..model import Verdict
 from .commands import SRUN_FAILED
 from .plan import Plan

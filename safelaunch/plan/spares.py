@@ -7,7 +7,7 @@ from collections.abc import Collection
 from ..sites.site import number
 from .plan import SRUN
 from .request import Request
-from .resolve import planned
+from .resolve import on_site
 
 
 def without(request: Request, hosts: Collection[str]) -> Request | None:
@@ -22,7 +22,7 @@ def without(request: Request, hosts: Collection[str]) -> Request | None:
         tasks_per_node=tuple(site.tasks_per_node[at] for at in kept),
         gpus_per_node=tuple(site.gpus_per_node[at] for at in kept if site.gpus_per_node),
     )
-    found = planned(*request[:5], site, request.command)
+    found = on_site(request, site)
     chosen = site.hosts[: found.plan.launch.nodes]
     return found._replace(plan=found.plan._replace(hosts=chosen, attempt=plan.attempt))
 

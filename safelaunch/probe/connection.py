@@ -14,6 +14,8 @@ from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from os import close, fstat, getpid, getppid
 
+from . import sockets
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -25,10 +27,9 @@ _VARIABLES = """RANK LOCAL_RANK NODE_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT LOC
     TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS""".split()
 
 address = ""
-main_thread, main_native_id = get_ident(), get_native_id()
+main_thread = get_ident()
 main_clock = 0  # of its CPU time
 is_starting = False  # Our thread has yet to run.
-fileno = _socket.socket.fileno
 variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 _standing: dict[str, dict[str, object]] = {}  # told again over a new connection
 _current: _Socket | None = None
@@ -113,8 +114,8 @@ def _open() -> _Socket | None:
 
 def forget() -> None:
     """In a forked child: let go of the parent's connection."""
-    global _current, main_thread, main_native_id
-    sock, _current, main_thread, main_native_id = _current, None, get_ident(), get_native_id()
+    global _current, main_thread
+    sock, _current, main_thread = _current, None, get_ident()
     _standing.clear()
     if sock:
         faulthandler.unregister(STACK_SIGNAL)
@@ -144,6 +145,8 @@ def _serve(sock: _Socket | None, answer: Answerer) -> None:
                         sock.sendall(text, _socket.MSG_NOSIGNAL)
     except BaseException:
         return  # The supervisor takes silence for missing evidence.
+    finally:
+        sockets.watch(False)  # The process may outlive its supervisor.
 
 
 def tell(message: dict[str, object], standing: bool = False) -> None:

@@ -6,7 +6,7 @@ import gc
 import sys
 from _functools import partial  # type: ignore[import-not-found]
 from _operator import attrgetter, methodcaller
-from time import pthread_getcpuclockid
+from itertools import chain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,15 +39,19 @@ def _without_gc(*steps: Callable[[], object]) -> None:
         raise
 
 
+def _steps_up(frames: list[Any], innermost: Iterable[Any]) -> list[Callable[[], object]]:
+    """Steps that fill `frames`. The second adds each frame's caller to the very list that it reads,
+    and so reaches the outermost without running any bytecode.
+    """
+    callers = map(attrgetter("f_back"), frames)
+    return [partial(frames.extend, filter(None, each)) for each in (innermost, callers)]
+
+
 def _walk(innermost: Iterable[Any]) -> list[Place]:
     frames: list[Any] = []
     places: list[Place] = []
-    _without_gc(  # The second step extends the list that it reads, and so walks up the stack.
-        partial(frames.extend, filter(None, innermost)),
-        partial(frames.extend, filter(None, map(attrgetter("f_back"), frames))),
-        partial(places.extend, map(attrgetter("f_code", "f_lineno"), frames)),
-        frames.clear,
-    )
+    read = partial(places.extend, map(attrgetter("f_code", "f_lineno"), frames))
+    _without_gc(*_steps_up(frames, innermost), read, frames.clear)
     return places
 
 
@@ -72,36 +76,26 @@ def stack_here() -> Stack:
     return _named(_walk([sys._getframe()]))
 
 
-def kernels_ids(besides: Iterable[int]) -> dict[int, int]:
-    """The kernel's id for each other thread that has a Python frame. Its CPU clock spells that.
-
-    Only a live thread may be asked for its clock, and none can end between these steps.
-    """
-    found: set[int] = set()
-    threads: list[int] = []
-    clocks: list[int] = []
-    _without_gc(
-        partial(list, map(found.update, map(_call, [sys._current_frames]))),
-        partial(found.difference_update, besides),
-        partial(threads.extend, found),
-        partial(clocks.extend, map(pthread_getcpuclockid, threads)),
-    )
-    return {thread: ~(clock >> 3) for thread, clock in zip(threads, clocks)}
+def places_of_every_thread() -> list[Place]:
+    innermost = map(methodcaller("values"), map(_call, [sys._current_frames]))
+    return _walk(chain.from_iterable(innermost))
 
 
-def of_every_thread() -> dict[int, list[Any]]:
-    """The frames themselves, innermost first, of each thread but the probe's."""
-    innermost: dict[int, Any] = {}
-    _without_gc(partial(list, map(innermost.update, map(_call, [sys._current_frames]))))
-    stacks = {}
-    for thread, frame in innermost.items():
-        frames = [frame]
-        _without_gc(partial(frames.extend, filter(None, map(attrgetter("f_back"), frames))))
-        if theirs := [f for f in frames if not f.f_code.co_filename.startswith(_PROBE_FOLDER)]:
-            stacks[thread] = theirs
-        frames.clear()
-    innermost.clear()  # It holds this very frame, and so would keep all the others alive.
-    return stacks
+def idents() -> list[int]:
+    """Every thread that has a Python frame, whoever has started it."""
+    found: list[int] = []
+    _without_gc(partial(found.extend, chain.from_iterable(map(_call, [sys._current_frames]))))
+    return found
+
+
+def of_thread(thread: int) -> list[Any]:
+    """The frames themselves, innermost first."""
+    frames: list[Any] = []
+    innermost = map(methodcaller("get", thread), map(_call, [sys._current_frames]))
+    _without_gc(*_steps_up(frames, innermost))
+    theirs = [frame for frame in frames if _PROBE_FOLDER not in frame.f_code.co_filename]
+    frames.clear()
+    return theirs
 
 
 def variables_of(frame: Any) -> dict[str, Any] | None:

@@ -34,7 +34,7 @@ def begin_making(members: list[int], name: str, timeout: Any) -> None:
     if not members:  # The world's group is the first.
         _made.clear()
         return
-    making = [str(name), _runs(sorted(members)), [], seconds(timeout)]
+    making = [str(name), _runs(sorted(members)), seconds(timeout)]
     if len(_made) < _MOST_MADE:
         more = ", ..." if members[8:] else ""
         _made.append(
@@ -47,13 +47,13 @@ def made_so_far() -> list[Any]:
     return [list(_made), [["", at, at] for at in range(len(_made))]]
 
 
-def _groups() -> list[Any]:
+def every() -> list[Any]:
     return [] if is_torn_down else list(getattr(world(), "pg_map", ()))
 
 
 def sequences() -> list[int]:
     """A number for each process group, which rises with every call on it."""
-    return [count for count in map(_count_of, _groups()) if count is not None]
+    return [count for count in map(_count_of, every()) if count is not None]
 
 
 def _count_of(group: Any) -> int | None:
@@ -68,7 +68,7 @@ def _count_of(group: Any) -> int | None:
 
 def _dumps(suffix: str, *arguments: bool, with_older_nccl: bool) -> dict[str, bytes]:
     # A dump before the first group would fix the recorder's size before the script sets it.
-    native = sys.modules.get("torch._C._distributed_c10d") if _groups() else None
+    native = sys.modules.get("torch._C._distributed_c10d") if every() else None
     found = {}
     if dump := getattr(native, "_dump_fr_trace" + suffix, None):
         found["gloo"] = dump(*arguments)
@@ -80,7 +80,7 @@ def _dumps(suffix: str, *arguments: bool, with_older_nccl: bool) -> dict[str, by
 
 
 def with_frames() -> list[str]:
-    """Only of a job that is about to be ended, or is proven to be stuck."""
+    """This holds the GIL for seconds, so it is asked only of a rank that waits in vain."""
     # To name the frames, torch would first import its compiler, which takes seconds.
     torch = vars(sys.modules["torch"])
     torch.setdefault("_inductor", None)
@@ -107,51 +107,54 @@ def status() -> dict[str, connection.Json]:
 
 
 def in_full() -> dict[str, object]:
-    known, groups = world(), _groups()
-    configs = getattr(known, "pg_backend_config", {})
-    backends = {part.rpartition(":")[2] for each in configs.values() for part in each.split(",")}
-    dumps = _dumps("_json", True, with_older_nccl=nccl.in_use and nccl.may_be_dumped())
-    found = {
-        "dumps": {name: connection.Json(dump) for name, dump in dumps.items()},
-        "members": {known.pg_names[g]: _runs(sorted(known.pg_group_ranks[g])) for g in groups},
-        "terms": {known.pg_names[g]: _terms(known, g) for g in groups},
-        "groups_made": known.group_count,
-        "making": making,
-        "backends": sorted(backends),
-        "used": sum(sequences()) > calls.messages,  # gloo counts sends, and records none.
-    }
-    if not nccl.in_use:
-        return found
-    if not dumps and nccl.may_be_dumped():  # Before 2.5, torch dumps only as a pickle.
-        found["pickles"] = with_frames()
-    configured = ((g, configs.get(g, "")) for g in groups)
-    on_gpu = (g for g, config in configured if "nccl" in config and "gloo" not in config)
+    """As observe.recorder.Reply has it."""
+    may_dump_nccl = nccl.in_use and nccl.may_be_dumped()
+    dumps = _dumps("_json", True, with_older_nccl=may_dump_nccl)
+    known = world()
+    configs = {known.pg_names[g]: known.pg_backend_config.get(g, "") for g in every()}
     return {
-        **found,
-        "counts": {known.pg_names[g]: _count_of(g) or 0 for g in groups},
-        "on_gpu": [known.pg_names[g] for g in on_gpu],
-        "messages": _messages(known),
-        "is_partial": not nccl.may_be_dumped(),
+        "dumps": [connection.Json(dump) for dump in dumps.values()],
+        "groups": described(),
+        "making": making,
+        "notes": _notes(),
+        "on_gpu": [name for name, text in configs.items() if "nccl" in text and "gloo" not in text],
+        "has_collectives": sum(sequences()) > calls.messages,  # gloo records no sends.
+        "is_partial": nccl.in_use and not may_dump_nccl,
     }
 
 
-def _messages(known: Any) -> list[list[Any]]:
-    """With each peer's global rank. A group's members stand in the order of their own ranks."""
-    members = {name: list(known.pg_group_ranks.get(g, ())) for g, name in known.pg_names.items()}
+def described() -> list[dict[str, object]]:
+    """As model.Group has them."""
+    known = world()
     return [
-        [at, name, members[name][peer], *rest]
-        for at, name, peer, *rest in list(nccl.messages)
-        if 0 <= peer < len(members.get(name, ()))
+        {
+            "name": known.pg_names[group],
+            "runs": _runs(sorted(known.pg_group_ranks[group])),
+            "timeout": _timeout_of(group),
+            "is_foreign": _root_store(known, group) is not _root_store(known, known.default_pg),
+            "calls": _count_of(group),
+        }
+        for group in every()
     ]
 
 
-def _terms(world: Any, group: Any) -> list[object]:
-    """Its timeout, and whether it met at a store of its own, which anybody may have joined."""
+def _notes() -> list[dict[str, Any]]:
+    """Of the calls that were only posted, and of messages, with each peer's global rank."""
+    known = world()
+    names = {id(group): known.pg_names[group] for group in every()}
+    members = {id(group): dict(enumerate(known.pg_group_ranks[group])) for group in every()}
+    notes = [dict(note) for note in list(calls.issued) if "peer" in note or not note["is_awaited"]]
+    for note in notes:
+        note["peer"] = members.get(note["group"], {}).get(note.get("peer", -1), -1)
+        note["group"] = names.get(note["group"], "")
+    return notes
+
+
+def _timeout_of(group: Any) -> float:
     try:
-        timeout = seconds(group._get_backend(group._device_types[0]).options._timeout)
+        return seconds(group._get_backend(group._device_types[0]).options._timeout)
     except Exception:
-        timeout = 0
-    return [timeout, _root_store(world, group) is not _root_store(world, world.default_pg)]
+        return 0
 
 
 def _root_store(world: Any, group: Any) -> Any:

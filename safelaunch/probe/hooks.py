@@ -33,9 +33,9 @@ def leaving(how: str, code: object = None) -> None:
         when = {"kind": "leaving", "how": how, "at": monotonic_ns(), "stack": frames.stack_here()}
         why = {"code": code if type(code) is int else None, "error": frames.describe(error)}
         counts = groups.sequences()
-        has_called = any(counts) or calls.finished or calls.side_waits or calls.messages
+        has_called = any(counts) or calls.issued
         done = {"sequences": counts, "has_called_nothing": bool(counts) and not has_called}
-        connection.tell({**when, **why, **done})
+        connection.tell({**when, **why, **done, "groups": quietly(groups.described) or []})
 
     quietly(tell)
     if how == "atexit":
@@ -75,6 +75,11 @@ def spawned(original: Any, function: Any, index: int, /, *args: Any, **kwargs: A
     return original(function, index, *args, **kwargs)
 
 
+def joins_by_rpc(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    quietly(connection.tell, {"kind": "rpc"}, True)
+    return original(*args, **kwargs)
+
+
 def patch_c10d(module: Any) -> None:
     imports.wrap(module, "init_process_group", _init_process_group)
     imports.wrap(module, "destroy_process_group", _destroy_process_group)
@@ -91,12 +96,10 @@ def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 5 and get_ident() == connection.main_thread:
         quietly(groups.begin_making, args[2], args[5], kwargs.get("timeout"))
     try:
-        result, was_in_use = original(*args, **kwargs), nccl.in_use
+        result = original(*args, **kwargs)
     finally:
         groups.making = None
     quietly(nccl.notice, groups.world())
-    if nccl.in_use and not was_in_use:
-        quietly(connection.tell, {"kind": "nccl"}, True)
     return result
 
 
@@ -119,7 +122,6 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
         return None
     if connection.connect(answers.answer):
         quietly(nccl.switch_the_recorder_on)
-        nccl.forget_messages()
     method, _, query = (arguments.get("init_method") or "env://").partition("?")
     in_url = dict(item.split("=", 1) for item in query.split("&") if "=" in item)
 
@@ -135,6 +137,7 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
     join: dict[str, object] = {"kind": "join", "state": "joining", "endpoint": endpoint}
     join.update(rank=number("rank"), world=number("world_size"), began=time_ns())
     join.update(timeout=groups.seconds(arguments.get("timeout")))
+    join.update(backend="nccl" if "nccl" in str(arguments.get("backend")).lower() else "gloo")
     join.update(_settle_debug_level(), stack=frames.stack_here())
     connection.tell(join, standing=True)
     is_shared = join["world"] != 1 and not endpoint.startswith("file:")

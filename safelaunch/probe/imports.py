@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_patches: dict[str, Callable[[Any], None]] = {}
+_patches: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def after(name: str, patch: Callable[[Any], None]) -> None:
@@ -18,7 +18,7 @@ def after(name: str, patch: Callable[[Any], None]) -> None:
         return
     if not _patches:
         sys.meta_path.insert(0, _Finder())
-    _patches[name] = patch
+    _patches.setdefault(name, []).append(patch)
 
 
 def patch(name: str, attribute: str, around: Callable[..., Any]) -> None:
@@ -53,8 +53,8 @@ class _Finder:
 
             def exec_module(module: Any) -> None:
                 execute(module)
-                if module.__name__ == name:
-                    _apply(_patches[name], module)
+                for patch in _patches[name] if module.__name__ == name else ():
+                    _apply(patch, module)
 
             loader.exec_module = exec_module
         return spec

@@ -7,6 +7,7 @@ and LT_DEVICES overrides what the script asked for.
 from __future__ import annotations
 
 import os
+from time import monotonic
 
 from . import connection, frames, imports
 from .hooks import quietly
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _OWN_ENVIRONMENTS = ("TorchElasticEnvironment", "SLURMEnvironment", "LightningEnvironment")
+_imported_at = 0.0
 _launched: dict[str, int] = {}
 _shapes: dict[int, dict[str, Any]] = {}  # by the id of a Trainer that has yet to be used
 _first: dict[str, Any] = {}  # that is used. A later one may well run alone, to test on rank 0.
@@ -36,6 +38,9 @@ def install(config: dict[str, str]) -> None:
 
 
 def _patch(cls: Any, trains: tuple[str, ...], runs: tuple[str, ...]) -> None:
+    global _imported_at
+    _imported_at = monotonic()
+
     def construct(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
         if not args:  # Only Lightning 1 takes positional arguments, and we leave those alone.
             kwargs.update(quietly(_defaults, cls.__name__, kwargs) or {})
@@ -98,13 +103,15 @@ def _tell(shape: dict[str, Any]) -> None:
 
 
 def _use(self: Any, trains: bool) -> None:
+    if any(file.endswith("/tuner/tuning.py") for file, _, _ in frames.stack_here()):
+        return  # lr_find and scale_batch_size only try the model out, and cannot use DDP.
     if not _first and id(self) in _shapes:
         _first.update(owner=id(self), shape=_shapes[id(self)])
         _shapes.clear()
     if _first.get("owner") == id(self):
         shape = _first["shape"]
         shape["trains_alone"] = shape.get("trains_alone") or (trains and not shape["distributed"])
-        _tell({**shape, "is_used": True})
+        _tell({**shape, "is_used": True, "prepared_for": monotonic() - _imported_at})
 
 
 def _run(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:

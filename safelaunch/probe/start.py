@@ -17,8 +17,10 @@ from . import (
     lightning,
     nccl,
     saves,
+    sockets,
     stores,
     submitit,
+    threads,
 )
 
 
@@ -41,11 +43,8 @@ def start() -> None:
     if "agent" in config:  # With --no-probe, we are only in our own torchrun, and not in the ranks.
         del os.environ["SAFELAUNCH_PROBE"]
         return
-    if connection.address:
-        imports.after("socket", calls.patch_socket)
-        imports.after("ssl", calls.patch_ssl)
-        imports.patch("threading", "Thread.start", calls.start_thread)
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
+    imports.patch("torch.distributed.rpc", "init_rpc", hooks.joins_by_rpc)
     imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)
     submitit.install(config.get("submit", ""))
     lightning.install(config)
@@ -58,7 +57,8 @@ def start() -> None:
 def _after_fork() -> None:
     connection.forget()
     calls.forget()
-    nccl.forget()
+    nccl.in_use = False  # A forked child can use none of its parent's groups.
+    sockets.watch(False)
     answers.is_answering = connection.is_starting = False
     # A worker or a rank gets a probe of its own. Any other child, such as one that is about to
     # exec, stays single-threaded unless it joins a process group.
@@ -73,7 +73,8 @@ class _ForkWarning:
     pattern = "is multi-threaded, use of fork()"
 
     def match(self, text: str) -> bool:
-        return self.pattern in text
+        # Beside a thread of the script's own, the warning is true, and foretells a stuck worker.
+        return self.pattern in text and not threads.fields_by_ident()
 
 
 def _hide_fork_warning() -> None:

@@ -8,9 +8,10 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import sys
 from _collections import deque  # type: ignore[import-not-found]
+from _thread import get_ident
 
 from . import calls, connection, frames, groups, threads
-from .reach import USERS, Reach, attributes, is_a, package_of
+from .objects import USERS, attributes, package_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,14 +36,12 @@ _OF_TRANSFORMERS.update(
 
 
 def inspect() -> dict[str, object]:
-    stacks = frames.of_every_thread()
-    main = [(f, frames.variables_of(f) or {}) for f in stacks.pop(connection.main_thread, ())]
+    main = [(f, frames.variables_of(f) or {}) for f in frames.of_thread(connection.main_thread)]
     values = [row for frame, own in main for row in _of_frame(frame, own)]
     found = _of_frameworks(main)
     found["values"] = [*found["values"], *values[:_MOST_VALUES]]
     found["signal"] = _signal_in_hand(main)
-    found["helpers"] = [_helper(ident) for ident in list(stacks)[:_MOST_THREADS]]
-    return {**found, "groups_made": groups.made_so_far()}
+    return {**found, "helpers": _helpers(), "groups_made": groups.made_so_far()}
 
 
 def _shown(name: str, value: Any) -> list[str]:
@@ -109,23 +108,24 @@ def _signal_in_hand(stack: list[tuple[Any, dict[str, Any]]]) -> int:
     for frame, own in stack:
         given = [v for each in own.values() for v in (each[:9] if type(each) is tuple else [each])]
         if frame.f_back is not None and any(value is frame.f_back for value in given):
-            numbers = (int(v) for v in given if type(v) is int or is_a(v, "signal", "Signals"))
-            for number in (each for each in numbers if each in _signal.valid_signals()):
-                held = Reach([_signal.getsignal(number)], set(), 50).objects.values()
-                if any(type(each) is type(inspect) for each in held):
+            numbers = (v for v in given if issubclass(type(v), int) and type(v) is not bool)
+            for number in map(int.__int__, numbers):
+                if number in _signal.valid_signals() and callable(_signal.getsignal(number)):
                     return number
     return 0
 
 
-def _helper(ident: int) -> list[object]:
-    handle = getattr(sys.modules.get("threading"), "_active", {}).get(ident)
-    name, thread = attributes(handle).get("_name"), attributes(handle).get("_native_id")
-    thread = thread or threads.natives().get(ident, 0)
-    stack, started_at = frames.stack_of(ident), calls.started_at(handle)
+def _helpers() -> list[dict[str, object]]:
+    """The other threads, as model.Helper has them. Those in a collective come first."""
+    started = threads.fields_by_ident()
+    awaited = set(threads.awaited(frames.stack_of(connection.main_thread)))
+    others = set(frames.idents()) - {connection.main_thread, get_ident()}
     return [
-        thread,
-        name[:60] if type(name) is str else "",
-        stack,
-        started_at,
-        thread in calls.blocked,
+        {
+            "name": started[ident]["_name"][:60] if ident in started else "",
+            "stack": frames.stack_of(ident),
+            "is_awaited": ident in started and started[ident]["_native_id"] in awaited,
+            "communicates": ident in calls.blocked,
+        }
+        for ident in sorted(others, key=lambda ident: ident not in calls.blocked)[:_MOST_THREADS]
     ]

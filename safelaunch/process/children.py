@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import ctypes
 import os
 import resource
 import signal
@@ -10,17 +10,13 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any, NoReturn
 
 from ..base import console, errors, procfs, timings
-
-TYPE_CHECKING = False  # The guard is to do without the `typing` module and its memory.
-if TYPE_CHECKING:
-    from typing import Any, NoReturn
 
 Env = Mapping[str, str]
 Fds = Mapping[int, int]
 PARENT_DEATH_SIGNAL, NAME, SUBREAPER = 1, 15, 36  # prctl's options
-_MOST_HEAPS = -8  # mallopt's M_ARENA_MAX
 
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _RELAYED = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)  # unless inherited ignored, as from nohup
@@ -34,34 +30,20 @@ _MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
 _FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
-@functools.cache
-def _libc() -> Any:
-    try:
-        import ctypes
-    except ImportError:
-        return None
-    return ctypes.CDLL(None) if sys.platform == "linux" else None
+_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def prctl(option: int, value: int | bytes) -> None:
-    if _libc():
-        _libc().prctl(option, value, 0, 0, 0)
+    if _LIBC:
+        _LIBC.prctl(option, value, 0, 0, 0)
 
 
 def rename(name: bytes) -> None:
     """This process's name, and its command line, of which Python has long had its own copy."""
     prctl(NAME, name)
     start, end = procfs.stat(os.getpid()).arguments
-    if _libc() and start and end - start > len(name):
-        import ctypes
-
+    if _LIBC and start and end - start > len(name):
         ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
-
-
-def use_one_heap() -> None:
-    """glibc gives each thread a heap of its own, which takes memory, and 64 MB of `ulimit -v`."""
-    if hasattr(_libc(), "mallopt"):
-        _libc().mallopt(_MOST_HEAPS, 1)
 
 
 def allow_many_files() -> None:
@@ -70,33 +52,51 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
 
 
-def spawn(
-    argv: Sequence[str], env: Env, streams: Fds, launcher: bool, outlives: bool = False
-) -> int:
-    """srun and torchrun get a process group of their own, so that only we signal them.
+def fork_a_courier(deliver: Callable[[], None]) -> None:
+    """A fork needs no file of ours, which may be gone. It ignores the signals that stop the job."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)
+    try:
+        if not (pid := os.fork()):
+            _be_a_courier(deliver)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    helpers.add(pid)
+    couriers.add(pid)
 
-    One that `outlives` ignores the signals that stop the job, from its first instruction on.
-    """
+
+def _be_a_courier(deliver: Callable[[], None]) -> NoReturn:
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in (*_RELAYED, signal.SIGTTOU):
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, _MASK)
+        os.setpgid(0, 0)
+        os.closerange(3, max(procfs.descriptors(os.getpid()), default=0) + 1)
+        console.stderr = console.Stream(2)  # The supervisor's may be locked, or have a backlog.
+        deliver()
+    finally:
+        os._exit(0)
+
+
+def spawn(argv: Sequence[str], env: Env, streams: Fds, launcher: bool) -> int:
+    """srun and torchrun get a process group of their own, so that only we signal them."""
     parent = os.getpid()
     # Until exec, a signal would run our handlers in the child and be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)
     try:
         if pid := os.fork():
             return pid
-        _become(argv, env, streams, launcher, outlives, parent)
+        _become(argv, env, streams, launcher, parent)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _become(
-    argv: Sequence[str], env: Env, streams: Fds, launcher: bool, outlives: bool, parent: int
-) -> NoReturn:
+def _become(argv: Sequence[str], env: Env, streams: Fds, launcher: bool, parent: int) -> NoReturn:
     code = errors.CANNOT_RUN
     try:
         signal.set_wakeup_fd(-1)
         for number in (*CAUGHT, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores the last two.
-            is_ignored = outlives and number in _RELAYED
-            signal.signal(number, signal.SIG_IGN if is_ignored else signal.SIG_DFL)
+            signal.signal(number, signal.SIG_DFL)
         prctl(PARENT_DEATH_SIGNAL, signal.SIGTERM if launcher else signal.SIGKILL)
         if launcher:
             os.setpgid(0, 0)
@@ -142,14 +142,10 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def send_to_main_thread(pid: int, number: int) -> None:
-    if hasattr(_libc(), "tgkill") and pid in procfs.descendants(os.getpid()):
-        _libc().tgkill(pid, pid, number)
+    if hasattr(_LIBC, "tgkill") and pid in procfs.descendants(os.getpid()):
+        _LIBC.tgkill(pid, pid, number)
     else:
         send([pid], number)
-
-
-def names(pids: Sequence[int]) -> list[str]:
-    return [f"{procfs.stat(pid).name or 'a process'} (pid {pid})" for pid in pids]
 
 
 def kill_all(spared: frozenset[int] = frozenset(), reaps: bool = True) -> None:
@@ -167,7 +163,7 @@ def kill_all(spared: frozenset[int] = frozenset(), reaps: bool = True) -> None:
         return not left and not alive(spared)
 
     if not _wait(all_dead, timings.UNKILLABLE_AFTER):
-        for name in names(alive(spared)):
+        for name in map(procfs.name_of, alive(spared)):
             console.say(f"{name} cannot be killed, and is left: it is stuck in a driver or a mount")
 
 

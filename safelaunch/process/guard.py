@@ -30,7 +30,6 @@ def run(supervise: Callable[[int], int]) -> int:
             children.prctl(children.SUBREAPER, 1)
             children.rename(b"supervisor")  # Or `pkill -f safelaunch` would look like a killpg.
             children.prctl(children.PARENT_DEATH_SIGNAL, signal.SIGCONT)  # It may be stopped.
-            children.use_one_heap()
             code = supervise(from_guard)
         except Exception as error:
             console.report_internal_error(error, "the job could not be started")

@@ -11,10 +11,10 @@ import math
 import os
 import signal
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from ..base import timings
 from ..base.loop import Callback, Loop, pipe
-from ..base.records import NamedTuple
 from .children import CAUGHT, STOPPING
 from .guard import FROM_SLURM, FROM_THE_JOB
 
@@ -65,6 +65,7 @@ class Signals:
     def __init__(self, loop: Loop, from_guard: int, on_orphaned: Callback) -> None:
         self.stopping = 0  # the first signal that asked the job to stop
         self.came_directly = False  # and not only by word of the leader, or of a peer
+        self.ignored: set[int] = set()  # by every rank, so that they ask nothing
         self.on_child: Callback | None = None
         self._loop, self._from_guard, self._on_orphaned = loop, from_guard, on_orphaned
         self._arrivals, self._due = Arrivals(), list[Arrival]()
@@ -104,11 +105,11 @@ class Signals:
         self._arrivals.hear(number, source, self._loop.now())
         if source in (GUARD, LEADER):  # Only the guard can tell who has sent it.
             self._stop(number)
-            self.came_directly |= source == GUARD and number in STOPPING
+            self.came_directly |= source == GUARD and number == self.stopping
         self._loop.hurry()
 
     def _stop(self, number: int) -> None:
-        if number in STOPPING and not self.stopping:
+        if number in STOPPING and number not in self.ignored and not self.stopping:
             self.stopping = number
 
     async def settle(self) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import socket
 import sys
+from binascii import crc32
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..base import blocking, timings
 from ..base.addresses import clean, is_loopback
 from ..base.errors import Refusal
-from ..base.records import NamedTuple
 from ..plan import Endpoint, Note, Request
 from ..sites.site import NODE
 from . import network
@@ -46,8 +47,6 @@ def requested(request: Request) -> RequestedEndpoint:
 
 def unagreed(request: Request) -> Endpoint:
     """What every supervisor of a job works out alike, when they cannot confer."""
-    from binascii import crc32  # It loads zlib, which a job on one node need not pay for.
-
     wanted, site = requested(request), request.site
     address = wanted.address
     if site.nodes == 1:

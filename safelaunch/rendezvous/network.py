@@ -111,7 +111,7 @@ def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
 
 def interfaces() -> dict[str, list[str]]:
     """The addresses of the interfaces that are up; those of containers' bridges come last."""
-    import psutil
+    import psutil  # It is slow to load, and a job on one host starts without it.
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     families = (socket.AF_INET, socket.AF_INET6)

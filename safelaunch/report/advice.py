@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 
 from ..base import words
-from ..judge import gpus, mismatch, parting, recorder, stacks
-from ..model import Awaited, Detail, Stack, numbers
+from ..explain import faults, mismatch, parting, stalls
+from ..model import Awaited, Detail, Stack, numbers, torch_calls
 from . import hints, mismatches
 from .case import Advice, Case
 
@@ -38,7 +38,7 @@ ALWAYS: dict[str | None, Advice] = {
 def _gpu_fault(case: Case) -> Advice:
     fault, host = case.culprit.condition.gpu_fault, case.culprit.host
     assert fault
-    if not gpus.is_hardwares(fault):
+    if not faults.is_hardwares(fault):
         likely = (
             f"a kernel has a bug, such as an index out of range: Xid {fault.xid} is seldom the "
         )
@@ -55,10 +55,10 @@ def _transport(case: Case) -> Advice:
         fix = "check firewalls, name the interface in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME"
         return Advice(likely, f"{fix}, {doctor}")
     call = mismatch.oldest_call(case.verdict.subjects[0])
-    if call and recorder.family(call) in ("broadcast", "reduce", "gather", "scatter", "alltoall"):
+    if call and call.family in ("broadcast", "reduce", "gather", "scatter", "alltoall"):
         fix = "check that every rank passes the same src or dst, and splits that fit: torch records"
         return Advice(fix=f"{fix} neither. If they do, check the network {doctor}")
-    if all(rank.record and rank.record.only_gloo for rank in case.evidence.live):
+    if all(rank.record.is_whole and not rank.condition.uses_nccl for rank in case.evidence.live):
         likely = "the network between the ranks drops their packets; no rank is at fault."
         fix = "check links and firewalls, name the interface in GLOO_SOCKET_IFNAME"
         return Advice(likely, f"{fix} (for NCCL, NCCL_SOCKET_IFNAME), {doctor}")
@@ -73,8 +73,8 @@ def _transport(case: Case) -> Advice:
 
 def _blocked(case: Case) -> Advice:
     fix = "see what that line waits for. If the wait is meant, raise --stall-timeout."
-    condition = case.culprit.condition
-    if case.verdict.detail is Detail.IN_CALLBACK and stacks.distributed_call(condition.callback):
+    condition, callback = case.culprit.condition, stalls.callback_of(case.culprit)
+    if case.verdict.detail is Detail.IN_CALLBACK and torch_calls.distributed_call(callback):
         return Advice(
             "the callback waits for a collective while it holds one of gloo's few threads. Either "
             "no thread is left to run that collective, or the other ranks do not call it.",
@@ -83,16 +83,14 @@ def _blocked(case: Case) -> Advice:
     if case.verdict.detail is Detail.IN_CALLBACK:
         likely = "a collective is not over until its Future's callback returns, and this one waits."
         return Advice(likely, "hand slow work to a thread or queue that never blocks the callback.")
-    kinds = [wait.kind for wait in condition.waits]
-    if holder := next((wait.holder for wait in condition.waits if wait.holder), 0):
+    if holder := condition.wait.holder:
         return Advice(fix=f"see why pid {holder} keeps the lock; hold none across a collective.")
-    helper = hints.last_helper(condition)
-    caller = hints.helper_in_a_collective(condition)
-    if caller and helper in (None, caller):
+    helper = next(iter(stalls.telling_helpers(case.culprit)), None)
+    if helper and helper.communicates and helper.is_awaited:
         likely = "its thread waits in a collective that the other ranks have not called."
         alone = Advice(likely, "make that call on every rank of its group.")
-        return _known(hints.HIDDEN_COLLECTIVES, caller.stack) or alone
-    if helper and hints.is_forked(helper.stack) and kinds[-1] in (Awaited.NATIVE, Awaited.LOCK):
+        return _known(hints.HIDDEN_COLLECTIVES, helper.stack) or alone
+    if helper and helper.is_forked and helper.wait is Awaited.LOCK:
         return Advice(
             "the child was forked after its parent had started threads, such as OpenMP's, or "
             "while one held a lock. It waits for threads that it does not have.",
@@ -100,16 +98,9 @@ def _blocked(case: Case) -> Advice:
             "anything. For OpenMP, torch.set_num_threads(1) in the child also does.",
         )
     # The text of the line is a guess, and must not contradict what the kernel shows.
-    if kinds[-1:] == [Awaited.ANSWER]:
+    if condition.wait.kind is Awaited.ANSWER:
         return Advice(*hints.SILENT_PEER[1:])
-    if kinds[:1] == [Awaited.PIPE]:
-        likely = "the process at the other end of the pipe has ended, or is stuck."
-        return Advice(likely, "close the ends that a process does not use, or wait with a timeout.")
-    if any(wait.is_open and wait.kind is not Awaited.NATIVE for wait in condition.waits[1:]):
-        return Advice(
-            fix="see what it depends on, above. If the wait is meant, raise --stall-timeout."
-        )
-    stuck = helper.stack if helper else ()
+    stuck = helper.stack if helper and (helper.is_awaited or helper.pid) else ()
     return (
         _known(hints.BLOCKERS, stuck) or _known(hints.BLOCKERS, condition.stack) or Advice(fix=fix)
     )
@@ -117,8 +108,7 @@ def _blocked(case: Case) -> Advice:
 
 def _loader(case: Case) -> Advice:
     worker = case.culprit.condition.worker
-    is_native = [wait.kind for wait in case.culprit.condition.waits[1:]] == [Awaited.NATIVE]
-    if not worker or is_native or re.search("(?i)lock|mutex|acquire|logging", hints.sketch(worker)):
+    if not worker or re.search("(?i)lock|mutex|acquire|logging", hints.sketch(worker)):
         return Advice(
             "the worker was forked while a lock was held, and its copy is never released.",
             'pass multiprocessing_context="spawn" to the DataLoader, or create the lock in the '
@@ -216,7 +206,7 @@ def _alone(case: Case) -> Advice:
 
 def _missing(case: Case) -> Advice:
     launch, ranks = case.evidence.launch, case.evidence.ranks
-    if any(rank.condition.inside == stacks.AGENT for rank in ranks):
+    if any(rank.condition.inside == torch_calls.AGENT for rank in ranks):
         each = "each with its own --node-rank and the same --master-addr"
         return Advice(fix=f"run the same line on every node, {each}.")
     world = max(rank.condition.join.world for rank in ranks if rank.condition.join)
@@ -264,7 +254,7 @@ def advise(case: Case) -> Advice:
         victims = words.ranks(numbers(case.verdict.timed_out))
         return advice._replace(note=f"torch's own timeout ended {victims} first.")
     needs_records = cause in ("collective-mismatch", "transport-stuck", "unknown")
-    has_records = any(rank.record for rank in case.evidence.ranks)
+    has_records = any(rank.record.is_whole for rank in case.evidence.ranks)
     could_have = case.evidence.launch.probed and not case.all_are_joining
     if needs_records and could_have and not has_records:
         note = "this torch gave no Flight Recorder data, so this rests on stacks alone."

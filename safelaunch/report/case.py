@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import shlex
+from typing import NamedTuple
 
-from ..base.records import NamedTuple
-from ..judge import stacks
-from ..model import Evidence, Rank, Verdict
+from ..model import Evidence, Rank, Verdict, torch_calls
 
 
 class Advice(NamedTuple):
@@ -36,7 +35,7 @@ class Case(NamedTuple):
 
     @property
     def all_are_joining(self) -> bool:
-        return all(rank.condition.inside == stacks.RENDEZVOUS for rank in self.evidence.live)
+        return all(rank.condition.inside == torch_calls.RENDEZVOUS for rank in self.evidence.live)
 
     def command(self, options: str = "") -> str:
         """The user's command, less the --devices that we read after the script."""

@@ -1,7 +1,4 @@
-"""A process of its own for each message, so that no command, server or controller holds us up.
-
-It reads a `Parcel` from standard input, since a URL must not show on a command line.
-"""
+"""A process of its own for each message, so that no command, server or controller holds us up."""
 
 from __future__ import annotations
 
@@ -10,18 +7,15 @@ import re
 import shlex
 import signal
 import subprocess
-import sys
-import tempfile
 import time
+from functools import partial
+from typing import NamedTuple
+from urllib.request import Request, urlopen
 
 from ..base import console, timings, wire
 from ..base.errors import Refusal
-from ..base.records import NamedTuple
 from ..process import children
 from ..sites import controller
-
-_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_PROGRAM = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main()"
 
 
 class Parcel(NamedTuple):
@@ -40,7 +34,7 @@ class Parcel(NamedTuple):
 def send(parcels: list[Parcel]) -> None:
     for parcel in parcels:
         try:
-            _start(parcel)
+            children.fork_a_courier(partial(_deliver, parcel))
         except OSError as error:
             _was_not_told(parcel, error.strerror)
 
@@ -53,18 +47,7 @@ def _was_not_told(parcel: Parcel, why: object) -> None:
     console.say(f"{name} was not told: {why}")
 
 
-def _start(parcel: Parcel) -> None:
-    with tempfile.TemporaryFile() as file:
-        file.write(wire.encode(parcel))
-        file.seek(0)
-        argv = [sys.executable, "-I", "-c", _PROGRAM, _ROOT]
-        pid = children.spawn(argv, os.environ, {0: file.fileno()}, launcher=True, outlives=True)
-    children.helpers.add(pid)
-    children.couriers.add(pid)
-
-
-def main() -> None:
-    parcel = wire.decode(Parcel, wire.parse(sys.stdin.buffer.read()))
+def _deliver(parcel: Parcel) -> None:
     children.prctl(children.SUBREAPER, 1)  # A mailer leaves a child behind to do the sending.
     signal.signal(signal.SIGALRM, _give_up)
     signal.setitimer(signal.ITIMER_REAL, timings.NOTICE_TAKES)
@@ -121,8 +104,6 @@ def for_chat(text: str) -> str:
 
 
 def _post(parcel: Parcel) -> None:
-    from urllib.request import Request, urlopen
-
     body: dict[str, object] = {"event": parcel.event, "text": for_chat(parcel.screen)}
     body.update(run=parcel.run, cause=parcel.cause or None, report=parcel.report or None)
     headers = {"Content-Type": "application/json"}

@@ -7,8 +7,8 @@ import re
 from collections import defaultdict
 
 from ..base import console, words
-from ..judge import parting, sides, stacks
-from ..judge.parting import Way
+from ..explain import parting, sides, stacks
+from ..explain.parting import Way
 from ..model import CallSite, Evidence, Inspection, Rank, Verdict
 
 _MOST_VALUES = 4

@@ -1,21 +1,19 @@
-"""What happens to a job, as the sinks are told of it.
-
-A job that succeeds has nothing to be worded, so the modules that word are imported late.
-"""
+"""What happens to a job, as the sinks are told of it."""
 
 from __future__ import annotations
 
 import time
 from signal import SIGINT, SIGPIPE
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple, Protocol
 
 from ..base.console import redact_words
-from ..base.records import NamedTuple
+from ..explain import pace
 from ..model import END, SIGNALLED, Decision, Evidence
 from ..plan import Plan, Request, Run
-
-if TYPE_CHECKING:
-    from .text import Account
+from .advice import advise
+from .case import Case
+from .summary import summarise
+from .text import Account, Facts
 
 
 class Event(NamedTuple):
@@ -59,12 +57,6 @@ class Context(NamedTuple):
     def account(self, event: Event) -> Account:
         if event.saved_account:
             return event.saved_account
-        from ..judge import pace
-        from .advice import advise
-        from .case import Case
-        from .summary import summarise
-        from .text import Account, Facts
-
         shown, ending, command = (
             event.earlier or event,
             event.decision.verdict,

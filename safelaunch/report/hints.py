@@ -6,8 +6,8 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from ..judge import stacks
-from ..model import Awaited, Condition, Error, Helper, Stack
+from ..explain import stacks
+from ..model import Error, Stack
 
 Hint = tuple[str, str, str]  # a pattern to search for in a sketch, what is likely, and the fix
 
@@ -53,23 +53,6 @@ def how_to_even_out(stack: Stack, is_training: bool) -> str:
     if is_training and "/fsdp/" not in text:
         return ", as a DistributedSampler does; or train inside model.join()."
     return ", as a DistributedSampler does; or pad the shorter ones with dummy batches."
-
-
-def helper_in_a_collective(condition: Condition) -> Helper | None:
-    """One whose end or result the main thread may be waiting for. Any other may be a heartbeat."""
-    helpers = condition.inspection.helpers if condition.inspection else ()
-    awaits_one = any(wait.kind in (Awaited.RESULT, Awaited.THREAD) for wait in condition.waits[:1])
-    return next((each for each in helpers if each.communicates and awaits_one), None)
-
-
-def last_helper(condition: Condition) -> Helper | None:
-    """The thread or process at the end of its chain of waits."""
-    helpers = condition.inspection.helpers if condition.inspection and condition.waits else ()
-    return next((each for each in helpers if each.id == condition.waits[-1].thread), None)
-
-
-def is_forked(stack: Stack) -> bool:
-    return any(frame.file.endswith("/popen_fork.py") for frame in stack)
 
 
 SKIP_TOGETHER = (

@@ -9,6 +9,7 @@ from ..base import timings
 from ..base.loop import Loop
 from ..model import END, RECOVERED, RESTART, SIGNALLED
 from .events import Context, Event
+from .files import remove, write
 
 
 class Keeper:
@@ -34,8 +35,6 @@ class Keeper:
         if action == END and self._is_wanted(event):
             return await self._write(event, self._place(event))
         if action == END and self._stall:
-            from .files import remove
-
             environ = self.context.request.environ
             await self.loop.within(timings.REPORT_WRITTEN, partial(remove, self.folder, environ))
         return event
@@ -55,8 +54,6 @@ class Keeper:
         return os.path.join(self.folder, attempt) if event.next_plan else self.folder
 
     async def _write(self, event: Event, folder: str) -> Event:
-        from .files import write
-
         account, context = self.context.account(event), self.context
         keep = partial(write, folder, account, context.variables, self.folder)
         if await self.loop.in_thread(keep):

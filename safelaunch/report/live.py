@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from ..base import words
-from ..judge import pace as paces
-from ..judge import stacks
+from ..explain import pace as paces
+from ..explain import stacks
 from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank, Verdict
 from . import files, pace, text, waits
 from .summary import summarise

@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 
 from ..base import words
-from ..judge import aborts, mismatch, parting, stacks
-from ..judge.ledger import first_calls
-from ..judge.parting import Branch, Parting, Way
-from ..model import WAITING, Detail, Rank, Stack
+from ..explain import aborts, mismatch, parting, stacks
+from ..explain.ledger import first_calls
+from ..explain.parting import Branch, Parting, Way
+from ..model import WAITING, Detail, Rank, Stack, torch_calls
 from . import hints
 from .case import Advice, Case
 
@@ -25,14 +25,14 @@ def advise(case: Case) -> Advice:
     culprit, calls = case.culprit, [mismatch.oldest_call(rank) for rank in waiting]
     if found and (advice := _by_inspection(found)):
         return advice
-    all_send = {rank.condition.inside for rank in waiting} <= stacks.POINT_TO_POINT
-    if any(call and call.message for call in calls) or (all_send and not any(calls)):
+    all_send = {rank.condition.inside for rank in waiting} <= torch_calls.POINT_TO_POINT
+    if any(call and call.is_message for call in calls) or (all_send and not any(calls)):
         return _unanswered(waiting)
     if found and found.way is Way.GOES_ON:
         return _goes_on(found)
     if advice := _by_library(case, found):
         return advice
-    if culprit.condition.may_await_gpu and not culprit.condition.fresh:
+    if culprit.condition.uses_nccl and not culprit.condition.fresh:
         who = words.ranks_that(case.verdict.culprits, "holds", "hold")
         fix = "look for a collective before that line that the other ranks do not call, such as "
         note = f"{who} the GIL, which hides the pending call. A stuck GPU would look the same."
@@ -80,7 +80,7 @@ def _by_inspection(found: Parting) -> Advice | None:
 
 def _by_library(case: Case, found: Parting | None) -> Advice | None:
     if not found:
-        if len({_issued_at(rank) for rank in case.evidence.having(WAITING)}) == 1:
+        if len({rank.condition.stack for rank in case.evidence.having(WAITING)}) == 1:
             return None  # All make that call, so it is not what only some do.
         known = hints.find(hints.HIDDEN_COLLECTIVES, _issued_at(case.culprit))
         return known and Advice(*known)
@@ -185,7 +185,7 @@ def _aborted(case: Case) -> Advice:
         suspects = sorted((ours, theirs), key=lambda stack: not parting.is_guarded(stack))
         known = hints.find(hints.HIDDEN_COLLECTIVES, suspects[0])
         likely, fix = "the ranks are in different calls", f"{_SAME_CALLS} {_TOGETHER}"
-        if stacks.distributed_call(ours) == stacks.distributed_call(theirs):
+        if torch_calls.distributed_call(ours) == torch_calls.distributed_call(theirs):
             likely += ", or pass tensors of different shapes or types"
             fix += " Give each call's tensor one shape and type on every rank."
         known = known or (f"{likely}.", fix)
@@ -194,16 +194,16 @@ def _aborted(case: Case) -> Advice:
 
 
 def _unanswered(waiting: Sequence[Rank]) -> Advice:
-    firsts = [(rank.number, call) for rank in waiting for call in first_calls(rank)]
-    messages = [(number, call.message, call.size) for number, call in firsts if call.message]
-    sent = {(number, each.peer): size for number, each, size in messages if each.sends}
-    for number, each, size in messages:
-        theirs = 0 if each.sends else sent.get((each.peer, number), 0)
-        if size and theirs and size != theirs:
-            likely = f"rank {each.peer} sends {theirs} bytes where rank {number} expects {size}."
+    messages = [(r.number, call) for r in waiting for call in first_calls(r) if call.is_message]
+    sent = {(number, call.peer): call.size for number, call in messages if call.operation == "send"}
+    for number, call in messages:
+        theirs = sent.get((call.peer, number), 0) if call.operation == "recv" else 0
+        if call.size and theirs and call.size != theirs:
+            likely = f"rank {call.peer} sends {theirs} bytes where rank {number} expects "
+            likely += f"{call.size}."
             return Advice(likely, "send the shape first, or pad the tensors to one shape.")
     likely = "a rank waits for a message, or a receiver, that its peer has not got to."
-    if any(each.batch for _, each, _ in messages):
+    if any(call.batch for _, call in messages):
         return Advice(likely, "give each send in a batch its receive, in a batch of the peer's.")
     fix = "let one side send first, and check peers and tags; or use batch_isend_irecv."
     return Advice(likely, fix)

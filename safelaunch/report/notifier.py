@@ -11,6 +11,7 @@ from ..base.loop import Loop
 from ..base.procfs import is_alive
 from ..model import END, RECOVERED, RESTART, SIGNALLED
 from ..process import children
+from . import courier, files, text
 from .events import Context, Event
 
 _MOST_HEADLINE = 300
@@ -42,8 +43,6 @@ class Notifier:
         self._last = name
         if is_repeated or not (request.settings.notify or request.slurm_job):
             return
-        from . import courier, files, text
-
         screen = whole = ""
         if name == "recovered":
             headline, cause = "the job has recovered, and is working again", None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..base import timings
 from ..base.console import say
 from ..model import Evidence, Pace
+from . import pace
 
 _said: set[str] = set()  # This outlasts an attempt.
 
@@ -21,8 +22,6 @@ def remark_on(evidence: Evidence, seconds: float, has_succeeded: bool = False) -
 
 
 def remark_on_pace(found: Pace) -> None:
-    from . import pace
-
     if found.held_by and "pace" not in _said:
         _said.add("pace")
         lines = [f"note: {pace.holder(found)} The job is left running.", *pace.table(found)]

@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable
 
 from ..base import console, words
-from ..judge import fate
-from ..judge.mismatch import call_of, oldest_call
+from ..explain.mismatch import call_of, oldest_call
 from ..model import GONE, Detail, Evidence, Rank, Verdict, numbers
 
 _TOLD_APART: dict[Detail | None, str] = {Detail.CALL_SIZE: " of {} bytes"}
@@ -84,7 +83,7 @@ def _aborted(verdict: Verdict) -> str:
 
 
 def _transport(verdict: Verdict, _: Evidence) -> str:
-    if (call := oldest_call(verdict.subjects[0])) and call.message:
+    if (call := oldest_call(verdict.subjects[0])) and call.is_message:
         return _they(verdict, "is", "are", "in sends and receives that match, and do not finish")
     entered = f"entered {call_of(verdict.subjects[0])}, and it does not finish"
     return _they(verdict, "has", "have all", entered)
@@ -182,8 +181,10 @@ def _alone(verdict: Verdict, _: Evidence) -> str:
 def _no_progress(verdict: Verdict, evidence: Evidence) -> str:
     if verdict.detail is Detail.NO_COLLECTIVE:
         return "no rank has finished a collective within --step-timeout"
+    if verdict.detail is Detail.IN_DEBUGGER:
+        return _they(verdict, "sits", "sit", "in a debugger whose input is no terminal")
     if verdict.detail is Detail.NONE_ADVANCES:
-        busy = [rank.number for rank in evidence.live if fate.is_busy(rank.condition)]
+        busy = [rank.number for rank in evidence.live if rank.condition.is_busy]
         if 0 < len(busy) < len(evidence.live):
             return f"{words.ranks_that(busy, 'is', 'are')} busy, but no rank reaches a new line"
         return _they(verdict, "is busy, but reaches", "are busy, but reach", "no new line")

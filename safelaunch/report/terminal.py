@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from ..base import console, words
 from ..base.console import say
-from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, WAITING, Decision, Outlook
+from ..config.settings import Settings
+from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, WAITING, Phase
 from ..plan import HOW_TO_LINK
 from .events import Context, Event
+from .text import ranks, screen
 
 
 class Terminal:
@@ -22,7 +26,7 @@ class Terminal:
                 where = f" on {words.some(plan.hosts, 8)}" if plan.hosts else ""
                 say(f"starting the ranks again{where} (restart {plan.attempt} of {plan.restarts})")
         elif action == NOTE:
-            say(_note(event, self.context.account(event).summary))
+            say(_note(event, self.context.account(event).summary, self.context.request.settings))
         elif action == SIGNALLED:
             if event.earlier and event.report:
                 say(f"the report of the stall is kept: {event.report}")
@@ -41,9 +45,7 @@ class Terminal:
         return event
 
     def _show(self, event: Event) -> None:
-        from .text import screen
-
-        foot = "" if event.is_final else _what_next(event.decision)
+        foot = "" if event.is_final else _what_next(event, self.context.request.settings)
         ended = len(event.evidence.live) - len(event.evidence.having(LOST))
         if event.decision.action == END and ended:
             foot = f"Ended {words.count(ended, 'rank')}."
@@ -53,33 +55,28 @@ class Terminal:
         console.stderr.write(b"\n" + text.encode())
 
 
-def _note(event: Event, summary: str) -> str:
-    from .text import ranks
-
+def _note(event: Event, summary: str, settings: Settings) -> str:
     decision, evidence = event.decision, event.evidence
     lines = [f"note: for {words.duration(decision.seconds)}, {summary}"]
     lines += ranks(evidence, decision.verdict)
     foot = "The job is left running"
-    if decision.outlook and evidence.having(WAITING):
+    has_no_limit = min(settings.progress_timeout, settings.step_timeout) == math.inf
+    if has_no_limit and evidence.having(WAITING):
         foot += "; only --progress-timeout or --step-timeout would end it"
-    elif decision.outlook and any(rank.condition.join for rank in evidence.live):
+    elif has_no_limit and any(rank.condition.phase is Phase.JOINED for rank in evidence.live):
         foot += "; only --step-timeout would end it"
     stacks = f" Full stacks: {event.report}" if event.report else ""
     return "\n".join([*lines, f"{foot}.{stacks}"])
 
 
-def _what_next(decision: Decision) -> str:
-    if decision.outlook is Outlook.WILL_END:
-        left = words.duration(decision.seconds)
+def _what_next(event: Event, settings: Settings) -> str:
+    if (seconds := event.decision.seconds) < math.inf:
+        left = words.duration(seconds)
         return f"Unless it recovers, the job is ended in {left} (--stall-timeout)."
-    if decision.outlook is Outlook.WILL_END_LATER:
-        left = words.duration(decision.seconds)
-        why = "Something outside the job, or a timer, may yet wake it."
-        return f"{why} If not, it is ended in {left}; set --stall-timeout to choose that time."
-    if decision.outlook is Outlook.NOT_ALL_LINKED:
+    if settings.no_probe or settings.on_stall == "warn":
+        option = "--no-probe" if settings.no_probe else "--on-stall warn"
+        return f"The job is left running ({option})."
+    if event.evidence.is_partial:
         why = "some ranks' supervisors never linked with this one"
         return f"The job is left running: {why}. To mend that, {HOW_TO_LINK}."
-    if decision.outlook is Outlook.NEEDS_A_TIMEOUT:
-        return "The job is left running; set --stall-timeout to have it ended."
-    option = "--no-probe" if decision.outlook is Outlook.NOT_PROBED else "--on-stall warn"
-    return f"The job is left running ({option})."
+    return "The job is left running."

@@ -6,12 +6,22 @@ import os
 import re
 import textwrap
 from collections.abc import Callable, Hashable, Sequence
-from itertools import takewhile
+from typing import NamedTuple
 
 from ..base import console, words
-from ..base.records import NamedTuple
-from ..judge import mismatch, stacks
-from ..model import Condition, Evidence, Frame, Gpu, Inspection, Pace, Rank, Stack, Verdict
+from ..explain import mismatch, stacks, stalls
+from ..model import (
+    Evidence,
+    Frame,
+    Gpu,
+    Helper,
+    Inspection,
+    Pace,
+    Rank,
+    Stack,
+    Verdict,
+    torch_calls,
+)
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, WAITING, WORKING
 from . import differences, pace, waits
 from .case import Advice
@@ -52,6 +62,7 @@ def _label(account: Account) -> str:
     if verdict.proven:
         kind = "deadlock"
     if account.is_warning:
+        kind = "likely deadlock" if verdict.is_a_cycle else kind
         kind = {"stall": "warning: possible stall", "refused": "warning"}.get(
             kind, f"warning: {kind}"
         )
@@ -125,7 +136,7 @@ def ranks(evidence: Evidence, verdict: Verdict | None = None) -> list[str]:
 def _look(rank: Rank) -> Hashable:
     """Only a few are inspected, and those are still like the rest."""
     call = mismatch.oldest_call(rank)
-    plain = rank._replace(condition=rank.condition._replace(inspection=None))
+    plain = rank._replace(condition=rank.condition._replace(inspection=None, issued_at=()))
     places = (re.sub(r"pid [0-9]+", "", line) for line in _places(plain))
     return doing(rank), call and call.size, tuple(places)
 
@@ -145,7 +156,7 @@ def doing(rank: Rank, are_several: bool = False) -> str:
         return words.shorten(how_it_ended(rank, are_several), 120)
     if rank.state == WAITING:
         call = mismatch.oldest_call(rank)
-        number = f" #{call.sequence}" if call and not call.message else ""
+        number = f" #{call.sequence}" if call and not call.is_message else ""
         return f"{'wait' if are_several else 'waits'} in {mismatch.call_of(rank)}{number}"
     if condition.error and rank.state == WORKING:
         return "failing"
@@ -176,35 +187,29 @@ def _places(rank: Rank, values: str = "") -> list[str]:
     if stacks.users_frame(condition.issued_at) != stacks.users_frame(condition.stack):
         lines += _place(condition.issued_at, "issued at ")
     lines += _place(condition.worker, "its worker: ")
-    lines += _place(condition.callback, "its callback: ")
-    lines += [f"    {wait}" for wait in waits.of(_up_to_a_collective(condition, inspection))]
-    lines += _helpers(rank, inspection)
+    lines += _place(stalls.callback_of(rank), "its callback: ")
+    lines += [f"    {wait}" for wait in waits.of(condition)]
+    lines += _helpers(rank)
     # A GPU that spins is no news beside a rank whose call is on record.
-    is_plain = condition.gpu is Gpu.SPINS and rank.record and rank.state == WAITING
+    is_plain = condition.gpu is Gpu.SPINS and rank.record.is_whole and rank.state == WAITING
     return lines + (
         [f"    {_GPU[condition.gpu]}"] if condition.gpu in _GPU and not is_plain else []
     )
 
 
-def _up_to_a_collective(condition: Condition, inspection: Inspection) -> Condition:
-    """A thread that waits in a collective is shown with its call, which says all that follows."""
-    callers = {each.id for each in inspection.helpers if each.id and each.communicates}
-    chain = takewhile(lambda wait: wait.thread not in callers, condition.waits)
-    return condition._replace(waits=tuple(chain))
-
-
-def _helpers(rank: Rank, inspection: Inspection) -> list[str]:
-    """The one at the end of its chain of waits, and any that waits in a collective."""
-    last = rank.condition.waits[-1].thread if rank.condition.waits else 0
+def _helpers(rank: Rank) -> list[str]:
     lines = []
-    telling = (h for h in inspection.helpers if h.id and (h.communicates or h.id == last))
-    for helper in list({(each.name, each.stack): each for each in telling}.values())[:2]:
-        call = stacks.distributed_call(helper.stack) or "a collective"
-        who = f"thread {helper.name}" if helper.name else "a thread"
-        lines += [f"    {who} waits in {call}"] if helper.communicates else []
-        if not rank.condition.worker:
-            lines += _place(helper.stack, "  at ") or _place(helper.started_at, "  started at ")
+    for helper in list({each.stack: each for each in stalls.telling_helpers(rank)}.values())[:2]:
+        call = torch_calls.distributed_call(helper.stack) or "a collective"
+        lines.append(f"    {_who(helper)} {f'waits in {call}' if helper.communicates else 'is at'}")
+        lines += _place(helper.stack, "  ")
     return lines
+
+
+def _who(helper: Helper) -> str:
+    if helper.pid:
+        return f"its child {helper.name}"
+    return f"its thread {console.redact_name(helper.name)}" if helper.name else "a native thread"
 
 
 def _place(stack: Stack, label: str = "") -> list[str]:
@@ -240,8 +245,7 @@ def _stacks(rank: Rank) -> list[tuple[str, Stack]]:
         ("it began to leave at:", condition.left_from if not error else ()),
     ]
     for helper in condition.inspection.helpers if condition.inspection else ():
-        name = f"thread {helper.name}" if helper.name else f"process or thread {helper.id}"
-        titled += [(f"{name}:", helper.stack), (f"{name} was started at:", helper.started_at)]
+        titled.append((f"{_who(helper)}:", helper.stack))
     if error:
         title = f"{error.type}: {error.text}" if error.type else "it died at:"
         titled[:0] = [(title, error.stack), ("first raised in its worker, at:", error.worker)]

@@ -1,25 +1,21 @@
 """A wait, in words."""
 
 from ..base import words
-from ..model import Awaited, Condition, Wait
+from ..model import Awaited, Condition
 
 # Without a target, and with one.
 _WORDS = {
-    Awaited.NOTHING: ("runs", ""),
-    Awaited.PEERS: ("waits for other ranks", ""),
-    Awaited.STORE: ("waits to connect to a store", ""),
     Awaited.LOADER: ("waits for its DataLoader", ""),
-    Awaited.THREAD: ("waits for a thread", "waits for {}"),
+    Awaited.THREAD: ("waits for a thread", ""),
     Awaited.QUEUE: ("waits on a queue", ""),
     Awaited.RESULT: ("waits for a task's result", ""),
     Awaited.EVENT: ("waits for an event", ""),
-    Awaited.LOCK: ("waits for a lock", ""),
-    Awaited.NATIVE: ("waits inside native code", ""),
+    Awaited.LOCK: ("waits for a lock, or inside native code", ""),
     Awaited.CHILD: ("waits for a child process", "waits for {} to exit"),
-    Awaited.PIPE: ("waits on a pipe", "waits on a pipe, for {}"),
+    Awaited.PROCESS: ("waits for another process", ""),
     Awaited.FILE_LOCK: ("waits for a file lock", "waits for {}"),
-    Awaited.ANSWER: ("waits for an answer", "waits for an answer from {}"),
-    Awaited.CALLER: ("waits for a connection or a datagram", ""),
+    Awaited.ANSWER: ("waits for an answer on a socket", "waits for an answer from {}"),
+    Awaited.CALLER: ("waits for a connection", ""),
     Awaited.INPUT: ("waits for input", ""),
     Awaited.PROMPT: ("waits at a prompt", ""),
     Awaited.READER: ("waits for the reader of its output", ""),
@@ -27,18 +23,16 @@ _WORDS = {
     Awaited.SYNC: ("waits for its files to be written out", ""),
     Awaited.SLEEP: ("sleeps", ""),
     Awaited.SIGNAL: ("waits for a signal", ""),
-    Awaited.POLL: ("waits in an event loop", ""),
+    Awaited.POLL: ("waits on sockets or pipes", ""),
     Awaited.UNKNOWN: ("waits for something that the kernel does not show", ""),
 }
 
 
 def of(condition: Condition) -> list[str]:
-    """The rank's own wait first. One for its peers is left out, since its call says more."""
-    return [_one(wait) for wait in condition.waits if wait.kind is not Awaited.PEERS]
-
-
-def _one(wait: Wait) -> str:
+    """One sentence, or none for a rank that works or waits for its peers."""
+    wait = condition.wait
+    if wait.kind is Awaited.NOTHING:
+        return []
     plain, aimed = _WORDS[wait.kind]
     text = aimed.format(words.shorten(wait.target, 100)) if aimed and wait.target else plain
-    holder = f", held by pid {wait.holder}" if wait.holder else ""
-    return f"{wait.who} {text}{holder}".strip()
+    return [f"{text}, held by pid {wait.holder}" if wait.holder else text]

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from ..base import timings
-from ..base.loop import Loop
 from ..judge import fate
-from ..link.link import Link
+from ..link.hub import Peer
 from ..model import Evidence, Inquiry, Launch, LinkState, NodeState, Role
-from ..plan import LEADER, Request
-from ..starters.starter import Starter
-
-if TYPE_CHECKING:
-    from ..link.hub import Peer
+from ..plan import LEADER
+from ..watchers.watcher import Watcher
 
 _ONLY_STACKS = Inquiry()
 
 
 class ClusterView:
-    def __init__(self, loop: Loop, request: Request, starter: Starter, link: Link) -> None:
-        self.loop, self.starter, self.link = loop, starter, link
+    def __init__(self, watcher: Watcher) -> None:
+        self.loop, self.watcher, self.link = watcher.loop, watcher, watcher.link
         self.role, self.own = Role.LEADER, NodeState()
-        plan = request.plan
+        request, plan = watcher.request, watcher.request.plan
         is_ours = plan.launch.ours or plan.places_launcher or LEADER in request.environ
         self.shares_fate = is_ours or plan.supervisors == 1
 
@@ -43,13 +38,18 @@ class ClusterView:
     @property
     def slurm_names(self) -> dict[str, str]:
         """Slurm's name for each host that has ranks, by the host's own."""
-        request, hellos = self.starter.request, (peer.hello for peer in self.peers)
+        request, hellos = self.watcher.request, (peer.hello for peer in self.peers)
         names = {hello.host: hello.slurm_name or hello.host for hello in hellos}
         if self.own.ranks:
             names[request.machine.host] = request.environ.get(
                 "SLURMD_NODENAME", request.machine.host
             )
         return names
+
+    def ignored_signals(self) -> set[int]:
+        """Those that every live rank ignores."""
+        live = [state for state in self.states if state.ranks and state.code is None]
+        return set.intersection(*(set(state.ignored) for state in live)) if live else set()
 
     def hosts_named(self, by_slurm: Collection[str]) -> list[str]:
         return [host for host, name in self.slurm_names.items() if name in by_slurm]
@@ -67,7 +67,7 @@ class ClusterView:
         return self.role
 
     def evidence(self, of_every_copy: bool = False) -> Evidence:
-        now, launch = self.loop.now(), self.starter.launch
+        now, launch = self.loop.now(), self.watcher.launch
         peers = self.link.peers if of_every_copy else self.peers
         theirs = [fate.as_heard(p.node, p.silence(now), p.is_degraded) for p in peers]
         launch = launch if self.shares_fate else Launch(probed=launch.probed)
@@ -77,7 +77,7 @@ class ClusterView:
         """The present evidence, with the stacks that are not taken every second."""
         hub = self.link.hub
         asked = hub.describe(self._heard(), inquiry) if hub else []
-        self.own = await self.starter.describe(self.own, inquiry)
+        self.own = await self.watcher.describe(self.own, inquiry)
         if hub:
             seconds = timings.PEERS_DESCRIBE if any(inquiry) else timings.TICK
             await self.loop.wait_for(lambda: hub.have_described(asked), seconds)
@@ -85,13 +85,13 @@ class ClusterView:
 
     def with_spending(self, evidence: Evidence) -> Evidence:
         theirs = (each for peer in self.peers for each in peer.spending)
-        return evidence._replace(spending=(*self.starter.spending(), *theirs))
+        return evidence._replace(spending=(*self.watcher.spending(), *theirs))
 
     async def end(self, code: int, patience: float, grace: float, again: bool) -> None:
         hub, heard, evidence = self.link.hub, self._heard(), self.evidence()
         if hub:  # Peers that share no fate with us obey this once they begin a rendezvous.
             hub.end(code, patience, again)
-        await self.starter.end(patience, grace)
+        await self.watcher.end(patience, grace)
         seconds = patience + grace + timings.PEERS_END
         await self.loop.wait_for(lambda: all(peer.has_ended for peer in heard), seconds)
-        await self.starter.after_peers_have_ended(evidence)
+        await self.watcher.after_peers_have_ended(evidence)

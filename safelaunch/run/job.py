@@ -13,14 +13,14 @@ from .. import __version__
 from ..base import console, errors, procfs, timings
 from ..base.loop import Callback, Loop, T
 from ..config.cli import Arguments
+from ..config.help import completion, help_text
 from ..doctor import preflight
-from ..link.link import Link
-from ..plan import LEADER, SOCKET_PREFIX, Request, Run, announce
-from ..plan.resolve import planned, resolve_request
+from ..plan import LEADER, SOCKET_PREFIX, Endpoint, Request, Run, announce, spares
+from ..plan.resolve import on_site, resolve_request
 from ..process import children
 from ..process.signals import Signals
 from ..starters import starter_for
-from ..starters.starter import Starter
+from .dry_run import describe
 
 _VERSION = f"safelaunch {__version__}"
 _ONLY_LINUX = "only Linux shows what ranks do: here exits and signals are handled, stalls are not"
@@ -45,28 +45,23 @@ def run(words: list[str], from_guard: int) -> int:
         elif not (request := unless_stopped(lambda: resolve_request(words, arguments, environ))):
             code = 128 + signals.stopping
         elif request.settings.dry_run:
-            from .dry_run import describe
-
             text = unless_stopped(partial(describe, request))
             code = console.show(text) if text else 128 + signals.stopping
         else:
             children.allow_many_files()
             code = loop.run(_job(loop, request, signals))
     except errors.Refusal as refusal:
-        from .refusal import refuse
+        from .attempts import refuse
 
         code = loop.run(refuse(loop, refusal, request, arguments, environ))
     except Exception as error:
         console.report_internal_error(error, "the job could not be started")
-    finally:
-        children.kill_all()
+    children.kill_all(spared=frozenset(() if code else children.of_the_job()))
     loop.run(_flush(loop, signals, patient=not code))
     return code
 
 
 def _answer(arguments: Arguments) -> str:
-    from ..config.help import completion, help_text
-
     if arguments.asks == "completion":
         return completion(arguments.shell)
     return help_text() if arguments.asks == "help" else _VERSION
@@ -85,27 +80,31 @@ async def _job(loop: Loop, request: Request, signals: Signals) -> int:
     name = "-".join(
         filter(None, (time.strftime("%Y%m%d-%H%M%S"), job and f"job{job}", str(os.getppid())))
     )
-    run, recovery = Run(name, started=time.time()), None
+    run, attempts = Run(name, started=time.time()), None
     request, fixes = await _preflight(loop, request, signals.is_stopping)
     run = run._replace(env_fixes=fixes)
     while True:
-        link = Link(loop, request, signals.from_leader)
-        starter = starter_for(request.plan)(loop, request, link)
+        starter, link, endpoint = starter_for(request.plan)(loop, request), None, None
         try:
-            prepared = await _prepare(starter, run, signals.is_stopping)
+            if request.has_peers:
+                from ..link.link import Link
+                from ..link.negotiation import meet
+
+                link = Link(loop, request, signals.from_leader)
+                run, endpoint = await meet(link, run._replace(agreed_id=""), signals.is_stopping)
+            endpoint = endpoint or await loop.in_thread(partial(starter.find_endpoint, request))
             if signals.stopping:
                 return 128 + signals.stopping
-            await starter.start(prepared)
-            # The ranks need none of the code that watches them, so it loads while they start.
-            from .recovery import Recovery
-            from .supervisor import Supervisor
+            await starter.start(attempt := _as_this_attempt(run, request, endpoint))
+            # The ranks start first. Then all the rest is loaded, since the package may be upgraded.
+            from .attempts import Attempts
 
-            recovery = recovery or Recovery(loop)
-            outcome = await Supervisor(starter, link, signals, prepared, recovery).run()
+            attempts = attempts or Attempts(loop, signals)
+            outcome = await attempts.watch(starter, link, attempt)
         finally:
-            await starter.close()
-            await link.close()
-            signals.on_child = None  # This attempt's reaper must not take the next one's ranks.
+            starter.close()
+            if link:
+                await link.close()
         if isinstance(outcome, int):
             return outcome
         request = outcome
@@ -115,10 +114,7 @@ async def _with_its_node(loop: Loop, request: Request, stop: Callback) -> Reques
     from ..link import census
 
     site = await census.take(loop, request, stop)
-    if site == request.site:
-        return request
-    again = planned(*request[:5], site, request.command)
-    return again._replace(fault=request.fault)
+    return request if site == request.site else on_site(request, site)
 
 
 async def _preflight(
@@ -128,8 +124,6 @@ async def _preflight(
     try:
         return request, await loop.in_thread(lambda: preflight.run(request, stop))
     except errors.Refusal as refusal:
-        from ..plan import spares
-
         may_go_on = request.settings.restarts and set(refusal.hosts) & set(request.site.hosts)
         if not may_go_on or not (narrowed := spares.without(request, refusal.hosts)):
             raise
@@ -140,17 +134,19 @@ async def _preflight(
         return request, {}
 
 
-async def _prepare(starter: Starter, run: Run, stop: Callback) -> Run:
-    """Settle the endpoint, and what the run is called: by the leader, if there is one."""
-    request, attempt = starter.request, starter.request.plan.attempt
-    endpoint, agreed = await starter.prepare(run.id, stop)
+def _as_this_attempt(run: Run, request: Request, endpoint: Endpoint) -> Run:
+    agreed, attempt = run.agreed_id, request.plan.attempt
     if LEADER in request.environ:  # The restarts are then the leader's to count, too.
         agreed = agreed or request.environ["SAFELAUNCH_RUN_ID"]
         attempt = int(request.environ["SAFELAUNCH_RESTART_COUNT"])
-    folder = request.settings.run_dir or os.path.join("safelaunch-runs", agreed or run.id)
-    run = run._replace(id=agreed or request.common_id or run.id, folder=folder)
     socket = f"{SOCKET_PREFIX}{os.getuid()}-{os.urandom(8).hex()}" if procfs.AVAILABLE else ""
-    return run._replace(attempt=attempt, socket=socket, endpoint=endpoint)
+    return run._replace(
+        id=agreed or request.common_id or run.id,
+        folder=request.settings.run_dir or os.path.join("safelaunch-runs", agreed or run.id),
+        attempt=attempt,
+        socket=socket,
+        endpoint=endpoint,
+    )
 
 
 async def _flush(loop: Loop, signals: Signals, patient: bool) -> None:

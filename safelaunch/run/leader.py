@@ -5,24 +5,22 @@ from __future__ import annotations
 import math
 from functools import partial
 from signal import SIGTERM
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from ..base import timings
-from ..base.records import NamedTuple
-from ..judge import hosts, outcomes, timeouts
-from ..judge.judge import Judge, Limits, at_signal, reconsider, with_working_stacks
-from ..judge.sides import inquiry_for
+from ..explain import hosts, pace, sides, timeouts, verdicts
+from ..judge import outcomes
+from ..judge.rule import Limits
 from ..model import DEBUGGER, END, LOST, RECOVERED, SIGNALLED, Decision, Evidence, Verdict
 from ..plan.restarts import Attempt
 from ..process.signals import Signals
 from ..report.events import Event
 from ..report.remarks import remark_on, remark_on_pace
 from ..report.reporter import Reporter
+from ..sites.controller import down
 from .cluster import ClusterView
+from .judge import Judge, Ruling, if_it_can
 from .recovery import Recovery, Sequel
-
-if TYPE_CHECKING:
-    from ..judge.pace import SlowWatch
 
 
 class Ending(NamedTuple):
@@ -32,68 +30,71 @@ class Ending(NamedTuple):
     sequel: Sequel = Sequel()
 
 
-def _in_the_light_of(verdict: Verdict, described: Evidence) -> Verdict:
-    from ..judge import parting
-
-    return parting.refined(reconsider(verdict, described), described)
-
-
 class Leader:
     def __init__(
         self, view: ClusterView, signals: Signals, reporter: Reporter, recovery: Recovery
     ) -> None:
         self.view, self.signals, self.reporter, self.recovery = view, signals, reporter, recovery
-        self.starter, settings = view.starter, view.starter.request.settings
+        self.watcher, settings = view.watcher, view.watcher.request.settings
         self.grace, self._watched_from = settings.grace, view.loop.now()
-        kill, was_set = settings.on_stall == "kill", "stall-timeout" in settings.given
-        limits = settings.stall_timeout, settings.progress_timeout
-        self.judge = Judge(Limits(*limits, kill, was_set, step=settings.step_timeout))
+        limits = Limits(settings.stall_timeout, settings.progress_timeout, settings.step_timeout)
+        self.judge = Judge(limits, may_end=settings.on_stall == "kill")
         self._interruption: outcomes.Interruption | None = None
         self._undisturbed = Evidence(0, ())  # the last from before any signal
         self._asked_slurm_at = -math.inf
         self._has_awaited_signal = False
         self._paced_at = self._watched_from
-        self._slow: SlowWatch | None = None
-
-    @property
-    def interval(self) -> float:
-        if self.judge.failed_at is not None:
-            return timings.FAILURE_TICK
-        if self.judge.may_doze and not self.signals.stopping and not self.view.link.uplink:
-            return timings.DOZING_TICK
-        return timings.HURRIED_TICK if self.judge.attention.hurry else timings.TICK
+        self._slow = pace.SlowWatch()
 
     async def step(self) -> Ending | None:
         view, signals, evidence = self.view, self.signals, self.view.evidence()
         remark_on(evidence, evidence.now - self._watched_from)
         number = next((peer.node.stopping for peer in view.peers if peer.node.stopping), 0)
-        if not signals.stopping and await self._has_lost_a_node(
-            evidence, is_signalled=bool(number)
-        ):
+        if not signals.stopping and await self._has_lost_a_node(evidence, bool(number)):
             return await self._end(Verdict(), evidence)
         if number and not signals.stopping and not evidence.having(DEBUGGER):
             signals.from_leader(number)  # A signal to one supervisor is meant for all.
         if signals.stopping:
             return await self._wind_down(evidence)
         self._interruption = None
-        if not self._has_awaited_signal and any(
-            r.condition.code == -SIGTERM for r in evidence.ranks
-        ):
-            # A scheduler signals one process after another, and ours may be on its way.
-            self._has_awaited_signal = True
-            await view.loop.wait_for(signals.is_stopping, timings.FAILURE_SETTLES)
-            view.loop.hurry()
+        if await self._awaits_its_signal(evidence):
             return None
         self._remember(evidence)
-        if decision := self.judge.consider(evidence):
-            if decision.action == END:
-                return await self._end(decision.verdict, evidence)
-            await self._remark(decision, evidence)
+        if ruling := self.judge.consider(evidence):
+            verdict, described = await self._explain(ruling, evidence)
+            if ruling.action == END:
+                return await self._end(verdict, described)
+            decision = Decision(ruling.action, hosts.with_hosts(verdict, described), ruling.seconds)
+            await self.reporter.publish(Event(decision, described, leads=not view.link.uplink))
         await self._mind_the_pace(evidence)
-        is_settling = self.judge.failed_at is not None and evidence.live
-        if view.own.code is None or is_settling or not self.starter.peers_are_done():
+        return await self._if_all_have_exited(evidence)
+
+    async def _awaits_its_signal(self, evidence: Evidence) -> bool:
+        """A scheduler signals one process after another, so ours may follow a rank's SIGTERM."""
+        codes = [rank.condition.code for rank in evidence.ranks]
+        if self._has_awaited_signal or -SIGTERM not in codes:
+            return False
+        self._has_awaited_signal = True
+        await self.view.loop.wait_for(self.signals.is_stopping, timings.FAILURE_SETTLES)
+        self.view.loop.hurry()
+        return True
+
+    async def _explain(self, ruling: Ruling, evidence: Evidence) -> tuple[Verdict, Evidence]:
+        """A first verdict shows which ranks are worth a closer look, and that may better it."""
+        verdict = if_it_can(ruling.explain, evidence, Verdict("unknown"))
+        if ruling.action == RECOVERED or (verdict.outcome != "stalled" and not verdict.timed_out):
+            return verdict, evidence
+        described = await self.view.describe(
+            sides.inquiry_for(verdict, evidence, ruling.action == END)
+        )
+        verdict = if_it_can(ruling.explain, described, verdict) if described.live else verdict
+        return verdict, timeouts.where_they_waited(described, verdict)
+
+    async def _if_all_have_exited(self, evidence: Evidence) -> Ending | None:
+        view, is_settling = self.view, self.judge.failed_at is not None and evidence.live
+        if view.own.code is None or is_settling or not self.watcher.peers_are_done():
             return None
-        if not view.own.code and (view.link.uplink or self.starter.vouches_for_peers):
+        if not view.own.code and (view.link.uplink or self.watcher.vouches_for_peers):
             evidence = evidence._replace(ranks=tuple(r for r in evidence.ranks if r.state != LOST))
         verdict = outcomes.finished(view.own.code, evidence)
         if verdict.exit_code:
@@ -112,15 +113,11 @@ class Leader:
     async def _mind_the_pace(self, evidence: Evidence) -> None:
         if evidence.now - self._paced_at < timings.PACE_TOLD_EVERY or len(evidence.live) < 2:
             return
-        from ..judge.pace import SlowWatch, in_the_long_run
-
-        self._paced_at, self._slow = evidence.now, self._slow or SlowWatch()
-        if (
-            self._slow.is_due(self.view.with_spending(evidence).spending)
-            and not self.view.link.uplink
-        ):
+        self._paced_at = evidence.now
+        is_due = self._slow.is_due(self.view.with_spending(evidence).spending)
+        if is_due and not self.view.link.uplink:
             # Only a description brings the lines of other nodes' ranks.
-            remark_on_pace(in_the_long_run((await self.view.describe()).spending))
+            remark_on_pace(pace.in_the_long_run((await self.view.describe()).spending))
 
     async def _has_lost_a_node(self, evidence: Evidence, is_signalled: bool) -> bool:
         """Slurm has taken it down. It signals the ranks there, if it can still reach them."""
@@ -128,18 +125,16 @@ class Leader:
             state.busy for state in self.view.heard_states
         )
         is_due = evidence.now - self._asked_slurm_at > timings.SLURM_ASKED_EVERY
-        if not (is_signalled or (is_silent and is_due and self.judge.limits.kill)):
+        if not (is_signalled or (is_silent and is_due and self.judge.may_end)):
             return False
         self._asked_slurm_at = evidence.now
         return bool(self.view.hosts_named(await self._down()))
 
     async def _down(self) -> set[str]:
         """The job's nodes, spares included, that Slurm has taken down."""
-        request = self.starter.request
+        request = self.watcher.request
         if not request.slurm_job or len(request.site.hosts) < 2 or self.view.link.uplink:
             return set()
-        from ..sites.controller import down
-
         return await self.view.loop.in_thread(partial(down, request.slurm_job, request.site.hosts))
 
     async def _wind_down(self, evidence: Evidence) -> Ending | None:
@@ -154,7 +149,7 @@ class Leader:
         if signals.undecided or not signals.stopping or not self._interruption:
             return None
         over = view.own.code is not None and all(peer.is_done for peer in view.peers)
-        over |= self.starter.may_outlast_its_ranks and not evidence.live
+        over |= self.watcher.may_outlast_its_ranks and not evidence.live
         busy = any(state.busy for state in view.states)
         verdict = self._interruption.consider(evidence, busy, over, signals.insists)
         return await self._end(verdict, evidence) if verdict else None
@@ -162,17 +157,12 @@ class Leader:
     async def tell_of_signal(self, before: Evidence) -> None:
         """At once, since the scheduler's SIGKILL may come as soon as our own grace ends."""
         number = self.signals.stopping
-        if at_signal(before, number).cause == "no-progress":
-            before = with_working_stacks(before, await self.view.describe())
+        if verdicts.at_signal(before, number).cause == "no-progress":
+            before = verdicts.with_working_stacks(before, await self.view.describe())
         before = self.view.with_spending(before)
-        await self.reporter.publish(Event(Decision(SIGNALLED, at_signal(before, number)), before))
-
-    async def _remark(self, decision: Decision, evidence: Evidence) -> None:
-        if decision.action != RECOVERED:
-            evidence = await self.view.describe(inquiry_for(decision.verdict, evidence))
-            verdict = hosts.with_hosts(_in_the_light_of(decision.verdict, evidence), evidence)
-            decision = decision._replace(verdict=verdict)
-        await self.reporter.publish(Event(decision, evidence, leads=not self.view.link.uplink))
+        await self.reporter.publish(
+            Event(Decision(SIGNALLED, verdicts.at_signal(before, number)), before)
+        )
 
     async def _end(self, verdict: Verdict, evidence: Evidence) -> Ending:
         view = self.view
@@ -180,16 +170,12 @@ class Leader:
         if taken := view.hosts_named(down):
             verdict, evidence = hosts.taken_down(evidence, taken)
         else:
-            if verdict.outcome == "stalled" or verdict.timed_out:
-                evidence = await view.describe(inquiry_for(verdict, evidence, ending=True))
-                verdict = _in_the_light_of(verdict, evidence)
-                evidence = timeouts.where_they_waited(evidence, verdict)
-            verdict = outcomes.with_parents_code(verdict, evidence, self.starter.parents_code)
+            verdict = outcomes.with_parents_code(verdict, evidence, self.watcher.parents_code)
             verdict = hosts.with_hosts(verdict, evidence)
         collectives = max(state.collectives for state in view.states)
         attempt = Attempt(verdict, collectives, any(state.has_saved for state in view.states))
         faulty = [] if view.link.uplink else [view.slurm_names.get(h, h) for h in verdict.hosts]
-        sequel = await self.recovery.after(self.starter.request, attempt, faulty, down)
+        sequel = await self.recovery.after(self.watcher.request, attempt, faulty, down)
         await view.end(
             verdict.exit_code, outcomes.patience(verdict), self.grace, bool(sequel.request)
         )

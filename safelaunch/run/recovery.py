@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Collection
 from functools import partial
+from typing import NamedTuple
 
 from ..base import errors, timings, words
+from ..base.checkpoints import may_be_a_checkpoint
 from ..base.console import say
 from ..base.loop import Loop
-from ..base.records import NamedTuple
-from ..plan import Request
+from ..plan import Request, spares
 from ..plan.restarts import Attempt, is_futile, may_restart, replan
+from ..sites import controller
 
-_CHECKPOINT = r"(?i)\.(ckpt|pth?|safetensors|distcp|bin|pkl|npz)$|checkpoint|ckpt|state|step"
 _MOST_FOLDERS = 2000
 
 
@@ -57,9 +57,6 @@ class Recovery:
     async def around(
         self, request: Request, faulty: Collection[str], down: Collection[str], may_go_on: bool
     ) -> Sequel:
-        from ..plan import spares  # Most jobs never come here, and should not pay for these.
-        from ..sites import controller
-
         self._faulty.update(faulty)
         if may_go_on and (narrowed := spares.without(request, {*self._faulty, *down})):
             return Sequel(narrowed)
@@ -76,11 +73,11 @@ class Recovery:
 
 
 def _has_saved(since: float) -> bool:
-    """For a writer that no probe sees: a native library, or another program."""
+    """For any writer but torch.save and safetensors, of which the probes tell."""
     with contextlib.suppress(OSError):
         for _, (folder, inner, files) in zip(range(_MOST_FOLDERS), os.walk(".", followlinks=True)):
             inner[:] = [name for name in inner if name[0] != "." and name != "site-packages"]
-            paths = (os.path.join(folder, name) for name in files if re.search(_CHECKPOINT, name))
+            paths = filter(may_be_a_checkpoint, (os.path.join(folder, name) for name in files))
             if any(os.lstat(path).st_mtime > since for path in paths):
                 return True
     return False

@@ -11,7 +11,7 @@ from ..base.loop import Loop
 from ..config.cli import Arguments
 from ..config.settings import load
 from ..plan import LEADER, Request
-from ..report import files, text
+from ..report import courier, files, text
 from ..report.notifier import deliver
 from .recovery import Recovery, Sequel
 
@@ -37,8 +37,6 @@ async def refuse(
         sequel = await Recovery(loop).around(request, refusal.hosts, (), may_go_on=False)
     if not settings.notify and not sequel.excluded:
         return refusal.code
-    from ..report import courier
-
     account = files.account_of(refusal)
     screen, event = text.screen(account), "restarted" if sequel.excluded else "ended"
     report = os.path.abspath(f"{folder}/report.txt") if folder else ""

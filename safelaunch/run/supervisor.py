@@ -4,56 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING
+import random
 
 from ..base import console, timings
 from ..base.procfs import is_alive
 from ..judge import outcomes
-from ..judge.judge import reconsider
-from ..link.link import Link
+from ..link.uplink import Uplink
 from ..model import END, GONE, RESTART, Decision, Evidence, NodeState, Role
 from ..plan import LEADER, Request, Run
 from ..process.signals import Arrival, Signals
 from ..report.events import Context, Event
+from ..report.live import status
 from ..report.notifier import deliver
 from ..report.reporter import Reporter
-from ..starters.starter import Starter
+from ..watchers.watcher import Watcher
+from . import orphans
 from .cluster import ClusterView
 from .leader import Ending, Leader
 from .recovery import Recovery, Sequel
 
-if TYPE_CHECKING:
-    from ..link.uplink import Uplink
-
-_ONLY_WAITS = "from now on it only waits for the job and forwards signals"
+_ONLY_WAITS = "from now on it only waits, forwards signals, and ends the job if a rank fails"
 
 
 class Supervisor:
-    def __init__(
-        self, starter: Starter, link: Link, signals: Signals, run: Run, recovery: Recovery
-    ) -> None:
-        self.starter, self.link, self.signals, self.run_id = starter, link, signals, run.id
-        self.loop, self.request, self.probes = starter.loop, starter.request, starter.roster.probes
+    def __init__(self, watcher: Watcher, signals: Signals, run: Run, recovery: Recovery) -> None:
+        self.watcher, self.link, self.signals, self.run_id = watcher, watcher.link, signals, run.id
+        self.loop, self.request, self.probes = watcher.loop, watcher.request, watcher.roster.probes
         command = console.redact_words(self.request.command.typed)
         self.probes.identity = {"run": run.id, "pid": os.getppid(), "command": command}
         if self.request.job_id:
             self.probes.identity["job_id"] = self.request.job_id
-        self.reporter = Reporter(self.loop, Context(self.request, run, dict(starter.variables)))
+        self.reporter = Reporter(
+            self.loop, Context(self.request, run, dict(watcher.starter.variables))
+        )
         self._undisturbed = NodeState()  # our own ranks, before any signal
         self._sampled_at = self.loop.now()
         self._pace_told: object = None  # in which minute, and whether the job was ending
         self._has_taken_over = False  # from a leader that the signal has killed
-        self.view = ClusterView(self.loop, self.request, starter, link)
+        self.view = ClusterView(watcher)
         self.leader = Leader(self.view, signals, self.reporter, recovery)
-        signals.on_child = starter.reap
-        starter.reap()
+        signals.on_child = watcher.reap
+        self.probes.catch_up()  # A short script has come and gone while we were loaded.
+        watcher.reap()
 
     async def run(self) -> int | Request:
         """Gives the job's exit code, or the request for its next attempt."""
         ending = await self._supervise()
-        if retry := await self.starter.retry(ending.code):
+        if retry := await self.watcher.retry(ending.code):
             return retry
-        await self.starter.close()  # The report must come after all that the ranks wrote.
+        # The report must come after all that the ranks wrote.
+        await self.watcher.close(has_succeeded=not ending.code)
         again = ending.sequel.request
         try:
             if ending.verdict:
@@ -105,20 +105,17 @@ class Supervisor:
         if not signals.stopping:
             self._undisturbed = own
         elif signals.came_directly and LEADER in self.request.environ and self._undisturbed.ranks:
-            from . import orphans
-
             before, self._undisturbed = self._undisturbed, NodeState()
-            if evidence := await orphans.gather(self.link, before, self.starter.launch):
+            if evidence := await orphans.gather(self.link, before, self.watcher.launch):
                 self._has_taken_over = True
                 await self.leader.tell_of_signal(evidence)
 
     def _interval(self) -> float:
-        if (uplink := self.link.uplink) and uplink.is_linked:
-            seconds = timings.HURRIED_TICK if uplink.watch.hurry else timings.TICK
-        else:
-            seconds = self.leader.interval
-        chance = os.urandom(1)[0] / 127.5 - 1 if seconds == timings.TICK else 0
-        return seconds * (1 + chance * timings.TICKS_VARY_BY)
+        if self.leader.judge.failed_at is not None:
+            return timings.FAILURE_TICK
+        if self.leader.judge.rule.quiet > timings.EXPLAIN_A_CYCLE and not self.signals.stopping:
+            return timings.DOZING_TICK
+        return timings.TICK * (1 + random.uniform(-1, 1) * timings.TICKS_VARY_BY)
 
     async def _look(self) -> None:
         uplink = self.link.uplink
@@ -136,24 +133,26 @@ class Supervisor:
         """Answer the leader's latest request, which may have come while we took a sample."""
         view, asked, uplink.describe = self.view, uplink.describe, None
         assert asked
-        view.own = await self.starter.describe(view.own, asked.inquiry)
-        uplink.tell_spending(self.starter.spending())
+        view.own = await self.watcher.describe(view.own, asked.inquiry)
+        uplink.tell_spending(self.watcher.spending())
         uplink.report(view.own, self.request.machine.host, asked.serial)
         if asked.inquiry.ending:  # A newer report would replace these stacks before they are used.
             await uplink.wait_for_end()
 
     async def _sample(self) -> None:
-        view, uplink, host = self.view, self.link.uplink, self.request.machine.host
+        view, host = self.view, self.request.machine.host
         self._sampled_at = self.loop.now()
-        wanted = uplink.watch if uplink else self.leader.judge.attention
-        state = await self.starter.look(wanted.deep, wanted.ends_soon)
+        state = await self.watcher.look()
         await self.signals.settle()
         view.own = state._replace(stopping=self.signals.stopping)
+        if not self.signals.stopping and not self.signals.undecided:
+            # Afterwards is too late to ask, since a handler may begin by ignoring its signal.
+            self.signals.ignored = view.ignored_signals()
         if self.link.uplink:  # The look may have opened it.
             is_over = self.signals.stopping or any(rank.state == GONE for rank in state.ranks)
             if (is_over, minute := self.loop.now() // timings.PACE_TOLD_EVERY) != self._pace_told:
                 self._pace_told = is_over, minute
-                self.link.uplink.tell_spending(self.starter.spending(with_lines=bool(is_over)))
+                self.link.uplink.tell_spending(self.watcher.spending(with_lines=bool(is_over)))
             self.link.uplink.report(view.own, host)
 
     async def _follow(self) -> Ending | None:
@@ -162,12 +161,12 @@ class Supervisor:
         if self.probes.visitors and (reply := uplink.status()):
             self.probes.answer_visitors(reply)
         if end := uplink.end:
-            await self.starter.end(end.patience, settings.grace)
+            await self.watcher.end(end.patience, settings.grace)
             await uplink.confirm_end(settings.grace)
             again = self.request._replace(plan=self.request.plan.again) if end.again else None
             return Ending(end.code, sequel=Sequel(again))
         # A failure is the leader's to judge. After a success, a peer may yet cause a restart.
-        awaits_the_leader = own.code or (settings.restarts and self.starter.restarts_with_peers)
+        awaits_the_leader = own.code or (settings.restarts and self.watcher.restarts_with_peers)
         if own.code is None or (awaits_the_leader and not own.stopping):
             return None
         await uplink.leave()
@@ -175,32 +174,30 @@ class Supervisor:
 
     async def _judge(self) -> Ending | None:
         if hub := self.link.hub:
-            hub.watch(*self.leader.judge.attention, self.view.shares_fate)
+            hub.watch(self.view.shares_fate)
         if self.probes.visitors or (hub and hub.askers):
-            from ..report.live import status
-
             evidence, stall = await self.view.describe(), self.leader.judge.stall
-            reply = status(self.run_id, evidence, stall and reconsider(stall, evidence))
+            reply = status(self.run_id, evidence, stall and stall(evidence))
             self.probes.answer_visitors(reply)
             if hub:
                 hub.answer(reply)
         return await self.leader.step()
 
     async def _pass_on(self, arrival: Arrival) -> None:
-        if await self.starter.forward(arrival):
+        if await self.watcher.forward(arrival):
             self.signals.forgive_interrupt()
 
     async def _pass_on_somehow(self, arrival: Arrival) -> None:
         try:
             await self._pass_on(arrival)
         except Exception:
-            for started in self.starter.roster.started:
+            for started in self.watcher.roster.started:
                 if started.ended_at is None:
                     os.kill(started.top, arrival.number)
 
     async def _only_wait(self) -> Ending:
         """The role of DEGRADED. Any part may be the broken one, so none is trusted not to raise."""
-        roster = self.starter.roster
+        roster = self.watcher.roster
         with contextlib.suppress(Exception):  # The others must not take our silence for a fault.
             if end := self.link.hub or self.link.uplink:
                 end.degrade()
@@ -209,5 +206,10 @@ class Supervisor:
         while None in (r.ended_at for r in roster.started) or any(map(is_alive, roster.found)):
             with contextlib.suppress(Exception):
                 await self.loop.sleep(timings.FAILURE_TICK)
+            if roster.code and not self.signals.stopping:
+                break
         verdict = outcomes.finished(roster.code, Evidence(0, ()), self.signals.stopping)
+        if verdict.outcome == "failed":  # Whatever outlives this is killed as the attempt closes.
+            with contextlib.suppress(Exception):
+                await self.watcher.end(timings.TERM_AFTER_FAILURE, self.request.settings.grace)
         return Ending(verdict.exit_code, verdict)

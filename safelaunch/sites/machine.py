@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..base import procfs
 from ..base.blocking import ask, which
-from ..base.records import NamedTuple
 from .gpus import CUDA, visible
 
 _MPI_RANKS = ("PMI_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK")

@@ -1,9 +1,9 @@
 """Where we are, and who else is there."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..base.errors import Refusal
-from ..base.records import NamedTuple
 from ..base.words import shorten
 
 Environ = Mapping[str, str]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 from ..base.addresses import clean, is_loopback
 from ..base.errors import Refusal
-from ..base.records import NamedTuple
 from .machine import Machine
 from .site import ALLOCATION, NODE, TASK, Environ, Site, joined, number
 

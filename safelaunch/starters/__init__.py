@@ -2,13 +2,12 @@
 
 from ..plan import SRUN, TORCHRUN, Plan
 from .local import Local
+from .srun import Srun
 from .starter import Starter
+from .torchrun import Torchrun
 
 
 def starter_for(plan: Plan) -> type[Starter]:
     if plan.via not in (SRUN, TORCHRUN):
         return Local
-    from .srun import Srun
-    from .torchrun import Torchrun
-
     return Srun if plan.via == SRUN else Torchrun

@@ -14,7 +14,6 @@ _C10DS_PORT = 29400
 
 class Torchrun(Local):
     is_launcher = True
-    restarts_with_peers = True
 
     @staticmethod
     def find_endpoint(request: Request) -> Endpoint:
@@ -37,11 +36,6 @@ class Torchrun(Local):
             ours if run.endpoint.port else self.request.torchrun_value("rdzv_endpoint")
         )
         await super().start(run)
-
-    def addressees(self, number: int) -> list[int]:
-        """torchrun would follow a signal with SIGKILL, however busy the ranks are."""
-        each = map(self.top_and_ranks, self.roster.started)
-        return [pid for top, ranks in each for pid in ranks or top]
 
 
 def _for_one_node(request: Request, host: str, port: int | None) -> Endpoint:

@@ -12,7 +12,8 @@ from common import folder_with
 from histories import crowd
 
 from safelaunch.base.loop import Loop
-from safelaunch.judge.judge import prove
+from safelaunch.explain.verdicts import on_stall
+from safelaunch.judge import inputs, rule
 from safelaunch.main import main
 
 CHURN = """
@@ -27,7 +28,8 @@ STRIDE = 10  # simulated seconds to a sample
 def verdicts():
     for world in (1024, 4096, 16384):
         evidence, began = crowd(world, strays=1), time.perf_counter()
-        assert prove(evidence).culprits == (world - 1,)
+        found = rule.contradiction(inputs.job_of(evidence))
+        assert on_stall(evidence, found).culprits == (world - 1,)
         print(f"a verdict on {world} ranks: {time.perf_counter() - began:.3f} s")
 
 

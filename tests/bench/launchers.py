@@ -1,10 +1,11 @@
-"""Two ranks under each launcher that is installed: start to exit, memory, CPU, and a deadlock.
+"""Two ranks under each launcher that is installed: start-up, memory, CPU, and a deadlock.
 
 python tests/bench/launchers.py [safelaunch] [torchrun] ...
 """
 
 import contextlib
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -31,20 +32,21 @@ dist.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1))
 WATCH_FOR, ROUNDS = 10, 21
 
 
-def start(name, folder):
+def start(name, folder, **options):
     env = {"PATH": f"{wheel}:{BIN}:/usr/bin:/bin"}
-    return Job([*LAUNCHERS[name].split(), "train.py"], folder, env, program=[])
+    return Job([*LAUNCHERS[name].split(), "train.py"], folder, env, program=[], **options)
 
 
-def start_to_exit(names):
-    """Medians. The launchers take turns, since a machine's speed drifts."""
+def to_first_line(names):
+    """Medians, until both ranks have printed. The launchers take turns, since speed drifts."""
     times = {name: [] for name in names}
-    with folder_with("") as folder:
+    with folder_with("print('rank', flush=True)") as folder:
         for name in names * ROUNDS:
             began = time.perf_counter()
-            with start(name, folder) as job:
-                assert job.process.wait() == 0, job
+            with start(name, folder, stdout=subprocess.PIPE) as job:
+                lines = [job.process.stdout.readline() for _ in range(2)]
                 times[name].append(time.perf_counter() - began)
+                assert b"rank" in lines[0] and job.wait() == 0, job
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -89,10 +91,10 @@ def fault_to_exit(name):
         return f"over {WATCH_FOR} s" if job.is_running else f"{time.perf_counter() - began:.1f} s"
 
 
-print("launcher           start to exit   PSS, idle   CPU, idle   CPU, training   deadlock ended")
+print("launcher           to first line   PSS, idle   CPU, idle   CPU, training   deadlock ended")
 with installed_from_a_wheel() as wheel:
     names = [n for n in sys.argv[1:] or LAUNCHERS if (BIN / LAUNCHERS[n].split()[0]).exists()]
-    seconds, idle, training = start_to_exit(names), cpu(names, SLEEPS), cpu(names, STEPS)
+    seconds, idle, training = to_first_line(names), cpu(names, SLEEPS), cpu(names, STEPS)
     for name in names:
         row = f"{seconds[name]:11.3f} s {memory(name):8.1f} MB"
         row += f" {idle[name]:9.2f} % {training[name]:13.2f} %"

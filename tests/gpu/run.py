@@ -49,6 +49,17 @@ class Case(NamedTuple):
         return self.told("Expect") == "finished"
 
     @property
+    def is_explained(self):
+        """It shows life, and so is only spoken of."""
+        return self.told("Expect") == "explained"
+
+    def is_shown_in(self, text):
+        lines = enumerate(self.path.read_text().splitlines(), 1)
+        return any(
+            f"{self.path.name}:{n} " in text for n, each in lines if each.endswith("<- here")
+        )
+
+    @property
     def ranks(self):
         return int(self.told("Ranks") or 2)
 
@@ -59,6 +70,7 @@ class Case(NamedTuple):
     @property
     def words(self):
         timeout = self.told("Timeout") or ("off" if self.told("Proven") else STALL_TIMEOUT)
+        timeout = "auto" if self.told("Options") == "defaults" else timeout
         return [f"--devices={self.ranks}", f"--stall-timeout={timeout}", "--run-dir=run", self.path]
 
     def faults(self, report, folder=FOLDER):

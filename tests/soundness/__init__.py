@@ -1,4 +1,4 @@
-"""No program that can finish is ended by proof or by default, and every other one is explained."""
+"""No program that can finish is ended under the defaults, and every other one is explained."""
 
 from . import language, real, simulated
 
@@ -6,12 +6,12 @@ from . import language, real, simulated
 def simulate(seed):
     """How it went, in the words of `real.watch`, and what is wrong with that, if anything."""
     program = language.generate(seed)
-    verdict, after, had_spoken = simulated.watch(program)
+    verdict, had_spoken = simulated.watch(program)
     if not language.outcome(program).live_ranks:
         return "finished", f"HEALTHY JOB ENDED: {verdict}" if verdict else ""
     if not verdict:
-        return "open", "it was never ended"
-    how = "proven" if verdict.proven else "closed" if after < 900 else "open"
+        return "left", "it was never ended"
+    how = "proven" if verdict.proven else "left"
     is_explained = verdict.cause != "unknown" and (had_spoken or verdict.proven)
     return how, "" if is_explained else "it was not explained"
 

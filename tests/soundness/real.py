@@ -1,4 +1,4 @@
-"""A program as real gloo ranks, under a safelaunch whose default times are shortened."""
+"""A program as real gloo ranks, under a safelaunch that explains sooner."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ def positions(job):
 
 
 def watch(program, expected):
-    """How it went (finished, proven, closed, open, failed or missed), and how far it got."""
+    """How it went (finished, proven, left, failed or missed), and how far it got."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         words = [SCRIPT, json.dumps(program), free.getsockname()[1]]
     steps = [step for threads in program.ranks for steps in threads for step in steps]
@@ -30,13 +30,13 @@ def watch(program, expected):
             outside = Job([*words, "outside"], Path(name), program=[sys.executable])
             stack.enter_context(outside).prints("ready")
         options = ["--devices", len(program.ranks), "--run-dir", "run"]
-        job = Job([*options, *words], Path(name), program=altered.program("shorter defaults"))
+        job = Job([*options, *words], Path(name), program=altered.program("explains sooner"))
         stack.enter_context(job)
 
         arrived = None
 
-        def is_left_open():
-            """It has come as far as it can, and neither a proof nor the timeout has followed."""
+        def is_left_to_its_timeout():
+            """It has come as far as it can, and no ending has followed."""
             nonlocal arrived
             if not expected.live_ranks or positions(job) != expected.at:
                 return False
@@ -45,13 +45,13 @@ def watch(program, expected):
             return is_explained and time.monotonic() - arrived > 16
 
         try:
-            wait_for(lambda: not job.is_running or is_left_open(), seconds=150, every=0.3)
+            wait_for(lambda: not job.is_running or is_left_to_its_timeout(), seconds=150, every=0.3)
         except AssertionError:
             return "missed", positions(job), job.err
         assert "internal error" not in job.err, job
         if job.is_running:
-            return "open", positions(job), job.err
+            return "left", positions(job), job.err
         report = job.report
-        how = "proven" if report["proven"] else "closed"
+        how = "proven" if report["proven"] else "left"
         how = {"succeeded": "finished", "failed": "failed"}.get(report["outcome"], how)
         return how, positions(job), job.err

@@ -2,7 +2,6 @@
 
 Expect: collective-mismatch
 Blame: 0 1
-Proven: yes
 Says: rank 0 waits in recv from rank 1
 """
 

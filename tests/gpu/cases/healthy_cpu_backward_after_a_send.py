@@ -1,6 +1,7 @@
 """Rank 0 sends, and then runs a long backward pass on the CPU, whose result rank 1 needs first.
 
 Expect: finished
+Options: defaults
 """
 
 import time

@@ -1,6 +1,7 @@
 """Rank 0 computes at one line with an all_reduce pending, for which rank 1 is not ready.
 
 Expect: finished
+Options: defaults
 """
 
 import time

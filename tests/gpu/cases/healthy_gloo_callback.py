@@ -1,6 +1,7 @@
 """A callback on a gloo group beside NCCL's waits for a child that prints a little.
 
 Expect: finished
+Options: defaults
 """
 
 import subprocess

@@ -1,6 +1,7 @@
 """Rank 0 sends, and then a hook of its backward pass computes on the CPU, on autograd's thread.
 
 Expect: finished
+Options: defaults
 """
 
 import torch.distributed as dist

@@ -1,6 +1,7 @@
 """A hook of rank 0's computes between polls of its Work, and then lets rank 1 come to that call.
 
 Expect: finished
+Options: defaults
 """
 
 import time

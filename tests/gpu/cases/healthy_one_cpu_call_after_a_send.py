@@ -1,6 +1,7 @@
 """Rank 0 sends, and is then in one long call on the CPU, whose result rank 1 needs first.
 
 Expect: finished
+Options: defaults
 """
 
 import torch.distributed as dist

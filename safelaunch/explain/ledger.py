@@ -1,0 +1,95 @@
+"""Who has issued which call, across the ranks, and whom each pending call needs."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+
+from ..judge import rule
+from ..model import GONE, Call, Evidence, Group, Rank, Record
+
+Key = tuple[str, Group]  # a backend, and a group's name and members
+
+
+class Ledger:
+    def __init__(self, evidence: Evidence) -> None:
+        self.ranks = {rank.number: rank for rank in evidence.ranks}
+        self.pending = rule.pending_by_group({n: rank.record for n, rank in self.ranks.items()})
+        self.absent = functools.cache(self._absent)
+        self._elsewhere = functools.cache(self._elsewhere_first)
+
+    def clash(self) -> dict[int, Call]:
+        """Each rank's call in a group whose calls cannot pair up."""
+        for (backend, group), pending in self.pending.items():
+            if found := rule.find_clash(backend, group, pending):
+                return {number: found.get(number, calls[0]) for number, calls in pending.items()}
+        return {}
+
+    def _absent(self, key: Key) -> list[int]:
+        """The members that keep a group's oldest pending call from finishing."""
+        (backend, group), oldest = key, self.oldest(key)
+        if backend != "nccl" and not oldest.family:
+            return []
+        # A root may send and go on, or leave, before its peers have received.
+        needs_all = backend != "nccl" or oldest.needs_every_member
+        absent = []
+        for number in group.members():
+            rank = self.ranks.get(number)
+            if not rank or number in self.pending[key]:
+                continue
+            if has_left(rank):
+                absent += [number] if needs_all else []
+            elif rank.record.is_whole and _issued(rank.record, key) < oldest.sequence:
+                absent.append(number)
+        return absent
+
+    def oldest(self, key: Key) -> Call:
+        return min((calls[0] for calls in self.pending[key].values()), key=lambda c: c.sequence)
+
+    def _elsewhere_first(self, key: Key) -> list[int]:
+        """The members that have issued that call behind another, which their GPU runs first."""
+        sequence = self.oldest(key).sequence
+        theirs = ((n, calls[0]) for n, calls in self.pending[key].items() if key[0] == "nccl")
+        issued = ((n, call) for n, call in theirs if call.sequence == sequence)
+        return [n for n, call in issued if call not in first_calls(self.ranks[n])]
+
+    def holders(self, rank: Rank) -> Iterator[list[int]]:
+        """For each of a rank's first calls, the ranks that are not in it with it."""
+        for call in first_calls(rank):
+            if not call.is_message:
+                key = rule.key_of(rank.record, call)
+                yield from (self.absent(key), self._elsewhere(key))
+            elif peer := self.ranks.get(call.peer):
+                if not any(_answers(each, call, rank.number) for each in first_calls(peer)):
+                    yield [peer.number]
+
+
+def first_calls(rank: Rank) -> list[Call]:
+    """The oldest pending call that the rank has waited for, with any that are batched with it."""
+    pending = rank.record.pending
+    first = next((call for call in pending if call.is_awaited), None)
+    if first and first.batch:
+        return [call for call in pending if call.batch == first.batch]
+    return [first] if first else list(pending[:1])
+
+
+def _answers(theirs: Call, ours: Call, number: int) -> bool:
+    """A batch may run on another communicator than a lone message, and so never meet one."""
+    is_opposite = (theirs.peer, theirs.group) == (number, ours.group)
+    is_opposite &= theirs.operation != ours.operation
+    same_size = theirs.size == ours.size or not (theirs.size and ours.size)
+    return is_opposite and same_size and bool(theirs.batch) == bool(ours.batch)
+
+
+def _issued(record: Record, key: Key) -> int:
+    """A member that knows the group by another name may have issued anything."""
+    group = next((each for each in record.groups if each[:2] == key[1][:2]), None)
+    return dict(group.issued).get(key[0], 0) if group else sys.maxsize
+
+
+def has_left(rank: Rank) -> bool:
+    """On NCCL, destroy_process_group also waits for the calls that the rank has queued."""
+    is_in_a_call = any(call.backend == "nccl" for call in first_calls(rank))
+    is_leaving = rank.condition.inside == "destroy_process_group" and not is_in_a_call
+    return rank.state == GONE or is_leaving

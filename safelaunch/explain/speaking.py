@@ -1,0 +1,66 @@
+"""When to speak of a job that is left running. These clocks are not reset by mere activity."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from ..base import timings
+from ..judge.rule import Ending, Rule
+from ..model import EXPLAIN, LOST, NOTE, RECOVERED, SPINNING, WAITING, WARN, WORKING, Evidence
+from . import stalls
+
+
+class Speaker:
+    """An episode goes from NOTE to EXPLAIN to WARN, perhaps skipping some, and to RECOVERED."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.said = rule, RECOVERED
+        self.still = 0.0  # seconds since any rank showed a sign of life
+        self.fruitless = 0.0  # since any got somewhere, or for which some have waited
+        self._spoken_after: dict[str, float] = defaultdict(float)
+
+    def consider(self, evidence: Evidence, overdue: Ending | None) -> str | None:
+        """`overdue` is an ending that the user has told us only to warn of."""
+        heard = [rank for rank in evidence.live if rank.state != LOST]
+        self.still = self.rule.since(max((rank.active for rank in heard), default=math.inf))
+        unmoved = self.rule.since(max((rank.advanced for rank in heard), default=math.inf))
+        self.fruitless = max(unmoved, self.rule.waited)
+        action = self._choose(evidence, overdue)
+        self.said = action or self.said
+        return action
+
+    def _choose(self, evidence: Evidence, overdue: Ending | None) -> str | None:
+        if overdue:
+            seconds = max(self.still, self.rule.waited, self.rule.unstepped)
+            return WARN if self.said != WARN and self._is_due(WARN, seconds, 0) else None
+        if self.said != RECOVERED and self._has_recovered(evidence):
+            return RECOVERED
+        if self.said in (RECOVERED, NOTE) and self.still:
+            limit = math.inf if evidence.others_work else timings.EXPLAIN_AFTER
+            limit = timings.EXPLAIN_A_CYCLE if self._is_a_cycle(evidence) else limit
+            if self._is_due(EXPLAIN, self.still, limit):
+                return EXPLAIN
+        is_busy = not self.still or (evidence.others_work and self.said == RECOVERED)
+        if self.said in (RECOVERED, EXPLAIN) and is_busy:
+            limit = min(timings.NOTE_AFTER, self.rule.stall_limit)
+            return NOTE if self._is_due(NOTE, self.fruitless, limit) else None
+        return None
+
+    def _has_recovered(self, evidence: Evidence) -> bool:
+        goes_on = bool(evidence.having(WORKING, SPINNING)) and not self.rule.waited
+        return goes_on and not (self.said == NOTE and self.fruitless)
+
+    def _is_a_cycle(self, evidence: Evidence) -> bool:
+        """Looking for one is slow in a large job, so that is done only around the time to speak."""
+        due = max(timings.EXPLAIN_A_CYCLE, 2 * self._spoken_after[EXPLAIN])
+        is_the_time = due <= self.still < due + timings.EXPLAIN_A_CYCLE
+        all_wait = len(evidence.having(WAITING)) == len(evidence.live)
+        return is_the_time and all_wait and stalls.explain(evidence).is_a_cycle
+
+    def _is_due(self, action: str, seconds: float, limit: float) -> bool:
+        """A job that pauses every epoch hears of it again only when a pause is twice as long."""
+        if seconds < max(limit, 2 * self._spoken_after[action]):
+            return False
+        self._spoken_after[action] = seconds
+        return True

@@ -1,0 +1,105 @@
+"""What one rank has been seen doing, sample by sample."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, deque
+from typing import NamedTuple
+
+from ..base import timings
+from ..model import Counts, Frame, GpuLoad, GpuReading, Period, Spending, Stack, torch_calls
+from . import stacks
+
+_MOST_SAMPLES, _MOST_LINES = 1000, 3
+_SAVES = r"(?i)(^|_)(save|ckpt)|checkpoint$"
+
+
+class Entry(NamedTuple):
+    at: float
+    doing: str  # a field of Counts
+    line: Frame | None
+
+
+class Moment(NamedTuple):
+    """One sample of a rank."""
+
+    now: float
+    stack: Stack = ()
+    worker: Stack = ()  # of the DataLoader worker that it waits for
+    sleeps: bool = False
+    is_waiting: bool = False  # for a Work, itself or by way of a thread
+    has_stepped: bool = False
+    collectives: int = 0
+    messages: int = 0
+    uses_nccl: bool = False
+
+
+def doing(moment: Moment) -> str:
+    stack = moment.stack
+    # gloo's wait in a backward pass shows only in that the thread sleeps.
+    sleeps_in_torch = moment.sleeps and torch_calls.possible_wait(stack)
+    if moment.is_waiting or sleeps_in_torch or torch_calls.distributed_call(stack):
+        return "peers"
+    if any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in stack):
+        return "loader"
+    # A function named `checkpoint` in torch is for gradients.
+    names = (f.function for f in stack if not f.file.endswith("torch/utils/checkpoint.py"))
+    return "saving" if re.search(_SAVES, "\n".join(names), re.M) else "own"
+
+
+class Timesheet:
+    """A sample counts once a collective has followed it, so a stall is no part of the pace."""
+
+    def __init__(self) -> None:
+        self._entries: deque[Entry] = deque(maxlen=_MOST_SAMPLES)
+        self._unconfirmed: deque[Entry] = deque(maxlen=_MOST_SAMPLES)
+        self._readings: deque[tuple[float, GpuLoad]] = deque(maxlen=_MOST_SAMPLES)
+        self._totals: deque[tuple[float, int]] = deque()  # of collectives, lately
+        self._messages, self._messaged_at, self._uses_nccl = 0, -timings.LONG_PACE, False
+
+    def add(self, moment: Moment) -> None:
+        now, total, self._uses_nccl = moment.now, moment.collectives, moment.uses_nccl
+        line = stacks.users_frame(moment.worker) or stacks.users_frame(moment.stack)
+        self._unconfirmed.append(Entry(now, doing(moment), line))
+        by_a_thread = moment.is_waiting and bool(self._totals) and total != self._totals[-1][1]
+        self._totals.append((now, total))
+        while now - self._totals[0][0] > timings.RECENT_PACE:
+            self._totals.popleft()
+        if moment.messages != self._messages:
+            self._messages, self._messaged_at = moment.messages, now
+        if (moment.has_stepped or by_a_thread) and total:
+            # What comes before its first collective is its start.
+            self._entries += self._unconfirmed if self._entries else [self._unconfirmed[-1]]
+            self._unconfirmed.clear()
+
+    def add_reading(self, now: float, of: GpuReading) -> None:
+        if self._entries and of.busy is not None:
+            load = GpuLoad(of.busy / 100, of.memory / 100, of.is_throttled, of.megahertz)
+            self._readings.append((now, load))
+
+    def spending(self, number: int, with_lines: bool) -> Spending:
+        if not self._entries:
+            return Spending(number)
+        (began, before), (now, total) = self._totals[0], self._totals[-1]
+        return Spending(
+            number,
+            recent=self._period(timings.RECENT_PACE, with_lines),
+            long=self._period(timings.LONG_PACE, with_lines),
+            collectives_per_second=max(0, total - before) / (now - began) if now > began else 0,
+            uses_nccl=self._uses_nccl,
+            is_a_stage=bool(self._messages) and now - self._messaged_at < timings.LONG_PACE,
+        )
+
+    def _period(self, seconds: float, with_lines: bool) -> Period:
+        end = self._entries[-1].at
+        entries = [entry for entry in self._entries if end - entry.at <= seconds]
+        loads = [load for at, load in self._readings if 0 <= end - at <= seconds]
+        gpu = GpuLoad(*(sum(column) / len(loads) for column in zip(*loads))) if loads[2:] else None
+        working = (entry for entry in entries if with_lines and entry.doing != "peers")
+        lines = Counter((entry.line, entry.doing == "loader") for entry in working if entry.line)
+        return Period(
+            seconds=min(seconds, end - self._entries[0].at),
+            counts=Counts(**Counter(entry.doing for entry in entries)),
+            gpu=gpu,
+            lines=tuple((line, n, loads) for (line, loads), n in lines.most_common(_MOST_LINES)),
+        )

@@ -1,0 +1,49 @@
+"""From what the rule has decided, or a signal has found, to the verdict that says why."""
+
+from __future__ import annotations
+
+from ..base import timings
+from ..judge import inputs, rule
+from ..judge.rule import Ending
+from ..model import IDLE, STOPPED, WAITING, WORKING, Detail, Evidence, Verdict
+from . import collectives, joining, parting, stalls
+
+
+def on_stall(evidence: Evidence, ending: Ending | None = None) -> Verdict:
+    if ending in rule.CONTRADICTIONS:
+        return _on_contradiction(evidence, ending)
+    if ending is Ending.STEP_TIMEOUT:
+        return stalls.no_progress(evidence)._replace(detail=Detail.NO_COLLECTIVE)
+    if ending is Ending.PROGRESS_TIMEOUT and any(r.condition.is_busy for r in evidence.live):
+        return stalls.no_progress(evidence)
+    return parting.refined(stalls.explain(evidence), evidence)
+
+
+def _on_contradiction(evidence: Evidence, ending: Ending) -> Verdict:
+    # A rank that waits in a `finally` is there because of its exception.
+    verdict = stalls.raised_and_stuck(evidence)
+    if ending is Ending.RENDEZVOUS:
+        verdict = verdict or joining.settings_differ(evidence) or joining.missing(evidence)
+    verdict = verdict or collectives.explain(evidence) or stalls.explain(evidence)
+    return parting.refined(verdict, evidence)._replace(proven=True, is_a_cycle=False)
+
+
+def at_signal(evidence: Evidence, number: int) -> Verdict:
+    """From the job as a signal has found it. It has a cause only if some rank stood still."""
+    stood = (rank for rank in evidence.having(WAITING, IDLE, STOPPED) if not rank.condition.helped)
+    if not any(evidence.age(rank.progressed) >= timings.STILL_AT_SIGNAL for rank in stood):
+        verdict = Verdict()
+    elif not any(rank.condition.is_busy for rank in evidence.live):
+        verdict = on_stall(evidence, rule.contradiction(inputs.job_of(evidence)))
+    elif evidence.having(WAITING):
+        verdict = stalls.no_progress(evidence)
+    else:
+        verdict = stalls.rank_stopped(evidence) or stalls.explain(evidence)
+    return verdict._replace(outcome="interrupted", exit_code=128 + number)
+
+
+def with_working_stacks(before: Evidence, described: Evidence) -> Evidence:
+    """Those of ranks that work are taken only on demand. The rest may have died meanwhile."""
+    later = {rank.number: rank for rank in described.having(WORKING)}
+    ranks = (later.get(r.number, r) if r.state == WORKING else r for r in before.ranks)
+    return before._replace(ranks=tuple(ranks))

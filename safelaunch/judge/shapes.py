@@ -1,0 +1,77 @@
+"""A job that cannot work as it was launched. It is refused only before any work could be lost."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..base import timings
+from ..base.addresses import clean
+from ..model import Detail, Evidence, Launch, Rank, Shape, Stack
+
+
+class Misfit(NamedTuple):
+    cause: str
+    ranks: Sequence[Rank]
+    stack: Stack
+    detail: Detail | None = None
+
+
+def misfit(evidence: Evidence) -> Misfit | None:
+    if not evidence.launch.world:
+        return None
+    return _wrong_shape(evidence) or _ranks_alone(evidence) or _groups_of_their_own(evidence)
+
+
+def may_be_refused(evidence: Evidence, seconds_watched: float) -> bool:
+    """The script has only imported and set things up, or a rank has failed already."""
+    conditions = [rank.condition for rank in evidence.ranks]
+    prepared_for = max((each.shape.prepared_for for each in conditions if each.shape), default=0)
+    is_early = prepared_for < timings.SETTING_UP and seconds_watched < timings.STARTING_UP
+    return is_early or any(each.code for each in conditions)
+
+
+def fits(shape: Shape, launch: Launch) -> bool:
+    if not shape.distributed:
+        return True
+    if shape.environment == "SLURMEnvironment" and shape.nodes != launch.nodes:
+        return False
+    return shape.devices * shape.nodes == launch.world
+
+
+def _wrong_shape(evidence: Evidence) -> Misfit | None:
+    launch = evidence.launch
+    for rank in evidence.ranks:
+        shape = rank.condition.shape
+        # Lightning's fallback environment means that the script has hidden the launch from it.
+        if not shape or shape.environment == "LightningEnvironment" or fits(shape, launch):
+            continue
+        # One that is never used does no harm, unless it could not even be made.
+        if shape.is_used or (shape.environment == "unknown" and rank.condition.code):
+            return Misfit("wrong-shape", [rank], shape.stack)
+    return None
+
+
+def _all_ours(evidence: Evidence) -> bool:
+    return evidence.launch.ours and len(evidence.ranks) == evidence.launch.world > 1
+
+
+def _ranks_alone(evidence: Evidence) -> Misfit | None:
+    shapes = [rank.condition.shape for rank in evidence.ranks if not rank.condition.join]
+    alone = [shape for shape in shapes if shape and shape.trains_alone]
+    if not _all_ours(evidence) or len(alone) < len(evidence.ranks):
+        return None
+    return Misfit("ranks-alone", evidence.ranks, alone[0].stack)
+
+
+def _groups_of_their_own(evidence: Evidence) -> Misfit | None:
+    starters = [rank.condition for rank in evidence.ranks if rank.condition.own_group]
+    if not starters or not _all_ours(evidence):
+        return None
+    # Each may run an engine on a port of its own. On one port, they collide or mix their ranks.
+    ports = Counter(clean(rank.condition.own_endpoint)[1] for rank in evidence.ranks)
+    for each in starters:
+        if (port := clean(each.own_endpoint)[1]) and ports[port] > 1:
+            return Misfit("wrong-shape", evidence.ranks, each.own_group, Detail.OWN_GROUPS)
+    return None

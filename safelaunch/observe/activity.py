@@ -1,0 +1,138 @@
+"""From each sample of one rank to its state, and to when it last showed life or got anywhere."""
+
+from __future__ import annotations
+
+from ..base import timings
+from ..explain import stacks
+from ..judge.life import Pulse, Sample, Signs
+from ..model import NOW, Awaited, Stack, Wait, torch_calls
+from ..model.states import DEBUGGER, IDLE, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Phase
+from ..model.torch_calls import AGENT, LATER_CALL, POLL, RENDEZVOUS
+from .probes import Told
+
+_MOST_LINES = 500
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.state, self.signs, self.wait = WORKING, Signs(), Wait()
+        self.inside = ""  # the call in which it waits for its peers
+        self.status = ""  # of its main thread, as /proc has it
+        self.is_attended = False
+        self.active = self.progressed = self.advanced = self.stepped = NOW  # as in model.Rank
+        self.arrived = NOW  # at the place where its main thread stands
+        self.stirred = NOW  # when it last did more than move a few bytes
+        self._pulse, self._last = Pulse(), Sample()
+        self._lines: set[int] = set()  # of the user's code, that it has been at since it advanced
+        self._has_stepped = self._has_worked = False  # since then
+
+    @property
+    def is_plainly_working(self) -> bool:
+        """Its main thread computes and goes on, so nothing else need be read."""
+        return self.signs.computes and self.arrived == NOW and not self.inside
+
+    @property
+    def times(self) -> dict[str, float]:
+        names = ("active", "progressed", "advanced", "stepped")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def shown_wait(self) -> Wait:
+        """That of a rank that works changes all the time, and says nothing."""
+        return self.wait if self.state in (IDLE, STOPPED, DEBUGGER) else Wait()
+
+    def update(self, sample: Sample, status: str, wait: Wait, probe: Told) -> None:
+        self.status, self.wait, stack = status, wait, probe.stack
+        call = _certain_wait(probe)
+        # A loop that polls, or tries to connect, is at many lines and yet in one place.
+        place = hash(call) if call in (POLL, RENDEZVOUS, AGENT) else _place(stack)
+        is_in_one_place = place == self._last.place and not probe.has_stepped
+        if not is_in_one_place and stack is not None:
+            probe.forget_record()
+        call = call or (_inferred_wait(probe, wait) if is_in_one_place else "")
+        sample = sample._replace(has_stepped=probe.has_stepped, place=place)
+        if call in (RENDEZVOUS, AGENT):  # Each attempt reads /etc/hosts, and may log a warning.
+            sample = sample._replace(moved=0, wakeups={})
+        last, self._last = self._last, sample
+        self.signs = signs = self._pulse.signs_in(sample)
+        self.state = self._state(call, probe)
+        self.inside = call if self.state == WAITING else ""
+
+        def when(has_happened: bool, before: float) -> float:
+            return NOW if has_happened or not last.now else min(before, last.now)
+
+        self.active = when(signs.show_life(bool(call)) or self.state == DEBUGGER, self.active)
+        self.progressed = when(self.state == WORKING, self.progressed)
+        self.advanced = when(self._advances(probe), self.advanced)
+        self.stepped = when(probe.has_stepped, self.stepped)
+        self.arrived = when(not is_in_one_place, self.arrived)
+        stirs = signs.goes_on or signs.is_helped or (signs.computes and not call)
+        self.stirred = when(stirs, self.stirred)
+
+    def _state(self, call: str, probe: Told) -> str:
+        signs, paused_by = self.signs, stacks.debugger_of(probe.stack or ())
+        # pdb may be reading a pipe that nobody writes to. debugpy has a person at its other end.
+        self.is_attended = self.wait.kind is Awaited.PROMPT or self.status == "t"
+        self.is_attended |= paused_by == "debugpy" or (probe.answer.is_debugged and not paused_by)
+        if self.status == "T":
+            return STOPPED
+        if self.is_attended or paused_by:
+            return DEBUGGER
+        if signs.goes_on or signs.is_fed or (signs.is_helped and not call):
+            return WORKING
+        if call:
+            return WAITING
+        if signs.computes:
+            return SPINNING
+        if signs.is_hidden:
+            return UNKNOWN
+        return STOPPED if self.status in ("D", "I") else IDLE
+
+    def _advances(self, probe: Told) -> bool:
+        """It has reached a new line, or works between its collectives.
+
+        A lone script need only work. This bears only on when a job is remarked on.
+        """
+        line, signs = _place(stacks.own_frames(probe.stack or ())), self.signs
+        self._has_stepped |= probe.has_stepped or not (probe.join and probe.join.world > 1)
+        self._has_stepped |= not probe.counts_calls
+        self._has_worked |= signs.computes or signs.is_helped
+        if (self._has_stepped and self._has_worked) or len(self._lines) > _MOST_LINES:
+            self._lines, self._has_stepped, self._has_worked = {line or 0}, False, False
+            return True
+        is_new = probe.stack is not None and line not in self._lines
+        self._lines.add(line or 0)
+        return is_new
+
+
+def _place(stack: Stack | None) -> int | None:
+    """A function that calls itself again has reached no new line."""
+    return None if stack is None else hash(frozenset(frame[:2] for frame in stack))
+
+
+def _certain_wait(probe: Told) -> str:
+    """The call in which the main thread waits for its peers, as its probe shows."""
+    answer, before = probe.sampled, probe.sampled_before
+    if probe.stack is None:  # Older torch holds the GIL in the rendezvous.
+        return RENDEZVOUS if probe.life.phase is Phase.JOINING else ""
+    if call := torch_calls.distributed_call(probe.stack):
+        return call
+    if answer.is_waiting:
+        return torch_calls.WAIT
+    polls = answer.polls - before.polls
+    return POLL if polls > 0 and answer.cpu - before.cpu < polls * timings.WORK_IN_A_POLL else ""
+
+
+def _inferred_wait(probe: Told, wait: Wait) -> str:
+    """Given that the main thread stands in one place: the call in which it waits, if it does."""
+    if probe.stack is None:
+        return LATER_CALL if probe.is_saving and wait.kind is Awaited.NOTHING else ""
+    record, place = probe.record, torch_calls.possible_wait(probe.stack)
+    backends = {call.backend for call in record.pending if call.is_awaited}
+    if probe.uses_nccl and torch_calls.is_in_a_functional_collective(probe.stack):
+        return torch_calls.FUNCTIONAL  # The first on a group waits for its peers before any entry.
+    if "nccl" in backends:  # The host has run on, and spins in whichever call next needs the GPU.
+        return place or (LATER_CALL if wait.kind is Awaited.NOTHING else "")
+    # gloo sleeps on a futex, and NCCL naps under TORCH_NCCL_BLOCKING_WAIT.
+    sleeps = wait.kind in (Awaited.LOCK, Awaited.SLEEP, Awaited.UNKNOWN)
+    return place if sleeps and probe.join and (backends or not record.is_whole) else ""

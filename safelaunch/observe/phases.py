@@ -1,0 +1,85 @@
+"""A rank's phases, and the error that it is dying of, from what its probe has said."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..explain import stacks
+from ..model import NOW, Error, Phase, torch_calls
+from .messages import Answer, Joining, Leaving
+
+_NOT_FAILURES = ("SystemExit", "GeneratorExit", "StopIteration")
+_PHASE_OF_JOIN = {"joining": Phase.JOINING, "done": Phase.JOINED}
+
+
+class Life(NamedTuple):
+    """A process's phase, with the messages that brought it there."""
+
+    phase: Phase = Phase.STARTED
+    join: Joining | None = None
+    leaving: Leaving | None = None
+    left_at: float = NOW
+
+
+def after_join(join: Joining | None) -> Life:
+    """From any phase: a rank that joins has not left, whatever it said before."""
+    return Life(_PHASE_OF_JOIN.get(join.state if join else "", Phase.STARTED), join)
+
+
+def after_answer(life: Life, answer: Answer) -> Life:
+    """One that is back in its script after it began to exit has caught its SystemExit."""
+    if not (leaving := life.leaving) or answer.at <= leaving.at:
+        return life
+    is_back = not answer.handling and not stacks.shutting_down(answer.stack)
+    goes_on = answer.sequences > leaving.sequences or (leaving.how == "exit" and is_back)
+    return after_join(life.join) if goes_on else life
+
+
+def after_leaving(life: Life, told: Leaving, at: float) -> Life:
+    """A rank may say so several times. The first gives the place, the time and the error."""
+    first = life.leaving or told
+    errors = (error for error in (first.error, told.error) if error and error.type != "SystemExit")
+    leaving = first._replace(
+        code=first.code if told.code is None else told.code,
+        error=next(errors, None),
+        groups=told.groups or first.groups,
+    )
+    phase = Phase.LEFT_GROUP if told.how == "destroy" else Phase.EXITING
+    return Life(phase, life.join, leaving, life.left_at if life.leaving else at)
+
+
+def has_caught_its_exit(life: Life, answer: Answer) -> bool:
+    """It is still in the handler, from which it will go on."""
+    if not life.leaving or life.leaving.how != "exit":
+        return False
+    handles_it = bool(answer.handling and answer.handling.type == "SystemExit")
+    return handles_it and not (stacks.unwinding(answer.stack) or stacks.shutting_down(answer.stack))
+
+
+def dying_of(life: Life, answer: Answer) -> Error | None:
+    """The error that will end the rank, as opposed to one that it handles and survives."""
+    leaving = life.leaving
+    if leaving and leaving.error:
+        return leaving.error
+    if leaving and leaving.code:
+        return Error("SystemExit", str(leaving.code), leaving.stack)
+    if answer.uncaught and stacks.shutting_down(answer.stack):
+        return answer.uncaught
+    if answer.handling and answer.handling.type not in _NOT_FAILURES:
+        return answer.handling if stacks.unwinding(answer.stack) else None
+    return None
+
+
+def has_stepped(answer: Answer, before: Answer) -> bool:
+    """Its main thread has issued or finished a collective. Another thread's do not count."""
+    if answer.finished != before.finished or len(answer.sequences) != len(before.sequences):
+        return True
+    issued = abs(sum(answer.sequences) - sum(before.sequences))
+    # On a GPU, the backward pass issues its calls while the main thread sleeps.
+    is_in_backward = torch_calls.possible_wait(answer.stack) == torch_calls.BACKWARD
+    if issued and answer.cpu == before.cpu > 0 and not is_in_backward:
+        return False
+    statuses = answer.status, before.status  # A busy probe leaves its status out.
+    has_completed = None not in statuses and statuses[0] != statuses[1]
+    by_others = answer.side_calls - before.side_calls
+    return issued > by_others or (has_completed and not answer.side_calls)

@@ -1,0 +1,96 @@
+"""Puts each piece of evidence to the rules, and has what they decide explained."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from ..base import console, errors, timings
+from ..explain import failures, stalls, timeouts, verdicts
+from ..explain.blame import blameless
+from ..explain.speaking import Speaker
+from ..judge import inputs, outcomes, shapes
+from ..judge.rule import Limits, Rule
+from ..model import END, NOTE, RECOVERED, WARN, Evidence, Verdict
+
+T = TypeVar("T")
+Explanation = Callable[[Evidence], Verdict]
+
+
+class Ruling(NamedTuple):
+    action: str
+    explain: Explanation = lambda _: Verdict()  # It is run again once the ranks are described.
+    seconds: float = math.inf  # as in Decision
+
+
+def if_it_can(explain: Callable[[Evidence], T], evidence: Evidence, otherwise: T) -> T:
+    """A fault in what explains is to cost only words."""
+    try:
+        return explain(evidence)
+    except Exception as error:
+        console.report_internal_error(error, "the report says less")
+        return otherwise
+
+
+class Judge:
+    def __init__(self, limits: Limits, may_end: bool) -> None:
+        self.rule, self.may_end = Rule(limits), may_end
+        self.failed_at: float | None = None  # when it first saw that a rank had failed
+        self._speaker, self._long_waits = Speaker(self.rule), timeouts.LongWaits()
+        self._began_at: float | None = None
+        self._has_warned_of_misfit = False
+        self._explain_stall: Explanation = verdicts.on_stall
+
+    def consider(self, evidence: Evidence) -> Ruling | None:
+        job = inputs.job_of(evidence)
+        ending = self.rule.consider(job)
+        if misfit := self._misfit(evidence):
+            return misfit
+        if evidence.shared_fate and outcomes.failed(evidence):
+            return self._failure(evidence)
+        if_it_can(self._long_waits.note, evidence, None)
+        self._explain_stall = explain = partial(verdicts.on_stall, ending=ending)
+        may_end = self.may_end and evidence.launch.probed
+        if ending and may_end:
+            return Ruling(END, explain)
+        action = if_it_can(partial(self._speaker.consider, overdue=ending), evidence, None)
+        if action == NOTE:
+            return Ruling(NOTE, stalls.no_progress, self._speaker.fruitless)
+        if action and action != RECOVERED and may_end and not job.has_other_life:
+            return Ruling(action, explain, self.rule.stall_limit - self.rule.quiet)
+        return Ruling(action, explain) if action else None
+
+    @property
+    def stall(self) -> Explanation | None:
+        """Of a job that shows no sign of life, and has been left to run."""
+        quiet = self.rule.quiet
+        is_overdue = self._speaker.said == WARN and quiet >= timings.STILL_FOR_CONTRADICTION
+        return self._explain_stall if is_overdue or quiet >= timings.EXPLAIN_AFTER else None
+
+    def _misfit(self, evidence: Evidence) -> Ruling | None:
+        self._began_at = evidence.now if self._began_at is None else self._began_at
+        if self._has_warned_of_misfit or not (misfit := shapes.misfit(evidence)):
+            return None
+        verdict = blameless(misfit.cause, misfit.ranks, misfit.stack)
+        verdict = verdict._replace(
+            detail=misfit.detail, outcome="refused", exit_code=errors.REFUSED
+        )
+        if self.may_end and shapes.may_be_refused(evidence, evidence.now - self._began_at):
+            return Ruling(END, lambda _: verdict)
+        self._has_warned_of_misfit = True
+        return Ruling(WARN, lambda _: verdict)
+
+    def _failure(self, evidence: Evidence) -> Ruling | None:
+        """The group is ended once there has been time for news of the first rank to fail."""
+        if self.failed_at is None:
+            self.failed_at = evidence.now
+        has_origin = if_it_can(lambda each: bool(failures.origins(each)), evidence, False)
+        settles = timings.FAILURE_SETTLES if has_origin else timings.FAILURE_SETTLES_WITHOUT_ORIGIN
+        if evidence.live and evidence.now - self.failed_at < settles:
+            return None
+        explain = partial(failures.explain, before=self._long_waits.just_before(self.failed_at))
+        code = outcomes.first_failure((r.left_at, r.condition.code or 0) for r in evidence.ranks)
+        verdict = if_it_can(explain, evidence, Verdict(outcome="failed", exit_code=code))
+        return Ruling(END, partial(timeouts.at_present_line, verdict))

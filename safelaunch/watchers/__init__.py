@@ -1,0 +1,1 @@
+"""What a supervisor does with the processes that have been started: look, signal and end."""

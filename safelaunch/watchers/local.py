@@ -1,0 +1,144 @@
+"""Ranks on this host, which we, our torchrun or the script have started."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+
+from ..base import procfs, timings
+from ..link.link import Link
+from ..model import Inquiry, NodeState
+from ..observe.observer import Observer
+from ..observe.roster import LocalRank
+from ..process import children
+from ..process.children import STOPPING
+from ..process.signals import EVERYBODY, OUR_GROUP, Arrival
+from ..starters.starter import Starter
+from .ending import end_ranks
+from .leftovers import Leftovers
+from .watcher import Watcher
+
+
+class LocalWatcher(Watcher):
+    def __init__(self, starter: Starter, link: Link) -> None:
+        super().__init__(starter, link)
+        self.restarts_with_peers = starter.is_launcher
+        machine = self.request.machine
+        self.observer = Observer(
+            self.roster, machine.host, bool(machine.gpus), starter.variables, starter.agent_endpoint
+        )
+        self._needs_peers = self._is_ending = False
+        self._leftovers: Leftovers | None = None
+
+    async def look(self) -> NodeState:
+        if fault := self.request.fault:
+            return self.observer.never_started(self.request.plan.first_rank, fault)
+        self.roster.refresh()
+        if self.code is None:
+            await self.observer.sample()
+            if self.code is not None:  # It has ended meanwhile.
+                self.roster.refresh()
+        state = await self.observer.state(self.code)
+        self._needs_peers = state.needs_peers
+        if self.request.plan.finds_other_nodes and (others := self.roster.other_nodes()):
+            await self.link.extend(*others)
+        if secret := self.roster.probes.secret:
+            self.link.take_secret(secret, missing=self._missing(state))
+        if state.code == 0 and children.of_the_job():
+            self._leftovers = self._leftovers or Leftovers(self.roster.probes, self.request)
+            if not await self._leftovers.are_done():
+                return state._replace(code=None)
+        return state._replace(ignored=self._ignored_signals())
+
+    def _ignored_signals(self) -> tuple[int, ...]:
+        """By the ranks, and by a parent of theirs that would get the signal too."""
+        parents = (
+            [] if self.starter.is_launcher else [r.top for r in self.roster.started if r.is_alive]
+        )
+        masks = [procfs.stat(pid).ignored for pid in {*parents, *(r.pid for r in self.roster.live)}]
+        return tuple(int(n) for n in STOPPING if masks and all(m >> (n - 1) & 1 for m in masks))
+
+    def _missing(self, own: NodeState) -> int:
+        """How many of the job's ranks have no supervisor that has linked to us."""
+        worlds = (rank.condition.join.world for rank in own.ranks if rank.condition.join)
+        known = len(own.ranks) + sum(len(peer.node.ranks) for peer in self.link.peers)
+        return max(self.launch.world, own.world, *worlds) - known
+
+    async def describe(self, state: NodeState, inquiry: Inquiry) -> NodeState:
+        if self.request.fault:
+            return state
+        return state._replace(ranks=await self.observer.describe(inquiry))
+
+    async def forward(self, arrival: Arrival) -> bool:
+        if self._is_ending:  # They have had their signal, or were spared it because they save.
+            return False
+        number = arrival.number
+        pids = [] if arrival.reached == EVERYBODY else self.addressees(number)
+        if arrival.reached == OUR_GROUP:
+            pids = [pid for pid in pids if not _is_in_our_group(pid)]
+        children.send(pids, number)
+        if self.link.hub and number in STOPPING and (self.launch.ours or self._needs_peers):
+            self.link.hub.signal(number)
+        return number == signal.SIGINT and await self.observer.is_being_debugged()
+
+    def addressees(self, number: int) -> list[int]:
+        """The ranks, never their workers. A parent that passes a signal on gets it instead."""
+        pids = []
+        for started in self.roster.started:
+            top, ranks = self.top_and_ranks(started)
+            if self.starter.is_launcher:  # torchrun would follow it with SIGKILL, however busy.
+                pids += ranks or top
+            elif number not in STOPPING:  # It would kill a process that has no handler for it.
+                pids += [pid for pid in ranks + top if procfs.handles(pid, number)] or top or ranks
+            elif top and procfs.handles(started.top, number) and _passes_on(started, number):
+                pids += top
+            else:
+                pids += ranks + top
+        return pids
+
+    def top_and_ranks(self, started: LocalRank) -> tuple[list[int], list[int]]:
+        """Whichever still live of a process that we started, and of the ranks below it."""
+        below = self.roster.found.values() or [started]
+        ranks = [rank.pid for rank in below if rank.is_alive and rank.pid != started.top]
+        return [started.top] if started.ended_at is None else [], ranks
+
+    def peers_are_done(self) -> bool:
+        peers = self.link.peers
+        more_may_come = self.link.hub and len(peers) < self.request.plan.supervisors - 1
+        if more_may_come and self.loop.now() - self.starter.began < timings.PEERS_LINK:
+            return False
+        # A link that has dropped may be dialled again, and its ranks may yet succeed.
+        dropped = (p.channel.closed_at for p in peers if p.node.code is None and not p.channel.open)
+        may_return = self.loop.now() - max(dropped, default=-math.inf) < timings.PEER_LOST
+        return not may_return and all(peer.is_done for peer in peers)
+
+    async def end(self, patience: float, grace: float) -> None:
+        self._is_ending = True
+        if children.of_the_job():
+            # Signals go past a launcher of our own, so it is not waited for.
+            awaited = [
+                *self.roster.ranks,
+                *(() if self.starter.is_launcher else self.roster.started),
+            ]
+            await end_ranks(self.roster, self.addressees(signal.SIGTERM), awaited, patience, grace)
+        await self.kill()
+
+    async def close(self, has_succeeded: bool) -> None:
+        await super().close(has_succeeded)
+        self.observer.close()
+
+
+def _passes_on(started: LocalRank, number: int) -> bool:
+    """A parent's handler passes the signal on, unless the parent is a rank or a shell."""
+    own = started.probe if started.pid == started.top else None
+    if own and own.join:  # Of the ranks that start their peers, only a Trainer tells them.
+        return bool(own.shape and own.shape.maker == "Trainer" and number == signal.SIGTERM)
+    return bool(own) or number != signal.SIGINT  # A shell only holds SIGINT back.
+
+
+def _is_in_our_group(pid: int) -> bool:
+    try:
+        return os.getpgid(pid) == os.getpgrp()
+    except OSError:
+        return True

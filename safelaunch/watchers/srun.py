@@ -1,0 +1,100 @@
+"""The supervisors that our own srun has started. They watch the ranks, and we lead them."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from ..base import blocking, errors, procfs, timings, words
+from ..base.console import say
+from ..link.link import Link
+from ..model import LOST, Evidence, NodeState
+from ..plan import Request, commands
+from ..process import children
+from ..process.children import STOPPING
+from ..process.signals import EVERYBODY, Arrival
+from ..starters.starter import Starter
+from .watcher import Watcher
+
+
+class SrunWatcher(Watcher):
+    vouches_for_peers = True
+
+    def __init__(self, starter: Starter, link: Link) -> None:
+        super().__init__(starter, link)
+        assert link.hub
+        self._hub = link.hub
+        # The socket's name tells this job's other launches of this one.
+        self._marks = f"safelaunch-step-{self.request.environ['SLURM_JOB_ID'][:20]}-"
+        self._mark = socket.socket(socket.AF_UNIX)
+        self._mark.bind(f"\0{self._marks}{os.urandom(8).hex()}")
+        self._had_company = self._has_company()
+
+    def _has_company(self) -> bool:
+        return len(procfs.abstract_sockets(self._marks)) > 1
+
+    async def look(self) -> NodeState:
+        self.roster.probes.forget_the_dead(except_for=())
+        if peer := next(iter(self._hub.peers.values()), None):  # --srun-args may change the shape.
+            theirs = peer.hello.launch
+            self.launch = self.launch._replace(world=theirs.world, nodes=theirs.nodes)
+        if start := self._hub.start:
+            self.launch = self.launch._replace(endpoint=f"{start.host}:{start.port}")
+        return NodeState(code=self.code)
+
+    async def forward(self, arrival: Arrival) -> bool:
+        # srun turns SIGTERM into SIGKILL, so it gets a signal only for those that we cannot reach.
+        enough = 1 if arrival.number in STOPPING else self.request.plan.supervisors
+        if len(self.link.peers) >= enough:
+            only_we_got_it = arrival.reached != EVERYBODY and not arrival.from_leader
+            self._hub.signal(arrival.number, only_we_got_it)
+        elif arrival.reached != EVERYBODY:
+            children.send([srun.top for srun in self.roster.live], arrival.number)
+        return False
+
+    def peers_are_done(self) -> bool:
+        """Their last words may still be on their way when srun has exited."""
+        long_ago = self.loop.now() - (self.roster.started[0].ended_at or 0) > timings.TICK
+        return long_ago or not any(peer.channel.open for peer in self.link.peers)
+
+    async def after_peers_have_ended(self, evidence: Evidence) -> None:
+        await self.link.close()  # They exit at this, and then srun does; not if a node is lost.
+        seconds = timings.TICK if evidence.having(LOST) else timings.SRUN_EXITS
+        await self.loop.wait_for(lambda: self.code is not None, seconds)
+
+    async def retry(self, code: int) -> Request | None:
+        request, plan, took = self.request, self.request.plan, self.loop.now() - self.starter.began
+        if code != commands.SRUN_FAILED or self._hub.peers:
+            return None
+        if took < timings.SRUN_QUEUES:  # All of srun's faults have one code.
+            fix = "Correct --srun-args, or ask for what the step needs, which is at least"
+            raise self._refusal("srun could not start the ranks; its reason is above", fix)
+        if (self._had_company or self._has_company()) and not request.site.overlap:
+            say("another safelaunch in this job holds its CPUs and GPUs; sharing them (--overlap)")
+            return request._replace(site=request.site._replace(overlap=True))
+        # After a restart, the holder may be our own last step, which is still freeing its GPUs.
+        if not plan.attempt and await self.loop.in_thread(self._has_other_steps):
+            fix = 'Let it end, share them with --srun-args "--overlap", or ask for more than'
+            raise self._refusal("another step holds this job's resources", fix)
+        if plan.queued_for + took > timings.SRUN_RETRIES:
+            waited = words.duration(plan.queued_for + took)
+            fix = "see srun's reason above, and whether Slurm's controller answers (scontrol ping)"
+            raise errors.Refusal(f"srun has not started the ranks in {waited}", fix=fix)
+        if not plan.queued_for:
+            limit = words.duration(timings.SRUN_RETRIES)
+            say(f"Slurm is slow to start the ranks; trying again for up to {limit}")
+        return request._replace(plan=plan._replace(queued_for=plan.queued_for + took))
+
+    def _has_other_steps(self) -> bool:
+        steps = blocking.ask(["squeue", "-hs", "-o%i", "-j", self.request.environ["SLURM_JOB_ID"]])
+        running = {step.rpartition(".")[2] for step in steps.split()}
+        return any(map(str.isdecimal, running - {self.request.environ.get("SLURM_STEP_ID", "")}))
+
+    def _refusal(self, problem: str, fix: str) -> errors.Refusal:
+        nodes, tasks = self.launch.nodes, self.launch.devices or 1
+        header = f"  #SBATCH --nodes={nodes}\n  #SBATCH --ntasks-per-node={tasks}"
+        return errors.Refusal(f"{problem}. {fix}:\n{header}")
+
+    async def close(self, has_succeeded: bool) -> None:
+        self._mark.close()
+        await super().close(has_succeeded)

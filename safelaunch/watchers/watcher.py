@@ -1,0 +1,97 @@
+"""What a supervisor needs of the processes that it has started, for the length of one attempt."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ..link.link import Link
+from ..model import Evidence, Inquiry, NodeState, Spending
+from ..observe.probes import Probes
+from ..observe.roster import Roster
+from ..plan import Request
+from ..process import children
+from ..process.signals import Arrival
+from ..starters.starter import Starter
+
+
+class Watcher:
+    """Its defaults are those for ranks that are all its peers' to supervise."""
+
+    vouches_for_peers = False  # If what was started has succeeded, so have all of them.
+    restarts_with_peers = False  # Having succeeded, it may yet be told to start again.
+
+    def __init__(self, starter: Starter, link: Link) -> None:
+        self.starter, self.link = starter, link
+        self.loop, self.request, self.launch = starter.loop, starter.request, starter.launch
+        multiplies = self.launch.ours and self.launch.world > 1 and not starter.is_launcher
+        self.roster = Roster(
+            Probes(self.loop, starter.listener),
+            tops=enumerate(starter.pids, self.request.plan.first_rank),
+            discovers=not multiplies,
+            launcher=starter.is_launcher or self.request.command.is_launcher,
+        )
+
+    async def look(self) -> NodeState:
+        raise NotImplementedError
+
+    async def describe(self, state: NodeState, inquiry: Inquiry) -> NodeState:
+        """The same state, with the stacks that are not taken every second."""
+        return state
+
+    def spending(self, with_lines: bool = True) -> tuple[Spending, ...]:
+        found = (rank.timesheet.spending(rank.number, with_lines) for rank in self.roster.ranks)
+        return tuple(each for each in found if any(each.recent.counts))
+
+    async def forward(self, arrival: Arrival) -> bool:
+        """Pass a signal on to the ranks. Says whether it was a Ctrl-C that a debugger took."""
+        raise NotImplementedError
+
+    def peers_are_done(self) -> bool:
+        """Given that all that we started has ended: no more is to be heard from any peer."""
+        raise NotImplementedError
+
+    async def end(self, patience: float, grace: float) -> None:
+        """End the ranks that no peer of ours supervises."""
+
+    async def after_peers_have_ended(self, evidence: Evidence) -> None:
+        """End whatever had to outlive them."""
+
+    async def retry(self, code: int) -> Request | None:
+        """If the code means that no rank could be started: another way to try, or a `Refusal`."""
+
+    @property
+    def code(self) -> int | None:
+        """That of the first process to fail, once all have ended."""
+        if any(rank.is_alive for rank in self.roster.started):
+            return None
+        return self.roster.code or (None if self.roster.live else 0)
+
+    @property
+    def parents_code(self) -> int | None:
+        """That of a script which has started the ranks, and is none of them."""
+        return None if self.roster.top_is_rank or self.roster.top_is_launcher else self.code
+
+    @property
+    def may_outlast_its_ranks(self) -> bool:
+        """A launcher on this host may wait on when its ranks have gone, or start them again."""
+        return self.roster.top_is_launcher and self.request.plan.is_local
+
+    def reap(self) -> None:
+        roster = self.roster
+        for pid, code in children.reap().items():
+            roster.ended(pid, code, self.loop.now())
+            # Once the job has succeeded, we wait only for what it left behind.
+            if pid in (rank.top for rank in (*roster.started, *roster.ranks)) or self.code == 0:
+                self.loop.post(roster.probes.catch_up)
+
+    async def kill(self) -> None:
+        if children.alive(spared := frozenset(children.couriers)):
+            await self.loop.in_thread(partial(children.kill_all, spared, reaps=False))
+        self.reap()
+
+    async def close(self, has_succeeded: bool) -> None:
+        """Nothing is killed that a successful job has left behind."""
+        if not has_succeeded:
+            await self.kill()
+        self.starter.close()
+        self.roster.probes.close()
