@@ -5,10 +5,12 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import time
 from collections.abc import Sequence
 
 from .base import console, timings
-from .base.errors import Refusal
+from .base.errors import REFUSED, Refusal, exit_code
+from .base.launch import Birth
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,9 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(words)
     except Refusal as refusal:
-        from .report.files import refuse
-
-        return refuse(refusal, os.environ.get("SAFELAUNCH_RUN_DIR"))
+        console.say(str(refusal))
+        return refusal.code
+    except Exception as error:  # Python's own code would be 1, which `status --check` means.
+        console.report_internal_error(error, "nothing was done")
+        return REFUSED
     except KeyboardInterrupt:
         return 130
     finally:
@@ -43,17 +47,21 @@ def _run(words: list[str]) -> int:
         return console.show(explain(words[1:]))
     from .process import guard
 
+    birth = Birth(os.getpid(), time.time())
+
     def supervise(from_guard: int) -> int:
         from .run import job
 
-        return job.run(words, from_guard)
+        return job.run(words, birth, from_guard)
 
     # Inside another safelaunch's job, that one must not take our quiet waiting for a stall.
     if outer := sys.modules.get("_safelaunch_probe.connection"):
         outer.tell({"kind": "nested"}, standing=True)
-    code = guard.run(supervise)
-    console.stderr.flush(timings.TICK)
-    os._exit(code)  # An orderly exit would take milliseconds, and the guard has nothing to save.
+    if (code := guard.run(supervise)) < 0:
+        from .run import job
+
+        job.tell_of_a_kill(words, birth, "the supervisor", -code)
+    return exit_code(code)
 
 
 def _fill_closed_streams() -> None:

@@ -1,7 +1,9 @@
 import contextlib
 import os
 import subprocess
+import tempfile
 import textwrap
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -57,11 +59,38 @@ def launch(tmp_path):
             jobs.append((job, breaks))
             return job
 
+        def check():
+            while jobs:
+                job, breaks = jobs.pop()
+                assert breaks or "internal error" not in job.err, job
+                if not job.is_running and not breaks:
+                    wait_for(lambda job=job: not job.survivors(), f"processes are left{job}", 30)
+
+        start.check = check
         yield start
-        for job, breaks in jobs:
-            assert breaks or "internal error" not in job.err, job
-            if not job.is_running and not breaks:
-                wait_for(lambda job=job: not job.survivors(), f"processes are left{job}", 30)
+        check()
+
+
+@pytest.fixture
+def as_a_user(launch):
+    """Start safelaunch as an account with no rights, in the folder `home`, which is its own."""
+    if os.geteuid():
+        pytest.skip("needs root")
+    uid = 100_000 + os.getpid()  # Limits count by user, so no other test may share it.
+
+    def start(*words, limit="", **options):
+        before = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+        # It may read anything, since this Python may be in root's home.
+        before += ["--securebits=+no_setuid_fixup"]
+        before += [f"--{kind}-caps=-all,+dac_read_search" for kind in ("inh", "ambient")]
+        before += ["prlimit", limit] if limit else []
+        return launch(*words, cwd=start.home, before=before, **options)
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.chown(folder, uid, uid)
+        start.home, start.uid = Path(folder), uid
+        yield start
+        launch.check()
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "observe": "judge explain process rendezvous",
     "link": "sites plan rendezvous",
     "starters": "config sites plan process rendezvous",
-    "watchers": "plan judge process observe link starters",
+    "watchers": "sites plan judge process observe link starters",
     "report": "config sites plan explain process",
     "doctor": "config sites plan rendezvous starters",
     "run": "config sites plan judge explain process observe link starters watchers report doctor",

@@ -79,7 +79,7 @@ def test_of_two_ranks_the_one_behind_a_rank_test_is_blamed_and_else_both():
         (
             [
                 gone(0, 1, 1, PEER_ERROR),
-                idle(1, phase=Phase.EXITING, error=Error("SystemExit", "5")),
+                idle(1, phase=Phase.EXITING, error=Error("SystemExit", "", code=5)),
             ],
             "rank-crashed",
             (1,),

@@ -47,7 +47,7 @@ def test_what_the_script_leaves_is_waited_for_while_it_works_and_then_left(
             open("uploaded", "w")
     """)
     job = launch("train.py").ends_with(0)
-    assert (tmp_path / "uploaded").exists() and "has left running: sh (pid" in job.err
+    assert (tmp_path / "uploaded").exists() and "has left running: sh -c until [ -e go ]" in job.err
     (tmp_path / "go").touch()
     wait_for((tmp_path / "tagged").exists)
 
@@ -56,7 +56,7 @@ def test_what_the_script_leaves_is_waited_for_while_it_works_and_then_left(
 def test_what_only_computes_gets_the_stall_timeout(launch, script):
     script("import subprocess\nsubprocess.Popen(['sha1sum', '/dev/zero'])")
     job = launch("--stall-timeout", 2, "train.py").ends_with(0)
-    assert "has left running: sha1sum (pid" in job.err
+    assert "has left running: sha1sum /dev/zero (pid" in job.err
     (left,) = job.survivors()
     os.kill(left, signal.SIGKILL)
 

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 from harness import BIN
+from test_plans import planned
 
+from safelaunch.config.command import Command
 from safelaunch.doctor import connections, environment, hardware, risk, trials
 
 TOPOLOGY = """\t\x1b[4mGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\tNUMA Affinity\x1b[0m
@@ -23,6 +25,8 @@ Legend:
 NVIDIA_SMI = f"""#!/bin/sh
 case "$*" in
   topo*) printf '%s' '{TOPOLOGY}' ;;
+  --query-gpu=index,uuid*) printf '0, GPU-a\\n1, GPU-b\\n2, GPU-c\\n' ;;
+  --query-compute-apps=pid,gpu_uuid*) [ -z "$IN_USE" ] || echo "4242, $IN_USE" ;;
   --query-gpu*) echo 'NVIDIA RTX A6000, 535.104.05'; echo 'NVIDIA RTX A6000, 535.104.05' ;;
   --query-compute-apps*) echo '4242, 30100 MiB' ;;
 esac
@@ -32,7 +36,7 @@ PAIRS = f"""#!{sys.executable}
 import os, sys, time
 if sys.argv[-1] != "pairs":
     os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
-print("tried", file=open("tries", "a"), flush=True)
+print("tried", os.environ.get("CUDA_VISIBLE_DEVICES"), file=open("tries", "a"), flush=True)
 print("a copy from GPU 0 to GPU 1", flush=True)
 manner = os.environ.get("MANNER", "")
 tries, is_off = open("tries").read().count("tried"), os.environ["NCCL_P2P_DISABLE"] == "1"
@@ -176,17 +180,30 @@ def test_peer_to_peer_is_tried_and_then_tried_again(with_gpus, timings, manner, 
     assert finding.cure == (cure if status == "warning" else "")
 
 
-def test_the_result_is_kept_until_a_reboot_or_a_new_driver(with_gpus, tmp_path):
-    root, environ = (
-        machine(tmp_path / "root"),
-        {"MANNER": "corrupts", "XDG_CACHE_HOME": str(tmp_path)},
+def assessed(python, words, root):
+    variables = f"MANNER=corrupts XDG_CACHE_HOME={root}"
+    return risk.assess(
+        planned(variables, words, Command((), python), gpus=tuple("012")), bool, root
     )
 
+
+@pytest.mark.parametrize(
+    ("words", "in_use", "used"), [("--devices 0,2", "", "0,2"), ("", "GPU-a", "1,2")]
+)
+def test_a_trial_uses_no_neighbours_gpu(with_gpus, tmp_path, monkeypatch, words, in_use, used):
+    monkeypatch.setenv("IN_USE", in_use)
+    assessed(with_gpus, words, machine(tmp_path / "root"))
+    assert set((tmp_path / "tries").read_text().splitlines()) == {f"tried {used}"}
+
+
+def test_the_result_is_kept_until_a_reboot_or_a_new_driver(with_gpus, tmp_path):
+    root = machine(tmp_path / "root")
+
     def tries():
-        assert risk.assess(with_gpus, ["1", "2"], environ, bool, root).status == "warning"
+        assert assessed(with_gpus, "--devices 1,2", root).status == "warning"
         return (tmp_path / "tries").read_text().count("tried")
 
-    assert risk.assess(with_gpus, ["0", "1"], environ, bool, root).status == "ok"  # NVLink
+    assert assessed(with_gpus, "--devices 0,1", root).status == "ok"  # NVLink
     assert [tries(), tries()] == [4, 4]
     for count, changed in ((8, "sys/kernel/random/boot_id"), (12, "driver/nvidia/version")):
         (tmp_path / "root/proc" / changed).write_text("new")

@@ -81,13 +81,13 @@ if rank == 1:
     after("model.ckpt")
     time.sleep(1)
     sys.exit(5)
-print("ending")  # It stays in the buffer until safelaunch begins to end the ranks.
+print(end="ending")  # It stays in the buffer until safelaunch begins to end the ranks.
 with open("model.ckpt", "wb", buffering=0) as file:
     for _ in range(40):
         file.write(bytes(100))
         time.sleep(0.2)
 """)
-    job = launch("--devices", 2, "train.py").prints("ending\n")
+    job = launch("--devices", 2, "train.py").prints("ending")
     job.send(signal.SIGTERM)
     job.ends_with(5)
     assert (tmp_path / "model.ckpt").stat().st_size == 4000

@@ -4,13 +4,16 @@ import subprocess
 import sys
 
 import pytest
+from histories import account, evidence, gone
 from test_plans import planned
 
 from safelaunch.base import procfs
-from safelaunch.explain import faults
+from safelaunch.explain import failures, faults
+from safelaunch.explain.hosts import with_hosts
 from safelaunch.judge import gpus as judged
-from safelaunch.model import Gpu, GpuReading
+from safelaunch.model import Gpu, GpuFault, GpuReading
 from safelaunch.plan import Run, commands
+from safelaunch.report import text
 from safelaunch.sites import gpus
 
 
@@ -55,14 +58,45 @@ def test_a_rank_that_nvml_does_not_list_may_use_any_visible_gpu_that_is_not_a_pe
         ([(79, 5.0)], 79, True),
         ([(43, 9.0), (48, 9.0), (45, 8.0)], 48, True),
         ([(31, 5.0)], 31, False),
+        ([(121, 5.0), (31, 5.0)], 31, False),
+        ([(121, 5.0)], 121, False),
+        ([(94, 5.0)], 94, False),
         ([(79, 5000.0)], None, None),
-        ([(63, 5.0)], None, None),
     ],
 )
-def test_only_a_recent_xid_that_does_harm_is_a_fault(xids, named, is_hardwares):
+def test_a_recent_xid_is_named_and_only_some_blame_the_host(xids, named, is_hardwares):
     fault = faults.fault_of([reading(), reading(number=1, xids=tuple(xids))], seconds=60)
     assert (fault and (fault.gpu, fault.xid)) == (named and (1, named))
     assert (fault and faults.is_hardwares(fault)) == is_hardwares
+
+
+def test_an_old_ecc_error_is_no_fault():
+    found = [faults.fault_of([reading(ecc_errors=1, ecc_age=age)], seconds=60) for age in (5, 500)]
+    assert list(map(faults.is_hardwares, found)) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("error", "xid", "cause", "hosts"),
+    [
+        ("KeyError: 'lr'", 79, "rank-crashed", ()),
+        ("OutOfMemoryError: CUDA out of memory", 48, "rank-crashed", ()),
+        ("RuntimeError: CUDA error: unspecified launch failure", 79, "gpu-fault", ("n1",)),
+        ("RuntimeError: CUDA error: unspecified launch failure", 121, "rank-crashed", ()),
+        ("RuntimeError: CUDA error: devices are busy or unavailable", 0, "rank-crashed", ()),
+    ],
+)
+def test_the_scripts_own_error_stands_beside_a_gpus_event(error, xid, cause, hosts):
+    seen = evidence([gone(0, 1, error=error, gpu_fault=GpuFault(3, xid=xid) if xid else None)])
+    verdict = with_hosts(failures.explain(seen), seen)
+    assert (verdict.cause, verdict.hosts) == (cause, hosts)
+    assert not xid or f"its GPU 3 raised Xid {xid}" in text.screen(account(verdict, seen))
+
+
+@pytest.mark.parametrize(
+    ("words", "used"), [("", "4 5 6 7"), ("--devices 2", "4 5"), ("--devices 1,3", "5 7")]
+)
+def test_which_gpus_are_the_jobs(words, used):
+    assert planned("", words, gpus=tuple("4567")).gpus == tuple(used.split())
 
 
 def host(root, nvidia=0, amd=0, given=None):
@@ -79,8 +113,8 @@ def host(root, nvidia=0, amd=0, given=None):
     return str(root)
 
 
-def variables(text):
-    pairs = (each.split("=") for each in text.split())
+def variables(given):
+    pairs = (each.split("=") for each in given.split())
     return {f"{name}_VISIBLE_DEVICES": value for name, value in pairs}
 
 

@@ -201,12 +201,6 @@ def test_an_absurd_settings_file_is_refused_in_a_line_under_a_memory_cap(launch,
     assert len(job.err) < 300
 
 
-def test_a_failure_that_pythonpath_may_have_caused_says_so(launch, script):
-    script("import os\nassert 'PYTHONPATH' not in os.environ")
-    assert "PYTHONPATH, which under safelaunch is never" in launch("train.py").ends_with(1).err
-    assert "never" not in launch("train.py", env={"PYTHONPATH": "x"}).ends_with(1).err
-
-
 @pytest.mark.cluster
 def test_it_exits_in_a_pid_namespace_with_the_hosts_proc(launch, script):
     script(

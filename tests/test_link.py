@@ -78,6 +78,34 @@ def test_a_job_with_a_lost_rank_has_not_succeeded(copies, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("fate", "cause"), [("is killed", "node-lost"), ("fails", "rank-crashed")])
+def test_the_report_of_independent_copies_covers_them_all(copies, tmp_path, fate, cause):
+    text = WAITS.replace("while", "if os.environ['RANK'] == '0': exit(print('done'))\nwhile")
+    first, second = copies("a", text + "\nexit(5)", "--run-dir", "run", devices=())
+    first.prints("done")
+    wait_for(lambda: '"working"' in json.dumps(status._here(str(second.pid), False)[0]))
+    os.kill(second.supervisor, signal.SIGKILL) if fate == "is killed" else (
+        tmp_path / "stop"
+    ).touch()
+    report = first.ends_with(0).report
+    assert (report["outcome"], report["cause"], report["culprits"]) == ("failed", cause, [1])
+
+
+@pytest.mark.torch
+def test_the_token_does_not_stay_in_torchs_store(copies, tmp_path):
+    text = """
+        import os, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        print([key.rpartition("/")[2] for key in store.list_keys() if "safelaunch" in key])
+        dist.barrier()
+    """
+    assert [job.ends_with(0).out for job in copies("a", text, devices=())] == [
+        "['link readers']\n"
+    ] * 2
+
+
 def test_strangers_learn_nothing_end_nothing_and_hold_up_nothing(copies, launch, tmp_path):
     jobs = [job.prints("up\n", 2) for job in copies("a", WAITS, "--run-dir", "run")]
     (path,) = tmp_path.glob("cache/safelaunch/link-*")

@@ -49,6 +49,26 @@ def test_a_cut_link_is_node_lost_and_the_cut_node_ends_its_own(lab, sbatch, scri
     nothing_runs_on(lab, "n1", "n2")
 
 
+@pytest.mark.parametrize(("srun", "code"), [("", 3), only_in_full("", 0), only_in_full("srun", 0)])
+def test_a_rank_that_ends_while_the_network_is_down_is_heard_of(
+    lab, sbatch, script, tmp_path, srun, code
+):
+    script(f"""
+        import os, time
+        print("up")
+        while not os.path.exists("stop"): sum(range(9999)), time.sleep(0.005)
+        while {code} and os.environ["RANK"] == "0": sum(range(9999)), time.sleep(0.005)
+        exit({code})
+    """)
+    job = sbatch("-N2", f"{srun} safelaunch --run-dir run train.py").prints("up\n", 2)
+    lab.set_link("n2", "down")
+    (tmp_path / "stop").touch()
+    links = ["ss", "-Htnp", "state", "established"]
+    wait_for(lambda: "supervisor" not in lab.run(*links, host="n2"), every=1)
+    lab.set_link("n2", "up")
+    assert job.ends_with(code) and report(tmp_path)["culprits"] == ([1] if code else [])
+
+
 def test_a_killed_supervisor_is_node_lost(lab, sbatch, script, tmp_path):
     job = sbatch("-N2", f"safelaunch --run-dir run {script(UNTIL_STOPPED)}").prints("training", 2)
     os.kill(*lab.pids("n2", "supervisor"), signal.SIGKILL)
@@ -130,7 +150,7 @@ def test_pods_that_share_nothing_give_one_verdict(lab, launch, script, tmp_path,
             env.update(RANK=at, WORLD_SIZE=2, MASTER_ADDR="n1", MASTER_PORT=23456)
             words = words[-1:]
         jobs.append(launch(*words, env=env, before=lab.on(host)))
-    assert [job.ends_with(124).err.count("[collective-mismatch]") for job in jobs] == [1, 0]
+    assert [job.ends_with(124).err.count("[collective-mismatch]") for job in jobs] == [1, 1]
 
 
 def test_a_node_that_is_not_the_master_needs_its_rank(lab, launch, script):
@@ -177,7 +197,7 @@ def test_hosts_with_no_scheduler_give_one_report_and_restart_together(lab, launc
         for at, host in enumerate(("n1", "n2"))
     ]
     assert [job.ends_with(0).out for job in jobs] == ["healed\n"] * 2
-    assert [job.err.count("[collective-mismatch]") for job in jobs] == [1, 0]
+    assert [job.err.count("[collective-mismatch]") for job in jobs] == [1, 1]
 
 
 @pytest.mark.parametrize(

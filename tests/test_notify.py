@@ -1,20 +1,26 @@
 """--notify, against a command and a server on loopback."""
 
+import base64
 import json
+import os
 import signal
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import altered
 import pytest
 from harness import wait_for
+
+from safelaunch.report import webhook
 
 RECORDS = """#!/bin/sh
 printf '%s|%s|%s|%s\\n' "$SAFELAUNCH_EVENT" "$1" "$SAFELAUNCH_SUMMARY" "$SAFELAUNCH_REPORT" > line$$
 cat > "$SAFELAUNCH_EVENT.txt"
 cat line$$ >> told
 """
+HEADERS = ("User-Agent", "Authorization")
 PAUSES = """
     import os, time
     while not os.path.exists("go"):
@@ -36,8 +42,15 @@ def told(script, tmp_path):
 def server():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(500 if "broken" in self.path else 200)
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            posts.append({**body, **{name: self.headers[name] for name in HEADERS}})
+            code = self.path.rpartition("/")[2]
+            if code.isdecimal() and len(posts) == 1:
+                self.send_response(int(code))
+                self.send_header("Retry-After", "1")
+                self.send_header("Location", "//localhost/" if "away" in self.path else "moved")
+            else:
+                self.send_response(500 if "broken" in self.path else 200)
             self.end_headers()
 
     posts = []
@@ -100,6 +113,42 @@ def test_a_url_gets_json_and_stays_secret(launch, script, server, tmp_path):
     refused = launch("--notify", url.replace("http", "ftp"), "train.py").ends_with(125).err
     files = "".join(path.read_text() for path in tmp_path.glob("run/*"))
     assert "s3cret" not in job.err + shown + refused + files + text
+
+
+@pytest.mark.parametrize("code", [301, 308, 429])
+def test_a_message_is_sent_again_where_and_when_the_server_says(launch, server, code):
+    url, posts = server
+    job = launch("--notify", f"{url.replace('//', '//me:a%40b@')}/{code}", "-c", "exit(3)")
+    assert "not told" not in job.ends_with(3).err and len(posts) == 2 and posts[0] == posts[1]
+    assert posts[0]["Authorization"] == "Basic " + base64.b64encode(b"me:a@b").decode()
+
+
+def test_a_redirect_to_another_host_is_refused_aloud(launch, server):
+    job = launch("--notify", f"{server[0]}/away/302", "-c", "exit(3)").ends_with(3)
+    assert "was not told: it redirects to another host" in job.err
+
+
+def test_discord_gets_what_it_needs_and_no_service_gets_too_much(server):
+    url, posts = server
+    webhook.post(url, "ended", "train.py:1 in <module>\n" * 500, {})
+    (post,) = posts
+    assert post["User-Agent"].startswith("safelaunch/") and "in <module>" in post["text"]
+    assert len(post["content"]) <= 2000 < len(post["text"]) <= 4000
+    assert post["content"].endswith("```") and post["text"].endswith("```")
+
+
+@pytest.mark.parametrize("victim", ["supervisor", "pid"])
+def test_a_kill_leaves_a_report_and_is_told(launch, script, told, tmp_path, victim):
+    words = ["--on-stall", "warn", "--stall-timeout", 1, "--notify", "./tell", script(PAUSES)]
+    job = launch(*words).prints("(--on-stall warn)")
+    wait_for(told)
+    os.kill(getattr(job, victim), signal.SIGKILL)
+    wait_for(lambda: len(told()) == 2, job)
+    event, _, summary, path = told()[1]
+    report = json.loads(Path(path).with_suffix(".json").read_text())
+    assert (event, report["outcome"], report["exit_code"]) == ("ended", "failed", 137)
+    assert "was killed by SIGKILL" in summary
+    assert "train.py:3" in (Path(path).parent / "warning/report.txt").read_text()
 
 
 @pytest.mark.slow

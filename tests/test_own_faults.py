@@ -1,5 +1,7 @@
 """safelaunch's own troubles never end a job or change its exit code."""
 
+import fcntl
+import os
 import shutil
 import signal
 import sys
@@ -75,6 +77,29 @@ def test_a_full_disk(launch, script, tmp_path):
         "--log-ranks", "--run-dir", "run", script("print(1)\nexit(4)"), before=no_room
     ).ends_with(4)
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["rank0.log"]
+
+
+@pytest.mark.parametrize("options", [[], ["--log-ranks"]])
+def test_a_blocked_standard_error_keeps_no_job_from_exiting(launch, options):
+    read_end, write_end = os.pipe()
+    os.write(write_end, bytes(fcntl.fcntl(write_end, 1032)))  # This is F_GETPIPE_SZ.
+    with open(read_end), open(write_end) as full:
+        assert "1\n" in launch(*options, "-c", "print(1)", stderr=full).ends_with(0).out
+
+
+def test_what_a_probe_cannot_send_at_once_is_sent_later(launch, script):
+    script("""
+        import sys
+        connection = sys.modules["_safelaunch_probe.connection"]
+        with connection._current.sending:
+            connection.tell({"kind": "saved"})
+        connection.tell({"kind": "padding", "text": "x" * 2_000_000})
+        assert connection._current.unsent
+        while connection._current.unsent:
+            pass
+        sys.exit("whole")
+    """)
+    assert "code 1: whole" in launch("--devices", 2, "train.py").ends_with(1).err
 
 
 def test_garbage_from_a_probe(launch, script):

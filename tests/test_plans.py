@@ -274,3 +274,9 @@ def test_a_launchers_line_is_changed_only_before_the_script():
         "accelerate launch --machine_rank=1 --main_process_ip=n1 --main_process_port=7 "
         "--multi_gpu t.py --machine_rank 5"
     )
+
+
+def test_skypilot_on_slurm_starts_no_srun():
+    sky = {"SKYPILOT_NODE_RANK": "1", "SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2"}
+    site = sites.detect({**planned(BATCH).environ, **sky}, Machine(srun="srun"))
+    assert (site.name, site.node, site.nodes) == ("SkyPilot", 1, 2)

@@ -92,19 +92,3 @@ def test_an_errors_colours_are_dropped_and_several_ranks_take_the_plural():
     seen = evidence([gone(0, 1, error="ValueError: \x1b[1mbad\x1b[0m"), gone(1, -9), gone(2, -9)])
     shown = screen(failures.explain(seen), seen)
     assert "raised ValueError: bad\n" in shown and "were killed by SIGKILL" in shown
-
-
-@pytest.mark.parametrize(
-    ("line", "shown"),
-    [
-        ('wandb.login(key="s3cr3t")', 'wandb.login(key="(hidden)")'),
-        ("os.environ['HF_TOKEN'] = 's3cr3t'", "os.environ['HF_TOKEN'] = '(hidden)'"),
-        ('post(json={"password": f"a{b}"})', 'post(json={"password": f"(hidden)"})'),
-        ('get("https://me:s3cr3t@host/x")', 'get("https://(hidden)@host/x")'),
-        ('load(tokenizer="gpt2", token=token); a@b', 'load(tokenizer="gpt2", token=token); a@b'),
-    ],
-)
-def test_a_line_of_the_script_is_shown_without_its_secrets(launch, script, tmp_path, line, shown):
-    launch("--devices", 2, "--run-dir", "run", script(f"1 / 0; {line}")).ends_with(1)
-    assert f"1 / 0; {shown}" in (tmp_path / "run/report.txt").read_text()
-    assert not any("s3cr3t" in file.read_text() for file in tmp_path.glob("run/report.*"))

@@ -248,3 +248,17 @@ def test_ranks_that_came_before_rank_0_get_the_time_that_torch_backs_off(late, s
     when, action, verdict = decisions[-1]
     assert (action, verdict.cause) == ("end", "transport-stuck")
     assert spared <= when - late <= spared + 15
+
+
+def test_a_job_whose_only_ranks_are_on_a_lost_node_is_explained_and_ended():
+    decisions = replay((2000, evidence([gone(0), gone(1), rank(2, "lost")])))
+    assert [(action, verdict.cause) for _, action, verdict in decisions] == [
+        ("explain", "node-lost"),
+        ("end", "node-lost"),
+    ]
+
+
+def test_step_timeout_ends_no_job_whose_backend_counts_no_calls():
+    stepless = [rank(n, WORKING, phase=Phase.JOINED)._replace(stepped=0) for n in range(3)]
+    uncounted = [r._replace(condition=r.condition._replace(counts_calls=False)) for r in stepless]
+    assert ending(stepless, step=20) and not ending(uncounted, step=20)

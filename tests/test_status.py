@@ -1,7 +1,9 @@
 """`safelaunch status`. Other tests' jobs are on this host too, so each names its own."""
 
 import json
+import os
 
+import pytest
 from harness import wait_for
 
 MIXED = """
@@ -41,3 +43,24 @@ def test_it_lists_several_jobs_and_calls_an_idle_one_possibly_hung(launch, scrip
 
 def test_an_unknown_job_is_refused(launch):
     assert "you have no job 'nope'" in launch("status", "nope").ends_with(125).err
+
+
+@pytest.mark.torch
+def test_check_spares_a_job_in_which_one_rank_evaluates(launch, script):
+    script("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        while dist.get_rank() == 0: sum(range(9999))
+        dist.barrier()
+    """)
+    job = launch("--devices", 2, "--stall-timeout", 2, "train.py").prints("left running")
+    launch("status", "--check", job.pid).ends_with(0)
+
+
+def test_check_acts_on_no_old_report_while_slurm_says_nothing(launch, script, tmp_path):
+    script("#!/bin/sh\nexit 1", "bin/squeue")
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    assert "says nothing" in launch("status", "--check", 77, env=env).ends_with(0).out
+    words = "--stall-timeout", 1, "--run-dir", "run", "-c", "import time; time.sleep(999)"
+    launch(*words, env={"PBS_JOBID": 77}).ends_with(124)
+    assert "[rank-blocked]" in launch("status", "--check", 77, env=env).ends_with(0).out

@@ -1,7 +1,7 @@
 """On a real terminal, under an interactive shell."""
 
 import pytest
-from harness import marked
+from harness import marked, only_in_full
 from terminal import Terminal
 
 
@@ -94,3 +94,32 @@ def test_ranks_see_the_terminal_and_the_report_is_in_colour(terminal, script):
     terminal.shows("\x1b[1;31mstall").exit_code_is(124)
     terminal.type("NO_COLOR=1 safelaunch --stall-timeout 1 train.py\n")
     terminal.shows("safelaunch: stall [").exit_code_is(124)
+
+
+@pytest.mark.parametrize(
+    "options", ["", "--show-ranks 0", only_in_full("--log-ranks"), only_in_full("--via torchrun")]
+)
+def test_ranks_take_turns_in_the_debugger(terminal, script, options):
+    script("import os\nrank = int(os.environ['RANK'])\nrank and breakpoint()\nprint(end='')\npass")
+    terminal.type(f"safelaunch --devices 3 {options} train.py\n").shows("] (Pdb) ")
+    first = int(terminal.seen[terminal.read_to - len("1] (Pdb) ")])
+    terminal.type("next\n").shows(f"[rank {first}] (Pdb) ").type("p rank * 111\n").shows(
+        f"{first * 111}"
+    )
+    terminal.type("continue\n").shows(f"[rank {3 - first}] (Pdb) ").type("p rank * 111\n")
+    terminal.shows(f"{(3 - first) * 111}").type("continue\n").exit_code_is(0)
+
+
+@pytest.mark.torch
+def test_torchs_own_breakpoint_works_on_any_rank(terminal, script):
+    script(
+        "import torch.distributed as d\nd.init_process_group('gloo')\nd.breakpoint(1)\nd.barrier()"
+    )
+    terminal.type("safelaunch --devices 2 train.py\n").shows("[rank 1] (Pdb) ")
+    terminal.type("p get_rank() * 111\n").shows("111\r\n[rank").type("continue\n").exit_code_is(0)
+
+
+def test_a_shown_rank_keeps_its_terminal_and_a_hidden_ones_prompt_is_shown(terminal, script):
+    script("import os\nprint(f'tty {os.isatty(1)}' if int(os.environ['RANK']) else input('key? '))")
+    terminal.type("safelaunch --devices 2 --show-ranks 1 train.py\n").shows("tty True")
+    terminal.shows("key? ").type("abc\n").shows("abc\r\nabc").exit_code_is(0)

@@ -45,11 +45,11 @@ def has_stood_still(job):
 @torch
 def test_a_hung_job_is_seen_from_the_login_node_and_keeps_its_report(lab, sbatch, script, tmp_path):
     line = f"exec safelaunch --on-stall warn {script(LAST_RANK_STRAYS)} --token s3cret"
-    job = sbatch("-N3 --comment=mine", line).prints("(--on-stall warn)")
+    job = sbatch("-N3", line).prints("(--on-stall warn)")
     assert f"  {job.id}  RUNNING" in status(job)
     live = status(job, "--check", job.id)
     assert "proven deadlock [collective-mismatch]" in live and live.endswith("code 1")
-    comment = "mine; safelaunch: warning: deadlock [collective-mismatch]: rank 2 waits in barrier"
+    comment = f"safelaunch: stalled [collective-mismatch] rank 2 {tmp_path}/safelaunch-runs/"
     wait_for(lambda: lab.run("squeue", "-h", "-o%k").startswith(comment))
     lab.run("scancel", job.id)
     job.wait()
@@ -61,6 +61,42 @@ def test_a_hung_job_is_seen_from_the_login_node_and_keeps_its_report(lab, sbatch
     afterwards = status(job, job.id)
     assert "train.py:4 in <module>" in afterwards and "then ended by SIGTERM" in afterwards
     assert "interrupted" in status(job, "--all")
+
+
+def test_the_comment_has_none_of_the_jobs_text_and_the_users_own_stays(sbatch, script, tmp_path):
+    script("import os; assert os.environ['RANK'] == '0', 'private'")
+    line = "safelaunch --run-dir run train.py"
+    ours, users = (sbatch(header, line) for header in ("-N2", '-N2 --comment={\\"idle\\":1}'))
+    shown = [
+        job.ends_with(1).lab.run("squeue", "-tall", "-ho%k", "-j", job.id) for job in (ours, users)
+    ]
+    assert shown == [
+        f"safelaunch: ended [rank-crashed] rank 1 {tmp_path}/run/report.txt",
+        '{"idle":1}',
+    ]
+
+
+def test_a_job_that_counts_its_gpus_in_all_can_keep_a_spare(sbatch, script):
+    script("import os\nprint(os.uname().nodename, os.environ['CUDA_VISIBLE_DEVICES'])")
+    job = sbatch("-N3 --gpus=12", "safelaunch --nodes 2 --restarts 1 --devices auto train.py")
+    assert [job.ends_with(0).out.count(f"n{n} 0,1,2,3\n") for n in (1, 2, 3)] == [4, 4, 0]
+
+
+@pytest.mark.full
+def test_a_restart_waits_for_a_controller_that_is_down(lab, sbatch, script, tmp_path):
+    script("""
+        import os, time
+        print("up")
+        while not os.path.exists("fail"): time.sleep(0.1)
+        exit(1 - int(os.environ["SAFELAUNCH_RESTART_COUNT"]))
+    """)
+    job = sbatch("-N2", "exec safelaunch --restarts 1 train.py").prints("up\n", 2)
+    os.kill(min(lab.pids("login", "slurmctld")), signal.SIGTERM)
+    wait_for(lambda: not lab.pids("login", "slurmctld"))
+    (tmp_path / "fail").touch()
+    job.prints("controller does not answer")
+    lab.run("sh", "-c", "slurmctld </dev/null >/dev/null 2>&1")
+    assert "--srun-args" not in job.prints("up\n", 4).ends_with(0).out
 
 
 @pytest.mark.parametrize("line", ["safelaunch", only_in_full("srun safelaunch")])

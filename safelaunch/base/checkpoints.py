@@ -4,7 +4,7 @@ import re
 
 # Every job writes these, until its last moment and however little it gets done.
 _ROUTINE = (
-    r"\.(log|out|err|csv|jsonl|wandb|lock|pid|py|pyc|ya?ml)$|(log|out|err)[^/]*\.txt$|tfevents"
+    r"\.(log|out|err|csv|jsonl|wandb|lock|pid|py|pyc|ya?ml|gitignore)$|(log|out|err)[^/]*\.txt$|tfevents"
     r"|/report\.(json|txt)$|/(wandb|logs)/|^/(dev|proc|sys|memfd:)"
 )
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import select
 import threading
 import traceback
-from collections.abc import Sequence
+from stat import S_ISREG
+from typing import Any
+
+from . import redact
 
 _CHUNK = 4096  # PIPE_BUF: a pipe that polls as writable takes this much without blocking
-_LOGIN = r"[^/\s]*@"  # before a host's name
 
 
 class Stream:
@@ -19,7 +22,7 @@ class Stream:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.backlog = bytearray()
-        self.has_lost_its_reader = False
+        self.has_lost_its_reader = self.has_ranks_output = False
         self._lock = threading.Lock()  # Threads speak too.
 
     def write(self, data: bytes) -> None:
@@ -31,8 +34,9 @@ class Stream:
         try:
             with self._lock:
                 while self.backlog and select.select([], [self.fd], [], patience)[1]:
-                    whole_lines = self.backlog.rfind(b"\n", 0, _CHUNK) + 1
-                    del self.backlog[: os.write(self.fd, self.backlog[: whole_lines or _CHUNK])]
+                    most = len(self.backlog) if S_ISREG(os.fstat(self.fd).st_mode) else _CHUNK
+                    whole_lines = self.backlog.rfind(b"\n", 0, most) + 1
+                    del self.backlog[: os.write(self.fd, self.backlog[: whole_lines or most])]
         except BlockingIOError:
             return
         except OSError as error:  # The pipe is closed, or the disk is full.
@@ -47,18 +51,27 @@ def without_colours(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;]*m", "", text)
 
 
-def printable(text: str) -> str:
-    """Escape control characters, so that a job's text cannot drive the reader's terminal."""
-    if text.isprintable():
-        return text
-    return "".join(
-        char if char.isprintable() else ascii(char)[1:-1] for char in without_colours(text)
-    )
+@functools.lru_cache(maxsize=4096)  # Thousands of ranks share a stack.
+def safe(line: str) -> str:
+    """With no secret, and no control character by which a job could drive the reader's terminal."""
+    line = redact.text(without_colours(line))
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def safe_lines(text: str) -> str:
+    return "\n".join(map(safe, text.split("\n")))
+
+
+def safe_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {safe(key): safe_json(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(safe_json, value))
+    return safe(value) if isinstance(value, str) else value
 
 
 def say(message: str) -> None:
-    lines = [printable(line) for line in message.split("\n")]
-    stderr.write(("safelaunch: " + "\n".join(lines) + "\n").encode())
+    stderr.write(f"safelaunch: {safe_lines(message)}\n".encode())
 
 
 def report_internal_error(error: Exception, consequence: str) -> None:
@@ -75,44 +88,3 @@ def show(text: str) -> int:
     """The answer of a command that starts no job."""
     stdout.write(text.encode(errors="backslashreplace") + b"\n")
     return 0
-
-
-def redact(name: str, value: str) -> str:
-    """A variable's value, without what must not be pasted into a bug report."""
-    if re.search(
-        r"(?i)notify|webhook|token(?!izer)|secret|passw|credential|(^|[-_.])(api)?(key|auth)([-_.]|$)",
-        name,
-    ):
-        return "(hidden)"
-    may_hold_a_login = "proxy" in name.lower() or "://" in value
-    return re.sub(_LOGIN, "(hidden)@", value) if may_hold_a_login else value
-
-
-def redact_code(line: str) -> str:
-    """A line of a script, without the text that it gives to a secret's name or puts in a URL."""
-
-    def hide(found: re.Match[str]) -> str:
-        lead, name, quote, text = found.group("lead", "name", "quote", "text")
-        return f"{lead}{quote}{text and redact(name, text)}{quote}"
-
-    given = (
-        r"""(?P<lead>\b(?P<name>\w+)['"]?]?\s*[=:]\s*\w?)(?P<quote>['"])(?P<text>.*?)(?P=quote)"""
-    )
-    return re.sub(f"(?<=://){_LOGIN}", "(hidden)@", re.sub(given, hide, line))
-
-
-def redact_words(words: Sequence[str]) -> list[str]:
-    """A command's, whether a value follows its name after `=` or as the next word."""
-    shown = []
-    for before, word in zip(["", *words], words):
-        name, equals, value = word.partition("=")
-        if before.startswith("-") and "=" not in before and not word.startswith("-"):
-            shown.append(redact(before, word) if not word.isdecimal() else word)
-        else:
-            shown.append(name + equals + redact(name, value) if equals else redact("", word))
-    return shown
-
-
-def redact_name(name: str) -> str:
-    """A thread's, which a script may have made from a URL or a command."""
-    return " ".join(redact_words(name.split(" ")))

@@ -22,3 +22,10 @@ class Launch(NamedTuple):
 class Obstacle(NamedTuple):
     text: str  # as the system words it
     is_refusal: bool = False  # the host answers, but nothing listens on the port
+
+
+class Birth(NamedTuple):
+    """Of the process that the user started. The run is named after it."""
+
+    pid: int
+    time: float

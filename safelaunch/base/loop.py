@@ -8,15 +8,19 @@ anything change under it.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import math
 import os
+import resource
 import selectors
 import socket
+import sys
 import time
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from functools import partial
+from termios import TIOCOUTQ
 from typing import Any, TypeVar, cast
 
 from . import console, timings
@@ -25,6 +29,7 @@ from .blocking import Background
 T = TypeVar("T")
 Callback = Callable[[], object]
 Task = Coroutine[Any, Any, Any]
+_KEPT_FREE = 24
 
 
 @types.coroutine
@@ -179,6 +184,19 @@ def pipe() -> tuple[int, int]:
     return ends
 
 
+def most_descriptors() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def accept(listener: socket.socket) -> socket.socket | None:
+    """The next connection, unless it would take a descriptor that we need for /proc and reports."""
+    with contextlib.suppress(OSError):
+        while (connection := listener.accept()[0]).fileno() > most_descriptors() - _KEPT_FREE:
+            connection.close()
+        return connection
+    return None
+
+
 class Channel:
     """Never blocks, and closes on a peer that sends or leaves unread too much."""
 
@@ -186,17 +204,21 @@ class Channel:
         self.loop, self.socket, self.most = loop, connection, most_bytes
         self.on_line: Callable[[bytes], object] | None = None
         self.open, self.closed_at = True, 0.0
+        self.was_cut = False  # The network has failed, so the other end may still be there.
+        self.fds: list[int] = []  # that the other end has handed over
         self._inbox, self._outbox = bytearray(), bytearray()
         connection.setblocking(False)
         loop.watch(connection.fileno(), self.receive)
 
     def receive(self) -> bool:
         try:
-            data = self.socket.recv(1 << 16) if self.open else b""
+            data, fds = socket.recv_fds(self.socket, 1 << 16, 2)[:2] if self.open else (b"", [])
+            self.fds += fds
         except BlockingIOError:
             return False
-        except OSError:
+        except OSError as error:
             data = b""
+            self.was_cut |= not isinstance(error, ConnectionError)
         self._inbox += data
         if b"\n" in data:
             *lines, self._inbox = self._inbox.split(b"\n")
@@ -229,8 +251,9 @@ class Channel:
             del self._outbox[: self.socket.send(self._outbox)]
         except BlockingIOError:
             pass
-        except OSError:
+        except OSError as error:
             self._outbox.clear()  # Reading will tell that it is closed, after its last lines.
+            self.was_cut |= not isinstance(error, ConnectionError)
         return not self._outbox
 
     def _write_more(self) -> None:
@@ -238,8 +261,11 @@ class Channel:
             self.loop.watch(self.socket.fileno(), self.receive)
 
     @property
-    def sent_all(self) -> bool:
-        return not self._outbox or not self.open
+    def has_delivered(self) -> bool:
+        """The host at the other end has acknowledged all that was sent."""
+        if not self.open or self._outbox:
+            return False
+        return sys.platform != "linux" or not any(fcntl.ioctl(self.socket, TIOCOUTQ, bytes(4)))
 
     def close(self) -> None:
         if self.open:

@@ -1,15 +1,20 @@
 """Processes as /proc shows them. psutil has neither a thread's I/O nor its system call."""
 
+from __future__ import annotations
+
 import functools
 import os
 import sys
+from pathlib import PurePath
+
+from . import redact, words
 
 # A pid namespace may have kept the host's /proc, where our pids name other processes.
 IS_FOREIGN = (
     os.path.islink("/proc/self") and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}"
 )
 AVAILABLE = sys.platform == "linux" and not IS_FOREIGN
-_TICK = os.sysconf("SC_CLK_TCK")
+_TICK, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
 
 
 class Stat:
@@ -22,6 +27,7 @@ class Stat:
         self.cpu = (int(fields[11]) + int(fields[12])) / _TICK
         self.children_cpu = (int(fields[13]) + int(fields[14])) / _TICK  # of those it has reaped
         self.started = int(fields[19]) / _TICK  # seconds after the boot
+        self.resident = int(fields[21]) * _PAGE
         self.ignored = int(fields[30])  # a bit for each signal
         self.arguments = int(fields[45]), int(fields[46])  # where its command line lies in memory
         self.exit_status = int(fields[49])  # of a zombie
@@ -152,6 +158,16 @@ def name_of(pid: int) -> str:
     return f"{stat(pid).name or 'a process'} (pid {pid})"
 
 
+def command_line(pid: int) -> list[str]:
+    return os.fsdecode(read(f"{_folder(pid, 0)}/cmdline")).rstrip("\0 ").split("\0")
+
+
+def command_of(pid: int) -> str:
+    """Its name is often only `python` or `sh`, so this gives the start of its command."""
+    program, *arguments = redact.words(command_line(pid))
+    return f"{words.shorten(' '.join([os.path.basename(program), *arguments]), 50)} (pid {pid})"
+
+
 def descriptor(pid: int, fd: int) -> str:
     """The file, pipe or socket that it stands for; empty if it is closed."""
     try:
@@ -179,11 +195,12 @@ def lock_holder(pid: int, fd: int) -> int:
 
 
 def _cgroups(controller: str) -> list[str]:
-    """The folders in which our cgroup's files may be. A container may see only its own part."""
+    """Our cgroup's folder and those above it. A container may see only its own, as the top."""
     rows = (line.split(":", 2) for line in os.fsdecode(read("/proc/self/cgroup")).splitlines())
     ours = [(names, path) for _, names, path in rows if not names or controller in names.split(",")]
     roots = [(f"/sys/fs/cgroup{'/' + controller if names else ''}", path) for names, path in ours]
-    return [root + folder for root, path in roots for folder in (path, "")]
+    paths = ((root, PurePath(path)) for root, path in roots)
+    return [f"{root}{each}".rstrip("/") for root, path in paths for each in (path, *path.parents)]
 
 
 def cpu_quota() -> int:
@@ -194,6 +211,20 @@ def cpu_quota() -> int:
         if len(limit) == 2 and all(each.isdigit() and int(each) for each in limit):
             return max(1, int(limit[0]) // int(limit[1]))
     return 0
+
+
+def _least(controller: str, *names: str) -> int:
+    """Of the limits on our cgroup and those above it; 0 if there is none."""
+    limits = (read(f"{folder}/{name}").strip() for folder in _cgroups(controller) for name in names)
+    return min(map(int, filter(bytes.isdigit, limits)), default=0)
+
+
+def most_tasks() -> int:
+    return _least("pids", "pids.max")
+
+
+def memory_limit() -> int:
+    return _least("memory", "memory.max", "memory.limit_in_bytes")
 
 
 @functools.cache

@@ -29,6 +29,7 @@ LONGEST_BACK_OFF, BACK_OFF_SLACK = 90.0, 3.0  # torch naps between its attempts 
 
 # Explaining.
 EXPLAIN_A_CYCLE, EXPLAIN_AFTER, NOTE_AFTER = 5.0, 30.0, 300.0
+RECOVERY_HOLDS = 3.0  # A job works for this long before it is said to have recovered.
 FAILURE_SETTLES, FAILURE_SETTLES_WITHOUT_ORIGIN = 0.4, 2.0  # We wait for news of the first to fail.
 EXIT_NOTICED_LATE = 1.0  # News of an exit may trail the connection that it broke.
 EXIT_FOLLOWS_CLOSE = 2.0  # An exit this soon after its probe fell silent is dated from then.
@@ -67,6 +68,9 @@ PEERS_LINK = 2.0  # A supervisor whose ranks end at once still waits this long f
 FIRST_PEER_LINKS, NEXT_PEER_LINKS, NEGOTIATION = 8.0, 30.0, 120.0  # Then the ranks start anyway.
 FIRST_PEER_NAMES_MASTER = 60.0  # where nothing else can, so that the ranks would most likely fail
 PEER_STALE, PEER_LOST, LINK_DEAD = 2.5, 6.0, 10.0  # Each is a length of silence.
+NETWORK_RETURNS = (
+    120.0  # A supervisor whose ranks have ended waits this long for a link that is cut.
+)
 PEERS_DESCRIBE, PEERS_END = 5.0, 10.0  # The second comes on top of what their ranks are given.
 LEADER_DECIDES, LEADER_READS, LEADER_REPORTS = 5.0, 2.0, 15.0  # The last comes on top of --grace.
 SRUN_QUEUES, SRUN_CANCELS, SRUN_EXITS = 4.0, 2.0, 5.0

@@ -1,5 +1,6 @@
 """Numbers, ranks and durations as a reader would write them."""
 
+import pwd
 from collections.abc import Iterable
 from signal import Signals
 
@@ -58,3 +59,15 @@ def signal(number: int) -> str:
         return Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
+
+
+def size(number: int) -> str:
+    """Of bytes."""
+    return f"{number / 2**30:.1f} GiB" if number >= 2**30 else f"{number >> 20} MiB"

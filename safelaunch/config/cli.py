@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from ..base.console import redact_words
+from ..base import redact
 from ..base.errors import Refusal
 from ..base.words import shorten
 from .options import OPTIONS, nearest
@@ -17,7 +17,7 @@ AFTER_SCRIPT = "--devices after the script"
 
 # A script may well have a --debug, --env or --nodes of its own.
 _ONLY_OURS = """stall-timeout progress-timeout step-timeout on-stall restarts requeue notify
-    log-ranks preflight no-probe srun-args via""".split()
+    log-ranks show-ranks preflight no-probe srun-args via""".split()
 _RENAMED = {"nproc-per-node": "devices", "nnodes": "nodes", "max-restarts": "restarts"}
 _FOR_TORCHRUN = """rdzv-backend rdzv-endpoint rdzv-id rdzv-conf local-addr role log-dir redirects
     tee local-ranks-filter logs-specs numa-binding duplicate-stdout-filters duplicate-stderr-filters
@@ -41,7 +41,7 @@ class Arguments:
         self.form = "script"  # or "module", "code", "program"; a script may yet prove a program
         self.python_flags: list[str] = []
         self.target: list[str] = []  # the script and its arguments
-        self.secret: list[int] = []  # the places of --notify's words, counted from the end
+        self.secret: list[int] = []  # where --notify and --env stand, counted from the end
         self.torchrun: list[str] = []  # words to hand to torchrun
         self.pasted = False  # from a torchrun line, whose ranks always get rank variables
         self.notes: list[str] = []
@@ -97,7 +97,7 @@ class Arguments:
         if not equals:
             text = "true" if is_switch else _value(typed, words)
         self.pasted |= name in _TORCHRUN
-        self.secret += range(-left, -len(words)) if name == "notify" else ()
+        self.secret += range(-left, -len(words)) if name in ("notify", "env") else ()
         if name == "nproc-per-node":
             text = {"gpu": "auto", "xpu": "auto", "cpu": str(os.cpu_count())}.get(text, text)
         if name in OPTIONS or name in _RENAMED:
@@ -111,6 +111,14 @@ class Arguments:
             self.flags.insert(0, Given("via", "local", typed))
         else:
             self.form = "module" if name == "module" else "program"
+
+    @property
+    def script(self) -> str:
+        """The file or package that is run, by us or by a launcher; empty if none is named."""
+        first = "".join(self.target[:1])
+        module = [first.replace(".", "/") + end for end in (".py", "") if self.form == "module"]
+        named = [first, *module, *(word for word in self.target if word.endswith(".py"))]
+        return next(filter(os.path.exists, named), "") if self.form != "code" else ""
 
     def run_dir(self, environ: Mapping[str, str]) -> str | None:
         """For a refusal that comes before the settings have been read."""
@@ -177,7 +185,7 @@ def misplaced_options(argv: Sequence[str], arguments: Arguments) -> list[str]:
         return []
     moved = [target[at] for at in places]
     rest = [word for at, word in enumerate(target) if at not in places]
-    line = redact_words(["safelaunch", *moved, *argv[: len(argv) - len(target)], *rest])
+    line = redact.words(["safelaunch", *moved, *argv[: len(argv) - len(target)], *rest])
     name = moved[0].partition("=")[0]
     return [
         f"note: {name} comes after the script, so the script gets it. If it is meant for "

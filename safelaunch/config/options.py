@@ -118,6 +118,17 @@ def nodes(text: str) -> Nodes:
     raise ValueError(f"a number from 1 to {MOST_NODES}, or an elastic range such as 2:4")
 
 
+def rank_list(text: str) -> frozenset[int] | None:
+    if text.strip().lower() == "all":
+        return None
+    parts = [part.partition("-") for part in text.strip().removesuffix(",").split(",")]
+    with suppress(ValueError):
+        spans = [tuple(map(whole(0, MOST_NODES), (a, b if dash else a))) for a, dash, b in parts]
+        if all(first <= last for first, last in spans):
+            return frozenset(rank for first, last in spans for rank in range(first, last + 1))
+    raise ValueError("all, or ranks such as 0 or 0,4-5")
+
+
 def word_list(text: str) -> tuple[str, ...]:
     with suppress(ValueError):
         if "\0" not in text:
@@ -194,6 +205,8 @@ OPTIONS = {option.name: option for option in (
     Option("env", "NAME=VALUE", variable, "export a variable to every rank; may be repeated"),
     Option("run-dir", "DIR", name, "where report.json, report.txt and logs go"),
     Option("log-ranks", "", switch, "prefix output with its rank, and keep a file per rank"),
+    Option("show-ranks", "all|0,4-5", rank_list,
+           "only these ranks write to the screen; the others write to their files", "all"),
     Option("preflight", "auto|full|off", choice("auto", "full", "off"),
            "how much of doctor runs before the job", "auto"),
     Option("no-probe", "", switch, "put nothing inside the ranks; stalls are only noted"),

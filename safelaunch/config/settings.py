@@ -11,7 +11,7 @@ from json import detect_encoding
 from typing import Any, NamedTuple
 
 from ..base.errors import Refusal
-from ..base.words import shorten
+from ..base.words import shorten, user
 from .options import OPTIONS, Devices, Nodes, Option, nearest, word_list
 
 if sys.version_info >= (3, 11):
@@ -20,6 +20,7 @@ else:
     import tomli as tomllib
 
 MOST_BYTES = 1_000_000
+_TAKE_LISTS = ("env", "devices", "show-ranks", "srun-args", "notify")
 _NOT_OPTIONS = "TOKEN RUN_ID RESTART_COUNT PROBE LEADER SHAPE EVENT SUMMARY REPORT".split()
 # The parser's memory grows with the square of a key's parts.
 _DEEP_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32}"""
@@ -59,6 +60,7 @@ class Settings(NamedTuple):
     env: Mapping[str, str] = {}
     run_dir: str | None = None
     log_ranks: bool = False
+    show_ranks: frozenset[int] | None = None
     preflight: str = _default("preflight")
     no_probe: bool = False
     dry_run: bool = False
@@ -108,24 +110,26 @@ def misspelt_variables(environ: Mapping[str, str]) -> Iterator[str]:
             yield f"{shorten(variable, 60)} is ignored{why}"
 
 
-def load(flags: Iterable[Given], environ: Mapping[str, str]) -> Settings:
-    return merge([*from_files(environ), *from_variables(environ), *flags])
+def load(flags: Iterable[Given], environ: Mapping[str, str], script: str = "") -> Settings:
+    return merge([*from_files(environ, script), *from_variables(environ), *flags])
 
 
-def from_files(environ: Mapping[str, str]) -> list[Given]:
+def from_files(environ: Mapping[str, str], script: str = "") -> list[Given]:
     """The user's own defaults, and then both files of the current folder, the stronger last."""
+    # Whoever owns the script can already run anything as the user.
+    trusted = {0, os.geteuid(), os.stat(script).st_uid if script else 0}
     root = environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    given = _from_our_file(os.path.join(root, "safelaunch", "safelaunch.toml"))
+    given = _from_our_file(os.path.join(root, "safelaunch", "safelaunch.toml"), trusted)
     if _is_a_pyproject_of_ours("pyproject.toml"):
-        table = _table(_table(_parse("pyproject.toml"), "tool"), "safelaunch")
+        table = _table(_table(_parse("pyproject.toml", trusted), "tool"), "safelaunch")
         given += _values(table, "pyproject.toml")
-    return given + _from_our_file("safelaunch.toml")
+    return given + _from_our_file("safelaunch.toml", trusted)
 
 
-def _from_our_file(path: str) -> list[Given]:
+def _from_our_file(path: str, trusted: set[int]) -> list[Given]:
     if not os.path.exists(path):
         return []
-    document = _parse(path)
+    document = _parse(path, trusted)
     # A table moved over from pyproject.toml often keeps its header.
     nested = _table(_table(document, "tool"), "safelaunch") or _table(document, "safelaunch")
     return list(_values(nested if nested and len(document) == 1 else document, path))
@@ -160,7 +164,12 @@ def _is_a_pyproject_of_ours(path: str) -> bool:
         return False
 
 
-def _parse(path: str) -> dict[str, Any]:
+def _parse(path: str, trusted: set[int]) -> dict[str, Any]:
+    for stranger in {os.lstat(path).st_uid, os.stat(path).st_uid} - trusted:
+        problem = (
+            f"{os.path.abspath(path)} belongs to {user(stranger)}, and could run anything as you"
+        )
+        raise Refusal(problem, fix="run from another folder, or put your own copy in its place")
     if not os.path.isfile(path):
         raise Refusal(f"{path} is not a regular file; remove or rename it")
     try:
@@ -198,9 +207,10 @@ def _values(table: dict[str, Any], path: str) -> Iterator[Given]:
             for name, text in value.items():
                 where = f"{path}: env.{shorten(name, 60)}"
                 yield Given(option, f"{name}={_scalar(text, where)}", where)
-        elif isinstance(value, list) and option in ("env", "devices", "srun-args", "notify"):
+        elif isinstance(value, list) and option in _TAKE_LISTS:
             items = [_scalar(item, origin) for item in value]
-            joined = {"devices": [",".join(items) + ","], "srun-args": [shlex.join(items)]}
+            joined = {name: [",".join(items) + ","] for name in ("devices", "show-ranks")}
+            joined["srun-args"] = [shlex.join(items)]
             yield from (Given(option, text, origin) for text in joined.get(option, items))
         elif isinstance(value, bool) and OPTIONS[option].value:
             yield Given(option, "true" if value else "off", origin)

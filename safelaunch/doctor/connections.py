@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from ..base import addresses, blocking, console, errors, timings
+from ..base import addresses, blocking, errors, timings
 from ..plan import Request
 from ..rendezvous import endpoints, network
 from ..starters import starter_for
@@ -26,7 +26,7 @@ def check(request: Request, environ: Mapping[str, str]) -> Iterator[Finding]:
     else:
         yield Finding("hostname", OK, f"{host} resolves to {', '.join(ips)}")
     names = [name for name in environ if name.lower() in ("http_proxy", "https_proxy", "all_proxy")]
-    proxies = ", ".join(f"{name}={console.redact(name, environ[name])}" for name in names)
+    proxies = ", ".join(f"{name}={environ[name]}" for name in names)
     saw = f"{proxies}; the job's hosts are added to no_proxy" if proxies else "none is set"
     yield Finding("proxies", OK, saw)
     interfaces = network.interfaces()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from .. import __version__
 from ..base import console, errors
+from ..base.words import user
 from ..config.cli import Arguments
 from ..plan import Request, announce
 from ..plan.resolve import resolve_request
@@ -42,7 +43,7 @@ def doctor(words: Sequence[str]) -> int:
             console.show(render(finding))
     failures = sum(finding.status == FAILED for finding in found)
     if as_json:
-        checks = [finding._asdict() for finding in found]
+        checks = console.safe_json([finding._asdict() for finding in found])
         console.show(json.dumps({"schema": 1, "ok": not failures, "checks": checks}, indent=1))
     else:
         warnings = sum(finding.status == WARNING for finding in found)
@@ -54,7 +55,7 @@ def render(finding: Finding) -> str:
     lines = [f"{finding.status:15}{finding.check:17}{finding.saw}"]
     if finding.is_wrong:
         lines += [f"{'':32}so: {finding.consequence}", f"{'':32}fix: {finding.fix}"]
-    return "\n".join(map(console.printable, lines))
+    return "\n".join(map(console.safe, lines))
 
 
 def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Finding]:
@@ -74,11 +75,14 @@ def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Find
         plan = "; ".join([announce(request.plan, request.site), *request.plan.notes])
         yield Finding("site", OK, f"{request.site.name}, on {request.machine.host}")
         yield Finding("plan", OK, " ".join(plan.split()))
+    python, chosen = request.command.python, request.settings.given.get("python")
+    whose = f"{python}, which belongs to {user(os.stat(python).st_uid)}"
+    yield Finding("python", OK, f"{whose} (from {chosen.origin})" if chosen else whose)
     yield from examine(request)
 
 
 def examine(request: Request, stop: Stop = lambda: False) -> Iterator[Finding]:
-    environ, visible = request.ranks_environ, request.machine.gpus
+    visible, environ = trials.own_gpus(request)
     yield from connections.check(request, environ)
     versions = environment.installed(request.command.python, may_ask=True)
     yield from environment.check(versions, len(visible))
@@ -102,6 +106,6 @@ def examine(request: Request, stop: Stop = lambda: False) -> Iterator[Finding]:
     else:
         yield Finding("peer-to-peer", NOT_APPLICABLE, "it needs two GPUs that torch can use")
     if (visible or request.site.gpus) and has_cuda:
-        yield trials.all_reduce(request, "nccl", env_fixes, stop)
+        yield trials.all_reduce(request, "nccl", {**environ, **env_fixes}, stop)
     else:
         yield Finding("nccl all-reduce", NOT_APPLICABLE, "it needs a GPU that torch can use")

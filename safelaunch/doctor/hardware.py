@@ -43,6 +43,12 @@ def _table(query: str) -> list[list[str]]:
     return [[cell.strip() for cell in line.split(",")] for line in text.splitlines() if "," in line]
 
 
+def gpus_in_use() -> list[list[str]]:
+    """The number and the UUID of each."""
+    used = {row[-1] for row in _table("--query-compute-apps=pid,gpu_uuid")}
+    return [row for row in _table("--query-gpu=index,uuid") if row[-1] in used] if used else []
+
+
 def check_driver() -> Iterator[Finding]:
     if not blocking.which("nvidia-smi"):
         yield Finding("gpus", NOT_APPLICABLE, "nvidia-smi is not installed")

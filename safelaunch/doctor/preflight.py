@@ -12,7 +12,7 @@ def run(request: Request, stop: Stop) -> dict[str, str]:
     level, environ = request.settings.preflight, request.ranks_environ
     if level == "off" or request.fault:
         return {}
-    gpus = request.machine.gpus
+    gpus = request.gpus
     if level == "full" and request.site.kind != TASK:
         return _full(request, environ, stop)
     if request.speaks:
@@ -20,11 +20,11 @@ def run(request: Request, stop: Stop) -> dict[str, str]:
         # A missing torch is the script's to report: it may need none.
         _tell([f for f in environment.check(versions, len(gpus)) if f.status == WARNING])
         _tell(list(environment.risky(environ)))
-    if len(gpus) < 2 or not request.plan.is_local or request.plan.launch.devices == 1:
+    if len(gpus) < 2 or not request.plan.is_local:
         return {}
     found, speaks_for_the_node = [hardware.shared_memory()], not request.plan.first_local_rank
     if not _has_chosen(environ):
-        found.append(risk.assess(request.command.python, gpus, environ, stop))
+        found.append(risk.assess(request, stop))
     if speaks_for_the_node:
         _tell(found)
     return _env_fixes(found, environ, speaks_for_the_node)

@@ -1,32 +1,34 @@
 """Whether this host's GPUs are at risk, tested once for each boot and driver."""
 
+from __future__ import annotations
+
 import fcntl
 import os
 import time
 from binascii import crc32
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
 from ..base import procfs, timings, wire
+from ..plan import Request
 from ..sites.machine import cache_folder
 from . import hardware
 from .finding import OK, WARNING, Finding, Stop
-from .trials import peer_to_peer
+from .trials import own_gpus, peer_to_peer
 
 _SAFE = Finding("peer-to-peer", OK, "the host is not at risk")
 
 
-def assess(
-    python: str, visible: Sequence[str], environ: Mapping[str, str], stop: Stop, root: str = ""
-) -> Finding:
+def assess(request: Request, stop: Stop, root: str = "") -> Finding:
     if hardware.iommu_mode(root) != "translating" and not hardware.acs_bridges(root):
         return _SAFE
+    visible, environ = own_gpus(request)
 
     def test() -> Finding:
         if not hardware.some_lack_nvlink(visible):
             return _SAFE
-        return peer_to_peer(python, environ, stop)
+        return peer_to_peer(request.command.python, environ, stop)
 
     epoch = procfs.read(f"{root}/proc/sys/kernel/random/boot_id")
     epoch += procfs.read(f"{root}/proc/driver/nvidia/version")

@@ -5,22 +5,36 @@ import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from ..base import blocking, console, timings, words
 from ..plan import ENTRY, Request
+from ..sites import gpus
 from ..sites.site import TASK
 from .exercise import CANNOT_TEST
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, Stop
-from .hardware import LASTING_FIX
+from .hardware import LASTING_FIX, gpus_in_use
 
 EXERCISE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "exercise.py")
 # The second also turns NVLink off.
 _CURES = {"NCCL_P2P_LEVEL=NVL": "only over NVLink", "NCCL_P2P_DISABLE=1": "off"}
-_SETTINGS_KEPT = "nodes node-rank master-addr master-port via srun-args python env".split()
+_SETTINGS_KEPT = "nodes node-rank master-addr master-port via srun-args python".split()
 _SETTINGS_FORCED = "stall-timeout=15 on-stall=kill restarts=0 preflight=off"
-_SETTINGS_FORCED += " dry-run=0 no-probe=0 log-ranks=0 requeue=0 notify=off"
+_SETTINGS_FORCED += " dry-run=0 no-probe=0 log-ranks=0 show-ranks=all requeue=0 notify=off"
+
+
+def own_gpus(request: Request) -> tuple[Sequence[str], dict[str, str]]:
+    """Those that a trial may use, and an environment that shows no other."""
+    names, environ = request.gpus, request.ranks_environ
+    if not request.plan.launch.devices:  # The script will choose, and hardly one that is in use.
+        in_use = gpus_in_use()
+        names = tuple(
+            n for n in names if not any(n == at or uuid.startswith(n) for at, uuid in in_use)
+        )
+    if names != request.machine.gpus:
+        environ.update(gpus.choose(names, request.machine.gpu_variable, environ))
+    return names, environ
 
 
 def peer_to_peer(python: str, env: Mapping[str, str], stop: Stop) -> Finding:
@@ -68,7 +82,7 @@ def all_reduce(request: Request, backend: str, env_fixes: Mapping[str, str], sto
     with tempfile.TemporaryDirectory() as folder:
         options = [*kept, *forced, f"--run-dir={folder}", *_shape(request, backend)]
         argv = [sys.executable, ENTRY, *options, EXERCISE, backend]
-        env = {**request.environ, **env_fixes}
+        env = {**request.environ, **request.own_variables, **env_fixes}
         outcome = blocking.run(argv, timings.TRIAL_JOB, env=env, stop=stop, with_errors=True)
         try:
             with open(f"{folder}/report.json") as file:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..judge import rule
-from ..model import SPINNING, WAITING, Call, Evidence, Phase, Rank, Verdict, numbers, torch_calls
+from ..model import SPINNING, WAITING, Call, Evidence, Rank, Verdict, numbers, torch_calls
 from . import mismatch, stacks
 from .blame import blame, blameless
 from .ledger import Ledger, first_calls, has_left
@@ -23,7 +23,6 @@ def explain(evidence: Evidence) -> Verdict | None:
     absent |= {call.peer for rank in waiting for call in rank.record.pending}
     needed = [ledger.ranks[number] for number in sorted(absent & ledger.ranks.keys())]
     left = [rank for rank in needed or evidence.ranks if has_left(rank)]
-    left = left or [rank for rank in needed if rank.condition.phase is Phase.LEFT_GROUP]
     if left := [rank for rank in left if rank not in waiting]:
         return ranks_left(left, waiting)
     oldest = {rank.number: call for rank in waiting if (call := mismatch.oldest_call(rank))}

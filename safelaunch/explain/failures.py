@@ -7,7 +7,7 @@ import signal
 
 from ..base import errors, timings
 from ..judge.outcomes import failed
-from ..model import GONE, NOW, Evidence, Rank, Verdict, numbers
+from ..model import GONE, NOW, Error, Evidence, Rank, Verdict, numbers
 from . import aborts, faults, stalls, timeouts
 from .blame import blame
 from .collectives import ranks_left
@@ -17,11 +17,21 @@ _FROM_A_PEER = (
     r"|remote process exited|ncclRemoteError|communicator was aborted|watchdog caught"
     r"|timed out|wait timeout|socket timeout|monitoredBarrier"
 )
+_CONNECTION_LOST = (
+    r"^(RuntimeError: \[\S*gloo/transport|Dist(Network|Backend)Error)"
+    r"(?s:.*)(Connection (closed|reset|was likely closed)|Broken pipe|remote process exited)"
+)
+_FROM_A_GPU = r"CUDA(?! out of memory)|NCCL|CUBLAS|CUDNN|cuDNN|HIP error|cudaError"
 _TORCH_ERRORS = r"RuntimeError|Dist(Backend|Network|Store)?Error"
 
 
 def _is_failing(rank: Rank) -> bool:
     return bool(rank.condition.code or (rank.condition.error and rank.state != GONE))
+
+
+def has_lost_its_peer(error: Error) -> bool:
+    """It says nothing but that a connection to another rank has closed."""
+    return bool(re.search(_CONNECTION_LOST, f"{error.type}: {error.text}"))
 
 
 def _follows_from_a_peer(rank: Rank) -> bool:
@@ -61,6 +71,14 @@ def _may_have_timed_out(rank: Rank, before: Evidence) -> bool:
     return rank.condition.code == -signal.SIGABRT
 
 
+def _is_the_scripts_own(rank: Rank) -> bool:
+    """It has exited, or raised an error that no fault of a GPU would bring about."""
+    error = rank.condition.error
+    if not error or not error.type:
+        return (rank.condition.code or 0) > 0
+    return not re.search(_FROM_A_GPU, error.text)
+
+
 def explain(evidence: Evidence, before: Evidence | None = None) -> Verdict:
     """`before` is the job as it stood while a wait neared its timeout."""
     own, victims = origins(evidence), sorted(failed(evidence), key=lambda rank: rank.left_at)
@@ -68,7 +86,8 @@ def explain(evidence: Evidence, before: Evidence | None = None) -> Verdict:
     a_little_later = first.left_at + timings.EXIT_NOTICED_LATE
     only_aborted = all(rank.condition.code == -signal.SIGABRT for rank in own)
     by_torch = before and all(_may_have_timed_out(rank, before) for rank in own)
-    if broken := [rank for rank in evidence.ranks if faults.is_hardwares(rank.condition.gpu_fault)]:
+    broken = [rank for rank in evidence.ranks if faults.is_hardwares(rank.condition.gpu_fault)]
+    if broken and not (own and _is_the_scripts_own(first)):
         verdict = blame("gpu-fault", broken)
     elif before and by_torch and (late := timeouts.explain(before, victims)):
         verdict = late
@@ -89,9 +108,7 @@ def explain(evidence: Evidence, before: Evidence | None = None) -> Verdict:
 def _code(rank: Rank) -> int:
     """Or the one that it would have had, if it has not finished dying."""
     error = rank.condition.error
-    if not rank.condition.code and error and error.type == "SystemExit" and error.text.isdecimal():
-        return int(error.text) % 256 or 1
-    return errors.exit_code(rank.condition.code or 1)
+    return errors.exit_code(rank.condition.code or (error and error.code % 256) or 1)
 
 
 def _crashed(ranks: list[Rank]) -> Verdict:

@@ -6,19 +6,33 @@ from collections.abc import Sequence
 
 from ..model import GpuFault, GpuReading
 
-_PROGRAMS_XIDS = (13, 31, 43, 45, 68, 109)  # NVIDIA's catalogue puts these down to the program.
-_HARMLESS_XIDS = (63, 92)  # They report errors that the GPU has corrected.
+# By NVIDIA's Xid catalogue of October 2025. Any other Xid is mentioned, and explains nothing.
+_HOSTS_XIDS = (46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
+_PROGRAMS_XIDS = (11, 13, 25, 31, 32, 69, 80)
+EITHERS_XID = 109  # The catalogue says to reset the GPU, and NVIDIA's device plugin ignores it.
 
 
 def fault_of(readings: Sequence[GpuReading], seconds: float) -> GpuFault | None:
-    """An Xid counts only if it came within those seconds: the job has survived any other."""
+    """An event counts only if it came within those seconds: the job has survived any other."""
+    found = []
     for each in readings:
-        xids = [xid for xid, age in each.xids if age <= seconds and xid not in _HARMLESS_XIDS]
-        xid = min(xids, key=lambda xid: xid in _PROGRAMS_XIDS, default=0)
-        if xid or each.ecc_errors or each.is_lost:
-            return GpuFault(each.number, each.uuid, xid, each.ecc_errors, each.is_lost)
-    return None
+        ecc_errors = each.ecc_errors if each.ecc_age <= seconds else 0
+        xids = [xid for xid, age in each.xids if age <= seconds]
+        if xids or ecc_errors or each.is_lost:
+            found += [
+                GpuFault(each.number, each.uuid, xid, ecc_errors, each.is_lost)
+                for xid in xids or [0]
+            ]
+    return max(
+        found,
+        key=lambda fault: (fault.xid in _HOSTS_XIDS, is_hardwares(fault), stops_a_job(fault)),
+        default=None,
+    )
 
 
 def is_hardwares(fault: GpuFault | None) -> bool:
-    return bool(fault and (fault.is_lost or fault.ecc_errors or fault.xid not in _PROGRAMS_XIDS))
+    return bool(fault and (fault.is_lost or fault.ecc_errors or fault.xid in _HOSTS_XIDS))
+
+
+def stops_a_job(fault: GpuFault | None) -> bool:
+    return is_hardwares(fault) or bool(fault and fault.xid in (*_PROGRAMS_XIDS, EITHERS_XID))

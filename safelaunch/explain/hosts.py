@@ -12,7 +12,7 @@ from .blame import blame
 
 _HARDWARE = (
     r"(?i)CUDA.*(uncorrectable (ECC|NVLink)|ECC_?Uncorrectable|NVLink_?Uncorrectable"
-    r"|system not yet initialized|busy or unavailable)"
+    r"|system not yet initialized)"
 )
 
 

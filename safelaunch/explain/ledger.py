@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from ..judge import rule
-from ..model import GONE, Call, Evidence, Group, Rank, Record
+from ..model import GONE, Call, Evidence, Group, Phase, Rank, Record
 
 Key = tuple[str, Group]  # a backend, and a group's name and members
 
@@ -91,5 +91,4 @@ def _issued(record: Record, key: Key) -> int:
 def has_left(rank: Rank) -> bool:
     """On NCCL, destroy_process_group also waits for the calls that the rank has queued."""
     is_in_a_call = any(call.backend == "nccl" for call in first_calls(rank))
-    is_leaving = rank.condition.inside == "destroy_process_group" and not is_in_a_call
-    return rank.state == GONE or is_leaving
+    return rank.state == GONE or (rank.condition.phase is Phase.LEFT_GROUP and not is_in_a_call)

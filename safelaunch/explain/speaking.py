@@ -18,12 +18,14 @@ class Speaker:
         self.rule, self.said = rule, RECOVERED
         self.still = 0.0  # seconds since any rank showed a sign of life
         self.fruitless = 0.0  # since any got somewhere, or for which some have waited
+        self._stuck_at = 0.0
         self._spoken_after: dict[str, float] = defaultdict(float)
 
     def consider(self, evidence: Evidence, overdue: Ending | None) -> str | None:
         """`overdue` is an ending that the user has told us only to warn of."""
         heard = [rank for rank in evidence.live if rank.state != LOST]
-        self.still = self.rule.since(max((rank.active for rank in heard), default=math.inf))
+        alive_at = max((rank.active for rank in heard), default=evidence.now - self.rule.quiet)
+        self.still = self.rule.since(alive_at)
         unmoved = self.rule.since(max((rank.advanced for rank in heard), default=math.inf))
         self.fruitless = max(unmoved, self.rule.waited)
         action = self._choose(evidence, overdue)
@@ -34,7 +36,7 @@ class Speaker:
         if overdue:
             seconds = max(self.still, self.rule.waited, self.rule.unstepped)
             return WARN if self.said != WARN and self._is_due(WARN, seconds, 0) else None
-        if self.said != RECOVERED and self._has_recovered(evidence):
+        if self._has_recovered(evidence) and self.said != RECOVERED:
             return RECOVERED
         if self.said in (RECOVERED, NOTE) and self.still:
             limit = math.inf if evidence.others_work else timings.EXPLAIN_AFTER
@@ -49,7 +51,10 @@ class Speaker:
 
     def _has_recovered(self, evidence: Evidence) -> bool:
         goes_on = bool(evidence.having(WORKING, SPINNING)) and not self.rule.waited
-        return goes_on and not (self.said == NOTE and self.fruitless)
+        if not goes_on or (self.said == NOTE and self.fruitless):
+            self._stuck_at = evidence.now
+        # Ranks also stir when torch's timeout or a driver is ending them.
+        return evidence.now - self._stuck_at >= timings.RECOVERY_HOLDS
 
     def _is_a_cycle(self, evidence: Evidence) -> bool:
         """Looking for one is slow in a large job, so that is done only around the time to speak."""

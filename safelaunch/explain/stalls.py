@@ -18,7 +18,7 @@ from ..model import (
     torch_calls,
 )
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
-from . import collectives, joining, stacks
+from . import collectives, faults, joining, stacks
 from .blame import blame
 from .ledger import Ledger, has_left
 
@@ -36,7 +36,7 @@ def node_lost(evidence: Evidence) -> Verdict | None:
 
 def gpu_fault(evidence: Evidence) -> Verdict | None:
     """Only of a rank that may be waiting for its GPU, or has died. Any other has its own reason."""
-    faulty = [rank for rank in evidence.ranks if rank.condition.gpu_fault]
+    faulty = [rank for rank in evidence.ranks if faults.stops_a_job(rank.condition.gpu_fault)]
     in_a_driver = (Awaited.LOCK, Awaited.FILES)
     ranks = [r for r in faulty if r.state != IDLE or r.condition.wait.kind in in_a_driver]
     return _holding_up(evidence, "gpu-fault", ranks, ranks[0].condition.stack) if ranks else None

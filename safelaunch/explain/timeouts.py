@@ -44,6 +44,12 @@ class LongWaits:
         return self._evidence if time - self._seen_at < timings.DEATH_FOLLOWS_TIMEOUT else None
 
 
+def left_to_torch(evidence: Evidence) -> float:
+    """The seconds until it gives up on a wait."""
+    waiting = filter(_timeout_of, evidence.having(WAITING))
+    return min((_timeout_of(r) - evidence.age(r.progressed) for r in waiting), default=math.inf)
+
+
 def overdue(evidence: Evidence) -> list[Rank]:
     waiting = evidence.having(WAITING)
     return [r for r in waiting if 0 < _timeout_of(r) < evidence.age(r.progressed)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..base import timings
 from ..judge import inputs, rule
 from ..judge.rule import Ending
-from ..model import IDLE, STOPPED, WAITING, WORKING, Detail, Evidence, Verdict
+from ..model import IDLE, STOPPED, WAITING, WORKING, Detail, Evidence, Rank, Verdict
 from . import collectives, joining, parting, stalls
 
 
@@ -44,6 +44,12 @@ def at_signal(evidence: Evidence, number: int) -> Verdict:
 
 def with_working_stacks(before: Evidence, described: Evidence) -> Evidence:
     """Those of ranks that work are taken only on demand. The rest may have died meanwhile."""
-    later = {rank.number: rank for rank in described.having(WORKING)}
-    ranks = (later.get(r.number, r) if r.state == WORKING else r for r in before.ranks)
+    later = {
+        rank.number: rank.condition.stack or rank.condition.left_from for rank in described.ranks
+    }
+
+    def with_stack(rank: Rank) -> Rank:
+        return rank._replace(condition=rank.condition._replace(stack=later.get(rank.number, ())))
+
+    ranks = (with_stack(rank) if rank.state == WORKING else rank for rank in before.ranks)
     return before._replace(ranks=tuple(ranks))

@@ -14,7 +14,9 @@ from . import rule
 def job_of(evidence: Evidence) -> rule.Job:
     heard = [rank for rank in evidence.ranks if rank.state != LOST]
     live = [rank.condition for rank in heard if rank.state != GONE]
-    is_suspended = all(each.state == STOPPED and not each.uninterruptible for each in live)
+    # A job whose only ranks are on lost nodes shows no life, and is not held.
+    unlost = live or [rank.condition for rank in evidence.live]
+    is_suspended = all(each.state == STOPPED and not each.uninterruptible for each in unlost)
     # Ranks that we never heard from may be working, unless ours could not even meet them.
     cannot_meet = all(each.join and each.join.is_in_vain for each in live)
     return rule.Job(

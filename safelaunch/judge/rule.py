@@ -78,7 +78,7 @@ class Job(NamedTuple):
     launched: int = 0  # how many ranks there are; 0 if the script starts its own
     is_whole: bool = True  # We hear from all of them.
     has_other_life: bool = False  # in processes that are below no rank, or that we cannot see
-    is_held: bool = False  # A person has suspended it, or has it at a prompt.
+    is_held: bool = False  # A person has suspended it or has it at a prompt, or no rank is left.
     has_driver: bool = False  # A process above the ranks may yet replace them.
     lag: float = 0  # In so many seconds before `now`, some rank may have gone on unseen.
 
@@ -125,7 +125,7 @@ class Rule:
 
     def _read_the_clocks(self, job: Job) -> None:
         self._now, live, since = job.now, job.live, self.since
-        if job.is_held or not live or self._held_at == -math.inf:
+        if job.is_held or self._held_at == -math.inf:
             self._held_at = job.now
         signs = [math.inf] if job.has_other_life else [rank.alive_at for rank in job.ranks]
         self._alive_at = min(job.now, max([self._alive_at, *signs]))

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from ..base import timings, wire
-from ..base.loop import Channel, Loop
+from ..base.loop import Channel, Loop, accept, most_descriptors
 from ..model import Inquiry, NodeState, Spending
 from ..rendezvous import network
 from . import messages
@@ -21,7 +21,8 @@ from .invitation import Invitation, nonce, tune
 from .messages import Degraded, Ended, Hello, Offer, Snapshot, Start, Tried
 
 _STRANGERS_MAY_SEND, _PEERS_MAY_SEND = 256, 8_000_000  # bytes in a line
-_MOST_STRANGERS, _MANY_PEERS = 2048, 100
+_MOST_STRANGERS, _STRANGERS_SHARE = 2048, 1 / 8  # of our descriptors
+_MANY_PEERS = 100
 _BEAT = messages.encode(messages.Beat()).strip()
 
 
@@ -54,6 +55,11 @@ class Peer:
     def is_degraded(self) -> bool:
         return self.state is PeerState.DEGRADED
 
+    def may_return(self, now: float) -> bool:
+        """A link that has dropped may be dialled again, and its ranks may yet succeed."""
+        seconds = timings.NETWORK_RETURNS if self.channel.was_cut else timings.PEER_LOST
+        return self.node.code is None and now - self.channel.closed_at < seconds
+
     def silence(self, now: float) -> float:
         return now - self.heard_at if self.channel.open else math.inf
 
@@ -67,6 +73,7 @@ class Hub:
         self.tried: dict[int, Tried] = {}
         self.offer: Offer | None = None
         self.start: Start | None = None
+        self.claims: dict[str, int] = {}
         self._standing: dict[type, object] = {}  # orders, for a peer that links later
         self._serial = 0
         self._strangers: dict[Channel, float] = {}
@@ -86,22 +93,23 @@ class Hub:
         return invitation._replace(ports=(listener.getsockname()[1],))
 
     def _accept(self, listener: socket.socket) -> None:
-        for channel, since in list(self._strangers.items()):  # The oldest come first.
+        self._turn_strangers_away()
+        if connection := accept(listener):
+            tune(connection)
+            challenge, channel = nonce(), Channel(self.loop, connection, _STRANGERS_MAY_SEND)
+            channel.on_line = partial(self._challenge, channel, challenge)
+            self._strangers[channel] = self.loop.now()
+            channel.send(challenge + b"\n")
+
+    def _turn_strangers_away(self) -> None:
+        """The oldest go first. A peer that is turned away among them dials again."""
+        most = min(_MOST_STRANGERS, most_descriptors() * _STRANGERS_SHARE)
+        for channel, since in list(self._strangers.items()):
             may_stay = channel.open and self.loop.now() - since < timings.STRANGER_MAY_STAY
-            if may_stay and len(self._strangers) < _MOST_STRANGERS:
+            if may_stay and len(self._strangers) < most:
                 break
             self._turn_away(channel)
-        try:
-            connection = listener.accept()[0]
-            tune(connection)
-        except OSError:  # We may be out of descriptors.
-            for channel in list(self._strangers)[:1]:
-                self._turn_away(channel)
-            return
-        challenge, channel = nonce(), Channel(self.loop, connection, _STRANGERS_MAY_SEND)
-        channel.on_line = partial(self._challenge, channel, challenge)
-        self._strangers[channel] = self.loop.now()
-        channel.send(challenge + b"\n")
+        self.loop.later(timings.STRANGER_MAY_STAY, self._turn_strangers_away)
 
     def _turn_away(self, channel: Channel) -> None:
         self._strangers.pop(channel, None)
@@ -146,6 +154,10 @@ class Hub:
             peer.state = PeerState.ENDED if isinstance(message, Ended) else PeerState.DEGRADED
         elif isinstance(message, messages.Spent):
             peer.spending = message.ranks
+        elif isinstance(message, messages.Claim):
+            peer.channel.send(
+                messages.encode(message._replace(rank=self.claims.setdefault(*message)))
+            )
         elif isinstance(message, messages.Ask):
             self.askers.append(peer.channel)
             self.loop.hurry()
@@ -180,9 +192,6 @@ class Hub:
 
     def signal(self, number: int, only_we_got_it: bool = False) -> None:
         self.order(messages.Signal(number, only_we_got_it), standing=False)
-
-    def end(self, code: int, patience: float, again: bool) -> None:
-        self.order(messages.End(code, patience, again))
 
     def degrade(self) -> None:
         self.order(Degraded())

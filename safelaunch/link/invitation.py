@@ -76,7 +76,7 @@ def look_up(environ: Mapping[str, str], job: str, master: str) -> list[Invitatio
 
 def tune(connection: socket.socket) -> None:
     """A peer that is stopped still acknowledges; one that is cut off closes the connection."""
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
+    with contextlib.suppress(OSError, AttributeError):  # Only Linux has the second.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         milliseconds = int(timings.LINK_DEAD * 1000)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

@@ -21,7 +21,7 @@ class Link:
         self.hub: Hub | None = None
         self.uplink: Uplink | None = None
         self._opened_for: tuple[str, int] | None = None
-        self._opened_at, self._secret = loop.now(), ""
+        self.opened_at, self._secret = loop.now(), ""
 
     @property
     def peers(self) -> list[Peer]:
@@ -71,13 +71,13 @@ class Link:
         invitation = Invitation((secret.host,), known_ports(secret.text), secret.text)
         if self.uplink:
             self.uplink.fallback = [invitation]
-        is_late = missing > 0 and self.loop.now() - self._opened_at > timings.PEERS_LINK
+        is_late = missing > 0 and self.loop.now() - self.opened_at > timings.PEERS_LINK
         if self.hub and is_late and secret.text != self._secret:
             self._secret = secret.text
             self.hub.admit(invitation)
 
     async def _meet(self, job: str, place: int, master: str, named_by_master: bool) -> None:
-        environ, self._opened_at, self._secret = self.request.environ, self.loop.now(), ""
+        environ, self.opened_at, self._secret = self.request.environ, self.loop.now(), ""
         if named_by_master and is_loopback(master):  # Another host may have a job of that name.
             job += f" on {self.request.machine.host}"
         if place:

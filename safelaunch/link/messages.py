@@ -105,14 +105,22 @@ class End(NamedTuple):
     code: int
     patience: float
     again: bool = False
+    headline: str = ""
+
+
+class Claim(NamedTuple):
+    """A rank would print this traceback. The leader answers with the rank that was first."""
+
+    digest: str
+    rank: int
 
 
 class Degraded(NamedTuple):
     """This goes either way. safelaunch's own code has failed at the sender, which only waits."""
 
 
-TO_THE_LEADER = (Hello, Offer, Tried, Snapshot, Spent, Beat, Ended, Ask, Degraded)
-FROM_THE_LEADER = (Offer, Start, Layout, Watch, Signal, Describe, Status, End, Degraded)
+TO_THE_LEADER = (Hello, Offer, Tried, Snapshot, Spent, Beat, Ended, Ask, Claim, Degraded)
+FROM_THE_LEADER = (Offer, Start, Layout, Watch, Signal, Describe, Status, End, Claim, Degraded)
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*TO_THE_LEADER, *FROM_THE_LEADER)}
 
 

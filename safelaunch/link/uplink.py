@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base import timings, wire
-from ..base.loop import Channel, Loop
+from ..base.loop import Callback, Channel, Loop
 from ..model import LinkState, NodeState, Spending
 from ..rendezvous import network
 from . import messages
@@ -33,6 +33,7 @@ class Uplink:
         self.watch = Watch()
         self.describe: Describe | None = None
         self.end: End | None = None
+        self.claims: dict[str, int] = {}
         self._status: Status | None = None
         self._is_asking = False
         self._channel: Channel | None = None
@@ -86,6 +87,8 @@ class Uplink:
             self.describe = message
         elif isinstance(message, Status):
             self._status = message
+        elif isinstance(message, messages.Claim):
+            self.claims[message.digest] = message.rank
         elif isinstance(message, messages.Signal):
             self._on_signal(*message)
         elif isinstance(message, messages.Degraded):
@@ -100,13 +103,16 @@ class Uplink:
         if self._channel:
             self._channel.send(messages.encode(message))
 
+    def claim(self, digest: str, rank: int) -> None:
+        self.say(messages.Claim(digest, rank), standing=False)
+
     def degrade(self) -> None:
         self.say(messages.Degraded())
 
     def report(self, state: NodeState, host: str, answers: int = 0) -> None:
         snapshot = messages.fold(state, host, answers)
         changed, self._last = snapshot != self._last, snapshot
-        self.say(snapshot._replace(now=self.loop.now()) if changed else Beat(), standing=False)
+        self.say(snapshot._replace(now=self.loop.now()) if changed else Beat(), standing=changed)
 
     def tell_spending(self, ranks: tuple[Spending, ...]) -> None:
         if ranks:
@@ -130,14 +136,22 @@ class Uplink:
         self.say(messages.Ended())
         await self.loop.wait_for(lambda: not self.is_linked, grace + timings.LEADER_REPORTS)
 
-    async def leave(self) -> None:
-        """Returns once the leader has read all that we sent."""
+    async def leave(self, gives_up: Callback) -> None:
+        """Returns once the leader has read all that we sent. A link that is cut may come back."""
+
+        def is_told() -> bool:
+            channel = self._channel
+            is_gone = not channel or not (channel.open or channel.was_cut)
+            return is_gone or bool((channel and channel.has_delivered) or gives_up())
+
+        deadline = self.loop.now() + timings.NETWORK_RETURNS
+        while not is_told() and self.loop.now() < deadline:
+            await self.loop.sleep(timings.POLL)
         self.loop.cancel(self._task)
-        channel, seconds = self._channel, timings.LEADER_READS
-        if channel and await self.loop.wait_for(lambda: channel.sent_all, seconds):
+        if channel := self._channel:
             with contextlib.suppress(OSError):
                 channel.socket.shutdown(socket.SHUT_WR)
-                await self.loop.wait_for(lambda: not channel.open, seconds)
+                await self.loop.wait_for(lambda: not channel.open, timings.LEADER_READS)
 
     def close(self) -> None:
         self.loop.cancel(self._task)

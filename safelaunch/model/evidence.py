@@ -24,6 +24,7 @@ class Error(NamedTuple):
     worker: Stack = ()  # where it was first raised, if another process has passed it on
     shape: str = ""  # of the tensor, if a collective has raised it
     is_elsewhere: bool = False  # A native thread has crashed, and the stack is the main thread's.
+    code: int = 0  # of a SystemExit
 
 
 class Join(NamedTuple):
@@ -87,6 +88,7 @@ class Condition(NamedTuple):
     error: Optional[Error] = None  # that it is dying of
     code: Optional[int] = None  # negative for a signal
     out_of_memory: bool = False
+    seen: tuple[str, ...] = ()  # what a look around has shown, when it failed
     uses_nccl: bool = False
     gpu: Gpu = Gpu.UNSEEN
     gpu_fault: Optional[GpuFault] = None

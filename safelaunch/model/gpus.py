@@ -29,6 +29,8 @@ class GpuReading(NamedTuple):
     most_watts: float = 0.0
     xids: tuple[tuple[int, float], ...] = ()  # each with its age
     ecc_errors: int = 0
+    ecc_age: float = 0.0  # of the last rise in that count
     is_lost: bool = False
     is_throttled: bool = False  # by heat or by the hardware; a power cap is usual
     megahertz: int = 0
+    held: tuple[int, ...] = ()  # bytes of memory, by each of those pids

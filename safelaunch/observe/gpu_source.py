@@ -6,15 +6,18 @@ import math
 import os
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from ..base import procfs, timings, wire
+from ..base.console import say
 from ..base.loop import Channel
 from ..explain import faults
 from ..judge import gpus
 from ..model import Gpu, GpuFault, GpuReading
 from ..process import children
+from . import holders
 from .roster import LocalRank, Roster
 
 _READER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "nvml_reader.py")
@@ -22,12 +25,22 @@ _MOST_BYTES = 1_000_000
 
 
 class GpuSource:
-    def __init__(self, roster: Roster, variables: Mapping[str, str]) -> None:
+    def __init__(self, roster: Roster, visible: Sequence[str], chosen: Sequence[str]) -> None:
+        """Work counts on any visible GPU, and a fault only on one that the job has chosen."""
         self.roster, self.loop = roster, roster.probes.loop
-        self._visible = list(filter(None, variables.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+        self.visible, self._chosen = visible, chosen
         self._readings: tuple[GpuReading, ...] = ()
         self._read_at, self._owes_an_answer = -math.inf, False
-        self._channel: Channel | None = None
+        self._channel = self._start() if visible else None
+
+    async def warn_of_holders(self, run_id: str) -> None:
+        """Before the ranks have taken any memory, since in a container their pids are not ours."""
+        self._ask()
+        await self.loop.wait_for(lambda: self._readings, timings.SOURCE_ANSWERS)
+        chosen = gpus.unclaimed(self._readings, self._chosen, ours=())
+        ranks = {rank.pid: rank.number for rank in self.roster.ranks}
+        for line in await self.loop.in_thread(partial(holders.at_launch, chosen, ranks, run_id)):
+            say(f"warning: {line}")
 
     def _start(self) -> Channel:
         ours, theirs = socket.socketpair()
@@ -49,15 +62,16 @@ class GpuSource:
         for rank in self.roster.live:
             # Every rank may also have a context on GPU 0, so its own is the least shared.
             own = gpus.used_by(self._readings, [rank.pid])
+            rank.gpus = own or rank.gpus
             if reading := min(own, key=lambda each: len(each.pids), default=None):
                 rank.timesheet.add_reading(self._read_at, reading)
 
-    def _ask(self) -> Channel | None:
+    def _ask(self, numbers: Iterable[int] = ()) -> Channel | None:
         """A reader that has not answered is neither asked again nor waited for, nor replaced."""
         if not self._channel or self._owes_an_answer:
             return None
         self._owes_an_answer = True
-        self._channel.send(b"\n")
+        self._channel.send(f"{' '.join(map(str, numbers))}\n".encode())
         return self._channel
 
     async def read(self) -> None:
@@ -71,7 +85,7 @@ class GpuSource:
         if not (trains := all(rank.told.has_stepped for rank in ranks)):
             await self.read()
         elif self.loop.now() - self._read_at >= timings.NVML_WHILE_TRAINING:
-            self._ask()  # for the pace
+            self._ask({gpu.number for rank in ranks for gpu in rank.gpus})  # for the pace
         for rank in ranks:
             rank.gpu = Gpu.UNSEEN if trains else self.state_of(rank)
 
@@ -83,19 +97,21 @@ class GpuSource:
             return gpus.state_of(own)
         # A rank that has no CUDA context must not be credited with a stranger's work.
         has_context = any("/dev/nvidia-uvm" in procfs.descriptors(pid).values() for pid in family)
-        return gpus.state_of(self._unclaimed() if has_context else ())
+        return gpus.state_of(self._unclaimed(self.visible) if has_context else ())
 
     def fault_of(self, rank: LocalRank) -> GpuFault | None:
         if not any(each.xids or each.ecc_errors or each.is_lost for each in self._readings):
             return None
-        own = gpus.used_by(self._readings, self.roster.family(rank)) if rank.is_alive else []
+        own = [each for each in self._readings if each.uuid in (gpu.uuid for gpu in rank.gpus)]
         if not own and not (rank.probe and rank.probe.uses_nccl):
             return None
         still_for = max(0.0, self._read_at - rank.activity.progressed)
-        return faults.fault_of(own or self._unclaimed(), still_for + timings.XID_PRECEDES)
+        return faults.fault_of(
+            own or self._unclaimed(self._chosen), still_for + timings.XID_PRECEDES
+        )
 
-    def _unclaimed(self) -> list[GpuReading]:
-        return gpus.unclaimed(self._readings, self._visible, children.of_the_job())
+    def _unclaimed(self, among: Sequence[str]) -> list[GpuReading]:
+        return gpus.unclaimed(self._readings, among, children.of_the_job())
 
     def close(self) -> None:
         if self._channel:

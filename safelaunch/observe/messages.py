@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     is_a_thread_waiting: bool = False
     polls: int = 0  # of a Work that was not complete
     messages: int = 0  # sends and receives
-    cpu: float = 0  # of the main thread
+    cpu: float = 0.0  # of the main thread
     # These are left out while the main thread issues collectives:
     threads_cpu: Optional[float] = None  # of the script's other threads
     awaited_threads: tuple[int, ...] = ()
@@ -48,11 +48,12 @@ class Joining(NamedTuple):
 
 
 class Leaving(NamedTuple):
-    how: str  # destroy, exit or atexit
+    how: str  # destroy, exit, raise or atexit
     at: int
     code: Optional[int]
     stack: Stack
     error: Optional[Error]
     sequences: tuple[int, ...]
     groups: tuple[Group, ...] = ()
+    message: str = ""  # that it exits with, as argparse does
     has_called_nothing: bool = False  # on the group that it has joined

@@ -1,7 +1,7 @@
 """A program of its own, since a call into a wedged driver never returns and cannot be killed.
 
-For each line that it is sent, it prints a `GpuReading` of each GPU, as JSON. It uses ctypes,
-because installing nvidia-ml-py would change what torch does in the training environment.
+For each line of numbers, it prints a `GpuReading` of those GPUs, or of all, as JSON. It uses
+ctypes, because installing nvidia-ml-py would change what torch does in the training environment.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from ctypes import CDLL, Structure, byref, c_uint, c_ulonglong, c_void_p, create
 
 _TIMEOUT, _GPU_IS_LOST = 10, 15  # NVML's codes; 0 is success
 _XID_EVENTS, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 8, 1, 0
-_SM_CLOCK = 1
+_SM_CLOCK, _NOT_AVAILABLE = 1, 2**64 - 1
 _SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80  # by the hardware, for heat (two), and by the power brake
-_MOST_PROCESSES, _MOST_XIDS, _WAIT_MS = 1024, 16, 60_000
+_MOST_PROCESSES, _MOST_XIDS, _WAIT_MS, _REST = 1024, 16, 60_000, 1.0
 
 
 class _Process(Structure):
@@ -41,6 +41,7 @@ class Device:
         nvml.nvmlDeviceGetHandleByIndex_v2(index, byref(self.handle))
         self._get("UUID", uuid := create_string_buffer(96), len(uuid))
         self.uuid, self._ecc_errors_before = uuid.value.decode(errors="replace"), self._ecc_errors()
+        self._ecc_rise = 0, time.monotonic()  # the count since we began, and when it was first seen
 
     def _get(self, name: str, *arguments: object) -> bool:
         function = getattr(self.nvml, f"nvmlDeviceGet{name}", None)  # An old driver lacks some.
@@ -64,20 +65,25 @@ class Device:
         processes = (_Process * _MOST_PROCESSES)()
         names = ("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2")
         is_listed = any(self._get(name, byref(count), processes) for name in names)
+        listed = processes[: count.value] if is_listed else []
         reasons, clock = c_ulonglong(), c_uint()
         if not self._get("CurrentClocksEventReasons", byref(reasons)):
             self._get("CurrentClocksThrottleReasons", byref(reasons))
         self._get("ClockInfo", _SM_CLOCK, byref(clock))
+        if (ecc_errors := self._ecc_errors() - self._ecc_errors_before) > self._ecc_rise[0]:
+            self._ecc_rise = ecc_errors, time.monotonic()
         return {
             "number": self.index,
             "uuid": self.uuid,
-            "pids": [each.pid for each in processes[: count.value]] if is_listed else [],
+            "pids": [each.pid for each in listed],
+            "held": [each.memory if each.memory < _NOT_AVAILABLE else 0 for each in listed],
             "busy": rates[0] if self._get("UtilizationRates", rates) else None,
             "memory": rates[1],
             "watts": self._watts("PowerUsage"),
             "most_watts": self._watts("EnforcedPowerLimit"),
             "xids": [(xid, time.monotonic() - at) for xid, at in self.xids],
-            "ecc_errors": max(0, self._ecc_errors() - self._ecc_errors_before),
+            "ecc_errors": self._ecc_rise[0],
+            "ecc_age": time.monotonic() - self._ecc_rise[1],
             "is_lost": self.is_lost,
             "is_throttled": bool(reasons.value & _SLOWDOWNS),
             "megahertz": clock.value,
@@ -92,8 +98,12 @@ def listen(nvml: CDLL, devices: list[Device]) -> None:
     by_handle = {device.handle.value: device for device in devices if device.handle}
     for device in by_handle.values():
         nvml.nvmlDeviceRegisterEvents(device.handle, c_ulonglong(_XID_EVENTS), events)
-    while (code := nvml.nvmlEventSetWait_v2(events, byref(event), _WAIT_MS)) in (0, _TIMEOUT):
-        if not code and (found := by_handle.get(event.device)):
+    while True:
+        if code := nvml.nvmlEventSetWait_v2(events, byref(event), _WAIT_MS):
+            time.sleep(
+                0 if code == _TIMEOUT else _REST
+            )  # One GPU is lost, but others may yet fail.
+        elif found := by_handle.get(event.device):
             found.xids = [*found.xids, (event.xid, time.monotonic())][-_MOST_XIDS:]
 
 
@@ -105,8 +115,9 @@ def main() -> None:
         return
     devices = [Device(nvml, index) for index in range(count.value)]
     threading.Thread(target=listen, args=(nvml, devices), daemon=True).start()
-    for _ in sys.stdin:
-        print(json.dumps([device.read() for device in devices]), flush=True)
+    for line in sys.stdin:
+        asked = [devices[int(number)] for number in line.split()] or devices
+        print(json.dumps([device.read() for device in asked]), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from functools import partial
 
 from ..base import addresses, errors, timings
 from ..explain import stacks
@@ -21,7 +21,7 @@ from ..model import (
 )
 from ..model.states import GONE, STOPPED, WAITING, WORKING, Phase
 from ..rendezvous.network import obstacle
-from . import closer_look, phases, probe_source
+from . import aftermath, closer_look, phases, probe_source
 from .gpu_source import GpuSource
 from .probes import POLL, Probe
 from .proc_source import ProcSource
@@ -31,16 +31,11 @@ from .script_text import ScriptText
 
 class Observer:
     def __init__(
-        self,
-        roster: Roster,
-        host: str,
-        has_gpus: bool,
-        variables: Mapping[str, str],
-        agent_endpoint: str,
+        self, roster: Roster, gpus: GpuSource, host: str, run_id: str, agent_endpoint: str
     ) -> None:
         self.loop, self.roster, self.host = roster.probes.loop, roster, host
         self.agent_endpoint = agent_endpoint  # where our torchrun meets the others
-        self._has_gpus, self._gpus = has_gpus, GpuSource(roster, variables)
+        self._gpus, self._run_id = gpus, run_id
         self._text, self._proc = ScriptText(self.loop), ProcSource(roster, agent_endpoint)
         self._sampled_at = roster.probes.opened_at
         self._collectives = 0  # the most that any rank has issued
@@ -53,7 +48,7 @@ class Observer:
         self._sampled_at, live = self.loop.now(), self.roster.live
         await probe_source.poll(self.roster, live)
         readings = await self._proc.read(live)
-        if self._has_gpus or any(rank.told.uses_nccl for rank in live):
+        if self._gpus.visible or any(rank.told.uses_nccl for rank in live):
             await self._gpus.poll(live)
         # Inside another safelaunch's job, a process that waits quietly may have ranks that work.
         is_nested = any(probe.is_safelaunch for probe in self.roster.probes.by_pid.values())
@@ -127,6 +122,7 @@ class Observer:
             answer = await self._text.added_to(answer)
         if rank.is_alive and phases.has_caught_its_exit(life, answer):
             life = phases.after_join(life.join)
+        was_killed = rank.probe and not rank.probe.channel.open and (rank.code or -1) < 0
         leaving, has_met = life.leaving, life.join or probe.uses_rpc or rank.own_endpoint
         condition = Condition(
             state=activity.state,
@@ -137,7 +133,7 @@ class Observer:
             shape=probe.shape and probe.shape._replace(stack=stacks.users_part(probe.shape.stack)),
             own_group=rank.own_group,
             own_endpoint=rank.own_endpoint,
-            left_from=leaving.stack if leaving else (),
+            left_from=leaving.stack if leaving else answer.stack if was_killed else (),
             error=phases.dying_of(life, answer),
             uses_nccl=probe.uses_nccl,
             gpu_fault=self._gpus.fault_of(rank),
@@ -151,8 +147,21 @@ class Observer:
             if in_detail or activity.state != WORKING:
                 condition = _as_it_stands(condition, rank)
                 record = probe.record if probe.record.groups else record
-        condition = await self._text.added_to(condition)
+        if not (condition.code or (condition.error and leaving)):
+            rank.seen = None
+        elif rank.seen is None:
+            rank.seen = await self._look_around(rank, condition.error)
+        condition = await self._text.added_to(condition._replace(seen=rank.seen or ()))
         return Rank(rank.number, condition, self.host, rank.pid, record, **times)
+
+    async def _look_around(self, rank: LocalRank, error: Error | None) -> tuple[str, ...]:
+        await self._gpus.read()
+        look = partial(aftermath.look, self.roster, rank, error, self._run_id)
+        found = await self.loop.within(timings.SOURCE_ANSWERS, look) or ()
+        said = b" ".join(map(bytes.strip, self.roster.probes.logs.last_lines(rank.number)))
+        if said and not (error and error.text):
+            return (*found, f"its output ends with: {said.decode(errors='replace')}")
+        return found
 
     def _join(self, rank: LocalRank) -> Join | None:
         join, activity = rank.told.join, rank.activity
@@ -226,7 +235,7 @@ def _as_gone(condition: Condition, rank: LocalRank) -> Condition:
         code = probe.life.leaving.code or 1
     if code and probe.dumped:
         error = Error("", "", probe.dumped, is_elsewhere=probe.crashed_elsewhere)
-    if not code or (error and error.type == "SystemExit"):
+    if not code or (error and error.type == "SystemExit" and not error.text):
         error = None
     return condition._replace(
         state=GONE, code=code, error=error, inside=rank.activity.inside, out_of_memory=rank.oom

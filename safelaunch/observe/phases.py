@@ -43,6 +43,7 @@ def after_leaving(life: Life, told: Leaving, at: float) -> Life:
         code=first.code if told.code is None else told.code,
         error=next(errors, None),
         groups=told.groups or first.groups,
+        message=told.message or first.message,
     )
     phase = Phase.LEFT_GROUP if told.how == "destroy" else Phase.EXITING
     return Life(phase, life.join, leaving, life.left_at if life.leaving else at)
@@ -62,7 +63,7 @@ def dying_of(life: Life, answer: Answer) -> Error | None:
     if leaving and leaving.error:
         return leaving.error
     if leaving and leaving.code:
-        return Error("SystemExit", str(leaving.code), leaving.stack)
+        return Error("SystemExit", leaving.message, leaving.stack, code=leaving.code)
     if answer.uncaught and stacks.shutting_down(answer.stack):
         return answer.uncaught
     if answer.handling and answer.handling.type not in _NOT_FAILURES:

@@ -7,19 +7,22 @@ import re
 import socket
 import struct
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from signal import SIGTERM
 from typing import Any
 
 from ..base import procfs, timings, wire
-from ..base.loop import Channel, Loop
+from ..base.loop import Channel, Loop, accept
 from ..explain import stacks
 from ..explain.timesheet import Moment
-from ..model import Frame, Inspection, Record, Secret, Shape, Stack
+from ..model import Error, Frame, Inspection, Record, Secret, Shape, Stack
+from ..process.logs import Logs
 from . import phases, recorder
 from .messages import Answer, Greeting, Joining, Leaving
 
 POLL, WATCH, RECORDER, FRAMES, INSPECT, FLUSH = b"p", b"s", b"r", b"f", b"v", b"e"
+YES, NO = b"y", b"n"
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
 
 
@@ -33,6 +36,8 @@ class Told:
         self.socket_bytes: dict[int, int] = {}  # by thread
         self.shape: Shape | None = None
         self.uses_nccl = self.uses_rpc = self.is_saving = False
+        self.has_no_prompt = False  # It has entered pdb, in a job that has no terminal.
+        self.child_signal = 0  # that last killed a child of its, SIGTERM apart
         self.record, self.record_holds_until = Record(), 0.0
         self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal
         self.crashed_elsewhere = False  # That dump has no current thread, so it is the main one's.
@@ -46,6 +51,11 @@ class Told:
     @property
     def join(self) -> Joining | None:
         return self.life.join
+
+    @property
+    def error(self) -> Error | None:
+        """With which it has begun to leave."""
+        return self.life.leaving.error if self.life.leaving else None
 
     @property
     def counts_calls(self) -> bool:
@@ -121,7 +131,9 @@ class Probe(Told):
 
 
 class Probes:
-    def __init__(self, loop: Loop, listener: socket.socket) -> None:
+    def __init__(self, loop: Loop, listener: socket.socket, logs: Logs) -> None:
+        self.on_traceback: Callable[[Probe, str], None] = lambda *_: None
+        self.logs = logs
         self.loop, self._listener, self.opened_at = loop, listener, loop.now()
         self.by_pid: dict[int, Probe] = {}
         self.reaped: dict[int, tuple[int, float]] = {}  # by the job's own processes: code, time
@@ -134,11 +146,7 @@ class Probes:
             loop.watch(listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        while True:
-            try:
-                connection = self._listener.accept()[0]
-            except OSError:
-                return
+        while connection := accept(self._listener):
             pid, user = credentials(connection)
             if user == os.geteuid():
                 self._channels.append(channel := Channel(self.loop, connection, _MOST_BYTES))
@@ -184,9 +192,14 @@ class Probes:
             told = wire.decode(Leaving, message)
             at = self.loop.now() - max(0, time.monotonic() - told.at / 1e9)
             probe.life = phases.after_leaving(probe.life, told, at)
+            if told.error:
+                self.loop.hurry()  # Its GPU is to be read while it still holds it.
         elif kind == "reaped":
             pid, status = (wire.decode(int, message.get(key)) for key in ("pid", "status"))
             self.reaped[pid] = status, self.loop.now()
+            probe.child_signal = (
+                -status if status < 0 and -status != SIGTERM else probe.child_signal
+            )
             if status and pid in self.by_pid:
                 self.loop.post(self.catch_up)
         elif kind == "shape":
@@ -206,6 +219,13 @@ class Probes:
             secret = wire.decode(Secret, message)
             if secret.is_agents or not (self.secret and self.secret.is_agents):
                 self.secret = secret
+        elif kind == "no prompt":
+            probe.has_no_prompt = True
+        elif kind == "traceback":
+            self.on_traceback(probe, wire.decode(str, message.get("text")))
+        elif kind == "output" and probe.channel.fds:
+            rank, fd = (wire.decode(int, message.get(key)) for key in ("rank", "fd"))
+            self.logs.take(rank, fd, probe.channel.fds.pop(0))
         elif kind == "nested":
             probe.is_safelaunch = True
         elif kind == "identify":

@@ -85,6 +85,7 @@ class _Reader:
     ) -> Reading:
         """With no `family`, the rank is known to work, and only its CPU time is read."""
         pid, probe, stat = self.pid, self.rank.told, procfs.stat(self.pid)
+        self.rank.resident = stat.resident or self.rank.resident
         own = Usage(stat.cpu, runnable=(pid,) if stat.status == "R" else ())
         if not family:
             return Reading(Sample(own=own, is_hidden=False), stat.status)
@@ -113,7 +114,7 @@ class _Reader:
 
     def _awaited_processes(self, wait: Wait, call: syscalls.Call, others: list[int]) -> list[int]:
         if wait.kind is Awaited.LOADER:
-            tops = self.rank.told.workers
+            tops = self.rank.told.workers or others  # Those that have no probe are not known.
         elif call.child:
             tops = [call.child]
         else:

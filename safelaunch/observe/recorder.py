@@ -23,7 +23,7 @@ class Note(NamedTuple):
     is_awaited: bool = True
     was_polled: bool = False
     group: str = ""
-    name: str = ""  # This and the next are told only of a send or a receive.
+    name: str = ""  # This is told only of a send, a receive, and the start or end of a batch.
     peer: int = -1
 
 
@@ -117,6 +117,8 @@ def _pending(entries: list[Entry], reply: Reply) -> Iterator[Call]:
         call, is_message = call_of(entry), entry.get("is_p2p")
         if is_message and call.backend != "nccl":
             continue  # Newer torch records gloo's messages, but retires one only at its wait.
+        if is_message and "closed_at" not in entry:
+            entry = {**entry, **_end_of_batch(_time(entry), reply.notes)}
         note = _note_at(entry.get("closed_at", _time(entry)), call, reply.notes)
         call = call._replace(
             size=_size(entry, call),
@@ -129,8 +131,15 @@ def _pending(entries: list[Entry], reply: Reply) -> Iterator[Call]:
     # The first message to a peer holds up the host, before it has any entry.
     for note in reply.notes[-1:]:
         is_recorded = any(entry.get("is_p2p") and _time(entry) >= note.began for entry in entries)
-        if note.name and note.returned is None and note.group in reply.on_gpu and not is_recorded:
+        is_message = note.name.startswith(("send", "recv"))
+        if is_message and note.returned is None and note.group in reply.on_gpu and not is_recorded:
             yield Call("nccl", note.group, 0, note.name[:4], peer=note.peer)
+
+
+def _end_of_batch(time: int, notes: Sequence[Note]) -> Entry:
+    """nccl2 makes no entry for a batch, although that is what the script waits for."""
+    ends = next((n for n in notes if n.began > time and n.name.endswith("_coalescing")), Note())
+    return {"closed_at": ends.began} if ends.name == "_end_coalescing" else {}
 
 
 def _note_at(time: int, call: Call, notes: Sequence[Note]) -> Note:

@@ -11,7 +11,7 @@ from ..base import procfs, timings
 from ..base.addresses import clean
 from ..explain.timesheet import Timesheet
 from ..judge import outcomes
-from ..model import Gpu, Stack, torch_calls
+from ..model import Gpu, GpuReading, Stack, torch_calls
 from .activity import Activity
 from .probes import Probe, Probes, Told
 
@@ -30,6 +30,9 @@ class LocalRank:
         self.own_group: Stack = ()
         self.own_endpoint = ""
         self.gpu = Gpu.UNSEEN
+        self.gpus: list[GpuReading] = []  # the last on which NVML has listed it
+        self.resident = 0  # bytes of memory, when it was last sampled
+        self.seen: tuple[str, ...] | None = None  # once it has failed
         self.activity, self.timesheet = Activity(), Timesheet()
 
     @property
@@ -210,7 +213,7 @@ class Roster:
 
     def other_nodes(self) -> tuple[str, str, int] | None:
         """If found ranks have peers elsewhere: the endpoint, the restart count, our first rank."""
-        live = [rank for rank in self.live if rank.probe] if self.found else []
+        live = [rank for rank in self.live or self.ranks if rank.probe] if self.found else []
         if not live or not (probe := live[0].probe):
             return None
         variables, local_rank = probe.greeting.variables, told(probe, "LOCAL_RANK")

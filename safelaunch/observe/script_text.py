@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ..base import console, timings
+from ..base import redact, timings
 from ..base.loop import Loop
 from ..explain import marks, stacks
 from ..model import CallSite, Frame, Helper, Stack
@@ -68,7 +68,7 @@ def _with_text(frame: Frame) -> Frame:
     lines = _lines(frame.file)
     is_there = 0 < frame.line <= len(lines)
     text = lines[frame.line - 1].strip()[:_MOST_READ] if is_there else ""
-    return frame._replace(text=console.redact_code(text)[:_MOST_SHOWN]) if is_there else frame
+    return frame._replace(text=redact.text(text)[:_MOST_SHOWN]) if is_there else frame
 
 
 def _with_marks(frame: Frame) -> Frame:

@@ -9,15 +9,14 @@ from ..probe import BOOT_FOLDER
 from ..sites import gpus, slurm
 from ..sites.site import Site, number
 from .plan import ALONE, TORCHRUN, Plan
-from .request import LEADER, Request
+from .request import ENV, LEADER, NOTIFY, Request
 
 SOCKET_PREFIX = "safelaunch-job-"
 PROBE = "SAFELAUNCH_PROBE"
 TOKEN = "SAFELAUNCH_TOKEN"
 HOW_TO_LINK = f"give all nodes the same secret in {TOKEN}, or a home folder that they share"
 HOW_TO_LINK += ", and let them connect to each other"
-_NOTIFY = "SAFELAUNCH_NOTIFY"
-_FOR_OUR_SRUN = (LEADER, "SLURM_EXIT_ERROR", "SAFELAUNCH_DEVICES", slurm.SHAPE, _NOTIFY)
+_FOR_OUR_SRUN = (LEADER, "SLURM_EXIT_ERROR", "SAFELAUNCH_DEVICES", slurm.SHAPE, NOTIFY, ENV)
 _DEBUG = {"NCCL_DEBUG": "INFO", "TORCH_DISTRIBUTED_DEBUG": "INFO", "TORCH_CPP_LOG_LEVEL": "INFO"}
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
@@ -50,6 +49,7 @@ class Run(NamedTuple):
     invitation: str = ""  # to the leader's link, for the supervisors under our srun
     folder: str = ""  # for the report and the logs
     started: float = 0.0  # by the wall clock
+    supervisor: int = 0  # its pid
 
 
 class Invocation(NamedTuple):
@@ -69,10 +69,12 @@ def build(request: Request, run: Run) -> tuple[list[dict[str, str]], list[Note]]
     if "SLURM_NTASKS" in env and (plan.via == TORCHRUN or settings.via == "local"):
         del env["SLURM_NTASKS"]  # With it, Lightning would wait for Slurm's tasks.
     env.update(SAFELAUNCH_RUN_ID=run.id, SAFELAUNCH_RESTART_COUNT=str(run.attempt))
-    if request.arguments.pasted or plan.via == TORCHRUN:
-        env.setdefault("PYTHONUNBUFFERED", "1")  # torchrun starts its ranks with -u.
+    if settings.no_probe:  # The probe does better, and keeps lines whole.
+        env.setdefault("PYTHONUNBUFFERED", "1")
     _meet(env, run.endpoint, site, notes)
     _share_the_node(env, request, notes)
+    if site.name == "SageMaker" and (interface := env.get("SM_NETWORK_INTERFACE_NAME")):
+        env.setdefault("NCCL_SOCKET_IFNAME", interface)  # AWS's own launcher does so.
     env.update(_DEBUG if settings.debug else {})
     if plan.via in (ALONE, TORCHRUN):
         each = [env]
@@ -120,10 +122,9 @@ def _meet(env: dict[str, str], endpoint: Endpoint, site: Site, notes: list[Note]
 
 def _share_the_node(env: dict[str, str], request: Request, notes: list[Note]) -> None:
     settings, machine, plan = request.settings, request.machine, request.plan
-    if settings.devices and (picks := settings.devices.picks) and plan.launch.ours:
-        names = [machine.gpus[pick] if machine.gpus else str(pick) for pick in picks]
+    if settings.devices and settings.devices.picks and plan.launch.ours:
         variable = machine.gpu_variable
-        env.update(gpus.choose(names, variable, env))
+        env.update(gpus.choose(request.gpus, variable, env))
         notes.append(Note(f"{variable}={env[variable]}, from --devices", variable))
     if plan.launch.devices > 1:
         mine = plan.launch.devices if plan.via == TORCHRUN else plan.processes
@@ -172,6 +173,10 @@ def _add_probe(env: dict[str, str], request: Request, run: Run) -> None:
     config += ["elastic=1"] if plan.via == TORCHRUN else []
     config += ["agent=1"] if settings.no_probe else []
     config += ["slurm_lone=1"] if launch.slurm and not launch.world else []
+    config += [f"only_below={run.supervisor}"] if request.machine.has_few_threads else []
+    if plan.finds_other_nodes and (settings.log_ranks or settings.show_ranks):
+        keeps = () if settings.log_ranks else settings.show_ranks or ()
+        config.append("keeps=" + ",".join(map(str, keeps)))
     config += ["saves=1"] if settings.restarts else []
     config += ["secret=1"] if _may_link_by_store(request) else []
     if not launch.world:
@@ -235,15 +240,19 @@ def srun(request: Request) -> tuple[list[str], dict[str, str]]:
         # With --gpu-bind=none, Slurm 22.05 would unset CUDA_VISIBLE_DEVICES, and show others' GPUs.
         argv.append(gpus_by_node)
         env = {name: value for name, value in env.items() if name not in _GPUS_PER_TASK}
+    if (
+        "SLURM_GPUS" in env
+        and nodes < number(env, "SLURM_JOB_NUM_NODES")
+        and gpus_by_node not in argv
+    ):
+        argv.append(f"--gpus={uneven or site.gpus * nodes}")  # The step would ask for the job's.
     argv += [f"--cpus-per-task={cpus}"] if cpus else []  # Slurm 22.05 and 23.02 do not inherit it.
     argv += ["--overlap"] if site.overlap else []
     # We end the step ourselves, once the verdict is in; and never queue for it in silence.
     argv += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
     argv.append(f"--immediate={timings.SRUN_QUEUES:.0f}")
     argv += [f"--nodelist={','.join(plan.hosts)}"] if plan.hosts else []
-    if "notify" in settings.given:  # A URL is a secret, which a command line would show to all.
-        env[_NOTIFY] = "\n".join(settings.notify) or "off"
-    env["SLURM_EXIT_ERROR"] = str(SRUN_FAILED)
+    env.update(request.own_variables, SLURM_EXIT_ERROR=str(SRUN_FAILED))
     return [*argv, *settings.srun_args, *request.own_command], env
 
 
@@ -266,7 +275,8 @@ def torchrun(request: Request, endpoint: Endpoint, folder: str) -> list[str]:
         options.append(f"--node_rank={plan.node}")
     elif settings.restarts:  # To admit or lose a node, torchrun must restart the ranks.
         options.append(f"--max_restarts={settings.restarts}")
-    options += ["--tee=3", f"--log_dir={folder}"] if settings.log_ranks and folder else []
+    if settings.log_ranks and settings.no_probe and folder:
+        options += ["--tee=3", f"--log_dir={folder}"]
     launcher = [request.command.python, "-m", "torch.distributed.run", *options]
     launcher += request.arguments.torchrun
     if request.torchrun_value("rdzv_endpoint") and port:  # The one that was given is taken.

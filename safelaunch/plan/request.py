@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 from binascii import crc32
 from collections.abc import Mapping
@@ -17,7 +18,10 @@ from ..sites.site import TASK, Site
 from .plan import SRUN, Plan
 
 LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
-_OF_ONE_JOB = "devices nodes node-rank master-addr master-port via run-dir python notify".split()
+NOTIFY, ENV = "SAFELAUNCH_NOTIFY", "SAFELAUNCH_ENV"
+_OF_ONE_JOB = (
+    "devices nodes node-rank master-addr master-port via run-dir python notify env".split()
+)
 ENTRY = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "__main__.py")
 
 
@@ -55,6 +59,22 @@ class Request(NamedTuple):
         """This very launch, for srun to run on each node."""
         words = enumerate(self.argv, -len(self.argv))
         return [sys.executable, ENTRY, *(w for at, w in words if at not in self.arguments.secret)]
+
+    @property
+    def own_variables(self) -> dict[str, str]:
+        """The options that may hold secrets, which a command line would show to every user."""
+        pairs = [f"{name}={value}" for name, value in self.settings.env.items()]
+        return {NOTIFY: "\n".join(self.settings.notify) or "off", ENV: shlex.join(pairs)}
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        """Those that the ranks on this host will use; all that are visible, if we cannot tell."""
+        devices, visible = self.settings.devices, self.machine.gpus
+        if devices and devices.picks and self.plan.launch.ours:
+            return tuple(
+                visible[pick] if pick < len(visible) else str(pick) for pick in devices.picks
+            )
+        return visible[: self.plan.launch.devices or None]
 
     @property
     def job_id(self) -> str:

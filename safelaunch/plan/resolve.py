@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .. import sites
-from ..base import wire
+from ..base import redact, wire
 from ..base.addresses import clean
 from ..base.errors import Refusal
 from ..config.cli import AFTER_SCRIPT, Arguments, misplaced_options
@@ -26,7 +26,10 @@ _STAND_INS = {
 
 
 def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ) -> Request:
-    settings = load(arguments.flags, environ)
+    redact.learn([*environ.items(), *redact.given_in(arguments.target)])
+    settings = load(arguments.flags, environ, arguments.script)
+    redact.learn(settings.env.items())
+    redact.learn(("notify", each) for each in settings.notify if "://" in each)
     notes = [*misspelt_variables(environ), *files_in_parents(), *misplaced_options(argv, arguments)]
     machine = survey({**environ, **settings.env})
     if LEADER in environ and not _is_under_our_srun(environ):
@@ -45,9 +48,11 @@ def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ)
             raise
         command, fault = Command((), devices_words=tuple(arguments.devices_after_script())), refusal
     if more := _said_elsewhere(settings, command, site, environ):
-        settings = load([*arguments.flags, *more], environ)
+        settings = load([*arguments.flags, *more], environ, arguments.script)
     request = planned(tuple(argv), environ, arguments, settings, machine, site, command)
     _check_master(request)
+    if settings.show_ranks and 0 < (world := request.plan.launch.world) <= min(settings.show_ranks):
+        raise Refusal(f"--show-ranks names none of the job's ranks, which are 0 to {world - 1}")
     try:
         check_gpus(settings, request.plan, site, machine, request.ranks_environ)
     except Refusal as refusal:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     Method = Callable[..., Any]
 
 _MESSAGES = ("send", "recv", "recv_anysource")
+_BEGINS_A_BATCH, _ENDS_A_BATCH = "_start_coalescing", "_end_coalescing"
 
 finished = polls = 0  # by the main thread: its waits that have ended, and its looks in vain
 side_calls = messages = 0
@@ -41,7 +42,7 @@ def patch_torch(c10d: Any) -> None:
     _replace(c10d.Work, "is_completed", _polling)
     for name, method in list(vars(c10d.ProcessGroup).items()):
         # Each release has other names for its calls, but all of them give a Work.
-        if "-> c10d::Work" in str(getattr(method, "__doc__", "")):
+        if "-> c10d::Work" in str(getattr(method, "__doc__", "")) or name == _BEGINS_A_BATCH:
             _replace(c10d.ProcessGroup, name, _issuing)
 
 
@@ -66,16 +67,18 @@ def _is_in_backward() -> bool:
 
 
 def _issuing(original: Method) -> Method:
-    is_message = original.__name__ in _MESSAGES
+    name = original.__name__
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         global side_calls, messages
         is_main = _is_main()
         note: dict[str, Any] = {"began": time_ns(), "group": id(self), "is_awaited": is_main}
-        if is_message:
+        if name in (_BEGINS_A_BATCH, _ENDS_A_BATCH):
+            note["name"] = name
+        elif name in _MESSAGES:
             messages += 1
             nccl.notice_message()
-            note.update(name=original.__name__, peer=_peer(args))
+            note.update(name=name, peer=_peer(args))
         if not is_main:
             side_calls += 1
             sockets.count(1)  # A worker that the main thread waits for has moved something.

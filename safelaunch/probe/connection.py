@@ -6,6 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import faulthandler
 import os
+import sys
 import time
 from _json import encode_basestring_ascii as quoted
 
@@ -13,6 +14,7 @@ from _json import encode_basestring_ascii as quoted
 from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from os import close, fstat, getpid, getppid
+from time import sleep
 
 from . import sockets
 
@@ -23,16 +25,20 @@ if TYPE_CHECKING:
     Answerer = Callable[[str], dict[str, object]]
 
 STACK_SIGNAL = getattr(_signal, "SIGRTMAX", 0) - 3  # SIGUSR1 and SIGUSR2 belong to the user.
+_MOMENT, _MOMENTS_TO_REPLY = 0.005, 400
 _VARIABLES = """RANK LOCAL_RANK NODE_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT LOCAL_WORLD_SIZE
     TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS""".split()
 
 address = ""
+only_below = 0  # where threads are scarce, the supervisor's pid
 main_thread = get_ident()
 main_clock = 0  # of its CPU time
 is_starting = False  # Our thread has yet to run.
 variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 _standing: dict[str, dict[str, object]] = {}  # told again over a new connection
 _current: _Socket | None = None
+_replies: list[bytes] = []
+_has_a_thread = False
 _report_crashes = not faulthandler.is_enabled()
 
 
@@ -53,7 +59,7 @@ class _Socket(_socket.socket):
             low.close()
         self.setblocking(True)
         self.inode = fstat(self.fileno()).st_ino
-        self.sending = allocate_lock()
+        self.sending, self.unsent = allocate_lock(), bytearray()
 
     def __del__(self) -> None:
         """Never close: by now the descriptor may be one of the script's."""
@@ -74,21 +80,22 @@ def _high_copy(fd: int) -> int:
     return fcntl(fd, F_DUPFD_CLOEXEC, 20)
 
 
-def connect(answer: Answerer) -> bool:
-    """Make sure that this process has a connection and a thread, and say whether it has."""
-    global main_clock, is_starting
-    if _current or not address:
-        return bool(_current)
-    main_clock = time.pthread_getcpuclockid(main_thread)
-    sock = _open()
-    if sock:
+def connect(answer: Answerer, is_a_rank: bool = False) -> bool:
+    """Make sure that this process has a connection, and say whether it has.
+
+    Where threads are scarce, a worker gets none to answer questions. It still tells of its end.
+    """
+    global main_clock, is_starting, _has_a_thread
+    sock = _current or (_open() if address else None)
+    if sock and not _has_a_thread and (is_a_rank or only_below in (0, getppid())):
+        main_clock, _has_a_thread = time.pthread_getcpuclockid(main_thread), True
         # The thread inherits this mask, so it never takes a signal that the script waits for.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
             is_starting = True
             start_new_thread(_serve, (sock, answer))
         except RuntimeError:
-            is_starting = False  # No more threads are allowed. Exits and crashes are still told.
+            is_starting = False
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     return bool(sock)
@@ -114,8 +121,8 @@ def _open() -> _Socket | None:
 
 def forget() -> None:
     """In a forked child: let go of the parent's connection."""
-    global _current, main_thread
-    sock, _current, main_thread = _current, None, get_ident()
+    global _current, main_thread, _has_a_thread
+    sock, _current, main_thread, _has_a_thread = _current, None, get_ident(), False
     _standing.clear()
     if sock:
         faulthandler.unregister(STACK_SIGNAL)
@@ -127,7 +134,7 @@ def forget() -> None:
 
 
 def _serve(sock: _Socket | None, answer: Answerer) -> None:
-    global is_starting
+    global is_starting, _has_a_thread
     pid, thread, is_starting = getpid(), get_native_id(), False
     try:
         while sock and getpid() == pid:
@@ -136,31 +143,66 @@ def _serve(sock: _Socket | None, answer: Answerer) -> None:
                 sock = _open()
             elif not question:
                 return
+            elif question in b"yn":
+                _replies.append(question)
             else:
                 message = answer(question.decode())
                 message["thread"] = thread
-                text = _encode(message) + b"\n"
+                sock.unsent += _encode(message) + b"\n"
                 with sock.sending:
                     if sock.is_ours():
-                        sock.sendall(text, _socket.MSG_NOSIGNAL)
+                        sock.sendall(text := bytes(sock.unsent), _socket.MSG_NOSIGNAL)
+                        del sock.unsent[: len(text)]
     except BaseException:
         return  # The supervisor takes silence for missing evidence.
     finally:
+        _has_a_thread = False
         sockets.watch(False)  # The process may outlive its supervisor.
 
 
 def tell(message: dict[str, object], standing: bool = False) -> None:
-    """Send from one of the script's threads, which must never wait long for us."""
+    """From one of the script's threads, which never waits long. What is left goes with the next."""
     if standing:
         _standing[str(message["kind"])] = message
-    sock = _current
-    if sock and sock.is_ours() and sock.sending.acquire(timeout=0.2):
+    if not (sock := _current) or not sock.is_ours():
+        return
+    sock.unsent += _encode(message) + b"\n"
+    if sock.sending.acquire(timeout=0.2):
         try:
-            sock.send(_encode(message) + b"\n", _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT)
-        except OSError:
+            del sock.unsent[
+                : sock.send(bytes(sock.unsent), _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT)
+            ]
+        except BlockingIOError:
             pass
+        except OSError:
+            sock.unsent.clear()
         finally:
             sock.sending.release()
+
+
+def may(request: dict[str, object]) -> bool:
+    """With no supervisor to answer within two seconds, it may."""
+    _replies.clear()
+    tell(request)
+    for _ in range(_MOMENTS_TO_REPLY):
+        if _replies or not _has_a_thread:
+            break
+        sleep(_MOMENT)
+    return _replies != [b"n"]
+
+
+def hand_over(message: dict[str, object], fd: int) -> bool:
+    """Says whether the supervisor now has a copy of that descriptor."""
+    if not (sock := _current) or not sock.is_ours() or not sock.sending.acquire(timeout=1):
+        return False
+    try:
+        rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder)
+        text, flags = _encode(message) + b"\n", _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT
+        return not sock.unsent and bool(sock.sendmsg([text], [rights], flags))
+    except OSError:
+        return False
+    finally:
+        sock.sending.release()
 
 
 def _encode(value: object) -> bytes:

@@ -21,6 +21,7 @@ _MOST_FRAMES, _IS_A_FUNCTION = 120, 1
 _SEE_THAT_DICTIONARY = frozenset(("locals", "vars", "exec", "eval"))
 _call = methodcaller("__call__")
 _RESTORE = {True: gc.enable, False: bool}
+_OF_SYNTAX = ("filename", "lineno", "msg")
 _SLOT = type(BaseException.__str__)
 
 
@@ -106,6 +107,8 @@ def variables_of(frame: Any) -> dict[str, Any] | None:
     """
     if not frame.f_code.co_flags & _IS_A_FUNCTION:
         return {}
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():  # Its thread may change them meanwhile.
+        return None
     if frame.f_trace or _SEE_THAT_DICTIONARY.intersection(frame.f_code.co_names):
         return None
     found: list[Any] = []
@@ -157,9 +160,16 @@ def describe(error: BaseException | None) -> dict[str, object] | None:
     harmless = type(lookup) is _SLOT and len(plain) == len(arguments)
     name = vars(type)["__name__"].__get__(type(error))
     text = str(error) if harmless else ", ".join(plain)
-    found = {"type": name, "stack": _named(places[::-1]), "worker": _relayed(text[-100_000:])}
+    stack = _named(places[::-1])
+    if issubclass(type(error), SyntaxError):  # Its line has never run, and so has no frame.
+        file, line, why = (vars(SyntaxError)[each].__get__(error) for each in _OF_SYNTAX)
+        if (type(file), type(line), type(why)) == (str, int, str):
+            stack, text = [(file, line, "<module>"), *stack], why
+    found = {"type": name, "stack": stack, "worker": _relayed(text[-100_000:])}
     found["shape"] = shape
-    return {**found, "text": text if len(text) < 2000 else f"{text[:1000]}\n...\n{text[-1000:]}"}
+    if len(text) >= 2000:  # No word is cut in two, or half a secret could not be recognised.
+        text = f"{text[:1000].rpartition(' ')[0]}\n...\n{text[-1000:].partition(' ')[2]}"
+    return {**found, "text": text}
 
 
 def _shape_given_to(collective: Any) -> str:

@@ -139,11 +139,11 @@ def described() -> list[dict[str, object]]:
 
 
 def _notes() -> list[dict[str, Any]]:
-    """Of the calls that were only posted, and of messages, with each peer's global rank."""
+    """Of messages, batches and the calls that were only posted, with each peer's global rank."""
     known = world()
     names = {id(group): known.pg_names[group] for group in every()}
     members = {id(group): dict(enumerate(known.pg_group_ranks[group])) for group in every()}
-    notes = [dict(note) for note in list(calls.issued) if "peer" in note or not note["is_awaited"]]
+    notes = [dict(note) for note in list(calls.issued) if "name" in note or not note["is_awaited"]]
     for note in notes:
         note["peer"] = members.get(note["group"], {}).get(note.get("peer", -1), -1)
         note["group"] = names.get(note["group"], "")

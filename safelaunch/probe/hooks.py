@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident
 from time import monotonic_ns, time_ns
 
-from . import answers, calls, connection, frames, groups, imports, nccl, stores
+from . import answers, calls, connection, frames, groups, imports, nccl, stores, streams
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 _DEBUG = "TORCH_DISTRIBUTED_DEBUG"
+complaint = ""  # with which argparse is about to exit
 _joined_before = False
 _store_host = ""  # of the rendezvous that is under way, if it has other ranks
 
@@ -31,7 +32,14 @@ def leaving(how: str, code: object = None) -> None:
     def tell() -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         when = {"kind": "leaving", "how": how, "at": monotonic_ns(), "stack": frames.stack_here()}
-        why = {"code": code if type(code) is int else None, "error": frames.describe(error)}
+        why: dict[str, object] = {
+            "code": code if type(code) is int else None,
+            "error": frames.describe(error),
+        }
+        if type(code) is str:
+            why.update(code=1, message=code[:2000])
+        elif why["code"] == 2:
+            why["message"] = complaint[:2000]
         counts = groups.sequences()
         has_called = any(counts) or calls.issued
         done = {"sequences": counts, "has_called_nothing": bool(counts) and not has_called}
@@ -72,6 +80,7 @@ def tell_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> A
 
 def spawned(original: Any, function: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
     quietly(connection.tell, {"kind": "spawned", "index": index}, True)
+    quietly(streams.become, index)
     return original(function, index, *args, **kwargs)
 
 
@@ -92,7 +101,7 @@ def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     global _store_host
     host, _store_host = _store_host, ""
     if host and len(args) > 4:
-        stores.share_a_secret(args[4], host)
+        stores.share_a_secret(args[4], host, readers=args[0])
     if len(args) > 5 and get_ident() == connection.main_thread:
         quietly(groups.begin_making, args[2], args[5], kwargs.get("timeout"))
     try:
@@ -120,7 +129,7 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
     global _store_host
     if arguments.get("backend") == "fake" or sys.modules["torch.distributed"].is_initialized():
         return None
-    if connection.connect(answers.answer):
+    if connection.connect(answers.answer, is_a_rank=True):
         quietly(nccl.switch_the_recorder_on)
     method, _, query = (arguments.get("init_method") or "env://").partition("?")
     in_url = dict(item.split("=", 1) for item in query.split("&") if "=" in item)
@@ -140,6 +149,8 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
     join.update(backend="nccl" if "nccl" in str(arguments.get("backend")).lower() else "gloo")
     join.update(_settle_debug_level(), stack=frames.stack_here())
     connection.tell(join, standing=True)
+    if join["world"] != 1:
+        streams.become(number("rank"))
     is_shared = join["world"] != 1 and not endpoint.startswith("file:")
     _store_host = endpoint.rpartition(":")[0].strip("[]") if is_shared else ""
     return join

@@ -67,7 +67,10 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    for attribute in ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
-        setattr(wrapper, attribute, getattr(original, attribute))
-    vars(wrapper).update(vars(original), __wrapped__=original)
+    # From 3.14 on, to read the annotations themselves would evaluate them.
+    annotations = "__annotate__" if hasattr(original, "__annotate__") else "__annotations__"
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__", annotations):
+        if hasattr(original, attribute):
+            setattr(wrapper, attribute, getattr(original, attribute))
+    vars(wrapper).update(getattr(original, "__dict__", {}), __wrapped__=original)
     setattr(owner, name, wrapper)

@@ -12,6 +12,8 @@ from . import (
     arguments,
     calls,
     connection,
+    crashes,
+    debugger,
     hooks,
     imports,
     lightning,
@@ -19,6 +21,7 @@ from . import (
     saves,
     sockets,
     stores,
+    streams,
     submitit,
     threads,
 )
@@ -27,6 +30,7 @@ from . import (
 def start() -> None:
     config = dict(item.split("=", 1) for item in os.environ["SAFELAUNCH_PROBE"].split())
     connection.address = config.get("socket", "")
+    connection.only_below = int(config.get("only_below", 0))
     # With nobody listening, our variables have leaked out of their job, into sbatch say.
     if connection.address and not connection.connect(answers.answer):
         return
@@ -34,6 +38,8 @@ def start() -> None:
         os.register_at_fork(after_in_child=_after_fork)
         atexit.register(hooks.leaving, "atexit")
         sys.exit = hooks.Exit(sys.exit)
+        crashes.install()
+        debugger.install(config)
         if sys.version_info >= (3, 12):
             _hide_fork_warning()
     imports.patch("subprocess", "Popen._handle_exitstatus", hooks.tell_exit_code)
@@ -43,6 +49,7 @@ def start() -> None:
     if "agent" in config:  # With --no-probe, we are only in our own torchrun, and not in the ranks.
         del os.environ["SAFELAUNCH_PROBE"]
         return
+    streams.install(config)
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
     imports.patch("torch.distributed.rpc", "init_rpc", hooks.joins_by_rpc)
     imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)

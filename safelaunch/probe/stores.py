@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _RENDEZVOUS = "torch.distributed.elastic.rendezvous"
+_KEY = "safelaunch/link"
 
 is_secret_wanted = False
 _has_lost_its_store = False
@@ -27,13 +28,18 @@ def install() -> None:
     )
 
 
-def share_a_secret(store: Any, host: str, is_agents: bool = False) -> None:
-    """The first to come sets it, so nobody waits for a node that runs without safelaunch."""
+def share_a_secret(store: Any, host: str, readers: int, is_agents: bool = False) -> None:
+    """The first to come sets it, so nobody waits for a node that runs without safelaunch.
+
+    The last deletes it, since anybody who can reach the store could read it.
+    """
     try:
         if is_secret_wanted:
-            text = store.compare_set("safelaunch/link", "", os.urandom(16).hex()).decode()
+            text = store.compare_set(_KEY, "", os.urandom(16).hex()).decode()
             message = {"kind": "secret", "text": text, "host": host, "is_agents": is_agents}
             connection.tell(message, standing=True)
+            if store.add(f"{_KEY} readers", 1) % readers == 0:
+                store.delete_key(_KEY)
     except Exception:
         return  # The job will meet the same fault by itself.
 
@@ -41,7 +47,7 @@ def share_a_secret(store: Any, host: str, is_agents: bool = False) -> None:
 def _meet(original: Any, agent: Any, group: Any, /) -> Any:
     result = original(agent, group)
     if (group.group_world_size or 0) > 1 and (host := getattr(group, "master_addr", "")):
-        share_a_secret(group.store, host, is_agents=True)
+        share_a_secret(group.store, host, group.group_world_size, is_agents=True)
     return result
 
 

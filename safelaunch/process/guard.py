@@ -4,6 +4,8 @@ The guard is the one that the user started and signals. It forks the supervisor,
 rest. Both adopt orphans, so nothing escapes by a double fork or a session of its own.
 """
 
+from __future__ import annotations
+
 import gc
 import os
 import signal
@@ -16,7 +18,10 @@ FROM_SLURM, FROM_THE_JOB = 0x80, 0x40  # flags beside the signal's number
 
 
 def run(supervise: Callable[[int], int]) -> int:
-    """`supervise` gets a pipe that brings each signal's number, and closes if we die."""
+    """Gives the supervisor's exit code, which is negative for a signal.
+
+    `supervise` gets a pipe that brings each signal's number, and closes if we die.
+    """
     signal.signal(signal.SIGCHLD, lambda *_: None)  # If ignored, children would vanish unreaped.
     signal.pthread_sigmask(signal.SIG_BLOCK, children.CAUGHT)
     inherited = frozenset(procfs.children(os.getpid()))  # A shell that `exec`s may leave a `tee`.
@@ -41,9 +46,8 @@ def run(supervise: Callable[[int], int]) -> int:
         elif (status := children.reap().get(supervisor)) is not None:
             break
     if status < 0:
-        console.say(f"the supervisor was killed by signal {-status}; ending the job")
         children.kill_all(inherited)
-    return errors.exit_code(status)
+    return status
 
 
 def _next_signal() -> int:

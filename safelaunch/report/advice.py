@@ -38,6 +38,9 @@ ALWAYS: dict[str | None, Advice] = {
 def _gpu_fault(case: Case) -> Advice:
     fault, host = case.culprit.condition.gpu_fault, case.culprit.host
     assert fault
+    if fault.xid == faults.EITHERS_XID and not faults.is_hardwares(fault):
+        fix = "run again with --env CUDA_LAUNCH_BLOCKING=1, which shows a kernel that has a bug."
+        return Advice(fix=fix, other_fix=f"if only {host} fails so, have that GPU reset.")
     if not faults.is_hardwares(fault):
         likely = (
             f"a kernel has a bug, such as an index out of range: Xid {fault.xid} is seldom the "

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import signal
 import subprocess
 import time
 from functools import partial
 from typing import NamedTuple
-from urllib.request import Request, urlopen
 
-from ..base import console, timings, wire
+from ..base import console, timings
 from ..base.errors import Refusal
 from ..process import children
 from ..sites import controller
+from . import webhook
 
 
 class Parcel(NamedTuple):
-    recipient: str = ""  # a command or a URL; empty for Slurm's controller
     event: str = ""
     summary: str = ""
     screen: str = ""
@@ -27,6 +25,7 @@ class Parcel(NamedTuple):
     run: str = ""
     cause: str = ""
     report: str = ""
+    recipient: str = ""  # a command or a URL; empty for Slurm's controller
     slurm_job: str = ""
     excluded: tuple[str, ...] = ()  # If there are any, the job is to be requeued without them.
 
@@ -55,7 +54,8 @@ def _deliver(parcel: Parcel) -> None:
         if not parcel.recipient:
             _tell_slurm(parcel)
         elif _is_a_url(parcel.recipient):
-            _post(parcel)
+            facts = {"run": parcel.run, "cause": parcel.cause, "report": parcel.report}
+            webhook.post(parcel.recipient, parcel.event, parcel.screen, facts)
         else:
             _run(parcel)
     except Exception as error:
@@ -78,7 +78,7 @@ def _is_a_url(recipient: str) -> bool:
 def _tell_slurm(parcel: Parcel) -> None:
     within = timings.COMMENT_DELAYS_REQUEUE if parcel.excluded else timings.STEP_ANSWERS
     try:
-        controller.append_to_comment(parcel.slurm_job, parcel.summary, within)
+        controller.set_comment(parcel.slurm_job, parcel.summary, within)
     finally:
         if parcel.excluded:
             controller.requeue(parcel.slurm_job, parcel.excluded)
@@ -95,16 +95,3 @@ def _run(parcel: Parcel) -> None:
         raise Refusal(f"it exited with code {code}")
     while children.alive():
         time.sleep(timings.POLL)
-
-
-def for_chat(text: str) -> str:
-    """A block of code, from which nothing in the job's text can break out, link or call anybody."""
-    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("`", "'")
-    return "```\n" + re.sub(r"@(?=\w)", "@\u200b", text) + "```"
-
-
-def _post(parcel: Parcel) -> None:
-    body: dict[str, object] = {"event": parcel.event, "text": for_chat(parcel.screen)}
-    body.update(run=parcel.run, cause=parcel.cause or None, report=parcel.report or None)
-    headers = {"Content-Type": "application/json"}
-    urlopen(Request(parcel.recipient, wire.encode(body), headers)).close()

@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 
-from ..base import console, words
+from ..base import words
 from ..explain import parting, sides, stacks
 from ..explain.parting import Way
 from ..model import CallSite, Evidence, Inspection, Rank, Verdict
@@ -62,7 +62,7 @@ def values(verdict: Verdict, evidence: Evidence) -> dict[int, str]:
         counters = [key for key in own if key[1] in _counters(side[0], key[0])]
         counters = [key for key in counters if not re.search(_ALWAYS_DIFFER, key[1])]
         pairs = {key[1]: own[key] for key in (*counters, *differing) if own.get(key)}
-        shown = [f"{name}={console.redact(name, text)}" for name, text in pairs.items()]
+        shown = [f"{name}={text}" for name, text in pairs.items()]
         line = " ".join(shown[: len(counters[:3]) + _MOST_VALUES])
         found |= dict.fromkeys((rank.number for rank in side), line)
     return found

@@ -6,7 +6,7 @@ import time
 from signal import SIGINT, SIGPIPE
 from typing import NamedTuple, Protocol
 
-from ..base.console import redact_words
+from ..base import redact
 from ..explain import pace
 from ..model import END, SIGNALLED, Decision, Evidence
 from ..plan import Plan, Request, Run
@@ -51,8 +51,8 @@ class Context(NamedTuple):
             return bool(verdict.cause)
         status, joined = ranks[0].condition.code or 0, ranks[0].condition.join
         was_killed = status < 0 and -status not in (SIGINT, SIGPIPE)
-        is_about_us = request.command.devices_words or request.fault
-        return bool(was_killed or joined or is_about_us or verdict.hosts)
+        is_about_us = request.command.devices_words or request.fault or request.settings.show_ranks
+        return bool(was_killed or joined or is_about_us or verdict.hosts or ranks[0].condition.seen)
 
     def account(self, event: Event) -> Account:
         if event.saved_account:
@@ -63,8 +63,8 @@ class Context(NamedTuple):
             self.request.command,
         )
         verdict, evidence = shown.decision.verdict, shown.evidence
-        is_warning = shown.decision.action != END
-        advice = advise(Case(verdict, evidence, command.typed, command.devices_words, is_warning))
+        is_warning, typed = shown.decision.action != END, tuple(redact.words(command.typed))
+        advice = advise(Case(verdict, evidence, typed, command.devices_words, is_warning))
         advice = advice._replace(note=f"{advice.note} {event.note}".strip())
         summary = summarise(verdict, evidence)
         if event.earlier or (verdict.cause and verdict.outcome == "interrupted"):
@@ -72,7 +72,7 @@ class Context(NamedTuple):
             summary = f"{summary}; then {summarise(last, event.evidence)}"
             verdict = verdict._replace(outcome=ending.outcome, exit_code=ending.exit_code)
         ended = time.time() if event.is_final else None
-        words = tuple(redact_words(command.argv))
+        words = tuple(redact.words(command.argv))
         facts = Facts(words, command.python, self.request.job_id, self.run.started, ended)
         return Account(
             verdict,

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ..base.folders import RUNS
 from ..sites.machine import cache_folder
 
 _MOST_LINKS = 1000
@@ -50,7 +51,7 @@ def read(folder: str) -> dict[str, Any]:
 
 def recent(environ: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """By the run's folder, the newest first. Those with no link are found from where they ran."""
-    places = (os.path.join(cache_folder(environ), "runs"), "safelaunch-runs")
+    places = (os.path.join(cache_folder(environ), "runs"), RUNS)
     folders = {os.path.realpath(p) for each in places for p in glob.glob(glob.escape(each) + "/*")}
     reports = [(folder, report) for folder in folders if "summary" in (report := read(folder))]
     return dict(sorted(reports, key=lambda each: -each[1]["written"]))

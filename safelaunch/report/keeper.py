@@ -17,6 +17,7 @@ class Keeper:
         self.loop, self.context, self.folder = loop, context, context.run.folder
         self._stall: Event | None = None  # the latest that has been written
         self._has_recovered = False
+        self._kept_in = ""  # another folder than the run's, if that cannot be written
 
     async def take(self, event: Event) -> Event:
         action, verdict = event.decision.action, event.decision.verdict
@@ -34,9 +35,9 @@ class Keeper:
                 await self._write(self._stall, os.path.join(self._place(event), "warning"))
         if action == END and self._is_wanted(event):
             return await self._write(event, self._place(event))
-        if action == END and self._stall:
+        if action == END and self._kept_in:
             environ = self.context.request.environ
-            await self.loop.within(timings.REPORT_WRITTEN, partial(remove, self.folder, environ))
+            await self.loop.within(timings.REPORT_WRITTEN, partial(remove, self._kept_in, environ))
         return event
 
     def _is_a_new_stall(self, event: Event) -> bool:
@@ -56,6 +57,6 @@ class Keeper:
     async def _write(self, event: Event, folder: str) -> Event:
         account, context = self.context.account(event), self.context
         keep = partial(write, folder, account, context.variables, self.folder)
-        if await self.loop.in_thread(keep):
-            return event._replace(report=os.path.join(folder, "report.txt"), saved_account=account)
-        return event
+        self._kept_in = await self.loop.in_thread(keep)
+        report = self._kept_in and os.path.join(self._kept_in, "report.txt")
+        return event._replace(report=report, saved_account=account)

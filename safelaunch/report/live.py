@@ -17,7 +17,12 @@ def status(run_id: str, evidence: Evidence, stall: Verdict | None) -> dict[str, 
     def describe(rank: Rank) -> dict[str, Any]:
         age = None if rank.state == GONE else round(evidence.age(rank.progressed), 1)
         frame = stacks.users_frame(rank.condition.stack)
-        who = {"rank": rank.number, "host": rank.host, "pid": rank.pid, "state": rank.state}
+        who = {
+            "rank": rank.number,
+            "host": rank.host,
+            "pid": rank.pid,
+            "state": text.state_of(rank),
+        }
         place: dict[str, object] = {
             "where": frame and files.place(frame),
             "waits": waits.of(rank.condition),

@@ -6,15 +6,14 @@ import os
 from signal import SIGINT
 
 from ..base import timings, words
-from ..base.console import printable, say
+from ..base.console import safe, say
 from ..base.loop import Loop
 from ..base.procfs import is_alive
 from ..model import END, RECOVERED, RESTART, SIGNALLED
 from ..process import children
 from . import courier, files, text
+from .courier import Parcel
 from .events import Context, Event
-
-_MOST_HEADLINE = 300
 
 
 class Notifier:
@@ -43,25 +42,23 @@ class Notifier:
         self._last = name
         if is_repeated or not (request.settings.notify or request.slurm_job):
             return
-        screen = whole = ""
+        report, run = os.path.abspath(self._report) if self._report else "", self.context.run.id
         if name == "recovered":
-            headline, cause = "the job has recovered, and is working again", None
+            headline, cause, comment = "the job has recovered, and is working again", "", name
             screen = whole = f"safelaunch: {headline}\n"
         else:
             account = self.context.account(event)
-            headline, cause = printable(text.headline(account)), account.verdict.cause
-            if request.settings.notify:  # Slurm's comment takes only the headline.
-                screen, whole = text.screen(account), files.as_text(account)
-        report, run = os.path.abspath(self._report) if self._report else "", self.context.run.id
-        foot = printable(f"{name}: run {run} on {request.machine.host}. {report}".strip())
-        parcel = courier.Parcel(
-            "", name, headline, f"{screen}\n{foot}\n", whole, run, cause or "", report
-        )
+            headline, cause = safe(text.headline(account)), account.verdict.cause or ""
+            screen, whole = text.screen(account), files.as_text(account)
+            # Every user of the cluster can read the comment, so it has none of the job's own text.
+            blamed = f" {words.ranks(culprits)}" if (culprits := account.verdict.culprits) else ""
+            comment = cause and safe(f"{name} [{cause}]{blamed} {report}".strip())
+        foot = safe(f"{name}: run {run} on {request.machine.host}. {report}".strip())
+        parcel = Parcel(name, headline, f"{screen}\n{foot}\n", whole, run, cause, report)
         parcels = [parcel._replace(recipient=each) for each in request.settings.notify]
-        if request.slurm_job and (cause or name == "recovered"):
-            short = words.shorten(headline, _MOST_HEADLINE)
+        if request.slurm_job and comment:
             parcels.append(
-                courier.Parcel(summary=short, slurm_job=request.slurm_job, excluded=event.excluded)
+                Parcel(summary=comment, slurm_job=request.slurm_job, excluded=event.excluded)
             )
         courier.send(parcels)
 

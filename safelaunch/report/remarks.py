@@ -21,6 +21,12 @@ def remark_on(evidence: Evidence, seconds: float, has_succeeded: bool = False) -
             say(text)
 
 
+def remark_on_step_timeout(evidence: Evidence) -> None:
+    if "steps" not in _said and not all(rank.condition.counts_calls for rank in evidence.ranks):
+        _said.add("steps")
+        say("warning: --step-timeout is not used, since this backend does not count its calls")
+
+
 def remark_on_pace(found: Pace) -> None:
     if found.held_by and "pace" not in _said:
         _said.add("pace")

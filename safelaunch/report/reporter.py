@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import os
 import re
-from functools import partial
 
-from ..base import procfs, timings
+from ..base.console import safe
 from ..base.loop import Loop
-from ..model import END, Evidence
-from ..plan import Request
+from ..model import END, Evidence, Verdict
+from . import text
 from .events import Context, Event, Sink
 from .keeper import Keeper
 from .notifier import Notifier
+from .summary import summarise
 from .terminal import Terminal
-
-_MOST_BYTES = 1_000_000  # of a script
 
 
 class Reporter:
     def __init__(self, loop: Loop, context: Context) -> None:
-        self.loop, self.request = loop, context.request
+        self.host = context.request.machine.host
         self.sinks: list[Sink] = [Keeper(loop, context), Terminal(context), Notifier(loop, context)]
 
+    def headline_for_peers(self, verdict: Verdict, evidence: Evidence) -> str:
+        headline = text.headline(text.Account(verdict, evidence, summarise(verdict, evidence)))
+        return safe(f"{headline} (the report is on {self.host})") if verdict.cause else ""
+
     async def publish(self, event: Event) -> None:
-        outcome = event.decision.verdict.outcome if event.decision.action == END else ""
-        if outcome == "failed" and event.leads:
-            read = partial(_on_pythonpath, self.request)
-            event = event._replace(note=await self.loop.within(timings.FILE_ANSWERS, read) or "")
-        elif outcome == "interrupted" and event.leads:
+        is_interrupted = event.decision.verdict.outcome == "interrupted"
+        if event.decision.action == END and is_interrupted and event.leads:
             event = event._replace(note=_on_dead_workers(event.evidence))
         for sink in self.sinks:
             event = await sink.take(event)
@@ -44,16 +42,4 @@ def _on_dead_workers(evidence: Evidence) -> str:
         "may not have saved. Give the DataLoader a worker_init_fn that calls "
         "signal.signal(signal.SIGTERM, signal.SIG_IGN). Or use #SBATCH --signal=B:TERM@120 with "
         "`exec safelaunch`, which signals only the ranks."
-    )
-
-
-def _on_pythonpath(request: Request) -> str:
-    script, settings = request.arguments.target[0], request.settings
-    if settings.no_probe or request.variable("PYTHONPATH") or not os.path.isfile(script):
-        return ""
-    if os.path.getsize(script) > _MOST_BYTES or b"PYTHONPATH" not in procfs.read(script):
-        return ""
-    return (
-        "the script uses PYTHONPATH, which under safelaunch is never empty: it brings the probe. "
-        "Set it with --env, or add to it where the script would set it only if unset."
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..base import console, words
 from ..explain.mismatch import call_of, oldest_call
-from ..model import GONE, Detail, Evidence, Rank, Verdict, numbers
+from ..model import GONE, Detail, Evidence, GpuFault, Rank, Verdict, numbers
 
 _TOLD_APART: dict[Detail | None, str] = {Detail.CALL_SIZE: " of {} bytes"}
 _TOLD_APART |= {Detail.CALL_GROUP: " on group {}", Detail.CALL_SEQUENCE: " #{}"}
@@ -19,8 +19,13 @@ def summarise(verdict: Verdict, evidence: Evidence) -> str:
 
 def how_it_ended(rank: Rank, plural: bool = False) -> str:
     condition = rank.condition
+    if condition.error and condition.error.type == "SystemExit":
+        said = words.shorten(console.safe(condition.error.text.strip().partition("\n")[0]), 200)
+        return f"exited with code {condition.code or condition.error.code}" + (
+            f": {said}" if said else ""
+        )
     if condition.error and condition.error.type:
-        first, _, rest = console.without_colours(condition.error.text).strip().partition("\n")
+        first, _, rest = console.safe_lines(condition.error.text).strip().partition("\n")
         first = re.sub(r"^\[\S+\.(cc|cpp|h):[0-9]+\] ", "", first)  # gloo's own place is no help.
         # An error that has been passed on ends in the traceback of the real one.
         last = rest.rpartition("\n")[2] if condition.error.worker else ""
@@ -110,12 +115,19 @@ def _gpu_fault(verdict: Verdict, _: Evidence) -> str:
     first = verdict.subjects[0]
     fault = first.condition.gpu_fault
     assert fault
+    alike = (r for r in verdict.subjects if (r.host, r.condition.gpu_fault) == (first.host, fault))
+    return f"GPU {fault.gpu} on {first.host} ({words.ranks(numbers(alike))}) {what_befell(fault)}"
+
+
+def what_befell(fault: GpuFault) -> str:
     facts = ["has fallen off the bus"] if fault.is_lost else []
     facts += [f"raised Xid {fault.xid}"] if fault.xid else []
-    if fault.ecc_errors:
-        facts.append(f"had {words.count(fault.ecc_errors, 'uncorrected ECC error')}")
-    alike = (r for r in verdict.subjects if (r.host, r.condition.gpu_fault) == (first.host, fault))
-    return f"GPU {fault.gpu} on {first.host} ({words.ranks(numbers(alike))}) {' and '.join(facts)}"
+    facts += (
+        [f"had {words.count(fault.ecc_errors, 'uncorrected ECC error')}"]
+        if fault.ecc_errors
+        else []
+    )
+    return " and ".join(facts)
 
 
 def _stopped(verdict: Verdict, _: Evidence) -> str:

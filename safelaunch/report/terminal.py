@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from signal import SIGTERM
 
-from ..base import console, words
+from ..base import console, timings, words
 from ..base.console import say
 from ..config.settings import Settings
-from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, WAITING, Phase
+from ..explain import pace, stacks, timeouts
+from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, WAITING, Evidence, Phase
 from ..plan import HOW_TO_LINK
 from .events import Context, Event
-from .text import ranks, screen
+from .text import name_of, ranks, screen
 
 
 class Terminal:
@@ -32,6 +34,8 @@ class Terminal:
                 say(f"the report of the stall is kept: {event.report}")
             elif verdict.cause:
                 self._show(event)
+            elif self.context.request.slurm_job and verdict.exit_code == 128 + SIGTERM:
+                say(_where_it_was(event.evidence))
         elif action != END or self.context.is_news(event):
             self._show(event)
         else:
@@ -55,6 +59,15 @@ class Terminal:
         console.stderr.write(b"\n" + text.encode())
 
 
+def _where_it_was(evidence: Evidence) -> str:
+    """For a job that Slurm ends while it works, as at its time limit."""
+    lines = ((rank.number, stacks.users_frame(rank.condition.stack)) for rank in evidence.ranks)
+    parts = [f"rank {number} was at {name_of(line)}" for number, line in lines if line][:1]
+    if rate := pace.of(evidence.spending).collectives_per_second:
+        parts.append(f"its pace was {rate:.2f} collectives a second")
+    return "; ".join(["SIGTERM found the job working", *parts])
+
+
 def _note(event: Event, summary: str, settings: Settings) -> str:
     decision, evidence = event.decision, event.evidence
     lines = [f"note: for {words.duration(decision.seconds)}, {summary}"]
@@ -71,8 +84,15 @@ def _note(event: Event, summary: str, settings: Settings) -> str:
 
 def _what_next(event: Event, settings: Settings) -> str:
     if (seconds := event.decision.seconds) < math.inf:
-        left = words.duration(seconds)
-        return f"Unless it recovers, the job is ended in {left} (--stall-timeout)."
+        may = "A thread, a timer or a driver may yet free it. If not"
+        unless = may if event.decision.verdict.is_a_cycle else "Unless it recovers"
+        if (
+            0
+            < (torchs := timeouts.left_to_torch(event.evidence))
+            < seconds - 2 * timings.TORCH_RAISES
+        ):
+            return f"{unless}, torch's own timeout ends it in {words.duration(torchs)}."
+        return f"{unless}, the job is ended in {words.duration(seconds)} (--stall-timeout)."
     if settings.no_probe or settings.on_stall == "warn":
         option = "--no-probe" if settings.no_probe else "--on-stall warn"
         return f"The job is left running ({option})."

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ..base import console, words
-from ..explain import mismatch, stacks, stalls
+from ..explain import failures, mismatch, stacks, stalls
 from ..model import (
     Evidence,
     Frame,
@@ -17,19 +17,21 @@ from ..model import (
     Helper,
     Inspection,
     Pace,
+    Phase,
     Rank,
     Stack,
     Verdict,
     torch_calls,
 )
-from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, WAITING, WORKING
+from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
 from . import differences, pace, waits
 from .case import Advice
-from .summary import how_it_ended
+from .summary import how_it_ended, what_befell
 
 _MOST_LINES = 14  # of ranks, so that the whole report fits one screen
-_WIDTH = 100
+_WIDTH, _MOST_MESSAGE = 100, 10
 _BOLD, _RED, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[0m"
+_FAILING = "failing"
 _DOING = {SPINNING: "busy", DEBUGGER: "in a debugger, or at a prompt", LOST: "not heard from"}
 _GPU = {Gpu.WORKS: "its GPU works", Gpu.SPINS: "its GPU is held by a kernel that shows no work"}
 
@@ -74,11 +76,11 @@ def headline(account: Account) -> str:
 
 
 def screen(account: Account, foot: str = "", colour: bool = False) -> str:
-    label, summary = _label(account), console.printable(account.summary)
+    label, summary = _label(account), console.safe(account.summary)
     head = f"{_RED}{label}: {_PLAIN}{_BOLD}{summary}{_PLAIN}" if colour else f"{label}: {summary}"
-    parts = [_scene(account), _explanation(account)]
+    parts = [_message(account), _scene(account), _explanation(account)]
     parts += [[foot]] if foot else []
-    lines = [console.printable(line) for part in parts if part for line in ("", *part)]
+    lines = [console.safe(line) for part in parts if part for line in ("", *part)]
     return "\n".join([f"safelaunch: {head}", *lines, ""])
 
 
@@ -87,12 +89,51 @@ def _scene(account: Account) -> list[str]:
     verdict = account.verdict
     if verdict.outcome == "refused" and verdict.where:
         return [line[2:] for line in _place((verdict.where,))]
-    return ranks(account.evidence, verdict)
+    # Those that only lost their connection to a crashed rank have nothing to add.
+    cut_off = [
+        r for r in account.evidence.ranks if _is_cut_off(r) and r.number not in verdict.culprits
+    ]
+    if verdict.cause != "rank-crashed" or not cut_off:
+        return ranks(account.evidence, verdict)
+    rest = tuple(
+        rank
+        for rank in account.evidence.ranks
+        if not _is_cut_off(rank) or rank.number in verdict.culprits
+    )
+    lost = (
+        f"  {_who_and_where(cut_off):20} only lost {'their' if cut_off[1:] else 'its'} connection"
+    )
+    return [*ranks(account.evidence._replace(ranks=rest), verdict), lost]
+
+
+def _is_cut_off(rank: Rank) -> bool:
+    return bool(rank.condition.error and failures.has_lost_its_peer(rank.condition.error))
+
+
+def _message(account: Account) -> list[str]:
+    """The error of the rank that is blamed, where the headline has had to cut it."""
+    error = account.verdict.subjects[0].condition.error if account.verdict.subjects else None
+    if not error or account.verdict.cause not in ("rank-crashed", "stuck-exiting"):
+        return []
+    text = console.safe_lines(error.text.expandtabs(2)).strip()
+    if error.worker:  # Its traceback is of no use here, and the real message follows that.
+        text = re.split(r"(?m)^  .*\n(?=\S)", text)[-1]
+    if text in account.summary:
+        return []
+    lines = [
+        part
+        for line in text.split("\n")
+        for part in textwrap.wrap(line, _WIDTH - 2, break_on_hyphens=False)
+    ]
+    lines = [*lines[: _MOST_MESSAGE - 2], "...", lines[-1]] if len(lines) > _MOST_MESSAGE else lines
+    return [f"  {line}" for line in lines]
 
 
 def _explanation(account: Account) -> list[str]:
     parted = differences.parted(account.verdict, account.evidence)
     items = [("" if at else "parted", line, tuple[str, ...]()) for at, line in enumerate(parted)]
+    subjects = account.verdict.subjects
+    items += [("seen", f"{each}.", ()) for each in (subjects[0].condition.seen if subjects else ())]
     items += [*account.advice.items(), ("pace", pace.holder(account.pace), ())]
     wrapper = textwrap.TextWrapper(_WIDTH, break_on_hyphens=False, break_long_words=False)
     lines = []
@@ -141,25 +182,31 @@ def _look(rank: Rank) -> Hashable:
     return doing(rank), call and call.size, tuple(places)
 
 
+def _who_and_where(group: Sequence[Rank]) -> str:
+    return f"{words.ranks(r.number for r in group)} ({words.some(r.host for r in group)})"
+
+
 def _header(evidence: Evidence, group: Sequence[Rank]) -> str:
-    who = f"{words.ranks(r.number for r in group)} ({words.some(r.host for r in group)})"
     age = evidence.age(max(rank.progressed for rank in group))
-    timed = group[0].state not in (GONE, LOST, WORKING) and age >= 1
-    return f"  {who:20} {doing(group[0], len(group) > 1)}" + (
-        f", for {words.duration(age)}" if timed else ""
-    )
+    is_timed = state_of(group[0]) not in (GONE, LOST, WORKING, _FAILING) and age >= 1
+    how_long = f", for {words.duration(age)}" if is_timed else ""
+    return f"  {_who_and_where(group):20} {doing(group[0], len(group) > 1)}{how_long}"
+
+
+def state_of(rank: Rank) -> str:
+    """A rank that has raised is busy only with dying."""
+    is_busy = rank.state in (WORKING, SPINNING, UNKNOWN)
+    return _FAILING if is_busy and rank.condition.error else rank.state
 
 
 def doing(rank: Rank, are_several: bool = False) -> str:
     condition = rank.condition
-    if rank.state == GONE:
+    if state_of(rank) in (GONE, _FAILING):
         return words.shorten(how_it_ended(rank, are_several), 120)
     if rank.state == WAITING:
         call = mismatch.oldest_call(rank)
         number = f" #{call.sequence}" if call and not call.is_message else ""
         return f"{'wait' if are_several else 'waits'} in {mismatch.call_of(rank)}{number}"
-    if condition.error and rank.state == WORKING:
-        return "failing"
     if rank.state == STOPPED and condition.uninterruptible:
         return "in uninterruptible sleep"
     if rank.state == IDLE and not condition.fresh and condition.stack:
@@ -169,21 +216,26 @@ def doing(rank: Rank, are_several: bool = False) -> str:
 
 def _places(rank: Rank, values: str = "") -> list[str]:
     condition, error = rank.condition, rank.condition.error
-    lines = []
-    if error and rank.state != GONE:
+    lines, is_over = [], state_of(rank) in (GONE, _FAILING)
+    if error and not is_over:
         lines.append(f"    {words.shorten(how_it_ended(rank), 120)}")
     if error:
-        lines += _place(error.stack, "at " if rank.state != GONE else "")
+        lines += _place(error.stack, "" if is_over else "at ")
         lines += _place(error.worker, "its worker: ")
-    if rank.state == GONE:
-        return lines or _place(condition.left_from)
+    if is_over:
+        was_killed = (condition.code or 0) < 0 and condition.phase is not Phase.EXITING
+        lines = lines or _place(condition.left_from, "last seen at " if was_killed else "")
+    if fault := condition.gpu_fault:
+        lines.append(f"    its GPU {fault.gpu} {what_befell(fault)}")
+    if is_over:
+        return lines
     lines += _place(condition.stack, "now at " if error else "")
     inspection = condition.inspection or Inspection()
     if told := "; ".join(filter(None, (differences.context(inspection), values))):
         lines.append(words.shorten(f"      {told}", 140))
     innermost = condition.stack[0] if condition.stack else None
     if innermost and rank.state != WAITING and innermost != stacks.users_frame(condition.stack):
-        lines.append(f"      inside {_name(innermost)}")
+        lines.append(f"      inside {name_of(innermost)}")
     if stacks.users_frame(condition.issued_at) != stacks.users_frame(condition.stack):
         lines += _place(condition.issued_at, "issued at ")
     lines += _place(condition.worker, "its worker: ")
@@ -209,16 +261,16 @@ def _helpers(rank: Rank) -> list[str]:
 def _who(helper: Helper) -> str:
     if helper.pid:
         return f"its child {helper.name}"
-    return f"its thread {console.redact_name(helper.name)}" if helper.name else "a native thread"
+    return f"its thread {helper.name}" if helper.name else "a native thread"
 
 
 def _place(stack: Stack, label: str = "") -> list[str]:
     if not (frame := stacks.users_frame(stack)):
         return []
-    return [words.shorten(f"    {label + _name(frame):34}   {frame.text}".rstrip(), 140)]
+    return [words.shorten(f"    {label + name_of(frame):34}   {frame.text}".rstrip(), 140)]
 
 
-def _name(frame: Frame) -> str:
+def name_of(frame: Frame) -> str:
     line = f":{frame.line}" if frame.line else ""
     return f"{os.path.basename(frame.file)}{line} in {frame.function}"
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from ..base import timings
 from ..judge import fate
 from ..link.hub import Peer
+from ..link.messages import End
 from ..model import Evidence, Inquiry, Launch, LinkState, NodeState, Role
 from ..plan import LEADER
 from ..watchers.watcher import Watcher
@@ -87,11 +88,11 @@ class ClusterView:
         theirs = (each for peer in self.peers for each in peer.spending)
         return evidence._replace(spending=(*self.watcher.spending(), *theirs))
 
-    async def end(self, code: int, patience: float, grace: float, again: bool) -> None:
+    async def end(self, order: End, grace: float) -> None:
         hub, heard, evidence = self.link.hub, self._heard(), self.evidence()
         if hub:  # Peers that share no fate with us obey this once they begin a rendezvous.
-            hub.end(code, patience, again)
-        await self.watcher.end(patience, grace)
-        seconds = patience + grace + timings.PEERS_END
+            hub.order(order)
+        await self.watcher.end(order.patience, grace)
+        seconds = order.patience + grace + timings.PEERS_END
         await self.loop.wait_for(lambda: all(peer.has_ended for peer in heard), seconds)
         await self.watcher.after_peers_have_ended(evidence)

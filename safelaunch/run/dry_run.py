@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Mapping
 
-from ..base.console import printable, redact
+from ..base import redact
+from ..base.console import safe
 from ..base.words import count, some
 from ..config.options import OPTIONS
 from ..plan import Request, Run, announce
@@ -25,7 +26,7 @@ def describe(request: Request) -> str:
         "settings:",
         *_settings(request),
     ]
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(safe, lines))
 
 
 def _commands(request: Request) -> list[str]:
@@ -33,9 +34,9 @@ def _commands(request: Request) -> list[str]:
     found = starter.find_endpoint(request)
     argv, each, notes = starter.invocation(request, Run(endpoint=found))
     lines = [f"note:    {note.text}" for note in (*found.notes, *notes)]
-    lines.append(f"command: {shlex.join(argv)}")
+    lines.append(f"command: {shlex.join(redact.words(argv))}")
     if not plan.is_local:
-        return [*lines, f"         which runs {shlex.join(request.command.argv)}"]
+        return [*lines, f"         which runs {shlex.join(redact.words(request.command.argv))}"]
     common = {n: text for n, text in each[0].items() if all(env.get(n) == text for env in each)}
     lines += ["variables:", *(f"  {pair}" for pair in _changes(common, request.environ))]
     lines += [f"  unset {name}" for name in sorted(request.environ) if name not in each[0]]
@@ -46,16 +47,14 @@ def _commands(request: Request) -> list[str]:
 
 def _changes(env: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
     changed = sorted(name for name in env if before.get(name) != env[name])
-    return [f"{name}={shlex.quote(redact(name, env[name]))}" for name in changed]
+    return [f"{name}={shlex.quote(env[name])}" for name in changed]
 
 
 def _settings(request: Request) -> list[str]:
     given, rows = request.settings.given, []
     for name in (*OPTIONS, *(key for key in given if key.startswith("env "))):
         if name in given:
-            variable, _, value = given[name].text.partition("=")
-            text = given[name].text if name in OPTIONS else f"{variable}={redact(variable, value)}"
-            text = "(hidden)" if name == "notify" else text
+            text = redact.HIDDEN if name == "notify" else given[name].text
             rows.append((given[name].option, text, f"from {given[name].origin}"))
         elif OPTIONS[name].default:
             rows.append((name, OPTIONS[name].default, "default"))

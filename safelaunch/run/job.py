@@ -8,10 +8,14 @@ import re
 import time
 from collections.abc import Callable
 from functools import partial
+from signal import SIGKILL
 
 from .. import __version__
 from ..base import console, errors, procfs, timings
+from ..base.folders import RUNS
+from ..base.launch import Birth
 from ..base.loop import Callback, Loop, T
+from ..base.words import signal as signal_name
 from ..config.cli import Arguments
 from ..config.help import completion, help_text
 from ..doctor import preflight
@@ -30,9 +34,10 @@ _FOREIGN_PROC = (
 )
 
 
-def run(words: list[str], from_guard: int) -> int:
+def run(words: list[str], birth: Birth, from_guard: int) -> int:
     loop, arguments, request, code = Loop(), Arguments(), None, errors.REFUSED
-    signals, environ = Signals(loop, from_guard, on_orphaned=_abandon), dict(os.environ)
+    signals = Signals(loop, from_guard, on_orphaned=partial(_abandon, words, birth))
+    environ = dict(os.environ)
 
     def unless_stopped(call: Callable[[], T]) -> T | None:
         """A hung mount, scheduler or DNS may hold the call up, and a signal must still end it."""
@@ -49,7 +54,7 @@ def run(words: list[str], from_guard: int) -> int:
             code = console.show(text) if text else 128 + signals.stopping
         else:
             children.allow_many_files()
-            code = loop.run(_job(loop, request, signals))
+            code = loop.run(_job(loop, request, signals, _new_run(request, birth)))
     except errors.Refusal as refusal:
         from .attempts import refuse
 
@@ -57,7 +62,7 @@ def run(words: list[str], from_guard: int) -> int:
     except Exception as error:
         console.report_internal_error(error, "the job could not be started")
     children.kill_all(spared=frozenset(() if code else children.of_the_job()))
-    loop.run(_flush(loop, signals, patient=not code))
+    loop.run(_flush(loop, signals, has_succeeded=not code))
     return code
 
 
@@ -67,7 +72,14 @@ def _answer(arguments: Arguments) -> str:
     return help_text() if arguments.asks == "help" else _VERSION
 
 
-async def _job(loop: Loop, request: Request, signals: Signals) -> int:
+def _new_run(request: Request, birth: Birth) -> Run:
+    job = re.sub(r"[^\w.]", "", request.job_id)[:40]
+    date = time.strftime("%Y%m%d-%H%M%S", time.localtime(birth.time))
+    name = "-".join(filter(None, (date, job and f"job{job}", str(birth.pid))))
+    return Run(name, folder=os.path.join(RUNS, name), started=birth.time, supervisor=os.getpid())
+
+
+async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
     site = request.site
     if site.guessed_local_tasks or (site.guessed_nodes and site.nodes > 1):
         request = await _with_its_node(loop, request, signals.is_stopping)
@@ -76,13 +88,8 @@ async def _job(loop: Loop, request: Request, signals: Signals) -> int:
         notes += [] if procfs.AVAILABLE else [_FOREIGN_PROC if procfs.IS_FOREIGN else _ONLY_LINUX]
         for line in (announce(request.plan, request.site), *notes):
             console.say(line)
-    job = re.sub(r"[^\w.]", "", request.job_id)[:40]
-    name = "-".join(
-        filter(None, (time.strftime("%Y%m%d-%H%M%S"), job and f"job{job}", str(os.getppid())))
-    )
-    run, attempts = Run(name, started=time.time()), None
     request, fixes = await _preflight(loop, request, signals.is_stopping)
-    run = run._replace(env_fixes=fixes)
+    run, attempts = run._replace(env_fixes=fixes), None
     while True:
         starter, link, endpoint = starter_for(request.plan)(loop, request), None, None
         try:
@@ -96,6 +103,8 @@ async def _job(loop: Loop, request: Request, signals: Signals) -> int:
             if signals.stopping:
                 return 128 + signals.stopping
             await starter.start(attempt := _as_this_attempt(run, request, endpoint))
+            if request.speaks and request.settings.show_ranks and not attempt.attempt:
+                console.say(f"the ranks that are not shown write to {attempt.folder}/rankN.log")
             # The ranks start first. Then all the rest is loaded, since the package may be upgraded.
             from .attempts import Attempts
 
@@ -142,15 +151,15 @@ def _as_this_attempt(run: Run, request: Request, endpoint: Endpoint) -> Run:
     socket = f"{SOCKET_PREFIX}{os.getuid()}-{os.urandom(8).hex()}" if procfs.AVAILABLE else ""
     return run._replace(
         id=agreed or request.common_id or run.id,
-        folder=request.settings.run_dir or os.path.join("safelaunch-runs", agreed or run.id),
+        folder=request.settings.run_dir or os.path.join(RUNS, agreed or run.id),
         attempt=attempt,
         socket=socket,
         endpoint=endpoint,
     )
 
 
-async def _flush(loop: Loop, signals: Signals, patient: bool) -> None:
-    """Wait for a slow reader, as the script would have; after a failure, only while it reads."""
+async def _flush(loop: Loop, signals: Signals, has_succeeded: bool) -> None:
+    """A slow reader is waited for while it reads. For the ranks' output, as the script would."""
 
     def left() -> int:
         return len(console.stdout.backlog) + len(console.stderr.backlog)
@@ -158,11 +167,29 @@ async def _flush(loop: Loop, signals: Signals, patient: bool) -> None:
     while before := left():
         seconds = timings.TICK if signals.stopping else timings.SLOW_READER
         moved = await loop.wait_for(lambda: left() < before, seconds)
-        if not moved and (signals.stopping or not patient):
+        is_owed = any(s.backlog and s.has_ranks_output for s in (console.stdout, console.stderr))
+        if not moved and (signals.stopping or not (has_succeeded and is_owed)):
             return
 
 
-def _abandon() -> None:
-    """The guard was killed, so this process and all below it must go at once."""
-    children.kill_all()
-    os._exit(137)
+def _abandon(words: list[str], birth: Birth) -> None:
+    """The guard was killed, so all that is below this process must go at once."""
+    try:
+        children.kill_all()
+        tell_of_a_kill(words, birth, "safelaunch", SIGKILL)
+    finally:
+        os._exit(128 + SIGKILL)
+
+
+def tell_of_a_kill(words: list[str], birth: Birth, victim: str, number: int) -> None:
+    """In the one of our two processes that is left, which need know nothing of the job."""
+    from .attempts import refuse
+
+    loop, arguments, environ = Loop(), Arguments(), dict(os.environ)
+    arguments.parse(words)
+    request = resolve_request(words, arguments, environ)
+    why = f"{victim} was killed by {signal_name(number)}, so the job was ended"
+    killed = errors.Killed(
+        f"{why}. If nobody sent that, see dmesg for a lack of memory", 128 + number
+    )
+    loop.run(refuse(loop, killed, request, arguments, environ, _new_run(request, birth)))

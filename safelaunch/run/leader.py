@@ -8,14 +8,15 @@ from signal import SIGTERM
 from typing import NamedTuple
 
 from ..base import timings
-from ..explain import hosts, pace, sides, timeouts, verdicts
+from ..explain import failures, hosts, pace, sides, timeouts, verdicts
 from ..judge import outcomes
 from ..judge.rule import Limits
+from ..link.messages import End
 from ..model import DEBUGGER, END, LOST, RECOVERED, SIGNALLED, Decision, Evidence, Verdict
 from ..plan.restarts import Attempt
 from ..process.signals import Signals
 from ..report.events import Event
-from ..report.remarks import remark_on, remark_on_pace
+from ..report.remarks import remark_on, remark_on_pace, remark_on_step_timeout
 from ..report.reporter import Reporter
 from ..sites.controller import down
 from .cluster import ClusterView
@@ -49,6 +50,8 @@ class Leader:
     async def step(self) -> Ending | None:
         view, signals, evidence = self.view, self.signals, self.view.evidence()
         remark_on(evidence, evidence.now - self._watched_from)
+        if self.judge.rule.limits.step < math.inf:
+            remark_on_step_timeout(evidence)
         number = next((peer.node.stopping for peer in view.peers if peer.node.stopping), 0)
         if not signals.stopping and await self._has_lost_a_node(evidence, bool(number)):
             return await self._end(Verdict(), evidence)
@@ -57,7 +60,7 @@ class Leader:
         if signals.stopping:
             return await self._wind_down(evidence)
         self._interruption = None
-        if await self._awaits_its_signal(evidence):
+        if await self._awaits_its_signal(evidence) or self._awaits_its_peers(evidence):
             return None
         self._remember(evidence)
         if ruling := self.judge.consider(evidence):
@@ -78,6 +81,14 @@ class Leader:
         await self.view.loop.wait_for(self.signals.is_stopping, timings.FAILURE_SETTLES)
         self.view.loop.hurry()
         return True
+
+    def _awaits_its_peers(self, evidence: Evidence) -> bool:
+        """A job that fails at once has yet to link with its other nodes, which must hear of it."""
+        link = self.view.link
+        is_linking = (
+            link.hub or link.uplink
+        ) and evidence.now - link.opened_at < timings.FIRST_PEER_LINKS
+        return bool(is_linking and evidence.is_partial and outcomes.failed(evidence))
 
     async def _explain(self, ruling: Ruling, evidence: Evidence) -> tuple[Verdict, Evidence]:
         """A first verdict shows which ranks are worth a closer look, and that may better it."""
@@ -100,6 +111,10 @@ class Leader:
         if verdict.exit_code:
             return await self._end(verdict, evidence)
         remark_on(evidence, evidence.now - self._watched_from, has_succeeded=True)
+        if not view.shares_fate:  # Each copy keeps its own exit code, but the report is of all.
+            evidence = view.evidence(of_every_copy=True)
+            has_failed = outcomes.failed(evidence)
+            verdict = failures.explain(evidence) if has_failed else outcomes.finished(0, evidence)
         return Ending(0, verdict, evidence)
 
     def _remember(self, evidence: Evidence) -> None:
@@ -157,7 +172,7 @@ class Leader:
     async def tell_of_signal(self, before: Evidence) -> None:
         """At once, since the scheduler's SIGKILL may come as soon as our own grace ends."""
         number = self.signals.stopping
-        if verdicts.at_signal(before, number).cause == "no-progress":
+        if verdicts.at_signal(before, number).cause in ("no-progress", None):
             before = verdicts.with_working_stacks(before, await self.view.describe())
         before = self.view.with_spending(before)
         await self.reporter.publish(
@@ -176,7 +191,7 @@ class Leader:
         attempt = Attempt(verdict, collectives, any(state.has_saved for state in view.states))
         faulty = [] if view.link.uplink else [view.slurm_names.get(h, h) for h in verdict.hosts]
         sequel = await self.recovery.after(self.watcher.request, attempt, faulty, down)
-        await view.end(
-            verdict.exit_code, outcomes.patience(verdict), self.grace, bool(sequel.request)
-        )
+        headline = if_it_can(partial(self.reporter.headline_for_peers, verdict), evidence, "")
+        order = End(verdict.exit_code, outcomes.patience(verdict), bool(sequel.request), headline)
+        await view.end(order, self.grace)
         return Ending(verdict.exit_code, verdict, evidence, sequel)

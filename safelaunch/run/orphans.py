@@ -21,7 +21,7 @@ async def gather(link: Link, own: NodeState, launch: Launch) -> Evidence | None:
         if ours := among.uplink:
             if await loop.wait_for(lambda: ours.is_linked, timings.ORPHANS_GATHER):
                 ours.report(own, request.machine.host)
-                await ours.leave()
+                await ours.leave(gives_up=lambda: True)
             return None
 
         def all_have_told() -> bool:

@@ -27,12 +27,12 @@ Shows what each rank of a running job does, or the report of a job that has ende
 
   JOB      a Slurm job's id, from the login node too; or a run's id or pid, on its host
   --all    also list the recent runs that left a report
-  --check  exit 1 if the job is stalled
+  --check  exit 1 only if the job has shown no sign of life for 30 s
   --json   print JSON
 
 examples:
   safelaunch status 1234
-  safelaunch status --check 1234 || scancel 1234"""
+  safelaunch status --check 1234; [ $? != 1 ] || scancel 1234"""
 _MOST_LISTED = 20
 Reply = dict[str, Any]
 
@@ -48,7 +48,7 @@ def status(words: Sequence[str]) -> int:
     if name and not found["jobs"]:
         if (code := _through_slurm(name, words)) is not None:
             return code
-        found, lines = _afterwards(name)
+        found, lines = _afterwards(name, may_refuse="--check" not in words)
     elif not lines:
         lines = [f"You have no safelaunch job on {os.uname().nodename}.", *_slurm_jobs()]
     if "--all" in words:
@@ -59,9 +59,9 @@ def status(words: Sequence[str]) -> int:
             for r in recent[:_MOST_LISTED]
         ]
     if "--json" in words:
-        console.show(json.dumps(found, indent=1))
+        console.show(json.dumps(console.safe_json(found), indent=1))
     else:
-        console.show("\n".join(map(console.printable, "\n".join(lines).split("\n"))))
+        console.show(console.safe_lines("\n".join(lines)))
     return int("--check" in words and bool(found.get("stalled")))
 
 
@@ -135,7 +135,7 @@ def _through_slurm(job: str, words: Sequence[str]) -> int | None:
     return console.show(result.output.rstrip("\n")) or result.code
 
 
-def _afterwards(name: str) -> tuple[Reply, list[str]]:
+def _afterwards(name: str, may_refuse: bool) -> tuple[Reply, list[str]]:
     state = controller.field(name, "State").lower() if _is_a_job_id(name) else ""
     for folder, report in index.recent(os.environ).items():
         if name in (report["job_id"], os.path.basename(folder)):
@@ -143,8 +143,13 @@ def _afterwards(name: str) -> tuple[Reply, list[str]]:
             lines = [f"Job {name} is {state}. This is its last report.", ""] if state else []
             # The part that fits a screen ends where the facts of the run begin.
             text = re.split(r"\n\n(?=\S)", procfs.read(path).decode(errors="replace"))[0]
-            found = {"jobs": [], "stalled": report["outcome"] == "stalled", "report": report}
+            # A job that Slurm still holds, or says nothing of, may be working again.
+            is_over = state == "failed" if report["job_id"] else path == f"{folder}/report.txt"
+            stalled = bool(is_over and report["outcome"] == "stalled" and report.get("ended"))
+            found = {"jobs": [], "stalled": stalled, "report": report}
             return found, [*lines, text.rstrip(), "", f"Full stacks: {path}"]
+    if not state and not may_refuse and _is_a_job_id(name) and blocking.which("squeue"):
+        return {"jobs": []}, [f"Slurm says nothing of job {name}: it has ended, or Slurm is slow."]
     if not state:
         problem = f"you have no job {shorten(name, 60)!r} on this host, and no report of one"
         raise errors.Refusal(problem, fix="`safelaunch status --all` lists those that are known")

@@ -6,7 +6,7 @@ import contextlib
 import os
 import random
 
-from ..base import console, timings
+from ..base import console, redact, timings
 from ..base.procfs import is_alive
 from ..judge import outcomes
 from ..link.uplink import Uplink
@@ -17,11 +17,13 @@ from ..report.events import Context, Event
 from ..report.live import status
 from ..report.notifier import deliver
 from ..report.reporter import Reporter
+from ..sites.site import TASK
 from ..watchers.watcher import Watcher
 from . import orphans
 from .cluster import ClusterView
 from .leader import Ending, Leader
 from .recovery import Recovery, Sequel
+from .tracebacks import Tracebacks
 
 _ONLY_WAITS = "from now on it only waits, forwards signals, and ends the job if a rank fails"
 
@@ -30,7 +32,7 @@ class Supervisor:
     def __init__(self, watcher: Watcher, signals: Signals, run: Run, recovery: Recovery) -> None:
         self.watcher, self.link, self.signals, self.run_id = watcher, watcher.link, signals, run.id
         self.loop, self.request, self.probes = watcher.loop, watcher.request, watcher.roster.probes
-        command = console.redact_words(self.request.command.typed)
+        command = redact.words(self.request.command.typed)
         self.probes.identity = {"run": run.id, "pid": os.getppid(), "command": command}
         if self.request.job_id:
             self.probes.identity["job_id"] = self.request.job_id
@@ -43,9 +45,8 @@ class Supervisor:
         self._has_taken_over = False  # from a leader that the signal has killed
         self.view = ClusterView(watcher)
         self.leader = Leader(self.view, signals, self.reporter, recovery)
-        signals.on_child = watcher.reap
-        self.probes.catch_up()  # A short script has come and gone while we were loaded.
-        watcher.reap()
+        signals.on_child, self.probes.on_traceback = watcher.reap, Tracebacks(self.view).ask
+        watcher.reap()  # A short script has come and gone while we were loaded.
 
     async def run(self) -> int | Request:
         """Gives the job's exit code, or the request for its next attempt."""
@@ -83,6 +84,7 @@ class Supervisor:
     async def _watch(self) -> Ending | None:
         """Gives None if the leader's own code has failed."""
         began = self.loop.now()
+        self.probes.catch_up()
         while True:
             await self.loop.tick(self._interval())
             await self._look()
@@ -96,7 +98,8 @@ class Supervisor:
                 ending = await self._judge()
                 if ending and (uplink := self.link.uplink):
                     await self._look()
-                    await uplink.leave()
+                    is_stalled = bool(ending.verdict and ending.verdict.outcome == "stalled")
+                    await uplink.leave(self.signals.is_stopping if not is_stalled else lambda: True)
             if ending:
                 return ending
 
@@ -162,6 +165,10 @@ class Supervisor:
             self.probes.answer_visitors(reply)
         if end := uplink.end:
             await self.watcher.end(end.patience, settings.grace)
+            # Under srun or mpirun, the leader's report comes to the same place as our words.
+            site = self.request.site
+            if end.headline and (site.kind != TASK or site.owns_rendezvous) and not site.local_task:
+                console.say(end.headline)
             await uplink.confirm_end(settings.grace)
             again = self.request._replace(plan=self.request.plan.again) if end.again else None
             return Ending(end.code, sequel=Sequel(again))
@@ -169,7 +176,7 @@ class Supervisor:
         awaits_the_leader = own.code or (settings.restarts and self.watcher.restarts_with_peers)
         if own.code is None or (awaits_the_leader and not own.stopping):
             return None
-        await uplink.leave()
+        await uplink.leave(self.signals.is_stopping)
         return Ending(128 + own.stopping if own.stopping else 0)
 
     async def _judge(self) -> Ending | None:

@@ -1,5 +1,7 @@
 """Variables to a `Site`. The innermost launcher wins, since the outer ones' variables leak in."""
 
+from __future__ import annotations
+
 from functools import partial
 
 from . import slurm, table
@@ -8,7 +10,11 @@ from .site import TASK, Environ, Site
 
 
 def detect(environ: Environ, machine: Machine) -> Site:
-    in_slurm = partial(slurm.detect, machine=machine)
+    def in_slurm(environ: Environ) -> Site | None:
+        """SkyPilot runs us on each node in a step, of which it has unset the variables."""
+        site = slurm.detect(environ, machine)
+        return None if site and site.kind != TASK and "SKYPILOT_NODE_RANK" in environ else site
+
     in_batch = partial(table.batch_shell, machine=machine)
     clouds = (table.kubeflow, table.sagemaker, table.skypilot)
     rest = (table.by_hand, table.unknown_launcher, in_batch, table.one_cloud_host)

@@ -11,7 +11,7 @@ from ..base import blocking, timings
 from ..base.errors import Refusal
 from .slurm import expand_hosts
 
-_OURS, _MOST_COMMENT = "safelaunch: ", 1000
+_OUR_COMMENT = r"safelaunch: [a-z]+( \[[a-z-]+\].*)?"
 
 
 def field(job: str, name: str) -> str:
@@ -39,19 +39,15 @@ def _control(*words: str, within: float = timings.STEP_ANSWERS) -> None:
         raise Refusal(result.last_line or "scontrol does not answer")
 
 
-def append_to_comment(job: str, headline: str, within: float) -> None:
-    """The user's own text stays. Of our headlines, the oldest go once there are too many."""
+def set_comment(job: str, text: str, within: float) -> None:
+    """A comment of the user's stays as it is: some sites keep settings there."""
     if field(job, "State") not in ("RUNNING", ""):
         return  # Slurm takes no comment for a job that it is ending.
     shown = blocking.ask(["squeue", "-h", "-j", job, "-o", "=%k"]).removesuffix("\n")
     if not shown:
         raise Refusal("squeue does not answer")
-    users, *ours = re.split(f"(?:^|; )(?={_OURS})", shown[1:].removeprefix("(null)"))
-    ours.append(_OURS + headline)
-    while len(ours) > 1 and len(users) + sum(map(len, ours)) > _MOST_COMMENT:
-        del ours[0]
-    comment = "; ".join(filter(None, [users, *ours]))
-    _control("update", f"JobId={job}", f"Comment={comment}", within=within)
+    if re.fullmatch(rf"=(|\(null\)|{_OUR_COMMENT})", shown):
+        _control("update", f"JobId={job}", f"Comment=safelaunch: {text}", within=within)
 
 
 def exclusions(job: str, hosts: Collection[str]) -> list[str]:

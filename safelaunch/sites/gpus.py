@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..base import procfs
 from ..base.blocking import ask
@@ -24,8 +24,7 @@ def visible(environ: Mapping[str, str], root: str = "") -> tuple[tuple[str, ...]
     if CUDA in environ:
         return _names(environ[CUDA]), CUDA
     # nvidia-smi takes seconds on a large node, so it is asked only where there are no devices.
-    # To try it in vain would load `subprocess`, which costs every launch time and memory.
-    if not nvidias and any(os.path.exists(f"{each}/nvidia-smi") for each in os.get_exec_path()):
+    if not nvidias:
         nvidias = len(re.findall(r"(?m)^GPU [0-9]+:", ask(["nvidia-smi", "-L"])))
     return tuple(map(str, range(nvidias or amds))), HIP if amds and not nvidias else CUDA
 
@@ -50,7 +49,7 @@ def _count_amds(root: str) -> int:
     return count
 
 
-def choose(names: list[str], variable: str, environ: Mapping[str, str]) -> dict[str, str]:
+def choose(names: Sequence[str], variable: str, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that leave a job only those GPUs."""
     chosen = {variable: ",".join(names)}
     if variable != CUDA and CUDA in environ:  # HIP reads it too, among those that ROCR leaves.

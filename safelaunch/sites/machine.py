@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import resource
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ..base.blocking import ask, which
 from .gpus import CUDA, visible
 
 _MPI_RANKS = ("PMI_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK")
+_MANY_THREADS = 4096
 _SHELLS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "ksh", "dash")
 
 
@@ -21,6 +23,7 @@ class Machine(NamedTuple):
     all_cpus: int = 1
     gpus: tuple[str, ...] = ()  # the visible ones, as the next variable names them
     gpu_variable: str = CUDA
+    has_few_threads: bool = False  # One more in each worker might use up the limit.
     srun: str | None = None
     slurm_task: str = ""  # "batch" or "shell", if that is what Slurm started above us
     slurm_gres: str = ""  # the job's GPUs per node, which no variable tells in an salloc shell
@@ -37,6 +40,8 @@ def survey(environ: Mapping[str, str]) -> Machine:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else all_cpus
     cpus = min(cpus, procfs.cpu_quota() or cpus)
     machine = Machine(os.uname().nodename, cpus, all_cpus, *visible(environ))
+    limits = (resource.getrlimit(resource.RLIMIT_NPROC)[0], procfs.most_tasks())
+    machine = machine._replace(has_few_threads=any(0 < each < _MANY_THREADS for each in limits))
     if any(name in environ for name in _MPI_RANKS):
         machine = _under_mpi(machine)
     elif any(name in environ for name in ("PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")):
@@ -63,7 +68,7 @@ def cache_folder(environ: Mapping[str, str]) -> str:
 def _under_mpi(machine: Machine) -> Machine:
     """MPICH's variables do not name the launch, so the processes above us must."""
     above = procfs.ancestors(os.getpid())
-    lines = (" ".join(_command_line(pid)) for pid in above)
+    lines = (" ".join(procfs.command_line(pid)) for pid in above)
     pattern = r"hydra_pmi_proxy .*--control-port (\S+)"
     hydra = next((found[1] for line in lines if (found := re.search(pattern, line))), "")
     has_a_rank = f"(^|\0)({'|'.join(_MPI_RANKS)})=".encode()
@@ -76,17 +81,20 @@ def _under_mpi(machine: Machine) -> Machine:
 def _in_slurm(machine: Machine, job: str, environ: Mapping[str, str]) -> Machine:
     gres = "" if "SLURM_PROCID" in environ else ask(["squeue", "-h", "-j", job, "-o", "%b"])
     machine = machine._replace(srun=which("srun"), slurm_gres=gres.strip())
+    machine = machine._replace(slurm_task=_slurm_task(environ))
     has_a_total = "SLURM_GPUS" in environ and environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
-    if has_a_total and "SAFELAUNCH_LEADER" not in environ:  # Our own leader has asked already.
-        machine = machine._replace(slurm_details=ask(["scontrol", "-d", "show", "job", job]))
-    return machine._replace(slurm_task=_slurm_task(environ))
+    # Copies need not ask if our own leader has, or if they are ranks and so start no others.
+    are_ranks = environ.get("SLURM_STEP_NUM_TASKS") != environ.get("SLURM_STEP_NUM_NODES")
+    if has_a_total and (machine.slurm_task or not (are_ranks or "SAFELAUNCH_LEADER" in environ)):
+        return machine._replace(slurm_details=ask(["scontrol", "-d", "show", "job", job]))
+    return machine
 
 
 def _slurm_task(environ: Mapping[str, str]) -> str:
     """Slurm's variables leak into nested jobs and shells; the processes above us do not."""
     pid = environ.get("SLURM_TASK_PID", "")
     task = int(pid) if re.fullmatch("[0-9]{1,9}", pid) else 0
-    if task and "".join(_command_line(procfs.stat(task).parent)).endswith(".batch]"):
+    if task and "".join(procfs.command_line(procfs.stat(task).parent)).endswith(".batch]"):
         return "batch"
     # In a container with pids of its own, that number names no process above us.
     shells = [task, *(procfs.ancestors(os.getpid()) if "SLURM_PTY_PORT" in environ else ())]
@@ -94,10 +102,6 @@ def _slurm_task(environ: Mapping[str, str]) -> str:
 
 
 def _is_an_interactive_shell(pid: int) -> bool:
-    program, *arguments = _command_line(pid)
+    program, *arguments = procfs.command_line(pid)
     has_no_script = all(word.startswith("-") and word != "-c" for word in arguments)
     return os.path.basename(program).lstrip("-") in _SHELLS and has_no_script
-
-
-def _command_line(pid: int) -> list[str]:
-    return os.fsdecode(procfs.read(f"/proc/{pid}/cmdline")).rstrip("\0 ").split("\0")

@@ -6,16 +6,18 @@ import contextlib
 import os
 import socket
 from collections.abc import Mapping
-from functools import partial
 
-from ..base import console, procfs
+from ..base import procfs
 from ..base.loop import Loop
-from ..plan import Endpoint, Invocation, Request, Run
-from ..process import children, streams
+from ..plan import PROBE, Endpoint, Invocation, Request, Run
+from ..process import children
+from ..process.keyboard import pump_terminal
+from ..process.logs import Logs
 
 
 class Starter:
     is_launcher = False  # What it starts is no rank, and gets a process group of its own.
+    run_id = ""
     agent_endpoint = ""  # where our torchrun meets the other nodes'
 
     def __init__(self, loop: Loop, request: Request) -> None:
@@ -27,7 +29,7 @@ class Starter:
         self.variables: Mapping[str, str] = request.environ  # for the report
         self.began, self.listener = loop.now(), socket.socket(socket.AF_UNIX)  # for the probes
         self.pids: list[int] = []
-        self._outputs: list[streams.Output] = []
+        self.logs = Logs(loop, request.settings.log_ranks, request.settings.show_ranks)
         self._held = contextlib.ExitStack()  # the descriptors that last as long as the attempt
 
     @staticmethod
@@ -48,24 +50,31 @@ class Starter:
         if procfs.AVAILABLE:  # A probe that finds nobody listening does not try again.
             self.listener.bind("\0" + run.socket)
             self.listener.listen(4096)
+        self.logs.folder, self.run_id = run.folder, run.id
         for number, env in enumerate(invocation.envs, plan.first_rank):
-            given = {}
-            if self.request.settings.log_ranks and not self.is_launcher:
-                log = await self.loop.in_thread(partial(streams.open_log, number, run.folder))
-                if log is not None:
-                    self._held.callback(os.close, log)
-                for stream in (console.stdout, console.stderr):
-                    self._outputs.append(output := streams.Output(self.loop, number, stream, log))
-                    given[stream.fd] = output.write_end
+            given, config = {}, ["terminal=1"] if os.isatty(0) else []
+            # The ranks below a launcher hand us their own pipes, by their probes.
+            is_a_launcher = self.is_launcher or (
+                self.launch.probed and self.request.command.is_launcher
+            )
+            if self.logs.carries(number) and not is_a_launcher:
+                config.append(f"routed_as={number}")
+                for fd in (1, 2):
+                    read_end, given[fd] = os.pipe()
+                    self.logs.take(number, fd, read_end)
+            config.append(
+                "streams={},{}".format(*(os.fstat(given.get(fd, fd)).st_ino for fd in (1, 2)))
+            )
             if number > plan.first_rank or (number and plan.launch.ours):
                 given[0] = os.open(os.devnull, os.O_RDONLY)
             elif self.is_launcher and os.isatty(0):
-                given[0] = streams.pump_terminal(self.loop, self._held)
+                given[0] = pump_terminal(self.loop, self._held)
+            if PROBE in env and plan.is_local:
+                env[PROBE] = " ".join([env[PROBE], *config])
             self.pids.append(children.spawn(invocation.argv, env, given, self.is_launcher))
             for fd in given.values():
                 os.close(fd)
 
     def close(self) -> None:
-        while self._outputs:
-            self._outputs.pop(0).close()
+        self.logs.close()
         self._held.close()

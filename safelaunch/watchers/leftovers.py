@@ -31,7 +31,7 @@ class Leftovers:
         self._measured_at = now
         await self.probes.ask(dict.fromkeys(self.probes.by_pid.values(), WATCH))
         facts = await self.loop.within(timings.SOURCE_ANSWERS, partial(self._measure, pids))
-        names = words.some(map(procfs.name_of, pids), 5)
+        names = words.some(map(procfs.command_of, pids), 5)
         if facts and self._patience.is_spent(now, *facts):
             self._are_left = True
             console.say(f"the script has finished, and has left running: {names}")

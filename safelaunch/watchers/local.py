@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import os
 import signal
 
 from ..base import procfs, timings
 from ..link.link import Link
-from ..model import Inquiry, NodeState
+from ..model import DEBUGGER, Awaited, Inquiry, NodeState
+from ..observe.gpu_source import GpuSource
 from ..observe.observer import Observer
 from ..observe.roster import LocalRank
 from ..process import children
@@ -24,9 +24,19 @@ class LocalWatcher(Watcher):
     def __init__(self, starter: Starter, link: Link) -> None:
         super().__init__(starter, link)
         self.restarts_with_peers = starter.is_launcher
-        machine = self.request.machine
+        request, devices = self.request, self.request.settings.devices
+        visible = request.gpus if devices and devices.picks else request.machine.gpus
+        gpus = GpuSource(self.roster, visible, request.gpus)
+        has_chosen = self.launch.devices or request.variable(request.machine.gpu_variable)
+        if (
+            visible
+            and has_chosen
+            and not request.plan.first_local_rank
+            and not request.plan.attempt
+        ):
+            self.loop.start(gpus.warn_of_holders(starter.run_id))
         self.observer = Observer(
-            self.roster, machine.host, bool(machine.gpus), starter.variables, starter.agent_endpoint
+            self.roster, gpus, request.machine.host, starter.run_id, starter.agent_endpoint
         )
         self._needs_peers = self._is_ending = False
         self._leftovers: Leftovers | None = None
@@ -41,6 +51,9 @@ class LocalWatcher(Watcher):
                 self.roster.refresh()
         state = await self.observer.state(self.code)
         self._needs_peers = state.needs_peers
+        for rank in state.ranks:
+            if rank.state == DEBUGGER or rank.condition.wait.kind is Awaited.INPUT:
+                self.starter.logs.reveal(rank.number)
         if self.request.plan.finds_other_nodes and (others := self.roster.other_nodes()):
             await self.link.extend(*others)
         if secret := self.roster.probes.secret:
@@ -108,10 +121,7 @@ class LocalWatcher(Watcher):
         more_may_come = self.link.hub and len(peers) < self.request.plan.supervisors - 1
         if more_may_come and self.loop.now() - self.starter.began < timings.PEERS_LINK:
             return False
-        # A link that has dropped may be dialled again, and its ranks may yet succeed.
-        dropped = (p.channel.closed_at for p in peers if p.node.code is None and not p.channel.open)
-        may_return = self.loop.now() - max(dropped, default=-math.inf) < timings.PEER_LOST
-        return not may_return and all(peer.is_done for peer in peers)
+        return all(peer.is_done and not peer.may_return(self.loop.now()) for peer in peers)
 
     async def end(self, patience: float, grace: float) -> None:
         self._is_ending = True

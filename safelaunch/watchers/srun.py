@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from functools import partial
 
 from ..base import blocking, errors, procfs, timings, words
 from ..base.console import say
@@ -13,6 +14,7 @@ from ..plan import Request, commands
 from ..process import children
 from ..process.children import STOPPING
 from ..process.signals import EVERYBODY, Arrival
+from ..sites import controller
 from ..starters.starter import Starter
 from .watcher import Watcher
 
@@ -66,7 +68,13 @@ class SrunWatcher(Watcher):
         request, plan, took = self.request, self.request.plan, self.loop.now() - self.starter.began
         if code != commands.SRUN_FAILED or self._hub.peers:
             return None
-        if took < timings.SRUN_QUEUES:  # All of srun's faults have one code.
+        await self.loop.sleep(timings.TICK)
+        # All of srun's faults have one code.
+        if not await self.loop.in_thread(partial(controller.field, request.slurm_job, "State")):
+            if not plan.queued_for:
+                say("Slurm's controller does not answer; the ranks will start once it does")
+            return request._replace(plan=plan._replace(queued_for=plan.queued_for or took))
+        if took < timings.SRUN_QUEUES and not plan.attempt and not plan.queued_for:
             fix = "Correct --srun-args, or ask for what the step needs, which is at least"
             raise self._refusal("srun could not start the ranks; its reason is above", fix)
         if (self._had_company or self._has_company()) and not request.site.overlap:
@@ -83,7 +91,9 @@ class SrunWatcher(Watcher):
         if not plan.queued_for:
             limit = words.duration(timings.SRUN_RETRIES)
             say(f"Slurm is slow to start the ranks; trying again for up to {limit}")
-        return request._replace(plan=plan._replace(queued_for=plan.queued_for + took))
+        return request._replace(
+            plan=plan._replace(queued_for=plan.queued_for + took + timings.TICK)
+        )
 
     def _has_other_steps(self) -> bool:
         steps = blocking.ask(["squeue", "-hs", "-o%i", "-j", self.request.environ["SLURM_JOB_ID"]])

@@ -25,7 +25,7 @@ class Watcher:
         self.loop, self.request, self.launch = starter.loop, starter.request, starter.launch
         multiplies = self.launch.ours and self.launch.world > 1 and not starter.is_launcher
         self.roster = Roster(
-            Probes(self.loop, starter.listener),
+            Probes(self.loop, starter.listener, starter.logs),
             tops=enumerate(starter.pids, self.request.plan.first_rank),
             discovers=not multiplies,
             launcher=starter.is_launcher or self.request.command.is_launcher,

@@ -1,0 +1,74 @@
+"""Hiding secrets: by the name that they are given to, by their own shape, and by their value.
+
+Every report, message and piece of advice passes through `console.safe`, and so through `text`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+HIDDEN = "(hidden)"
+_SHORTEST = 6  # A shorter value, such as `false`, would match all sorts of text.
+
+# How a secret's name ends. `tokenizer` and `max_new_tokens` do not end so.
+_NAME = r"""(?: (?:secret|passw|passphrase|credential|webhook)[\w-]{0,30} | token | cookie
+    | signature | authorization | (?<![a-z])(?:auth|sig) | [_-](?:pass|pwd)
+    | (?:api|access|private|account|[_.?&-])key | (?-i:[a-z]Key) )"""
+_QUOTED = r"""(?P<secret> (?<=') [^'\n]+ | (?<=") [^"\n]*[^"\n\\] )"""
+_BARE = r"""(?P<secret> [^\s'"&,;)}\]\\(=][^\s'"&,;)}\]\\]* )"""
+_IS_CODE = r"(?: lambda\b | [a-z_][\w.]*[,)(\[] | (?:None|True|False)\b )"
+# Each ends in the text to hide.
+_PATTERNS = (
+    rf"""(?: {_NAME} (?:\\?['"]\]?)? \s*[=:] | \bkey= | login\( ) \s* [bfr]?\\?['"] {_QUOTED}""",
+    rf"""--?[\w.-]{{0,40}}? {_NAME} \s+ ['"] {_QUOTED}""",
+    rf"""(?<![\w-]) --?[\w.-]{{0,40}}? {_NAME} [ ] (?!-) {_BARE}""",
+    rf"""{_NAME} ['"]? (?: = | :[ ]* | \s*=\s*(?=[0-9]) ) (?:Bearer\s|Basic\s)? (?!{_IS_CODE})
+        (?! [bfr]['"] | Bearer\s | Basic\s ) {_BARE}""",
+    rf"(?-i:Bearer) [ ] {_BARE}",
+    r"(?: :// | proxy= ) (?P<secret> [^/\s]{1,300} ) (?=@)",
+    r"(?: hooks\.slack\.com/\w+/ | /api/webhooks/ ) (?P<secret> [\w/-]+ )",
+    r"""\b (?P<secret> (?-i: hf_(?=[a-z]*[A-Z0-9]|[a-z]{20})[A-Za-z0-9]{8,}
+        | (?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-)[\w-]{16,} | A[KS]IA[A-Z0-9]{16} ) )""",
+)
+_known: set[str] = set()
+
+Pairs = Iterable[tuple[str, str]]
+
+
+def is_secret(name: str) -> bool:
+    return bool(re.search(f"(?ix) {_NAME}$ | ^key$ | notify$", name))
+
+
+def learn(pairs: Pairs) -> None:
+    """The values of secret variables and options are hidden wherever they turn up from now on."""
+    for name, value in pairs:
+        names_a_field = name.endswith("key") and re.fullmatch(r"[a-z_/]+", value)  # --image_key
+        if is_secret(name) and not names_a_field:
+            _known.update(line for line in value.splitlines() if len(line) >= _SHORTEST)
+
+
+def text(shown: str) -> str:
+    for value in sorted(_known, key=len, reverse=True):
+        shown = shown.replace(value, HIDDEN)
+    for pattern in _PATTERNS:
+        shown = re.sub(f"(?ix){pattern}", lambda m: m[0].removesuffix(m["secret"]) + HIDDEN, shown)
+    return shown
+
+
+def given_in(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """For each word: the option that it gives a value to, if any, and that value."""
+    for before, word in zip(["", *command], command):
+        name, equals, value = word.partition("=")
+        if before.startswith("-") and is_secret(before) and not word.startswith("-"):
+            yield before, word
+        else:
+            yield (name, value) if equals else ("", word)
+
+
+def words(command: Sequence[str]) -> list[str]:
+    """A value may be a word of its own, in which nothing shows that it is a secret."""
+    return [
+        word.removesuffix(value) + HIDDEN if is_secret(name) else text(word)
+        for word, (name, value) in zip(command, given_in(command))
+    ]
