@@ -6,24 +6,26 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Sequence
+from os import getpid
 
 from .base import console, timings
+from .base.console import report_internal_error, say
 from .base.errors import REFUSED, Refusal, exit_code
 from .base.launch import Birth
+from .base.types import Argv
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Argv | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     gc.set_threshold(100_000)  # Evidence is many small tuples, and has no cycles.
     _fill_closed_streams()
     try:
         return _run(words)
     except Refusal as refusal:
-        console.say(str(refusal))
+        say(str(refusal))
         return refusal.code
     except Exception as error:  # Python's own code would be 1, which `status --check` means.
-        console.report_internal_error(error, "nothing was done")
+        report_internal_error(error, "nothing was done")
         return REFUSED
     except KeyboardInterrupt:
         return 130
@@ -47,7 +49,7 @@ def _run(words: list[str]) -> int:
         return console.show(explain(words[1:]))
     from .process import guard
 
-    birth = Birth(os.getpid(), time.time())
+    birth = Birth(getpid(), time.time())
 
     def supervise(from_guard: int) -> int:
         from .run import job
@@ -56,7 +58,7 @@ def _run(words: list[str]) -> int:
 
     # Inside another safelaunch's job, that one must not take our quiet waiting for a stall.
     if outer := sys.modules.get("_safelaunch_probe.connection"):
-        outer.tell({"kind": "nested"}, standing=True)
+        outer.tell({"kind": "is_safelaunch"}, standing=True)
     if (code := guard.run(supervise)) < 0:
         from .run import job
 

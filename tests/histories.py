@@ -2,9 +2,11 @@
 
 import functools
 
+from safelaunch.explain import facts
 from safelaunch.judge.rule import Limits
 from safelaunch.model import (
     NOW,
+    Block,
     Call,
     Condition,
     Error,
@@ -18,7 +20,7 @@ from safelaunch.model import (
 )
 from safelaunch.model.states import GONE, IDLE, WAITING, WORKING
 from safelaunch.model.verdict import END
-from safelaunch.report.advice import Case, advise
+from safelaunch.report.advice import advise
 from safelaunch.report.summary import summarise
 from safelaunch.report.text import Account
 from safelaunch.run.judge import Judge
@@ -27,9 +29,12 @@ LIBRARY = "/env/lib/python3.11/site-packages"
 ENDPOINT = "n1:29500"
 
 
-def at(line, text="", *marks):
+GUARDED, CLEANS = Block("if", 1, "if rank == 0:"), Block("cleanup", 1, "try:")
+
+
+def at(line, text="", *blocks):
     return (
-        Frame("/home/u/train.py", line, "main", text, marks),
+        Frame("/home/u/train.py", line, "main", text, blocks),
         Frame("/home/u/train.py", 99, "<module>"),
     )
 
@@ -98,7 +103,7 @@ def new_judge(may_end=True, **limits):
 
 
 def account(verdict, seen):
-    advice = advise(Case(verdict, seen, ("train.py",)))
+    advice = advise(facts.of(verdict, seen, facts.Facts(script="train.py")))
     return Account(verdict, seen, summarise(verdict, seen), advice)
 
 

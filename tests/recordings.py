@@ -87,6 +87,7 @@ def rulings(steps, **limits):
     for step, following in zip(steps, [*steps[1:], steps[-1]]):
         if not step.is_a_description and (ruling := judge.consider(step.evidence)):
             seen = (following if following.is_a_description else step).evidence
+            judge.long_waits.described = seen
             found.append((ruling.action, ruling.explain(seen), seen))
             if ruling.action == END:
                 break

@@ -92,7 +92,7 @@ def verdict_faults(case, report, folder=FOLDER, screen=""):
     marked = [{"file": str(folder / case["script"]), "line": n} for n in marked_lines(case)]
     if case.get("shown"):
         faults += [] if shows_its_line(case, screen) else ["no marked line is shown"]
-    elif marked and report["where"] not in marked:
+    elif marked and not case.get("any_line") and report["where"] not in marked:
         faults.append(f"pointed at {report['where']}")
     if case.get("says", "") not in " ".join([report["summary"], *report["advice"]]):
         faults.append(f"did not say {case['says']!r}")

@@ -154,7 +154,8 @@ def test_every_duration_stands_in_timings():
     numbers = [
         at
         for at, call in waits
-        for argument in call.args
-        if isinstance(argument, ast.Constant) and argument.value not in (0, None)
+        for argument in (*call.args, *(keyword.value for keyword in call.keywords))
+        if isinstance(argument, ast.Constant) and type(argument.value) in (int, float)
+        if argument.value
     ]
     assert len(waits) > 40 and numbers == []

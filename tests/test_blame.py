@@ -1,11 +1,24 @@
 """Who is blamed for a failure, and which jobs are refused, from data."""
 
+import dumps
 import pytest
-from histories import at, ending, evidence, gone, idle, rank, replay, waits
+from histories import (
+    GUARDED,
+    at,
+    ending,
+    evidence,
+    gone,
+    group,
+    idle,
+    rank,
+    recorded,
+    replay,
+    waits,
+)
 from stuck_jobs import PEER_ERROR, but
 
 from safelaunch.explain import failures, hosts
-from safelaunch.model import Error, Join, Shape
+from safelaunch.model import Call, Error, Join, Shape
 from safelaunch.model.states import LOST, WORKING, Phase
 from safelaunch.report.summary import summarise
 
@@ -62,9 +75,9 @@ def test_groups_of_their_own_are_refused_only_if_they_collide(ports, is_refused)
 
 def test_of_two_ranks_the_one_behind_a_rank_test_is_blamed_and_else_both():
     other = waits(0, "all_reduce", world=2)
-    assert ending([other, waits(1, "barrier", world=2, stack=at(11, "", "guarded"))])[
-        1
-    ].culprits == (1,)
+    assert ending([other, waits(1, "barrier", world=2, stack=at(11, "", GUARDED))])[1].culprits == (
+        1,
+    )
     assert ending([other, waits(1, "barrier", world=2)])[1].culprits == (0, 1)
 
 
@@ -147,3 +160,44 @@ def test_a_job_is_refused_only_before_any_work_could_be_lost(before, prepared_fo
         for seconds, shape in ((before, None), (9, alone))
     ]
     assert [each[1] for each in replay(*phases)] == [action]
+
+
+def dump(group, members, issued, finished):
+    """Of a rank whose calls on one group are pending, from the one after `finished` on."""
+    entries = [
+        {
+            "record_id": number,
+            "pg_id": 0,
+            "process_group": [group, ""],
+            "collective_seq_id": number,
+            "profiling_name": "nccl:all_reduce",
+            "time_created_ns": number,
+            "retired": False,
+            "is_p2p": False,
+        }
+        for number in range(finished + 1, issued + 1)
+    ]
+    status = {"0": {"last_enqueued_collective": issued}}
+    return {"pg_config": {group: {"ranks": str(members)}}, "pg_status": status, "entries": entries}
+
+
+@pytest.mark.parametrize(
+    ("counts", "cause", "culprits"),
+    [
+        pytest.param([(9, 7), (7, 4), (9, 7)], "transport-stuck", (1,), id="a GPU has stopped"),
+        pytest.param([(9, 7), (9, 7), (9, 7)], "transport-stuck", (), id="all wait alike"),
+        pytest.param([(9, 7), (7, 7), (9, 7)], "rank-blocked", (1,), id="one has not come"),
+    ],
+)
+def test_blame_from_the_recorders_alone(counts, cause, culprits):
+    verdict, _ = dumps.verdict_on([dump("0", [0, 1, 2], *each) for each in counts])
+    assert (verdict.cause, verdict.culprits) == (cause, culprits)
+
+
+def test_of_several_idle_ranks_the_one_that_a_call_lacks_is_blamed():
+    pair = group("1", range(2), 5)
+    waiter = waits(
+        0, "all_reduce", record=recorded(Call("gloo", "1", 5, "all_reduce"), groups=[pair])
+    )
+    awaited = idle(1, record=recorded(groups=[group("1", range(2), 4)]))
+    assert ending([waiter, awaited, idle(2)], stall=60)[1].culprits == (1,)

@@ -230,3 +230,28 @@ def test_piped_input_stays_rank_0s(launch, script):
     script(TOGETHER + "print(rank, repr(sys.stdin.read()))")
     job = launch("-c", "echo hi | safelaunch --devices 2 train.py", program=["sh"]).ends_with(0)
     assert sorted(job.out.splitlines()) == ["0 'hi\\n'", "1 ''"]
+
+
+def test_the_error_that_another_came_from_is_shown(launch, script):
+    script("""
+        try:
+            open("missing/last.ckpt", "w")
+        except OSError as error:
+            raise RuntimeError("could not save") from error
+    """)
+    last_screen = (
+        launch("--devices", 2, "train.py").ends_with(1).err.partition("safelaunch: failed")[2]
+    )
+    assert "It came from FileNotFoundError: [Errno 2] No such file" in last_screen
+
+
+@pytest.mark.torch
+def test_a_key_error_in_a_loaders_worker_has_its_key_and_its_line(launch, script):
+    script("""
+        import torch
+        def collate(rows):
+            return {}["label"]
+        list(torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=collate))
+    """)
+    report = launch("--devices", 2, "--run-dir", "run", "train.py").ends_with(1).report
+    assert "KeyError: 'label'" in report["summary"] and report["where"]["line"] == 3

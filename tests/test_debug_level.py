@@ -4,6 +4,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
+from harness import only_in_full
 
 pytestmark = pytest.mark.torch
 LATE = """
@@ -40,8 +41,8 @@ def test_it_hangs_under_python_and_not_under_safelaunch(launch, script):
     ("options", "condition", "level"),
     [
         ([], ON_RANK_0, "DETAIL"),
-        (["--devices", 2], True, "OFF"),
-        (["--devices", 2], ON_RANK_0, "OFF"),
+        only_in_full(["--devices", 2], True, "OFF"),
+        only_in_full(["--devices", 2], ON_RANK_0, "OFF"),
     ],
     ids=[
         "Lightning starts them, rank 0 sets it",
@@ -55,6 +56,7 @@ def test_all_ranks_agree_and_one_line_says_on_what(launch, script, options, cond
     assert job.err.count("after importing torch") == 1
 
 
+@pytest.mark.full
 def test_env_sets_it_in_time(launch, script):
     words = ["--devices", 2, "--env", "TORCH_DISTRIBUTED_DEBUG=DETAIL"]
     job = launch(*words, script(LATE.format(condition=False))).ends_with(0)

@@ -258,6 +258,7 @@ def test_doctor_runs_a_real_all_reduce_and_tells_no_secret(launch):
 
 
 @pytest.mark.torch
+@pytest.mark.full
 def test_a_failure_fails_doctor_and_a_full_preflight(launch, script):
     env = {"GLOO_SOCKET_IFNAME": "absent0"}
     assert "\n2 failed" in launch("doctor", env=env).ends_with(1).out

@@ -20,7 +20,7 @@ from safelaunch.config.cli import Arguments
 from safelaunch.config.options import OPTIONS, seconds
 from safelaunch.config.settings import merge
 from safelaunch.link import messages
-from safelaunch.model import Group, NodeState, Record, Shape
+from safelaunch.model import Group, Join, NodeState, Record, Shape
 from safelaunch.observe import messages as probe
 from safelaunch.observe import recorder
 from safelaunch.sites.slurm import expand_counts, expand_hosts
@@ -167,7 +167,7 @@ def some_pass_and_some_do_not(read, examples=100):
 
 
 LINK_KINDS = list(dict.fromkeys([*messages.TO_THE_LEADER, *messages.FROM_THE_LEADER]))
-PROBE_KINDS = [probe.Greeting, probe.Answer, probe.Joining, probe.Leaving, Shape]
+PROBE_KINDS = [probe.Greeting, probe.Answer, Join, probe.Leaving, Shape]
 
 
 @given(st.sampled_from(LINK_KINDS), st.data())

@@ -9,10 +9,11 @@ from harness import BIN, ROOT, clean_environment, only_in_full
 from versions import find_python, make_environment
 
 OTHER_PYTHONS = [
-    v for v in "3.9 3.10 3.11 3.12 3.13".split() if not sys.version.startswith(f"{v}.")
+    v for v in "3.9 3.10 3.11 3.12 3.13 3.14".split() if not sys.version.startswith(f"{v}.")
 ]
-WHAT_DIFFERS = "architecture probe settings policy loop status gpus"
-WITHOUT_TORCH = f"{WHAT_DIFFERS} launch signals failures stalls link fuzz rule blame life"
+WHAT_DIFFERS = "architecture probe"
+WITHOUT_TORCH = f"{WHAT_DIFFERS} settings policy loop status gpus launch signals"
+WITHOUT_TORCH += " failures stalls link fuzz rule blame life"
 
 
 def run(*argv, **options):

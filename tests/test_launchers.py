@@ -159,6 +159,7 @@ def test_deepspeeds_variables_and_argument(launch, script):
     assert "['--local_rank=1', '--devices', '2']" in jobs[1].out
 
 
+@pytest.mark.full
 def test_two_jobs_on_one_c10d_endpoint_both_finish(launch, script, tmp_path):
     script(UNTIL_STOPPED.replace('"stop"', "sys.argv[1]").replace("import os", "import sys, os"))
     words = ["--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}", "train.py"]

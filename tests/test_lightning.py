@@ -53,6 +53,7 @@ def test_devices_after_the_script_trains_one_group(launch, script, text):
 
 
 @pytest.mark.parametrize("call", ["fabric.launch()", ""], ids=["launched", "as for fabric run"])
+@pytest.mark.full
 def test_fabric_with_defaults(launch, script, call):
     script(FABRIC.format("").replace("fabric.launch()", call))
     assert launch("train.py", "--devices", 2).ends_with(0).out == "sum 2\n" * 2
@@ -104,6 +105,7 @@ def test_a_job_that_cannot_work_is_refused_and_not_retried(launch, script, text,
     assert "restart" not in job.err
 
 
+@pytest.mark.full
 def test_ranks_that_lightning_starts_are_found_despite_a_stray_local_rank(launch, script):
     text = lightning(
         "devices=2, accelerator='cpu', strategy='ddp'", after="trainer.test(model, data)"

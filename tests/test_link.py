@@ -83,7 +83,7 @@ def test_the_report_of_independent_copies_covers_them_all(copies, tmp_path, fate
     text = WAITS.replace("while", "if os.environ['RANK'] == '0': exit(print('done'))\nwhile")
     first, second = copies("a", text + "\nexit(5)", "--run-dir", "run", devices=())
     first.prints("done")
-    wait_for(lambda: '"working"' in json.dumps(status._here(str(second.pid), False)[0]))
+    wait_for(lambda: '"working"' in json.dumps(status._here(str(second.pid), ())[0]))
     os.kill(second.supervisor, signal.SIGKILL) if fate == "is killed" else (
         tmp_path / "stop"
     ).touch()
@@ -181,7 +181,7 @@ def test_one_status_after_another_does_not_freeze_the_states_of_other_nodes(copi
 
     def their_ranks_are(state):
         # On a busy machine, starting the command each time would leave gaps for samples.
-        ranks = status._here(str(leader.pid), asks_all=False)[0].get("ranks", [])
+        ranks = status._here(str(leader.pid), ())[0].get("ranks", [])
         return [rank["state"] for rank in ranks][2:] == [state] * 2
 
     wait_for(lambda: their_ranks_are("idle"))

@@ -108,7 +108,7 @@ BY_RANK = """
 WAYS = [
     "--devices 3",
     pytest.param("--devices 3 --via torchrun", marks=pytest.mark.torch),
-    pytest.param("", marks=pytest.mark.torch, id="mp.spawn"),
+    only_in_full("", id="mp.spawn"),
     only_in_full("torchrun --standalone --nproc-per-node 3"),
 ]
 

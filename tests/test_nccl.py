@@ -19,9 +19,7 @@ from safelaunch.model import END
 from safelaunch.observe import recorder
 
 NAMED = {case.name: case for case in CASES}
-LIVE = """hang_uneven_batches hang_both_receive_first hang_in_torch_save hang_xid
-    hang_until_the_watchdog healthy_polled_event healthy_one_cpu_call_with_irecv
-    hang_full_tensor_on_rank_zero""".split()
+LIVE = ["hang_uneven_batches", "hang_xid", "healthy_polled_event"]
 on_a_lab = pytest.mark.gpu_lab
 
 

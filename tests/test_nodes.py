@@ -84,6 +84,7 @@ def test_losing_the_leader_leaves_nothing_running(lab, launch, script, victim):
     nothing_runs_on(lab, "login", "n1", "n2")
 
 
+@pytest.mark.full
 def test_a_link_that_drops_reconnects_and_ends_nothing(lab, launch, script, tmp_path):
     salloc = [*lab.on("login"), "salloc", "-N2"]
     job = launch("--stall-timeout", 3, script(UNTIL_STOPPED), before=salloc).prints("training", 2)
@@ -130,6 +131,7 @@ OWN_HOME = (
 )
 
 
+@pytest.mark.full
 def test_supervisors_that_never_linked_explain_and_do_not_end(lab, sbatch, script):
     lab.firewall("n2", "tcp dport 30000-32701 reject")
     job = sbatch("-N2", f"{OWN_HOME} {script(BLOCKED)}").prints("never linked", 2)
@@ -180,6 +182,7 @@ def test_a_token_links_hosts_with_no_shared_home(sbatch, script):
     assert job.out.count("[rank-blocked]: rank 0") == 1 and "s3cret" not in job.out
 
 
+@pytest.mark.full
 def test_the_users_own_torchrun_on_each_node(sbatch, script, tmp_path):
     torchrun = "torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint n1:29400 --no-python python"
     job = sbatch(
@@ -207,6 +210,7 @@ def test_hosts_with_no_scheduler_give_one_report_and_restart_together(lab, launc
         (1, "10.77.0.99", "[unreachable-master]: n1 (rank 1)"),
     ],
 )
+@pytest.mark.full
 def test_a_node_that_waits_alone_says_why(lab, launch, script, node, master, says):
     words = ["--nodes", 2, "--node-rank", node, "--master-addr", master, "--stall-timeout", 7]
     assert says in launch(*words, script(""), before=lab.on("n1")).ends_with(124).err

@@ -14,6 +14,7 @@ from histories import LIBRARY, at, inside
 from safelaunch.explain import pace
 from safelaunch.explain.timesheet import Moment, Timesheet
 from safelaunch.model import Frame, GpuReading
+from safelaunch.report.pace import holder
 
 STACKS = {
     "own": at(10),
@@ -69,6 +70,17 @@ def test_who_doubles_the_step_is_named_in_half_a_minute(what, wanted, ranks):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 64])
 def test_nobody_is_named_in_an_even_job(ranks):
     assert {first(even, ranks, seed=seed) for seed in range(20)} == {(None, (), None)}
+
+
+def test_loaders_that_starve_every_rank_are_named():
+    def starves(_rank, _now, part):
+        return "loader" if part < 0.7 else "own"
+
+    assert first(starves) == ("loader", (0, 1, 2), 12)
+    said = holder(pace.of(next(minutes(starves))))
+    assert said.startswith("the DataLoaders of ranks 0-2 hold the job back")
+    assert notes(starves) in ([10], [11])
+    assert first(lambda _rank, _now, part: "loader" if part < 0.1 else "own")[0] is None
 
 
 def test_the_note_comes_once_after_ten_minutes():
@@ -198,6 +210,7 @@ ON_GPUS = """
 
 @pytest.mark.gpu_lab
 @pytest.mark.parametrize("slow", ["1@3", only_in_full("")], ids=["throttled", "even"])
+@pytest.mark.full
 def test_on_the_gpu_lab(launch, script, slow):
     options = gpu_lab.on_the_lab(**{"GPU_LAB_SLOW": slow} if slow else {})
     job = launch("--devices", 2, script(ON_GPUS.format(folder=str(FOLDER))), **options)

@@ -12,7 +12,7 @@ from safelaunch.config.command import Command
 from safelaunch.config.launchers import Line
 from safelaunch.config.settings import merge
 from safelaunch.link import census
-from safelaunch.plan import commands, resolve
+from safelaunch.plan import Request, commands, resolve
 from safelaunch.plan.commands import Endpoint
 from safelaunch.sites.machine import Machine
 from safelaunch.sites.slurm import expand_counts, expand_hosts
@@ -40,7 +40,9 @@ def planned(variables, words="", command=COMMAND, **machine):
     line.parse([*words.split(), "train.py"])
     machine, settings = Machine(srun="srun", **machine), merge(line.flags)
     site = resolve.as_the_user_means_it(sites.detect(environ, machine), settings, environ)
-    return resolve.planned(("inner",), environ, line, settings, machine, site, command)
+    return resolve.on_site(
+        Request(("inner",), environ, line, settings, machine, site, command), site
+    )
 
 
 @pytest.mark.parametrize(
@@ -157,6 +159,7 @@ def test_a_pasted_torchrun_line():
 
 
 @pytest.mark.gpu_lab
+@pytest.mark.full
 def test_every_option_of_the_newest_torchrun_is_known():
     code = "from torch.distributed.run import get_args_parser as p\nfor a in p()._actions:\n"
     code += "  for option in a.option_strings: print(option, *['1'][:a.nargs != 0])"

@@ -4,7 +4,7 @@ import math
 import signal
 
 import pytest
-from histories import at, evidence, gone, idle, rank
+from histories import CLEANS, at, evidence, gone, idle, rank
 
 from safelaunch.judge import fate, outcomes
 from safelaunch.judge.leftovers import Patience
@@ -13,11 +13,11 @@ from safelaunch.model import Condition, Error, Join, Launch, NodeState, Shape
 from safelaunch.model.states import GONE, LOST, UNKNOWN, WORKING, LinkState, Phase, Role
 from safelaunch.model.verdict import Detail, Verdict
 from safelaunch.observe import phases
-from safelaunch.observe.messages import Answer, Joining, Leaving
+from safelaunch.observe.messages import Answer, Leaving
 from safelaunch.observe.phases import Life
 from safelaunch.plan.commands import SRUN_FAILED
 from safelaunch.plan.plan import RANKS, Plan
-from safelaunch.plan.restarts import Attempt, replan
+from safelaunch.plan.restarts import Attempt, is_futile, may_restart
 from safelaunch.process import signals
 from safelaunch.process.signals import GUARD, LEADER, NO_OTHER, SLURM, WITNESS, Arrival, Arrivals
 
@@ -158,11 +158,11 @@ def crash(line, collectives=5, saved=False):
 )
 def test_whether_to_restart(attempts, again):
     plan = Plan(RANKS, "", attempt=len(attempts) - 1, restarts=2)
-    assert replan(plan, attempts) == (plan._replace(attempt=len(attempts)) if again else None)
+    assert (may_restart(plan, attempts[-1].verdict) and not is_futile(attempts)) is again
 
 
 def joins(state):
-    return Joining(0, 2, "n1:1", state, 0, at(3), "OFF", "")
+    return Join(2, "n1:1", done=state == "done", has_failed=state == "failed", stack=at(3))
 
 
 def leaves(how, line, code=None, error=None):
@@ -192,8 +192,8 @@ def test_a_rank_that_is_back_in_its_script_has_caught_its_exit():
     back = Answer(1, at(9), (5,))
     assert phases.after_answer(life, back).phase is Phase.STARTED
     assert phases.after_answer(life, back._replace(stack=at(9)[:1])).phase is Phase.EXITING
-    for marks, is_dying in (((), False), (("cleans",), True)):
-        answer = Answer(0, at(9, "", *marks), (5,), handling=Error("SystemExit", "2"))
+    for blocks, is_dying in (((), False), ((CLEANS,), True)):
+        answer = Answer(0, at(9, "", *blocks), (5,), handling=Error("SystemExit", "2"))
         assert phases.has_caught_its_exit(life, answer) is not is_dying
 
 
@@ -229,7 +229,7 @@ def test_how_long_what_the_script_left_is_waited_for(facts_at, wanted):
 
 
 @pytest.mark.parametrize(
-    ("stack", "dying"), [(at(5, "close()", "cleans"), True), (at(5, "retry()"), False)]
+    ("stack", "dying"), [(at(5, "close()", CLEANS), True), (at(5, "retry()"), False)]
 )
 def test_an_error_that_a_rank_handles_is_fatal_only_where_it_cleans_up(stack, dying):
     answer = Answer(0, stack, (), handling=Error("OSError", "x"))

@@ -9,9 +9,9 @@ from histories import account, crowd, ending, evidence, gone, idle, inside, rank
 from stuck_jobs import CONTRADICTIONS, CYCLES, STALLS
 
 from safelaunch.explain import failures, stalls
-from safelaunch.model import SPINNING, Awaited, Helper, Inspection, Wait
+from safelaunch.model import SPINNING, Awaited, Helper, Inspection, Verdict, Wait
 from safelaunch.report import files, text
-from safelaunch.report.case import Advice
+from safelaunch.report.advice import Line
 from safelaunch.report.causes import sections
 
 
@@ -42,14 +42,16 @@ def test_no_line_ends_between_rank_and_its_number():
     ranks = CONTRADICTIONS["a barrier in finally"][0]
     told = account(ending(ranks)[1], evidence(ranks))
     for padding in range(75, 95):
-        shown = text.screen(told._replace(advice=Advice("x" * padding + " on rank 12 alone")))
+        shown = text.screen(
+            told._replace(advice=[Line("likely", "x" * padding + " on rank 12 alone")])
+        )
         assert " rank 12" in shown
 
 
 def test_a_thread_that_waits_in_a_collective_is_shown_once():
     callers = (Helper("pool", inside("all_reduce", 21), communicates=True),) * 2
     waiter = idle(0, wait=Wait(Awaited.RESULT), inspection=Inspection(helpers=callers))
-    shown = "\n".join(text.ranks(evidence([waiter])))
+    shown = "\n".join(text.ranks(evidence([waiter]), Verdict()))
     assert shown.count("thread") == shown.count("thread pool waits in all_reduce") == 1
     assert "waits for a task's result" in shown
 
@@ -58,7 +60,7 @@ def test_an_idle_rank_is_not_called_busy():
     seen = evidence([rank(0, SPINNING), idle(1)])
     assert "rank 0 is busy, but no rank reaches" in screen(stalls.no_progress(seen), seen)
     seen = evidence([rank(0, SPINNING), rank(1, SPINNING)])
-    assert "ranks 0-1 are busy, but reach no" in screen(stalls.no_progress(seen), seen)
+    assert "ranks 0-1 are busy, but no rank reaches" in screen(stalls.no_progress(seen), seen)
 
 
 def keys(value, path=""):

@@ -30,6 +30,16 @@ HIDDEN = [
     "train.py --db_pass '§'",
     "train.py wandb.api_key=§",
     "https://hooks.slack.com/services/§",
+    "Server=db;Uid=me;Pwd=§;",
+    "curl -s -u me:§ https://host/a.tar",
+]
+NEAR_A_NAME = [
+    'os.environ.setdefault("WANDB_API_KEY", "§")',
+    'parser.add_argument("--api_key", default="§")',
+    'get(url, auth=("me", "§"))',
+    'api_key: str = "§"',
+    "Command '['wandb', 'login', '§']' returned non-zero exit status 1.",
+    "Incorrect API key provided: §.",
 ]
 SHOWN = [
     'load(tokenizer="gpt2", token=token); a@b',
@@ -42,6 +52,9 @@ SHOWN = [
     "if token == eos_token or bypass==1:",
     "TOKENIZERS_PARALLELISM=false PWD=/home/u tcp://n1:29500?rank=0",
     "train.py --use-auth --devices 2",
+    "train.py --eos_token </s> --max_token 100000 --metric_key eval_loss",
+    "size mismatch for cls_token: copying a param; Failed to refresh token: Connection refused",
+    "full_key: learning_rate; no file runs/sk-learn-baseline-with-long-name-2024/model.pt",
 ]
 
 
@@ -50,6 +63,21 @@ SHOWN = [
 def test_a_secret_is_known_by_its_place(text, secret):
     hidden = redact.text(text.replace("§", secret))
     assert hidden == redact.text(hidden) == text.replace("§", "(hidden)")
+
+
+@pytest.mark.parametrize("text", NEAR_A_NAME)
+def test_what_looks_like_a_key_is_hidden_near_a_secrets_name(text):
+    assert redact.text(text.replace("§", "Zq7madeUp4Kx9w")) == text.replace("§", "(hidden)")
+
+
+def test_a_variable_that_the_script_has_set_is_hidden_in_its_error(launch, script):
+    script("""
+        import os
+        os.environ["DB_PASSWORD"] = value = "".join(reversed("t3rc3s"))
+        raise ValueError(f"refused {value!r}")
+    """)
+    job = launch("--devices", 2, "--run-dir", "run", "train.py").ends_with(1)
+    assert job.report["summary"].endswith("refused '(hidden)'")
 
 
 @pytest.mark.parametrize("start", ["hf_", "sk-", "ghp_", "AKIA"])

@@ -72,7 +72,7 @@ def test_each_header_makes_one_group(sbatch, script, srun, header, options, host
             "-N2 --ntasks-per-node=1", "srun safelaunch --devices 2 train.py", "", 4, "SLURM"
         ),
         only_in_full("-N1 -n1", "safelaunch train.py", "devices=4", 4, "Lightning"),
-        ("-N1 -n1", "srun safelaunch train.py", "devices=2", 2, "Lightning"),
+        only_in_full("-N1 -n1", "srun safelaunch train.py", "devices=2", 2, "Lightning"),
         only_in_full("-n2 --job-name=bash", "safelaunch train.py", "", 2, "TorchElastic"),
     ],
 )
@@ -311,6 +311,7 @@ def test_slurms_signals_reach_each_rank_once(lab, sbatch, script, tmp_path, line
 
 @torch
 @pytest.mark.parametrize("to", [["--batch"], only_in_full([])], ids=["B: and exec", "to the step"])
+@pytest.mark.full
 def test_lightnings_auto_requeue(lab, script, tmp_path, to):
     """scancel sends what --signal would, hours later."""
     pauses = (

@@ -2,9 +2,10 @@
 
 import ast
 
+import pytest
 from histories import LIBRARY
 
-from safelaunch.explain import marks, stacks
+from safelaunch.explain import blocks, stacks
 from safelaunch.model import Frame
 
 CODE = """
@@ -24,10 +25,42 @@ def main():
 """
 
 
-def test_marks():
-    marked = {line: marks.of_line(ast.parse(CODE), line) for line in range(1, 20)}
-    wanted = {3: "guarded", 4: "guarded", 11: "cleans", 12: "cleans", 14: "cleans"}
-    assert {line: found[0] for line, found in marked.items() if found} == wanted
+def test_the_blocks_around_a_line():
+    around = {line: blocks.around(ast.parse(CODE), line) for line in range(1, 20)}
+    kinds = {line: found[0].kind for line, found in around.items() if found}
+    assert kinds == {
+        3: "if",
+        4: "if",
+        9: "if",
+        10: "if",
+        11: "cleanup",
+        12: "cleanup",
+        14: "cleanup",
+    }
+    assert [line for line in kinds if blocks.tests_the_rank(around[line][0])] == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("test", "is_of_the_rank"),
+    [
+        ("dist.get_rank() == 0", True),
+        ("args.local_rank in (-1, 0)", True),
+        ("self.is_world_process_zero()", True),
+        ("args.local_rank != -1", False),
+        ("rank is not None", False),
+        ("len(ranking) > 3", False),
+    ],
+)
+def test_a_test_of_the_rank(test, is_of_the_rank):
+    (block,) = blocks.around(ast.parse(f"if {test}:\n    save()"), 2)
+    assert blocks.tests_the_rank(block) is is_of_the_rank
+
+
+def test_installed_code_is_named_by_its_package():
+    assert (
+        stacks.place_of(Frame(f"{LIBRARY}/litgpt/data/base.py", 7, "f")) == "litgpt/data/base.py:7"
+    )
+    assert stacks.place_of(Frame("/home/u/data/base.py", 7, "f")) == "base.py:7"
 
 
 def test_an_installed_programs_line_stands_in_for_the_users():

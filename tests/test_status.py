@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
+import sys
 
 import pytest
-from harness import wait_for
+from harness import only_in_full, wait_for
 
 MIXED = """
     import os, time
@@ -64,3 +66,78 @@ def test_check_acts_on_no_old_report_while_slurm_says_nothing(launch, script, tm
     words = "--stall-timeout", 1, "--run-dir", "run", "-c", "import time; time.sleep(999)"
     launch(*words, env={"PBS_JOBID": 77}).ends_with(124)
     assert "[rank-blocked]" in launch("status", "--check", 77, env=env).ends_with(0).out
+
+
+def test_stacks_shows_every_thread_once_for_like_ranks(launch, script):
+    script("""
+        import threading, time
+        def prefetch(): time.sleep(9999)
+        threading.Thread(target=prefetch, name="reader", daemon=True).start()
+        print("up", flush=True)
+        time.sleep(9999)
+    """)
+    job = launch("--devices", 3, "train.py").prints("up", 3)
+
+    def folded():
+        text = launch("status", "--stacks", job.pid).ends_with(0).out
+        return text.count("in prefetch") == 1 and "\nranks 0-2 " in text and text
+
+    assert "its thread reader:" in wait_for(folded)
+    assert "in prefetch" not in launch("status", job.pid).ends_with(0).out
+
+
+def test_watch_redraws_until_ctrl_c(launch, script):
+    job = launch(script("import time\nprint('up', flush=True)\ntime.sleep(9999)")).prints("up")
+    watch = launch("status", "--watch", job.pid).prints("train.py:3 in <module>", 2)
+    watch.send(signal.SIGINT)
+    assert not watch.ends_with(130).err and job.is_running
+
+
+FOREIGN = """
+    import os, sys, time, torch, torch.distributed as dist
+
+    def wait(rank):
+        print("up", flush=True)
+        if rank == 1:
+            time.sleep(9999)
+        dist.barrier()
+
+    def spawned(rank):
+        store = "file://" + os.path.abspath("store")
+        dist.init_process_group("gloo", store, rank=rank, world_size=3)
+        wait(rank)
+
+    if __name__ == "__main__" and sys.argv[1] == "spawn":
+        torch.multiprocessing.spawn(spawned, nprocs=3)
+    elif __name__ == "__main__" and sys.argv[1] == "fabric":
+        from lightning_fabric import Fabric
+        Fabric(accelerator="cpu", devices=3).launch()
+        wait(dist.get_rank())
+    elif __name__ == "__main__":
+        dist.init_process_group("gloo")
+        workers = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+        wait(dist.get_rank())
+"""
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("how", ["torchrun", "fabric", only_in_full("spawn")])
+def test_a_job_that_we_did_not_start_is_read_with_py_spy(launch, script, tmp_path, how):
+    script(FOREIGN)
+    python = [sys.executable, *(TORCHRUN if how == "torchrun" else ())]
+    job = launch("train.py", how, program=python).prints("up", 3)
+
+    def settled():
+        reply = json.loads(launch("status", "--json", job.pid).ends_with(0).out)
+        return [r["state"] for r in reply["ranks"]] == ["waiting", "idle", "waiting"] and reply
+
+    a_rank = wait_for(settled)["ranks"][2]["pid"]
+    text = launch("status", "--stacks", a_rank).ends_with(0).out
+    assert "rank 1 is the odd one out, at train.py:6 in wait" in text
+    assert "ranks 0, 2" in text and "wait in barrier" in text and "most recent call last" in text
+    without = launch("status", job.pid, env={"PATH": str(tmp_path)}).ends_with(125)
+    assert "pip install py-spy" in without.err
+    script("#!/bin/sh\necho Permission Denied >&2; exit 1", "bin/py-spy")
+    refused = launch("status", job.pid, env={"PATH": f"{tmp_path}/bin"}).ends_with(125)
+    assert "ptrace_scope" in refused.err and job.is_running

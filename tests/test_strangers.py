@@ -107,3 +107,10 @@ def test_a_report_that_its_folder_will_not_take_is_kept_elsewhere(as_a_user):
     assert "could not be written to run: Permission denied" in job.err
     assert f"Full stacks: {kept}" in job.err and 'train.py", line 2' in kept.read_text()
     assert str(kept.parent) in as_a_user("status", "--all").ends_with(0).out
+
+
+def test_too_few_descriptors_for_the_ranks_is_said_plainly(as_a_user):
+    job = as_a_user("--devices", 16, "--log-ranks", "-c", "pass", limit="--nofile=32").ends_with(
+        125
+    )
+    assert "ulimit -n" in job.err and "internal error" not in job.err

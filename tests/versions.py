@@ -1,6 +1,8 @@
 """Run tests with other versions of Python, torch and Lightning. It downloads several GB.
 
 python tests/versions.py [old] [middle] [newest]
+
+Each Python must be on PATH, as python3.14 and so on, or among pyenv's.
 """
 
 import glob
@@ -10,7 +12,6 @@ import subprocess
 import sys
 
 from harness import ROOT
-from scoring import CASES
 
 # Python, packages, and the tests that cannot apply: docs/figures.md gives the reasons.
 SETS = {
@@ -25,11 +26,10 @@ SETS = {
         "torch==2.4.1 pytorch-lightning==2.4.0 lightning==2.4.0 accelerate numpy<2",
         "fsdp async_spin second_group",
     ),
-    "newest": ("3.13", "torch pytorch-lightning lightning accelerate numpy", ""),
+    "newest": ("3.14", "torch pytorch-lightning lightning accelerate numpy", ""),
 }
 TOOLS = "pytest pytest-xdist hypothesis hydra-core jsonargparse[signatures]"
-TESTS = ["launch", "lightning", "address", "debug_level", "cases"]
-HEALTHY = ["async_overlap", "busy_holding_gil", "late_rank_zero", "slow_ping_pong"]
+TESTS = ["launch", "lightning", "address", "debug_level", "cases", "failures", "crashes"]
 HAS_RECORDER = "import torch; torch._C._distributed_c10d._dump_fr_trace_json"
 # The `lightning` package of 1.9 does not import beside today's release of its cloud client.
 ALIAS = """
@@ -72,10 +72,10 @@ def main(names):
         env = {**os.environ, "TESTS_COLLECT_LESS": "1"}
         if subprocess.run([python, "-c", HAS_RECORDER], capture_output=True).returncode:
             env["TESTS_HAVE_NO_RECORDER"] = "1"
-        slow = {case["script"][:-3] for case in CASES if not case["causes"]} - set(HEALTHY)
-        chosen = " and ".join(f"not {test}" for test in (*left_out.split(), *slow))
+        chosen = " and ".join(f"not {test}" for test in left_out.split())
         files = [f"tests/test_{test}.py" for test in TESTS]
         argv = [python, "-m", "pytest", "-q", "--tb=short", "-n4", "-k", chosen, *files]
+        argv += ["-m", "not (full or cluster or gpu_lab)"]
         failed |= bool(subprocess.run(argv, cwd=ROOT, env=env).returncode)
     return failed
 

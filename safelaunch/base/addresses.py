@@ -11,7 +11,8 @@ def clean(text: str) -> tuple[str, int | None]:
     found = re.fullmatch(r"\[([^\]]*)\](?::([0-9]{1,5}))?|([^:]*):([0-9]{1,5})", text)
     host, port = (found[1] or found[3] or "", found[2] or found[4]) if found else (text, None)
     if not found and re.fullmatch(r"::1:[0-9]{4,5}", text):  # torch joins them with no brackets.
-        host, port = "::1", text[4:]
+        host = "::1"
+        port = text[4:]
     host = "" if host.strip() in ("0.0.0.0", "::", "*") else host.strip()
     return host, int(port) if port and 0 < int(port) < 65536 else None
 

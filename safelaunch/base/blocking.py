@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import selectors
-import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from subprocess import DEVNULL, PIPE, STDOUT, Popen
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from os.path import exists
+from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
+from time import monotonic
+from typing import Generic, NamedTuple
 
 from . import timings
-
-T = TypeVar("T")
-_MOST_BYTES = 8_000_000  # of a program's output
+from .iterables import T
+from .types import Argv, Callback, Environ
 
 
 class Background(threading.Thread, Generic[T]):
     """A call in a thread that does not hold up our exit, as an executor's would if it hung."""
 
-    def __init__(self, call: Callable[[], T], then: Callable[[], object] = bool) -> None:
+    def __init__(self, call: Callable[[], T], then: Callback = bool):
         super().__init__(daemon=True)
         self.call, self.then, self.is_done = call, then, False
         self.result: T | None = None
@@ -42,10 +41,11 @@ class Background(threading.Thread, Generic[T]):
 
 def each_within(seconds: float, calls: Sequence[Callable[[], T]]) -> list[T | None]:
     """Run the calls side by side. One that is late, or raises OSError, gives None."""
-    deadline, threads = time.monotonic() + seconds, list(map(Background, calls))
+    deadline = monotonic() + seconds
+    threads = list(map(Background, calls))
     for thread in threads:
         if not thread.is_done:
-            thread.join(max(0, deadline - time.monotonic()))
+            thread.join(max(0, deadline - monotonic()))
         if thread.error and not isinstance(thread.error, OSError):
             raise thread.error
     return [thread.result for thread in threads]
@@ -53,6 +53,13 @@ def each_within(seconds: float, calls: Sequence[Callable[[], T]]) -> list[T | No
 
 def within(seconds: float, call: Callable[[], T]) -> T | None:
     return each_within(seconds, [call])[0]
+
+
+def wait_for(condition: Callback, seconds: float) -> object:
+    deadline = monotonic() + seconds
+    while not (met := condition()) and monotonic() < deadline:
+        time.sleep(timings.POLL)
+    return met
 
 
 class Result(NamedTuple):
@@ -64,11 +71,7 @@ class Result(NamedTuple):
         return "".join(self.output.strip().splitlines()[-1:])
 
 
-def which(program: str, path: str | None = None) -> str | None:
-    return shutil.which(program, path=path or None)
-
-
-def ask(argv: Sequence[str], seconds: float = 0) -> str:
+def ask(*argv: str, seconds: float = 0) -> str:
     """A program's output, or nothing if it is missing, fails or hangs."""
     try:
         result = run(argv, seconds or timings.PROGRAM_ANSWERS)
@@ -78,48 +81,40 @@ def ask(argv: Sequence[str], seconds: float = 0) -> str:
 
 
 def run(
-    argv: Sequence[str],
+    argv: Argv,
     seconds: float,
     *,
     between_lines: float | None = None,
-    env: Mapping[str, str] | None = None,
-    stop: Callable[[], object] = lambda: False,
+    env: Environ | None = None,
+    stop: Callback = lambda: False,
     with_errors: bool = False,
 ) -> Result:
     """With `between_lines`, the time limit starts anew with that whenever the program prints."""
     errors = STDOUT if with_errors else DEVNULL
     child = Popen(argv, env=env, stdin=DEVNULL, stdout=PIPE, stderr=errors)
-    assert child.stdout
-    output, deadline = b"", time.monotonic() + seconds
-    output_ready = selectors.DefaultSelector()
-    output_ready.register(child.stdout, selectors.EVENT_READ)
+    output = b""
+    deadline = monotonic() + seconds
     try:
-        while time.monotonic() < deadline and not stop():
-            if not output_ready.select(timings.POLL):
-                continue
-            if data := os.read(child.stdout.fileno(), 1 << 16):
-                output = (output + data)[-_MOST_BYTES:]
-                deadline = time.monotonic() + between_lines if between_lines else deadline
-            elif child.poll() is not None:
-                break
-            else:
-                time.sleep(timings.POLL)
+        while child.returncode is None and monotonic() < deadline and not stop():
+            try:
+                output = child.communicate(timeout=timings.POLL)[0]
+            except TimeoutExpired as so_far:
+                if between_lines and (so_far.output or b"") != output:
+                    deadline = monotonic() + between_lines
+                output = so_far.output or b""
+        return Result(child.returncode, output.decode(errors="replace"))
     finally:
-        if (code := child.poll()) is None:
-            child.kill()  # We do not wait for it: inside a wedged driver it will not die.
-        output_ready.close()
-        child.stdout.close()
-    return Result(code, output.decode(errors="replace"))
+        child.kill()  # We do not wait for it: inside a wedged driver it will not die.
 
 
-def replace(path: str, content: Iterable[str], mode: int = 0o666) -> None:
+def replace(path: str, text: str, mode: int = 0o666) -> None:
     """A reader sees the old file or the whole new one."""
     draft = f"{path}.{os.urandom(8).hex()}.tmp"
-    opener = functools.partial(os.open, mode=mode)
+    opener = partial(os.open, mode=mode)
     try:
         with open(draft, "x", encoding="utf-8", opener=opener) as file:
-            file.writelines(content)
+            file.write(text)
         os.replace(draft, path)
     finally:
-        if os.path.exists(draft):
+        if exists(draft):
             os.unlink(draft)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import select
 import threading
 import traceback
+from functools import lru_cache
+from os.path import basename
 from stat import S_ISREG
 from typing import Any
 
@@ -19,7 +20,7 @@ _CHUNK = 4096  # PIPE_BUF: a pipe that polls as writable takes this much without
 class Stream:
     """A descriptor shared with the ranks, so it cannot be made non-blocking: we ask first."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int):
         self.fd = fd
         self.backlog = bytearray()
         self.has_lost_its_reader = self.has_ranks_output = False
@@ -44,14 +45,15 @@ class Stream:
             self.backlog.clear()
 
 
-stdout, stderr = Stream(1), Stream(2)
+stdout = Stream(1)
+stderr = Stream(2)
 
 
 def without_colours(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;]*m", "", text)
 
 
-@functools.lru_cache(maxsize=4096)  # Thousands of ranks share a stack.
+@lru_cache(maxsize=4096)  # Thousands of ranks share a stack.
 def safe(line: str) -> str:
     """With no secret, and no control character by which a job could drive the reader's terminal."""
     line = redact.text(without_colours(line))
@@ -76,7 +78,7 @@ def say(message: str) -> None:
 
 def report_internal_error(error: Exception, consequence: str) -> None:
     place = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"{os.path.basename(place.filename)}:{place.lineno}"
+    where = f"{basename(place.filename)}:{place.lineno}"
     say(f"internal error ({type(error).__name__}: {error}, at {where}); {consequence}")
 
 

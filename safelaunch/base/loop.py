@@ -7,11 +7,8 @@ anything change under it.
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
-import math
 import os
-import resource
 import selectors
 import socket
 import sys
@@ -19,15 +16,20 @@ import time
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from math import inf
+from resource import RLIMIT_NOFILE, getrlimit
 from termios import TIOCOUTQ
-from typing import Any, TypeVar, cast
+from time import monotonic
+from typing import Any, cast
 
 from . import console, timings
 from .blocking import Background
+from .iterables import T
+from .types import Callback
+from .wire import Malformed
 
-T = TypeVar("T")
-Callback = Callable[[], object]
 Task = Coroutine[Any, Any, Any]
 _KEPT_FREE = 24
 
@@ -46,13 +48,14 @@ class Loop:
         self._timers: dict[Callback, float] = {}
         self._tasks: dict[Task, float] = {}  # each with its deadline; the main one is first
         self._is_urgent = False
-        self._clock, self._read_at = 0.0, time.monotonic()
+        self._clock = 0.0
+        self._read_at = monotonic()
         wakes, self._waker = pipe()
         self.watch(wakes, partial(os.read, wakes, 4096))
 
     def now(self) -> float:
         """Seconds that we have spent watching. A gap counts as a tick, so limits still run out."""
-        read_at = time.monotonic()
+        read_at = monotonic()
         gap = read_at - self._read_at
         self._clock += gap if gap <= timings.LONGEST_GAP else timings.TICK
         self._read_at = read_at
@@ -74,7 +77,7 @@ class Loop:
     def post(self, callback: Callback) -> None:
         """Put it on the queue, from any thread."""
         self._queue.append(callback)
-        with contextlib.suppress(BlockingIOError):  # A full pipe wakes the loop as well.
+        with suppress(BlockingIOError):  # A full pipe wakes the loop as well.
             os.write(self._waker, b".")
 
     def start(self, task: Task) -> None:
@@ -85,7 +88,7 @@ class Loop:
         self._tasks.pop(task, None)
         task.close()
 
-    @contextlib.contextmanager
+    @contextmanager
     def beside(self, task: Task) -> Iterator[None]:
         self.start(task)
         try:
@@ -118,13 +121,13 @@ class Loop:
             self._queue.popleft()()
         for task in list(self._tasks)[1:]:
             del self._tasks[task]
-            with contextlib.suppress(StopIteration):
+            with suppress(StopIteration):
                 self._tasks[task] = task.send(None)
 
     def _wait_for_events(self) -> None:
         streams = [stream for stream in (console.stdout, console.stderr) if stream.backlog]
         for stream in streams:
-            with contextlib.suppress(PermissionError):  # A thread is writing to a regular file.
+            with suppress(PermissionError):  # A thread is writing to a regular file.
                 self.watch(stream.fd, stream.flush, writing=True)
         if self.batches:
             time.sleep(timings.POLL)
@@ -142,7 +145,7 @@ class Loop:
         if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have closed it.
             key.data()
 
-    async def wait_for(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
+    async def wait_for(self, condition: Callback, seconds: float = inf) -> bool:
         """Says whether the condition held in time. It is tried after each batch of events."""
         deadline = self.now() + seconds
         while not condition():
@@ -150,6 +153,13 @@ class Loop:
             if self.now() >= deadline:
                 return bool(condition())
         return True
+
+    async def poll(self, condition: Callback, seconds: float) -> bool:
+        """As `wait_for`, for what no event announces."""
+        deadline = self.now() + seconds
+        while not condition() and self.now() < deadline:
+            await self.sleep(timings.POLL)
+        return bool(condition())
 
     async def sleep(self, seconds: float) -> None:
         await self.wait_for(lambda: False, seconds)
@@ -164,7 +174,7 @@ class Loop:
 
     async def in_thread(self, call: Callable[[], T]) -> T:
         """The way to make any call that may block."""
-        return cast(T, await self.within(math.inf, call))
+        return cast(T, await self.within(inf, call))
 
     async def within(
         self, seconds: float, call: Callable[[], T], unless: Callback = lambda: False
@@ -185,12 +195,12 @@ def pipe() -> tuple[int, int]:
 
 
 def most_descriptors() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return getrlimit(RLIMIT_NOFILE)[0]
 
 
 def accept(listener: socket.socket) -> socket.socket | None:
     """The next connection, unless it would take a descriptor that we need for /proc and reports."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         while (connection := listener.accept()[0]).fileno() > most_descriptors() - _KEPT_FREE:
             connection.close()
         return connection
@@ -198,15 +208,17 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 
 class Channel:
-    """Never blocks, and closes on a peer that sends or leaves unread too much."""
+    """Never blocks. It closes on a peer that talks nonsense, or sends or leaves unread too much."""
 
-    def __init__(self, loop: Loop, connection: socket.socket, most_bytes: int) -> None:
+    def __init__(self, loop: Loop, connection: socket.socket, most_bytes: int):
         self.loop, self.socket, self.most = loop, connection, most_bytes
         self.on_line: Callable[[bytes], object] | None = None
-        self.open, self.closed_at = True, 0.0
+        self.open = True
+        self.closed_at = 0.0
         self.was_cut = False  # The network has failed, so the other end may still be there.
         self.fds: list[int] = []  # that the other end has handed over
-        self._inbox, self._outbox = bytearray(), bytearray()
+        self._inbox = bytearray()
+        self._outbox = bytearray()
         connection.setblocking(False)
         loop.watch(connection.fileno(), self.receive)
 
@@ -223,13 +235,17 @@ class Channel:
         if b"\n" in data:
             *lines, self._inbox = self._inbox.split(b"\n")
             for line in lines:
-                if self.on_line and len(line) <= self.most:
-                    self.on_line(bytes(line))
-                else:
-                    self.close()
+                self._hand_on(bytes(line))
         if not data or len(self._inbox) > self.most:
             self.close()
         return self.open
+
+    def _hand_on(self, line: bytes) -> None:
+        with suppress(Malformed):
+            if self.on_line and len(line) <= self.most:
+                self.on_line(line)
+                return
+        self.close()
 
     def drain(self) -> None:
         """Take what a peer wrote before it exited."""
@@ -269,7 +285,8 @@ class Channel:
 
     def close(self) -> None:
         if self.open:
-            self.open, self.closed_at = False, self.loop.now()
+            self.open = False
+            self.closed_at = self.loop.now()
             self.loop.forget(self.socket.fileno())
             self.socket.close()
             self.on_line = None  # It refers back to us, and cycles are seldom collected.

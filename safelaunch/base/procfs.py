@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import re
 import sys
+from functools import cache
+from os import fsdecode, getpid
+from os.path import basename, exists, realpath
 from pathlib import PurePath
 
-from . import redact, words
+from . import redact
+from .types import Variables
+from .words import shorten
 
 # A pid namespace may have kept the host's /proc, where our pids name other processes.
-IS_FOREIGN = (
-    os.path.islink("/proc/self") and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}"
-)
+IS_FOREIGN = os.path.islink("/proc/self") and realpath("/proc/self") != f"/proc/{getpid()}"
 AVAILABLE = sys.platform == "linux" and not IS_FOREIGN
-_TICK, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+_TICK = os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 class Stat:
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: bytes):
         head, _, tail = text.rpartition(b") ")
         fields = tail.split() + [b"0"] * 50  # Some kernels give fewer.
         self.name = head.partition(b"(")[2].decode(errors="replace")
         self.status = tail[:1].decode()  # empty if the process is gone
-        self.parent, self.major_faults = int(fields[1]), int(fields[9])
+        self.parent = int(fields[1])
+        self.major_faults = int(fields[9])
         self.cpu = (int(fields[11]) + int(fields[12])) / _TICK
         self.children_cpu = (int(fields[13]) + int(fields[14])) / _TICK  # of those it has reaped
         self.started = int(fields[19]) / _TICK  # seconds after the boot
@@ -34,7 +39,7 @@ class Stat:
 
 
 class Io:
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: bytes):
         values = [*map(int, text.split()[1::2]), 0, 0, 0, 0, 0, 0]
         self.is_known, self.read, self.written = bool(text), values[0], values[1]
         self.storage = values[4] + values[5]  # which, unlike the others, rises during one long call
@@ -50,10 +55,19 @@ def read(path: str) -> bytes:
         return b""
 
 
-def _folder(pid: int, thread: int) -> str:
+def _folder(pid: int, thread: int = 0) -> str:
     if IS_FOREIGN:
         return os.devnull
     return f"/proc/{pid}/task/{thread}" if thread else f"/proc/{pid}"
+
+
+def _file(pid: int, name: str, thread: int = 0) -> bytes:
+    return read(f"{_folder(pid, thread)}/{name}")
+
+
+def _number_after(label: bytes, text: bytes) -> int:
+    """0 if there is none."""
+    return int(b"".join(text.partition(label)[2].split()[:1]) or b"0")
 
 
 def _numbers_in(folder: str) -> list[int]:
@@ -64,28 +78,27 @@ def _numbers_in(folder: str) -> list[int]:
 
 
 def threads(pid: int) -> list[int]:
-    return _numbers_in(_folder(pid, 0) + "/task")
+    return _numbers_in(_folder(pid) + "/task")
 
 
 def stat(pid: int, thread: int = 0) -> Stat:
-    return Stat(read(_folder(pid, thread) + "/stat"))
+    return Stat(_file(pid, "stat", thread))
 
 
 def io(pid: int, thread: int = 0) -> Io:
-    return Io(read(_folder(pid, thread) + "/io"))
+    return Io(_file(pid, "io", thread))
 
 
 def wakeups(pid: int, thread: int = 0) -> int:
     """How often a thread has gone to sleep, and so has been awake."""
-    tail = read(_folder(pid, thread) + "/status").partition(b"\nvoluntary_ctxt_switches:")[2]
-    return int(tail.split()[0]) if tail else 0
+    return _number_after(b"\nvoluntary_ctxt_switches:", _file(pid, "status", thread))
 
 
 def children(pid: int) -> list[int]:
     if IS_FOREIGN:
         return _foreign_tree().get(pid, [])
     if _LISTS_CHILDREN:
-        lists = (read(f"/proc/{pid}/task/{thread}/children") for thread in threads(pid))
+        lists = (_file(pid, "children", thread) for thread in threads(pid))
         return [int(child) for text in lists for child in text.split()]
     import psutil  # It is slow to load, and Linux seldom needs it.
 
@@ -101,7 +114,7 @@ def _foreign_tree() -> dict[int, list[int]]:
     def pids(name: str) -> list[bytes]:
         return read(f"/proc/{name}/status").partition(b"NSpid:")[2].partition(b"\n")[0].split()
 
-    depth, tree, ahead = len(pids("self")) - 1, {}, [("self", os.getpid())]
+    depth, tree, ahead = len(pids("self")) - 1, {}, [("self", getpid())]
     for name, pid in ahead:
         tasks = _numbers_in(f"/proc/{name}/task")
         below = b" ".join(read(f"/proc/{name}/task/{each}/children") for each in tasks).decode()
@@ -111,7 +124,7 @@ def _foreign_tree() -> dict[int, list[int]]:
     return tree
 
 
-_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_LISTS_CHILDREN = exists(f"/proc/self/task/{getpid()}/children")
 
 
 def descendants(pid: int, except_below: frozenset[int] = frozenset()) -> list[int]:
@@ -131,8 +144,7 @@ def ancestors(pid: int) -> list[int]:
 
 
 def abstract_sockets(prefix: str) -> list[str]:
-    names = (line.rpartition(" @")[2] for line in os.fsdecode(read("/proc/net/unix")).splitlines())
-    return sorted({name for name in names if name.startswith(prefix)})
+    return sorted({*re.findall(rf" @({re.escape(prefix)}\S*)", fsdecode(read("/proc/net/unix")))})
 
 
 def is_alive(pid: int) -> bool:
@@ -149,8 +161,7 @@ def is_alive(pid: int) -> bool:
 
 def handles(pid: int, signal: int) -> bool:
     """Whether a process catches, blocks or ignores a signal, rather than die of it."""
-    lines = read(_folder(pid, 0) + "/status").splitlines()
-    masks = [each.split()[1] for each in lines if each[:6] in (b"SigCgt", b"SigIgn", b"SigBlk")]
+    masks = re.findall(rb"Sig(?:Cgt|Ign|Blk):\s*(\w+)", _file(pid, "status"))
     return any(int(mask, 16) >> (signal - 1) & 1 for mask in masks)
 
 
@@ -159,57 +170,57 @@ def name_of(pid: int) -> str:
 
 
 def command_line(pid: int) -> list[str]:
-    return os.fsdecode(read(f"{_folder(pid, 0)}/cmdline")).rstrip("\0 ").split("\0")
+    return fsdecode(_file(pid, "cmdline")).rstrip("\0 ").split("\0")
+
+
+def environ(pid: int) -> Variables:
+    """As the process was started."""
+    return dict(re.findall("([^\0=]+)=([^\0]*)", fsdecode(_file(pid, "environ"))))
 
 
 def command_of(pid: int) -> str:
     """Its name is often only `python` or `sh`, so this gives the start of its command."""
     program, *arguments = redact.words(command_line(pid))
-    return f"{words.shorten(' '.join([os.path.basename(program), *arguments]), 50)} (pid {pid})"
+    return f"{shorten(' '.join([basename(program), *arguments]), 50)} (pid {pid})"
 
 
 def descriptor(pid: int, fd: int) -> str:
     """The file, pipe or socket that it stands for; empty if it is closed."""
     try:
-        return os.readlink(f"{_folder(pid, 0)}/fd/{fd}")
+        return os.readlink(f"{_folder(pid)}/fd/{fd}")
     except OSError:
         return ""
 
 
 def descriptors(pid: int) -> dict[int, str]:
-    return {fd: descriptor(pid, fd) for fd in _numbers_in(_folder(pid, 0) + "/fd")}
+    return {fd: descriptor(pid, fd) for fd in _numbers_in(_folder(pid) + "/fd")}
 
 
-def open_for_writing(pid: int, fd: int) -> bool:
-    flags = read(f"/proc/{pid}/fdinfo/{fd}").partition(b"flags:")[2].split()
-    return bool(flags and int(flags[0], 8) & (os.O_WRONLY | os.O_RDWR))
-
-
-def lock_holder(pid: int, fd: int) -> int:
-    """The pid that has a lock on the file for which a process waits; 0 if it is not shown."""
-    rows = [line.split() for line in read("/proc/locks").splitlines()]
-    inode = read(f"/proc/{pid}/fdinfo/{fd}").partition(b"\nino:")[2].split()[:1]
-    files = {row[6] for row in rows if row[1] == b"->" and row[5] == b"%d" % pid}
-    files = {file for file in files if file.split(b":")[-1:] == inode} or files
-    return next((max(0, int(row[4])) for row in rows if row[1] != b"->" and row[5] in files), 0)
+def lock_holder(pid: int) -> int:
+    """The pid that has the lock for which a process waits; 0 if it is not shown."""
+    # The kernel lists those that wait for a lock under the number of the one that holds it.
+    waits = rb"(?ms)^(\d+): \w+ +\w+ +\w+ +(\d+) .*?^\1: +-> \w+ +\w+ +\w+ +%d " % pid
+    found = re.search(waits, read("/proc/locks"))
+    return int(found[2]) if found else 0
 
 
 def _cgroups(controller: str) -> list[str]:
     """Our cgroup's folder and those above it. A container may see only its own, as the top."""
-    rows = (line.split(":", 2) for line in os.fsdecode(read("/proc/self/cgroup")).splitlines())
-    ours = [(names, path) for _, names, path in rows if not names or controller in names.split(",")]
-    roots = [(f"/sys/fs/cgroup{'/' + controller if names else ''}", path) for names, path in ours]
-    paths = ((root, PurePath(path)) for root, path in roots)
-    return [f"{root}{each}".rstrip("/") for root, path in paths for each in (path, *path.parents)]
+    row = rf"(?m)^\d+:(?:[^:]*\b({controller})\b[^:]*)?:(.*)"  # Version 2 names no controller.
+    return [
+        os.path.normpath(f"/sys/fs/cgroup/{name}{each}")
+        for name, path in re.findall(row, fsdecode(read("/proc/self/cgroup")))
+        for each in (path, *PurePath(path).parents)
+    ]
 
 
 def cpu_quota() -> int:
     """In whole CPUs; 0 if there is none."""
     for folder in _cgroups("cpu"):
-        older = (f"{folder}/cpu.cfs_quota_us", f"{folder}/cpu.cfs_period_us")
-        limit = read(f"{folder}/cpu.max").split() or b" ".join(map(read, older)).split()
-        if len(limit) == 2 and all(each.isdigit() and int(each) for each in limit):
-            return max(1, int(limit[0]) // int(limit[1]))
+        names = ("max", "cfs_quota_us", "cfs_period_us")  # A cgroup has the first, or the others.
+        text = b"".join(read(f"{folder}/cpu.{name}") for name in names)
+        if limit := re.match(rb"([1-9]\d*)\s+([1-9]\d*)", text):
+            return max(1, int(limit[1]) // int(limit[2]))
     return 0
 
 
@@ -227,7 +238,7 @@ def memory_limit() -> int:
     return _least("memory", "memory.max", "memory.limit_in_bytes")
 
 
-@functools.cache
+@cache
 def _oom_counter() -> str:
     names = ("memory.events", "memory.oom_control")
     files = (f"{folder}/{name}" for folder in _cgroups("memory") for name in names)
@@ -236,4 +247,4 @@ def _oom_counter() -> str:
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory, in our cgroup."""
-    return int((read(_oom_counter()).partition(b"oom_kill ")[2].split() or [b"0"])[0])
+    return _number_after(b"oom_kill ", read(_oom_counter()))

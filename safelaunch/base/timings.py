@@ -34,12 +34,14 @@ FAILURE_SETTLES, FAILURE_SETTLES_WITHOUT_ORIGIN = 0.4, 2.0  # We wait for news o
 EXIT_NOTICED_LATE = 1.0  # News of an exit may trail the connection that it broke.
 EXIT_FOLLOWS_CLOSE = 2.0  # An exit this soon after its probe fell silent is dated from then.
 DEATH_FOLLOWS_TIMEOUT = 15.0  # A rank that fails this soon after a deadlock has died of it.
+DEATH_FOLLOWS_KILL = 30.0  # A rank that the kernel kills for memory may take this long to go.
 XID_PRECEDES = 60.0  # A rank may go on for this long after its GPU has failed.
 PARENT_FOLLOWS = 60.0  # A parent that fails later than this after its rank fails by itself.
 
 # The pace.
 RECENT_PACE, LONG_PACE = 30.0, 600.0  # Ranks that hold a job back for the second get a note.
-PACE_TOLD_EVERY, NVML_WHILE_TRAINING = 60.0, 3.0
+PACE_TOLD_EVERY = 60.0
+NVML_WHILE_TRAINING = 3.0
 TICKS_VARY_BY = 0.3  # Even ones could fall on the same part of every step.
 
 # Signals and endings.
@@ -48,7 +50,8 @@ SIGNAL_ECHOES = 4.0  # The leader's word of Slurm's signal may come this long af
 SECOND_CTRL_C_ACTS = 1.0
 TERM_AFTER_FAILURE, TERM_AFTER_STALL = 5.0, 1.0  # Then SIGKILL follows.
 JUST_WRITTEN = 3.0  # A file this new is still being saved.
-LEFTOVERS_MAY_IDLE, LEFTOVERS_MAY_COMPUTE = 5.0, 300.0
+LEFTOVERS_MAY_IDLE = 5.0
+LEFTOVERS_MAY_COMPUTE = 300.0
 UNKILLABLE_AFTER = 3.0
 SLOW_READER = 5.0  # After a failure, a reader of our output may take nothing for this long.
 LINE_COMPLETES = 0.1  # Then a prompt or a progress bar is shown without its newline.
@@ -58,7 +61,8 @@ COMMENT_DELAYS_REQUEUE = 3.0  # Slurm may take no comment for a job that has los
 NOTICE_TAKES, NOTICES_AT_EXIT = 60.0, 8.0  # for each notification, and for all that are unsent
 ENDS_AFTER_SIGNAL = 5.0  # Then its owner is told, since SIGKILL may leave no later chance.
 SLURM_ASKED_EVERY = 5.0  # whether a silent node is down
-CHECKPOINT_SEARCH, REPORT_WRITTEN = 3.0, 20.0
+CHECKPOINT_SEARCH = 3.0
+REPORT_WRITTEN = 20.0
 
 # The rendezvous, and the link between supervisors.
 CONNECT, DIAL = 1.5, 2.0  # A lost SYN is sent again within the first; the second adds a look-up.
@@ -68,9 +72,7 @@ PEERS_LINK = 2.0  # A supervisor whose ranks end at once still waits this long f
 FIRST_PEER_LINKS, NEXT_PEER_LINKS, NEGOTIATION = 8.0, 30.0, 120.0  # Then the ranks start anyway.
 FIRST_PEER_NAMES_MASTER = 60.0  # where nothing else can, so that the ranks would most likely fail
 PEER_STALE, PEER_LOST, LINK_DEAD = 2.5, 6.0, 10.0  # Each is a length of silence.
-NETWORK_RETURNS = (
-    120.0  # A supervisor whose ranks have ended waits this long for a link that is cut.
-)
+NETWORK_RETURNS = 120.0  # Once its ranks have ended, a supervisor waits so long for a cut link.
 PEERS_DESCRIBE, PEERS_END = 5.0, 10.0  # The second comes on top of what their ranks are given.
 LEADER_DECIDES, LEADER_READS, LEADER_REPORTS = 5.0, 2.0, 15.0  # The last comes on top of --grace.
 SRUN_QUEUES, SRUN_CANCELS, SRUN_EXITS = 4.0, 2.0, 5.0
@@ -78,6 +80,7 @@ SRUN_RETRIES = 600.0  # A controller that is slow, or is being restarted, is giv
 
 # Other programs, `status` and `doctor`.
 PROGRAM_ANSWERS, NVIDIA_SMI_ANSWERS, PYTHON_ANSWERS = 5.0, 15.0, 20.0
+WATCH_RESTS = 2  # times as long as its last look took
 JOB_IDENTIFIES, JOB_DESCRIBES, STEP_ANSWERS = 0.6, 3.0, 30.0
 TRIAL_STARTS, TRIAL_STEPS, TRIAL_JOB = 90.0, 20.0, 120.0  # A step is the time between two lines.
 OTHERS_TRIAL = 400.0  # We wait this long while another supervisor tests this node's GPUs.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import typing
 from collections.abc import Callable
 from enum import EnumMeta
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Any
 
-T = TypeVar("T")
+from .iterables import T
 
 
 class Malformed(ValueError):
@@ -19,7 +19,7 @@ class Malformed(ValueError):
 def parse(line: bytes | str) -> Any:
     try:
         return json.loads(line)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise Malformed(str(error)) from None
 
 
@@ -32,9 +32,10 @@ def decode(kind: type[T], value: object) -> T:
     return typing.cast(T, _reader(typing.cast(Any, kind))(value))
 
 
-@functools.cache
+@cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if origin is typing.Union:
         present = _reader(arguments[0])
         return lambda value: None if value is None else present(value)
@@ -48,8 +49,8 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         return _record_reader(kind)
     if isinstance(kind, EnumMeta):
         members: list[Any] = list(kind)
-        return lambda value: kind(_check(value, value in members, f"a {kind.__name__}"))
-    return {float: _float, int: _int}.get(kind) or functools.partial(_expect, kind=origin or kind)
+        return lambda value: kind(_check(value, value in members))
+    return {float: _float, int: _int}.get(kind) or partial(_expect, kind=origin or kind)
 
 
 def _record_reader(kind: Any) -> Callable[[Any], Any]:
@@ -66,22 +67,22 @@ def _record_reader(kind: Any) -> Callable[[Any], Any]:
     return read
 
 
-def _check(value: Any, is_right: bool, wanted: str) -> Any:
+def _check(value: Any, is_right: bool) -> Any:
     if not is_right:
-        raise Malformed(f"expected {wanted}")
+        raise Malformed("a value is not of the expected kind")
     return value
 
 
 def _expect(value: Any, kind: type) -> Any:
-    return _check(value, type(value) is kind, kind.__name__)
+    return _check(value, type(value) is kind)
 
 
 def _sized(value: Any, size: int) -> Any:
-    return _check(value, len(_expect(value, list)) == size, f"{size} items")
+    return _check(value, len(_expect(value, list)) == size)
 
 
 def _int(value: Any) -> Any:
-    return _check(value, type(value) is int and abs(value) <= 2**63, "a whole number")
+    return _check(value, type(value) is int and abs(value) <= 2**63)
 
 
 def _float(value: Any) -> float:

@@ -1,8 +1,11 @@
 """Numbers, ranks and durations as a reader would write them."""
 
 import pwd
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from signal import Signals
+
+from .iterables import grouped
 
 _MOST_RUNS = 5
 
@@ -12,13 +15,6 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else plural}"
 
 
-def ordinal(number: int) -> str:
-    ending = (
-        "th" if 10 <= number % 100 <= 20 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
-    )
-    return f"{number}{ending}"
-
-
 def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
@@ -26,22 +22,29 @@ def duration(seconds: float) -> str:
 
 
 def ranks(numbers: Iterable[int]) -> str:
-    """`rank 3`, `ranks 0-2, 5`; a long list is cut short."""
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    shown = ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else f"{r[0]}" for r in runs[:_MOST_RUNS])
+    """`rank 3`, `ranks 0-2, 5`, or nothing for none. A long list is cut short."""
+    ordered = sorted(numbers)
+    places = {number: at for at, number in enumerate(ordered)}
+    runs = list(grouped(ordered, lambda number: number - places[number]).values())
+    shown = ", ".join(f"{r[0]}-{r[-1]}" if r[1:] else f"{r[0]}" for r in runs[:_MOST_RUNS])
     more = sum(map(len, runs[_MOST_RUNS:]))
-    noun = "rank" if sum(map(len, runs)) == 1 else "ranks"
-    return f"{noun} {shown}" + (f" and {more} more" if more else "")
+    noun = "ranks" if ordered[1:] else "rank"
+    return shown and f"{noun} {shown}" + (f" and {more} more" if more else "")
 
 
 def ranks_that(numbers: Iterable[int], singular: str, plural: str) -> str:
     numbers = list(numbers)
     return f"{ranks(numbers)} {singular if len(numbers) == 1 else plural}"
+
+
+def fill(template: str, terms: Mapping[str, object]) -> str:
+    """As str.format_map does. After ranks, `{who:is|are}` adds the verb that agrees with them."""
+
+    def with_verb(found: re.Match[str]) -> str:
+        name, singular, plural = found.groups()
+        return f"{{{name}}} {plural if str(terms[name]).startswith('ranks') else singular}"
+
+    return re.sub(r"{(\w+):([\w ]+)\|([\w ]+)}", with_verb, template).format_map(terms)
 
 
 def some(names: Iterable[str], most: int = 3) -> str:

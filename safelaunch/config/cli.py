@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from os.path import basename, exists
 
 from ..base import redact
 from ..base.errors import Refusal
+from ..base.types import Argv, Environ
 from ..base.words import shorten
 from .options import OPTIONS, nearest
 from .settings import Given
@@ -48,8 +49,9 @@ class Arguments:
         self.asks = ""  # "help", "version" or "completion"
         self.shell = ""  # for which to complete
 
-    def parse(self, argv: Sequence[str]) -> None:
-        words, for_script = list(argv), []
+    def parse(self, argv: Argv) -> None:
+        words = list(argv)
+        for_script = []
         while words and not self.asks:
             word = words[0]
             if word == "--":
@@ -118,9 +120,9 @@ class Arguments:
         first = "".join(self.target[:1])
         module = [first.replace(".", "/") + end for end in (".py", "") if self.form == "module"]
         named = [first, *module, *(word for word in self.target if word.endswith(".py"))]
-        return next(filter(os.path.exists, named), "") if self.form != "code" else ""
+        return next(filter(exists, named), "") if self.form != "code" else ""
 
-    def run_dir(self, environ: Mapping[str, str]) -> str | None:
+    def run_dir(self, environ: Environ) -> str | None:
         """For a refusal that comes before the settings have been read."""
         named = [flag.text for flag in self.flags if flag.option == "run-dir"]
         return named[-1] if named else environ.get("SAFELAUNCH_RUN_DIR")
@@ -153,7 +155,7 @@ class Arguments:
 
 
 def _is_safelaunch(word: str) -> bool:
-    return os.path.basename(word) == "safelaunch"
+    return basename(word) == "safelaunch"
 
 
 def _value(option: str, words: list[str]) -> str:
@@ -179,8 +181,9 @@ def _full_name(typed: str) -> str:
     raise Refusal(f"there is no option {shorten(typed, 60)}", fix=fix)
 
 
-def misplaced_options(argv: Sequence[str], arguments: Arguments) -> list[str]:
-    places, target = arguments.options_after_script(), arguments.target
+def misplaced_options(argv: Argv, arguments: Arguments) -> list[str]:
+    places = arguments.options_after_script()
+    target = arguments.target
     if not places or arguments.form == "code" or any(map(_is_safelaunch, target)):
         return []
     moved = [target[at] for at in places]

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import sys
 from importlib.machinery import PathFinder
+from os.path import basename, exists, expanduser, isdir, isfile
+from shutil import which
 from typing import NamedTuple
 
-from ..base.blocking import which
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
+from ..base.types import Texts
 from .cli import Arguments
 
 _LAUNCHERS = """torchrun torch.distributed.run torch.distributed.launch ft_launcher accelerate
@@ -18,11 +20,11 @@ _LAUNCHERS = """torchrun torch.distributed.run torch.distributed.launch ft_launc
 
 
 class Command(NamedTuple):
-    argv: tuple[str, ...]
+    argv: Texts
     python: str = "python"
     name: str = ""  # the script, module or program
-    typed: tuple[str, ...] = ()  # what follows safelaunch's options, for advice
-    devices_words: tuple[str, ...] = ()  # a `--devices N` among its arguments that we read
+    typed: Texts = ()  # what follows safelaunch's options, for advice
+    devices_words: Texts = ()  # a `--devices N` among its arguments that we read
 
     @property
     def is_launcher(self) -> bool:
@@ -31,20 +33,22 @@ class Command(NamedTuple):
 
 def interpreter(chosen: str | None, path: str | None = None) -> str:
     if chosen:
-        return _program(os.path.expanduser(chosen), path, "--python ")
+        return _program(expanduser(chosen), path, "--python ")
     if PathFinder.find_spec("torch"):
         return sys.executable
-    return which("python", path) or which("python3", path) or sys.executable
+    return which("python", path=path) or which("python3", path=path) or sys.executable
 
 
 def resolve(arguments: Arguments, chosen_python: str | None, path: str | None = None) -> Command:
     if not arguments.target:
-        fix = "for example, safelaunch train.py --devices 3; see safelaunch --help"
-        raise Refusal("nothing to run: name a script, -m MODULE or a program", fix=fix)
+        raise Refusal(
+            "nothing to run: name a script, -m MODULE or a program",
+            fix="for example, safelaunch train.py --devices 3; see safelaunch --help",
+        )
     python = interpreter(chosen_python, path)
     first, *rest = arguments.target
     flag = {"module": ["-m"], "code": ["-c"]}.get(arguments.form, [])
-    name = os.path.basename(first)
+    name = basename(first)
     if flag or (arguments.form == "script" and _is_script(first, path)):
         argv = [python, *arguments.python_flags, *flag, *arguments.target]
         name = first if flag else name if name.endswith(".py") else f"./{name}"
@@ -53,18 +57,18 @@ def resolve(arguments: Arguments, chosen_python: str | None, path: str | None = 
         if name.startswith("python") and "-m" in rest[:-1][:3]:
             name = rest[rest.index("-m") + 1]
     command = Command(tuple(argv), python, name, (*flag, *arguments.target))
-    if os.path.basename(name) in _LAUNCHERS:
-        return command._replace(name=os.path.basename(name))
+    if basename(name) in _LAUNCHERS:
+        return command._replace(name=basename(name))
     return command._replace(devices_words=tuple(arguments.devices_after_script()))
 
 
 def _is_script(word: str, path: str | None) -> bool:
     if word == "-":
         return True
-    if os.path.isdir(word):
-        return os.path.exists(os.path.join(word, "__main__.py")) and not which(word, path)
-    if not os.path.isfile(word):
-        return os.path.exists(word)  # It may be a pipe, as in <(...), which must not be read here.
+    if isdir(word):
+        return exists(os.path.join(word, "__main__.py")) and not which(word, path=path)
+    if not isfile(word):
+        return exists(word)  # It may be a pipe, as in <(...), which must not be read here.
     try:
         with open(word, "rb") as file:
             start = file.readline(200)
@@ -79,12 +83,12 @@ def _is_script(word: str, path: str | None) -> bool:
 
 
 def _program(word: str, path: str | None, prefix: str) -> str:
-    found = which(word, path) or which(os.path.join(os.curdir, word))
+    found = which(word, path=path) or which(os.path.join(os.curdir, word))
     if found:
         return found
-    if os.path.isdir(word):
+    if isdir(word):
         raise Refusal(f"{prefix}{word} is a folder; name the file to run", CANNOT_RUN)
-    if os.path.exists(word):
+    if exists(word):
         raise Refusal(f"{prefix}{word} is not executable; run chmod +x {word}", CANNOT_RUN)
     places = "" if os.sep in word else " here or on PATH"
     raise Refusal(f"{prefix}{word} was not found{places}; check its name and folder", NOT_FOUND)

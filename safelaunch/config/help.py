@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 
 from ..base.errors import Refusal
-from .options import OPTIONS, Option, choice
+from .options import OPTIONS, Option
 
 _HEAD = """\
 usage: safelaunch [OPTIONS] SCRIPT [ARGS...]
@@ -37,7 +38,7 @@ _SHELLS = ("bash", "zsh", "fish")
 _ASKING = (
     Option("help", "", str, "show the options"),
     Option("version", "", str, "show the version"),
-    Option("completion", "|".join(_SHELLS), choice(*_SHELLS), "print a completion script"),
+    Option("completion", "|".join(_SHELLS), str, "print a completion script"),
 )
 
 
@@ -52,11 +53,12 @@ def help_text() -> str:
 def completion(shell: str) -> str:
     if shell not in _SHELLS:
         raise Refusal("--completion needs a shell: bash, zsh or fish")
-    return {"bash": _bash, "zsh": _zsh, "fish": _fish}[shell]([*OPTIONS.values(), *_ASKING])
+    start = "autoload -U +X bashcompinit && bashcompinit\n" if shell == "zsh" else ""
+    return start + (_fish if shell == "fish" else _bash)([*OPTIONS.values(), *_ASKING])
 
 
 def _choices(option: Option) -> str:
-    return " ".join(word for word in option.value.split("|") if word.isalpha() and word.islower())
+    return " ".join(re.findall(r"\b[a-z]+\b", option.value))
 
 
 def _bash(options: list[Option]) -> str:
@@ -82,10 +84,6 @@ _safelaunch() {{
     COMPREPLY+=($(compgen -W "$words" -- "$word"))
 }}
 complete -o default -o filenames -F _safelaunch safelaunch"""
-
-
-def _zsh(options: list[Option]) -> str:
-    return f"autoload -U +X bashcompinit && bashcompinit\n{_bash(options)}"
 
 
 def _fish(options: list[Option]) -> str:

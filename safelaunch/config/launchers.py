@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
+from os.path import basename
 from typing import NamedTuple
 
 from .command import Command
@@ -23,10 +23,12 @@ _ACCELERATES = Options(
     "--num_machines", "--machine_rank", "--main_process_ip", "--main_process_port"
 )
 _OPTIONS = {
-    **dict.fromkeys(("torchrun", "torch.distributed.run", "torch.distributed.launch"), _TORCHRUNS),
-    **dict.fromkeys(
-        ("accelerate", "accelerate-launch", "accelerate.commands.launch"), _ACCELERATES
-    ),
+    "torchrun": _TORCHRUNS,
+    "torch.distributed.run": _TORCHRUNS,
+    "torch.distributed.launch": _TORCHRUNS,
+    "accelerate": _ACCELERATES,
+    "accelerate-launch": _ACCELERATES,
+    "accelerate.commands.launch": _ACCELERATES,
     "fabric": Options("--num_nodes", "--node_rank", "--main_address", "--main_port"),
 }
 _BEFORE_THE_TARGET = ("-m", "--module", "--no_python", "--standalone", "--")
@@ -35,19 +37,22 @@ _BEFORE_THE_TARGET = ("-m", "--module", "--no_python", "--standalone", "--")
 class Line:
     """Of a launcher that has to be started once on each node."""
 
-    def __init__(self, command: Command) -> None:
-        self.argv, self.names = list(command.argv), _OPTIONS[command.name]
-        names = [os.path.basename(word) for word in self.argv]
+    def __init__(self, command: Command):
+        self.argv = list(command.argv)
+        self.names = _OPTIONS[command.name]
+        names = [basename(word) for word in self.argv]
         self._start = names.index(command.name) + 1 if command.name in names else 1
         self._start += self.argv[self._start : self._start + 1] in (["launch"], ["run"])
         self._found = list(self._options())
 
     def _options(self) -> Iterator[tuple[str, str, range]]:
         """The name, value and place of each, up to the script."""
-        argv, at = self.argv, self._start
+        argv = self.argv
+        at = self._start
         while at < len(argv) and argv[at].startswith("-"):
             name, equals, value = argv[at].partition("=")
-            name, following = name[:2] + name[2:].replace("-", "_"), "".join(argv[at + 1 : at + 2])
+            name = name[:2] + name[2:].replace("-", "_")
+            following = "".join(argv[at + 1 : at + 2])
             is_a_value = not following.startswith("-") and not following.endswith((".py", ".sh"))
             size = 1 if equals or name in _BEFORE_THE_TARGET or not is_a_value else 2
             yield name, following if size == 2 else value, range(at, at + size)

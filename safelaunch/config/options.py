@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 import difflib
-import math
 import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from typing import NamedTuple
 
 from ..base.errors import Refusal
+from ..base.types import Numbers, Texts
 from ..base.words import shorten
 
-MOST_DEVICES, MOST_NODES = 1024, 100_000
-_SPELLINGS = {0.001: "ms", 1: "s sec secs second seconds", 60: "m min mins minute minutes"}
-_SPELLINGS |= {3600: "h hr hrs hour hours", 86400: "d day days"}
-_UNITS = {"": 1, **{unit: size for size, units in _SPELLINGS.items() for unit in units.split()}}
-_KNOWN_ELSEWHERE = dict.fromkeys(("gpus", "gpu", "num-gpus", "num-processes", "np"), "devices")
-_KNOWN_ELSEWHERE |= {"num-nodes": "nodes", "num-machines": "nodes", "timeout": "stall-timeout"}
-_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+MOST_DEVICES = 1024
+MOST_NODES = 100_000
+_UNITS = {
+    0.001: "ms",
+    1: "|s|secs?|seconds?",
+    60: "m|mins?|minutes?",
+    3600: "h|hrs?|hours?",
+    86400: "d|days?",
+}
+_KNOWN_ELSEWHERE = {
+    "devices": "gpus?|num-gpus|num-processes|np",
+    "nodes": "num-nodes|num-machines",
+    "stall-timeout": "timeout",
+}
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
 
 
 class Devices(NamedTuple):
     number: int | None  # None is `auto`
-    picks: tuple[int, ...] = ()
+    picks: Numbers = ()
 
 
 class Nodes(NamedTuple):
@@ -43,16 +53,16 @@ def whole(least: int, most: int) -> Callable[[str], int]:
 
 def choice(*allowed: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if text.strip().lower() in allowed:
-            return text.strip().lower()
+        if text in allowed:
+            return text
         raise ValueError("one of " + ", ".join(allowed))
 
     return parse
 
 
 def switch(text: str) -> bool:
-    if text.strip().lower() in (*_TRUE, *_FALSE):
-        return text.strip().lower() in _TRUE
+    if text in _TRUE or text in _FALSE:
+        return text in _TRUE
     raise ValueError("true or false")
 
 
@@ -63,7 +73,7 @@ def name(text: str) -> str:
 
 
 def seconds(text: str) -> float:
-    text = " ".join(text.lower().split())
+    text = " ".join(text.split())
     if len(text) <= 40:
         # Two fields are refused: 10:00 is minutes to Slurm and hours to others.
         if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])", text):
@@ -72,14 +82,20 @@ def seconds(text: str) -> float:
         parts = re.findall(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) *([a-z]*) *", text)
         complete = "".join(map("".join, parts)) == text.replace(" ", "")
         labelled = len(parts) == 1 or all(unit for _, unit in parts)
-        if parts and complete and labelled and all(unit in _UNITS for _, unit in parts):
-            return sum(float(number) * _UNITS[unit] for number, unit in parts)
+        sizes = [
+            float(n) * size
+            for n, unit in parts
+            for size in _UNITS
+            if re.fullmatch(_UNITS[size], unit)
+        ]
+        if parts and complete and labelled and len(sizes) == len(parts):
+            return sum(sizes)
     raise ValueError("a duration such as 90, 90s, 5m, 2h or 00:10:00")
 
 
 def timeout(text: str) -> float:
-    if text.strip().lower() in ("off", "false"):
-        return math.inf
+    if text in ("off", "false"):
+        return inf
     with suppress(ValueError):
         if value := seconds(text):
             return value
@@ -88,13 +104,12 @@ def timeout(text: str) -> float:
 
 def timeout_or_auto(text: str) -> float | None:
     try:
-        return None if text.strip().lower() == "auto" else timeout(text)
+        return None if text == "auto" else timeout(text)
     except ValueError as wanted:
         raise ValueError(f"auto, {wanted}") from None
 
 
 def devices(text: str) -> Devices:
-    text = text.strip().lower()
     with suppress(ValueError):
         if text == "auto":
             return Devices(None)
@@ -119,9 +134,9 @@ def nodes(text: str) -> Nodes:
 
 
 def rank_list(text: str) -> frozenset[int] | None:
-    if text.strip().lower() == "all":
+    if text == "all":
         return None
-    parts = [part.partition("-") for part in text.strip().removesuffix(",").split(",")]
+    parts = [part.partition("-") for part in text.removesuffix(",").split(",")]
     with suppress(ValueError):
         spans = [tuple(map(whole(0, MOST_NODES), (a, b if dash else a))) for a, dash, b in parts]
         if all(first <= last for first, last in spans):
@@ -129,7 +144,7 @@ def rank_list(text: str) -> frozenset[int] | None:
     raise ValueError("all, or ranks such as 0 or 0,4-5")
 
 
-def word_list(text: str) -> tuple[str, ...]:
+def word_list(text: str) -> Texts:
     with suppress(ValueError):
         if "\0" not in text:
             return tuple(shlex.split(text))
@@ -163,9 +178,12 @@ class Option(NamedTuple):
 
     def read(self, text: str, origin: str) -> object:
         try:
-            return self.parse(text)
+            keeps_its_case = self.parse in (name, word_list, variable, recipient)
+            return self.parse(text if keeps_its_case else text.strip().lower())
         except ValueError as wanted:
-            shown = "its value" if self.name == "notify" else repr(shorten(text, 60))  # a secret
+            shown = (
+                "its value" if self.name in ("notify", "env") else repr(shorten(text, 60))
+            )  # a secret
             raise Refusal(f"{origin}: {shown} is not valid; give {wanted}") from None
 
 
@@ -218,6 +236,7 @@ OPTIONS = {option.name: option for option in (
 
 def nearest(unknown: str, known: list[str]) -> str:
     """Empty if none is close: a wild guess misleads."""
-    if (meant := _KNOWN_ELSEWHERE.get(unknown, "")) in known:
-        return meant
+    for meant, theirs in _KNOWN_ELSEWHERE.items():
+        if meant in known and re.fullmatch(theirs, unknown):
+            return meant
     return "".join(difflib.get_close_matches(unknown[:60], known, 1, cutoff=0.7))

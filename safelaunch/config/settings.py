@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 import re
 import shlex
-import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from json import detect_encoding
+from os import geteuid
+from os.path import abspath, exists, expanduser, getsize, isfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base.errors import Refusal
+from ..base.toml import tomllib
+from ..base.types import Environ, Json, Texts
 from ..base.words import shorten, user
 from .options import OPTIONS, Devices, Nodes, Option, nearest, word_list
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 MOST_BYTES = 1_000_000
 _TAKE_LISTS = ("env", "devices", "show-ranks", "srun-args", "notify")
@@ -46,7 +46,7 @@ class Settings(NamedTuple):
     master_addr: str | None = None
     master_port: int | None = None
     via: str = _default("via")
-    srun_args: tuple[str, ...] = ()
+    srun_args: Texts = ()
     python: str | None = None
     stall_timeout: float | None = _default("stall-timeout")
     progress_timeout: float = _default("progress-timeout")
@@ -55,7 +55,7 @@ class Settings(NamedTuple):
     grace: float = _default("grace")
     restarts: int = _default("restarts")
     requeue: int = _default("requeue")
-    notify: tuple[str, ...] = ()
+    notify: Texts = ()
     debug: bool = False
     env: Mapping[str, str] = {}
     run_dir: str | None = None
@@ -69,7 +69,7 @@ class Settings(NamedTuple):
 
 def merge(given: Iterable[Given]) -> Settings:
     """Later values win. Those that lose are checked too, or they would fail on another day."""
-    values: dict[str, Any] = {}
+    values: Json = {}
     env: dict[str, str] = {}
     winners: dict[str, Given] = {}
     for item in given:
@@ -88,19 +88,17 @@ def merge(given: Iterable[Given]) -> Settings:
     return Settings(**values, env=env, given=winners)
 
 
-def from_variables(environ: Mapping[str, str]) -> Iterator[Given]:
+def from_variables(environ: Environ) -> Iterator[Given]:
     for option in OPTIONS:
         variable = "SAFELAUNCH_" + option.upper().replace("-", "_")
         text = environ.get(variable, "")
-        if text.strip() and option == "env":
-            pairs: Any = Option(option, "", word_list, "").read(text, variable)
-            yield from (Given(option, pair, variable) for pair in pairs)
-        elif text.strip():
-            each = text.strip().splitlines() if option == "notify" else [text]
-            yield from (Given(option, line, variable) for line in each)
+        texts: Any = text.strip().splitlines() if option == "notify" else [text]
+        if option == "env":
+            texts = Option(option, "", word_list, "").read(text, variable)
+        yield from (Given(option, each, variable) for each in texts if text.strip())
 
 
-def misspelt_variables(environ: Mapping[str, str]) -> Iterator[str]:
+def misspelt_variables(environ: Environ) -> Iterator[str]:
     known = [option.upper().replace("-", "_") for option in OPTIONS]
     for variable in environ:
         name = variable.removeprefix("SAFELAUNCH_")
@@ -110,44 +108,37 @@ def misspelt_variables(environ: Mapping[str, str]) -> Iterator[str]:
             yield f"{shorten(variable, 60)} is ignored{why}"
 
 
-def load(flags: Iterable[Given], environ: Mapping[str, str], script: str = "") -> Settings:
+def load(flags: Iterable[Given], environ: Environ, script: str = "") -> Settings:
     return merge([*from_files(environ, script), *from_variables(environ), *flags])
 
 
-def from_files(environ: Mapping[str, str], script: str = "") -> list[Given]:
+def from_files(environ: Environ, script: str = "") -> Iterator[Given]:
     """The user's own defaults, and then both files of the current folder, the stronger last."""
     # Whoever owns the script can already run anything as the user.
-    trusted = {0, os.geteuid(), os.stat(script).st_uid if script else 0}
-    root = environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    given = _from_our_file(os.path.join(root, "safelaunch", "safelaunch.toml"), trusted)
-    if _is_a_pyproject_of_ours("pyproject.toml"):
-        table = _table(_table(_parse("pyproject.toml", trusted), "tool"), "safelaunch")
-        given += _values(table, "pyproject.toml")
-    return given + _from_our_file("safelaunch.toml", trusted)
-
-
-def _from_our_file(path: str, trusted: set[int]) -> list[Given]:
-    if not os.path.exists(path):
-        return []
-    document = _parse(path, trusted)
-    # A table moved over from pyproject.toml often keeps its header.
-    nested = _table(_table(document, "tool"), "safelaunch") or _table(document, "safelaunch")
-    return list(_values(nested if nested and len(document) == 1 else document, path))
+    trusted = {0, geteuid(), os.stat(script).st_uid if script else 0}
+    root = environ.get("XDG_CONFIG_HOME") or expanduser("~/.config")
+    paths = f"{root}/safelaunch/safelaunch.toml", "pyproject.toml", "safelaunch.toml"
+    for path in filter(_is_ours, paths):
+        document = _parse(path, trusted)
+        nested = _table(_table(document, "tool"), "safelaunch")
+        if path != "pyproject.toml":  # A table that is moved from there often keeps its header.
+            nested = (len(document) == 1 and (nested or _table(document, "safelaunch"))) or document
+        yield from _values(nested, path)
 
 
 def files_in_parents() -> Iterator[str]:
     """A note on the nearest, unless the current folder has settings of its own."""
-    folder = os.path.realpath(".") if os.path.exists(".") else "/"
-    while True:
-        ours, projects = (os.path.join(folder, n) for n in ("safelaunch.toml", "pyproject.toml"))
-        if found := (os.path.exists(ours) and ours) or (
-            _is_a_pyproject_of_ours(projects) and projects
-        ):
-            if not os.path.samefile(folder, "."):
-                yield f"{found} is not read: settings come from the current folder. Run from there"
-            return
-        if folder == (folder := os.path.dirname(folder)):
-            return
+    with suppress(OSError):
+        here = Path.cwd()
+        for folder in (here, *here.parents):
+            for path in (f"{folder}/safelaunch.toml", f"{folder}/pyproject.toml"):
+                if _is_ours(path):
+                    if folder != here:
+                        yield (
+                            f"{path} is not read: settings come from the current folder. "
+                            "Run from there"
+                        )
+                    return
 
 
 def _text(path: str) -> str:
@@ -157,23 +148,23 @@ def _text(path: str) -> str:
     return re.sub(r"\r+\n?", "\n", data.decode(detect_encoding(data), "replace"))
 
 
-def _is_a_pyproject_of_ours(path: str) -> bool:
+def _is_ours(path: str) -> bool:
+    if path.endswith("safelaunch.toml"):
+        return exists(path)
     try:
-        return os.path.isfile(path) and bool(re.search(_OUR_TABLE, _text(path)))
+        return isfile(path) and bool(re.search(_OUR_TABLE, _text(path)))
     except OSError:
         return False
 
 
-def _parse(path: str, trusted: set[int]) -> dict[str, Any]:
+def _parse(path: str, trusted: set[int]) -> Json:
     for stranger in {os.lstat(path).st_uid, os.stat(path).st_uid} - trusted:
-        problem = (
-            f"{os.path.abspath(path)} belongs to {user(stranger)}, and could run anything as you"
-        )
+        problem = f"{abspath(path)} belongs to {user(stranger)}, and could run anything as you"
         raise Refusal(problem, fix="run from another folder, or put your own copy in its place")
-    if not os.path.isfile(path):
+    if not isfile(path):
         raise Refusal(f"{path} is not a regular file; remove or rename it")
     try:
-        if os.path.getsize(path) > MOST_BYTES:
+        if getsize(path) > MOST_BYTES:
             raise Refusal(f"{path} is over 1 MB, too large for a settings file")
         if re.search(_DEEP_KEY, text := _text(path)):
             raise Refusal(f"{path} has a key with over 32 dots; a setting has at most three")
@@ -187,12 +178,12 @@ def _parse(path: str, trusted: set[int]) -> dict[str, Any]:
         raise Refusal(f"{path} is not valid TOML: {shorten(str(error), 160)}; {hint}") from None
 
 
-def _table(parent: dict[str, Any], name: str) -> dict[str, Any]:
+def _table(parent: Json, name: str) -> Json:
     tables = [value for key, value in parent.items() if key.lower() == name]
     return tables[0] if tables and isinstance(tables[0], dict) else {}
 
 
-def _values(table: dict[str, Any], path: str) -> Iterator[Given]:
+def _values(table: Json, path: str) -> Iterator[Given]:
     seen: dict[str, str] = {}
     for key, value in table.items():
         option = re.sub(r"[_ ]", "-", key.strip().lower())
@@ -209,9 +200,9 @@ def _values(table: dict[str, Any], path: str) -> Iterator[Given]:
                 yield Given(option, f"{name}={_scalar(text, where)}", where)
         elif isinstance(value, list) and option in _TAKE_LISTS:
             items = [_scalar(item, origin) for item in value]
-            joined = {name: [",".join(items) + ","] for name in ("devices", "show-ranks")}
-            joined["srun-args"] = [shlex.join(items)]
-            yield from (Given(option, text, origin) for text in joined.get(option, items))
+            joined = shlex.join(items) if option == "srun-args" else ",".join(items) + ","
+            for text in items if option in ("env", "notify") else [joined]:
+                yield Given(option, text, origin)
         elif isinstance(value, bool) and OPTIONS[option].value:
             yield Given(option, "true" if value else "off", origin)
         else:

@@ -1,9 +1,13 @@
 """The rendezvous, the host's name, proxies, and the interfaces that the backends would pick."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from ..base import addresses, blocking, errors, timings
+from ..base import blocking, timings
+from ..base.addresses import is_loopback
+from ..base.errors import Refusal
+from ..base.types import Environ
 from ..plan import Request
 from ..rendezvous import endpoints, network
 from ..starters import starter_for
@@ -13,20 +17,26 @@ _LEAD_NOWHERE = ("br-", "veth", "tun", "wg", "tailscale")
 _MENDED = "a job started with plain python may hang or fail; safelaunch mends it"
 
 
-def check(request: Request, environ: Mapping[str, str]) -> Iterator[Finding]:
+def check(request: Request, environ: Environ) -> Iterator[Finding]:
     yield _rendezvous(request)
     host = request.machine.host
     ips = blocking.within(timings.CONNECT, lambda: network.resolve(host))
     spread = request.plan.launch.nodes > 1
-    if not ips or (spread and all(map(addresses.is_loopback, ips))):
-        saw = f"{host} resolves to {', '.join(ips or ['nothing'])}"
-        consequence = "gloo listens on loopback, where other nodes cannot reach it"
-        fix = "give it its real address in /etc/hosts"
-        yield Finding("hostname", WARNING, saw, consequence, fix)
+    if not ips or (spread and all(map(is_loopback, ips))):
+        yield Finding(
+            "hostname",
+            WARNING,
+            f"{host} resolves to {', '.join(ips or ['nothing'])}",
+            "gloo listens on loopback, where other nodes cannot reach it",
+            "give it its real address in /etc/hosts",
+        )
     else:
         yield Finding("hostname", OK, f"{host} resolves to {', '.join(ips)}")
-    names = [name for name in environ if name.lower() in ("http_proxy", "https_proxy", "all_proxy")]
-    proxies = ", ".join(f"{name}={environ[name]}" for name in names)
+    proxies = ", ".join(
+        f"{name}={environ[name]}"
+        for name in environ
+        if re.fullmatch("(?i)(https?|all)_proxy", name)
+    )
     saw = f"{proxies}; the job's hosts are added to no_proxy" if proxies else "none is set"
     yield Finding("proxies", OK, saw)
     interfaces = network.interfaces()
@@ -44,21 +54,29 @@ def _rendezvous(request: Request) -> Finding:
             return finding(NOT_APPLICABLE, "the all-reduce below tests it on every node")
         else:
             found = endpoints.on_this_machine(request)
-    except errors.Refusal as refusal:
+    except Refusal as refusal:
         return finding(FAILED, refusal.problem, "the job would be refused", refusal.fix)
     if found.notes:
-        fix = "unset MASTER_ADDR and MASTER_PORT, or mend the firewall"
-        return finding(WARNING, "; ".join(note.text for note in found.notes), _MENDED, fix)
+        return finding(
+            WARNING,
+            "; ".join(note.text for note in found.notes),
+            _MENDED,
+            "unset MASTER_ADDR and MASTER_PORT, or mend the firewall",
+        )
     return finding(OK, f"{found.address}, port {found.port}")
 
 
-def _gloo(environ: Mapping[str, str], interfaces: Mapping[str, Sequence[str]]) -> Finding:
+def _gloo(environ: Environ, interfaces: Mapping[str, Sequence[str]]) -> Finding:
     if named := environ.get("GLOO_SOCKET_IFNAME"):
         if set(named.split(",")) <= interfaces.keys():
             return Finding("gloo interface", OK, f"{named}, from GLOO_SOCKET_IFNAME")
-        saw = f"GLOO_SOCKET_IFNAME={named} is not among {', '.join(interfaces)}"
-        fix = "name one of those, in full"
-        return Finding("gloo interface", FAILED, saw, "gloo cannot start", fix)
+        return Finding(
+            "gloo interface",
+            FAILED,
+            f"GLOO_SOCKET_IFNAME={named} is not among {', '.join(interfaces)}",
+            "gloo cannot start",
+            "name one of those, in full",
+        )
     ip = endpoints.gloo_address()
     name = next((name for name, ips in interfaces.items() if ip in ips), "lo")
     return Finding("gloo interface", OK, f"{name} ({ip})")
@@ -67,7 +85,8 @@ def _gloo(environ: Mapping[str, str], interfaces: Mapping[str, Sequence[str]]) -
 def nccl_choice(setting: str, names: Sequence[str]) -> list[str]:
     """By the rules of NCCL's socket.cc, which never tests whether an interface leads anywhere."""
     if setting:
-        excludes, rest = setting.startswith("^"), setting.removeprefix("^")
+        excludes = setting.startswith("^")
+        rest = setting.removeprefix("^")
         patterns = tuple(rest.removeprefix("=").split(","))
         named = [n for n in names if n in patterns or (rest[:1] != "=" and n.startswith(patterns))]
         return [name for name in names if (name in named) != excludes]
@@ -75,14 +94,23 @@ def nccl_choice(setting: str, names: Sequence[str]) -> list[str]:
     return next(filter(None, (nccl_choice(order, names) for order in orders)), [])
 
 
-def _nccl(environ: Mapping[str, str], names: Sequence[str]) -> Finding:
+def _nccl(environ: Environ, names: Sequence[str]) -> Finding:
     setting = environ.get("NCCL_SOCKET_IFNAME", "")
     fix = "set NCCL_SOCKET_IFNAME to the interface that joins the nodes"
     if not (chosen := nccl_choice(setting, names)):
-        saw = f"NCCL_SOCKET_IFNAME={setting} matches none of {', '.join(names)}"
-        return Finding("nccl interface", FAILED, saw, "NCCL cannot start", fix)
+        return Finding(
+            "nccl interface",
+            FAILED,
+            f"NCCL_SOCKET_IFNAME={setting} matches none of {', '.join(names)}",
+            "NCCL cannot start",
+            fix,
+        )
     if not setting and any(name.startswith(_LEAD_NOWHERE) for name in chosen):
-        consequence = "a bridge or VPN may win, and a job of several nodes then hangs"
-        saw = f"NCCL would use {', '.join(chosen)}"
-        return Finding("nccl interface", WARNING, saw, consequence, fix)
+        return Finding(
+            "nccl interface",
+            WARNING,
+            f"NCCL would use {', '.join(chosen)}",
+            "a bridge or VPN may win, and a job of several nodes then hangs",
+            fix,
+        )
     return Finding("nccl interface", OK, ", ".join(chosen))

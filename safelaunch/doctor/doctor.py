@@ -3,16 +3,22 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
+from os import uname
 
 from .. import __version__
-from ..base import console, errors
+from ..base import console
+from ..base.console import safe, safe_json
+from ..base.errors import Refusal
+from ..base.iterables import without
+from ..base.types import Argv, Callback
 from ..base.words import user
 from ..config.cli import Arguments
 from ..plan import Request, announce
 from ..plan.resolve import resolve_request
 from . import connections, environment, hardware, trials
-from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, Stop
+from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
 _USAGE = "usage: safelaunch doctor [--json] [OPTIONS]"
 _HELP = f"""{_USAGE}
@@ -28,46 +34,50 @@ examples:
   salloc --nodes=2 safelaunch doctor"""
 
 
-def doctor(words: Sequence[str]) -> int:
-    as_json, arguments = "--json" in words, Arguments()
+def doctor(words: Argv) -> int:
+    as_json = "--json" in words
+    arguments = Arguments()
     arguments.parse([word for word in words if word != "--json"])
     if arguments.asks:
         return console.show(_HELP)
     if arguments.target:
-        raise errors.Refusal(f"doctor takes no script\n{_USAGE}")
-    arguments.form, arguments.target = "code", ["pass"]
+        raise Refusal(f"doctor takes no script\n{_USAGE}")
+    arguments.form = "code"
+    arguments.target = ["pass"]
     found = []
     for finding in _examine_launch(words, arguments):
         found.append(finding)
         if not as_json:
             console.show(render(finding))
-    failures = sum(finding.status == FAILED for finding in found)
+    counts = Counter(finding.status for finding in found)
     if as_json:
-        checks = console.safe_json([finding._asdict() for finding in found])
-        console.show(json.dumps({"schema": 1, "ok": not failures, "checks": checks}, indent=1))
+        checks = safe_json([finding._asdict() for finding in found])
+        console.show(
+            json.dumps({"schema": 1, "ok": not counts[FAILED], "checks": checks}, indent=1)
+        )
     else:
-        warnings = sum(finding.status == WARNING for finding in found)
-        console.show(f"\n{failures} failed, {warnings} with a warning")
-    return 1 if failures else 0
+        console.show(f"\n{counts[FAILED]} failed, {counts[WARNING]} with a warning")
+    return 1 if counts[FAILED] else 0
 
 
 def render(finding: Finding) -> str:
     lines = [f"{finding.status:15}{finding.check:17}{finding.saw}"]
     if finding.is_wrong:
         lines += [f"{'':32}so: {finding.consequence}", f"{'':32}fix: {finding.fix}"]
-    return "\n".join(map(console.safe, lines))
+    return "\n".join(map(safe, lines))
 
 
-def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Finding]:
-    system = f"{os.uname().sysname} {os.uname().release}"
+def _examine_launch(words: Argv, arguments: Arguments) -> Iterator[Finding]:
+    system = f"{uname().sysname} {uname().release}"
     yield Finding("safelaunch", OK, f"{__version__}, Python {sys.version.split()[0]}, {system}")
     try:
         request = resolve_request(words, arguments, dict(os.environ))
-    except errors.Refusal as refusal:
+    except Refusal as refusal:
         saw = " ".join(str(refusal).split())
-        fix = "as it says; checking this host alone"
-        yield Finding("plan", FAILED, saw, "the job would be refused", fix)
-        environ = {n: text for n, text in os.environ.items() if not n.startswith("SAFELAUNCH_")}
+        yield Finding(
+            "plan", FAILED, saw, "the job would be refused", "as it says; checking this host alone"
+        )
+        environ = without(os.environ, "SAFELAUNCH_.*")
         alone = Arguments()
         alone.parse(["--via=local", "--nodes=1", "--node-rank=0", "--devices=auto", "-c", "pass"])
         request = resolve_request([], alone, environ)
@@ -81,16 +91,14 @@ def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Find
     yield from examine(request)
 
 
-def examine(request: Request, stop: Stop = lambda: False) -> Iterator[Finding]:
+def examine(request: Request, stop: Callback = lambda: False) -> Iterator[Finding]:
     visible, environ = trials.own_gpus(request)
     yield from connections.check(request, environ)
     versions = environment.installed(request.command.python, may_ask=True)
     yield from environment.check(versions, len(visible))
     yield from environment.check_variables(environ)
-    drivers = list(hardware.check_driver())
-    here = (request.machine.host,)
-    yield from (each._replace(hosts=here) if each.status == FAILED else each for each in drivers)
-    is_wedged = any(finding.status == FAILED for finding in drivers)
+    yield from (drivers := list(hardware.check_driver()))
+    is_wedged = drivers[0].status == FAILED
     yield from hardware.check(not is_wedged and hardware.some_lack_nvlink(visible))
     yield hardware.shared_memory()
     yield from hardware.limits()

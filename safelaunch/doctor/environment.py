@@ -5,29 +5,25 @@ Packages are judged from their metadata, and nothing is imported.
 
 from __future__ import annotations
 
-import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
+from glob import escape, glob
+from os.path import dirname
 
 from ..base import blocking, timings
+from ..base.types import Environ, Numbers
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
-_NAMES = ("torch", "torchvision", "torchaudio", "lightning", "pytorch_lightning")
+_METADATA = r"(?m)/(torch|torchvision|torchaudio|(?:pytorch_)?lightning)-([^-/]+)[^/]*\.\w+-info$"
 _LAST_PAIRED_AUDIO = (2, 10)  # Later torchaudio releases are not tied to one torch.
 
 
 def in_folders(folders: list[str]) -> dict[str, str]:
-    """Read from the names of the metadata folders, which takes a millisecond."""
-    versions: dict[str, str] = {}
-    for folder in folders:
-        names = os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
-        for name in (name for name in names if name.endswith(("dist-info", "egg-info"))):
-            package, version, *_ = [*name.rpartition(".")[0].split("-"), ""]
-            if package.lower() in _NAMES and version:
-                versions.setdefault(package.lower(), version)
-    return versions
+    """Read from the names of the metadata folders. The first folder that has a package wins."""
+    names = (name for folder in folders[::-1] for name in glob(f"{escape(folder)}/*-info"))
+    return dict(re.findall(_METADATA, "\n".join(names).lower()))
 
 
 def installed(python: str, may_ask: bool) -> dict[str, str]:
@@ -35,34 +31,46 @@ def installed(python: str, may_ask: bool) -> dict[str, str]:
         return in_folders(sys.path)
     if may_ask:
         argv = [python, "-c", "import sys; print(*sys.path, sep='\\n')"]
-        return in_folders(blocking.ask(argv, timings.PYTHON_ANSWERS).splitlines())
-    library = os.path.join(os.path.dirname(os.path.dirname(python)), "lib")
-    names = os.listdir(library) if os.access(library, os.R_OK) else []
-    return in_folders([f"{library}/{n}/site-packages" for n in names if n.startswith("python")])
+        return in_folders(blocking.ask(*argv, seconds=timings.PYTHON_ANSWERS).splitlines())
+    return in_folders(glob(escape(dirname(python)) + "/../lib/python*/site-packages"))
 
 
-def _release(version: str) -> tuple[int, ...]:
+def _release(version: str) -> Numbers:
     return tuple(map(int, re.findall("[0-9]+", version.partition("+")[0])[:2]))
 
 
-def check(versions: Mapping[str, str], gpus: int) -> Iterator[Finding]:
+def check(versions: Environ, gpus: int) -> Iterator[Finding]:
     if torch := versions.get("torch"):
         if gpus and torch.endswith("+cpu"):
-            saw = f"torch {torch} is a CPU build, on a host with GPUs"
-            yield Finding("torch", WARNING, saw, "it cannot use them", "install a CUDA build")
+            yield Finding(
+                "torch",
+                WARNING,
+                f"torch {torch} is a CPU build, on a host with GPUs",
+                "it cannot use them",
+                "install a CUDA build",
+            )
         else:
             yield Finding("torch", OK, torch)
         for name in ("torchvision", "torchaudio"):
             yield _companion(name, versions.get(name), torch)
     else:
-        fix = "install it, or name the right interpreter with --python"
-        yield Finding("torch", FAILED, "torch is not installed", "no rank can train", fix)
-    new, old = versions.get("lightning"), versions.get("pytorch_lightning")
+        yield Finding(
+            "torch",
+            FAILED,
+            "torch is not installed",
+            "no rank can train",
+            "install it, or name the right interpreter with --python",
+        )
+    new = versions.get("lightning")
+    old = versions.get("pytorch_lightning")
     if new and old and _release(new) != _release(old):
-        saw = f"lightning {new} is installed beside pytorch-lightning {old}"
-        harm = "a script and its libraries may import different ones, whose classes do not mix"
-        fix = f"pip install pytorch-lightning=={new}, and import only one of the two"
-        yield Finding("lightning", WARNING, saw, harm, fix)
+        yield Finding(
+            "lightning",
+            WARNING,
+            f"lightning {new} is installed beside pytorch-lightning {old}",
+            "a script and its libraries may import different ones, whose classes do not mix",
+            f"pip install pytorch-lightning=={new}, and import only one of the two",
+        )
     else:
         version = new or old
         yield Finding("lightning", OK if version else NOT_APPLICABLE, version or "not installed")
@@ -72,18 +80,20 @@ def _companion(name: str, version: str | None, torch: str) -> Finding:
     if not version:
         return Finding(name, NOT_APPLICABLE, "not installed")
     release = _release(torch)
-    if len(release) < 2 or release[0] not in (1, 2):
+    if len(release) < 2 or release[0] != 2:
         return Finding(name, NOT_APPLICABLE, f"{version}; no pairing is known for torch {torch}")
-    major, minor = release
-    wanted = (0, minor + (15 if major == 2 else 1)) if name == "torchvision" else (major, minor)
-    wanted = (0, minor) if name == "torchaudio" and major == 1 else wanted
+    wanted = (0, release[1] + 15) if name == "torchvision" else release
     untied = name == "torchaudio" and _LAST_PAIRED_AUDIO < _release(version) <= release
     builds = {each.partition("+")[2] for each in (version, torch) if "+cu" in each}
     if (_release(version) == wanted or untied) and len(builds) < 2:
         return Finding(name, OK, version)
-    saw = f"{name} {version} was not built for torch {torch}"
-    fix = f'pip install "{name}=={wanted[0]}.{wanted[1]}.*", from the same index as torch'
-    return Finding(name, WARNING, saw, "its native code may fail to load, crash or hang", fix)
+    return Finding(
+        name,
+        WARNING,
+        f"{name} {version} was not built for torch {torch}",
+        "its native code may fail to load, crash or hang",
+        f'pip install "{name}=={wanted[0]}.{wanted[1]}.*", from the same index as torch',
+    )
 
 
 _RISKY = {
@@ -99,22 +109,40 @@ _RENAMED = ("BLOCKING_WAIT", "ASYNC_ERROR_HANDLING", "DESYNC_DEBUG", "ENABLE_TIM
 _warning = partial(Finding, "variables", WARNING)
 
 
-def risky(environ: Mapping[str, str]) -> Iterator[Finding]:
+def risky(environ: Environ) -> Iterator[Finding]:
     for name, consequence in _RISKY.items():
         if environ.get(name, "0") not in ("", "0"):
-            fix = f"unset {name}, unless you are debugging"
-            yield _warning(f"{name}={environ[name]} is set", consequence, fix)
+            yield _warning(
+                f"{name}={environ[name]} is set",
+                consequence,
+                f"unset {name}, unless you are debugging",
+            )
 
 
-def check_variables(environ: Mapping[str, str]) -> list[Finding]:
+def check_variables(environ: Environ) -> list[Finding]:
     found = list(risky(environ))
     for old in (f"NCCL_{name}" for name in _RENAMED if f"NCCL_{name}" in environ):
-        consequence = "newer torch warns, and may stop reading it"
-        found.append(_warning(f"{old} has been renamed", consequence, f"set TORCH_{old}"))
+        found.append(
+            _warning(
+                f"{old} has been renamed",
+                "newer torch warns, and may stop reading it",
+                f"set TORCH_{old}",
+            )
+        )
     if environ.get("TORCH_NCCL_BLOCKING_WAIT", "0") != "0":
-        consequence = "NCCL's recorder cannot be read, so no deadlock can be proven"
-        found.append(_warning("TORCH_NCCL_BLOCKING_WAIT is on", consequence, "unset it"))
+        found.append(
+            _warning(
+                "TORCH_NCCL_BLOCKING_WAIT is on",
+                "NCCL's recorder cannot be read, so no deadlock can be proven",
+                "unset it",
+            )
+        )
     if environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
-        consequence = "it slows every collective, and crashes DDP on gloo in torch 2.13 and 2.14"
-        found.append(_warning("TORCH_DISTRIBUTED_DEBUG=DETAIL", consequence, "use INFO"))
+        found.append(
+            _warning(
+                "TORCH_DISTRIBUTED_DEBUG=DETAIL",
+                "it slows every collective, and crashes DDP on gloo in torch 2.13 and 2.14",
+                "use INFO",
+            )
+        )
     return found or [Finding("variables", OK, "none is risky or renamed")]

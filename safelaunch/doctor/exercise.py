@@ -15,12 +15,14 @@ _SIZE = 1 << 20
 
 
 def all_reduce(torch: Any, backend: str) -> None:
-    dist, device = torch.distributed, "cpu"
+    dist = torch.distributed
+    device = "cpu"
     if backend == "nccl":
         device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
         torch.cuda.set_device(device)
     dist.init_process_group(backend)
-    world, pattern = dist.get_world_size(), torch.arange(_SIZE, device=device)
+    world = dist.get_world_size()
+    pattern = torch.arange(_SIZE, device=device)
     data = pattern + dist.get_rank()
     dist.all_reduce(data)
     if not torch.equal(data, pattern * world + world * (world - 1) // 2):
@@ -30,7 +32,8 @@ def all_reduce(torch: Any, backend: str) -> None:
 
 
 def pairs(torch: Any) -> None:
-    gpus, pattern = range(torch.cuda.device_count()), torch.arange(_SIZE)
+    gpus = range(torch.cuda.device_count())
+    pattern = torch.arange(_SIZE)
     if len(gpus) < 2:
         print("torch sees fewer than two GPUs", flush=True)
         sys.exit(CANNOT_TEST)

@@ -1,9 +1,9 @@
 """The result of one check."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-Stop = Callable[[], object]  # says whether the user has given up waiting
+from ..base.types import Texts, Variables
+
 OK, WARNING, FAILED, NOT_APPLICABLE = "ok", "warning", "failed", "not applicable"
 
 
@@ -14,15 +14,12 @@ class Finding(NamedTuple):
     consequence: str = ""
     fix: str = ""
     cure: str = ""  # NAME=VALUE, which a launch exports to work around it
-    hosts: tuple[str, ...] = ()  # at fault, if that is known
+    hosts: Texts = ()  # at fault, if that is known
 
     @property
-    def variables(self) -> dict[str, str]:
+    def variables(self) -> Variables:
         return dict([self.cure.partition("=")[::2]]) if self.cure else {}
 
     @property
     def is_wrong(self) -> bool:
         return self.status in (WARNING, FAILED)
-
-    def in_a_line(self) -> str:
-        return f"{self.saw}: {self.consequence}. Fix: {self.fix}."

@@ -5,28 +5,33 @@ nvidia-smi may say nothing, since it hangs on a wedged driver too. `root` is for
 
 from __future__ import annotations
 
-import itertools
-import os
 import re
+import shutil
 import struct
 from collections.abc import Iterator, Sequence
+from glob import glob
+from itertools import combinations
+from os import uname
+from os.path import basename, dirname, exists, isdir, realpath
 from resource import RLIMIT_MEMLOCK, RLIMIT_NOFILE, getrlimit
+from shutil import which
 
 from ..base import blocking, timings
+from ..base.console import without_colours
 from ..base.procfs import read
 from ..base.words import count, some
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
 
 def _ask(*arguments: str) -> str:
-    return blocking.ask(["nvidia-smi", *arguments], timings.NVIDIA_SMI_ANSWERS)
+    return blocking.ask("nvidia-smi", *arguments, seconds=timings.NVIDIA_SMI_ANSWERS)
 
 
 def links(topology: str) -> dict[tuple[int, int], str]:
     """From `nvidia-smi topo -m`: NV2, PIX, SYS and so on, for each pair."""
-    rows = [line.split() for line in re.sub(r"\x1b\[[0-9;]*m", "", topology).splitlines()]
+    rows = [line.split() for line in without_colours(topology).splitlines()]
     rows = [row for row in rows if row and re.fullmatch("GPU[0-9]+", row[0]) and "X" in row]
-    pairs = itertools.combinations(range(len(rows)), 2)
+    pairs = combinations(range(len(rows)), 2)
     return {(a, b): rows[a][1 + b] for a, b in pairs if 1 + b < len(rows[a])}
 
 
@@ -40,7 +45,7 @@ def some_lack_nvlink(visible: Sequence[str]) -> bool:
 
 def _table(query: str) -> list[list[str]]:
     text = _ask(query, "--format=csv,noheader")
-    return [[cell.strip() for cell in line.split(",")] for line in text.splitlines() if "," in line]
+    return [line.split(", ") for line in text.splitlines() if ", " in line]
 
 
 def gpus_in_use() -> list[list[str]]:
@@ -50,51 +55,54 @@ def gpus_in_use() -> list[list[str]]:
 
 
 def check_driver() -> Iterator[Finding]:
-    if not blocking.which("nvidia-smi"):
+    if not which("nvidia-smi"):
         yield Finding("gpus", NOT_APPLICABLE, "nvidia-smi is not installed")
         return
     if not (rows := _table("--query-gpu=name,driver_version")):
-        saw = f"nvidia-smi failed, or gave no answer in {timings.NVIDIA_SMI_ANSWERS:g} s"
-        fix = "see dmesg for Xid errors; reload the driver, or reboot"
-        yield Finding("gpus", FAILED, saw, "CUDA will fail or hang as well", fix)
+        yield Finding(
+            "gpus",
+            FAILED,
+            f"nvidia-smi failed, or gave no answer in {timings.NVIDIA_SMI_ANSWERS:g} s",
+            "CUDA will fail or hang as well",
+            "see dmesg for Xid errors; reload the driver, or reboot",
+            hosts=(uname().nodename,),
+        )
         return
     models = some(row[0] for row in rows)
     yield Finding("gpus", OK, f"{count(len(rows), 'GPU')}: {models}, driver {rows[0][1]}")
     kinds = sorted(set(links(_ask("topo", "-m")).values()))
     yield Finding("gpu links", OK if kinds else NOT_APPLICABLE, ", ".join(kinds) or "none")
     if users := _table("--query-compute-apps=pid,used_memory"):
-        saw = f"the GPUs are in use by {some((f'pid {row[0]} ({row[1]})' for row in users), 8)}"
-        consequence = "a rank left from an earlier run holds memory, and perhaps its port"
-        fix = "end those that are yours and stale; in a container, these may be the host's pids"
-        yield Finding("gpu processes", WARNING, saw, consequence, fix)
+        yield Finding(
+            "gpu processes",
+            WARNING,
+            f"the GPUs are in use by {some((f'pid {row[0]} ({row[1]})' for row in users), 8)}",
+            "a rank left from an earlier run holds memory, and perhaps its port",
+            "end those that are yours and stale; in a container, these may be the host's pids",
+        )
     else:
         yield Finding("gpu processes", OK, "none")
 
 
-LASTING_FIX = "turn the IOMMU off in the BIOS or boot with iommu=pt"
-LASTING_FIX += ", and turn ACS off on the PCIe switches"
-_NVIDIA, _DISPLAY = b"0x10de", b"0x03"
+LASTING_FIX = (
+    "turn the IOMMU off in the BIOS or boot with iommu=pt, and turn ACS off on the PCIe switches"
+)
+_NVIDIA = b"0x10de"
+_DISPLAY = b"0x03"
 _ACS, _REDIRECTS = 0x000D, 0b1101  # source validation, request and completion redirect
 _LEAST_SHM, _LEAST_FILES, _LEAST_MEMLOCK = 1 << 30, 4096, 1 << 30
 
 
-def _entries(folder: str) -> list[str]:
-    try:
-        return [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
-    except OSError:
-        return []
-
-
 def _gpu_folders(root: str) -> list[str]:
-    devices = _entries(f"{root}/sys/bus/pci/devices")
+    devices = glob(f"{root}/sys/bus/pci/devices/*")
     ours = [d for d in devices if read(f"{d}/vendor").startswith(_NVIDIA)]
-    return [os.path.realpath(d) for d in ours if read(f"{d}/class").startswith(_DISPLAY)]
+    return [realpath(d) for d in ours if read(f"{d}/class").startswith(_DISPLAY)]
 
 
 def iommu_mode(root: str = "") -> str:
     """off, passthrough or translating, for the GPUs if there are any."""
     groups = [f"{gpu}/iommu_group" for gpu in _gpu_folders(root)]
-    groups = [g for g in groups or _entries(f"{root}/sys/kernel/iommu_groups") if os.path.isdir(g)]
+    groups = [g for g in groups or glob(f"{root}/sys/kernel/iommu_groups/*") if isdir(g)]
     kinds = {read(f"{group}/type").strip() for group in groups}
     if not groups:
         return "off"
@@ -108,16 +116,17 @@ def acs_bridges(root: str = "") -> list[str] | None:
     """Bridges that send the GPUs' peer-to-peer traffic by the CPU. None if only root can tell."""
     bridges = set()
     for folder in _gpu_folders(root):
-        while os.path.exists((folder := os.path.dirname(folder)) + "/config"):
+        while exists((folder := dirname(folder)) + "/config"):
             bridges.add(folder)
-    spaces = {os.path.basename(bridge): read(f"{bridge}/config") for bridge in bridges}
+    spaces = {basename(bridge): read(f"{bridge}/config") for bridge in bridges}
     if any(len(space) < 256 for space in spaces.values()):
         return None
     return sorted(name for name, space in spaces.items() if _acs_control(space) & _REDIRECTS)
 
 
 def _acs_control(space: bytes) -> int:
-    at, seen = 0x100, set()
+    at = 0x100
+    seen = set()
     while 0x100 <= at <= len(space) - 8 and at not in seen:
         seen.add(at)
         header, _, control = struct.unpack_from("<IHH", space, at)
@@ -132,9 +141,10 @@ def check(pcie_gpus: bool, root: str = "") -> Iterator[Finding]:
     cpu = read(f"{root}/proc/cpuinfo").decode(errors="replace")
     vendor = re.search(r"(?m)^vendor_id\s*: (\S+)", cpu)
     virtual = bool(re.search(r"(?m)^flags.* hypervisor\b", cpu))
-    maker = vendor[1] if vendor else os.uname().machine
+    maker = vendor[1] if vendor else uname().machine
     yield Finding("cpu", OK, f"{maker}, virtual" if virtual else maker)
-    mode, bridges = iommu_mode(root), acs_bridges(root)
+    mode = iommu_mode(root)
+    bridges = acs_bridges(root)
     hangs = "peer-to-peer copies between the GPUs may hang or corrupt data"
     if not pcie_gpus or virtual:
         why = "a virtual machine needs it" if pcie_gpus else "no GPUs talk over PCIe"
@@ -142,8 +152,9 @@ def check(pcie_gpus: bool, root: str = "") -> Iterator[Finding]:
         yield Finding("acs", NOT_APPLICABLE, why)
         return
     if mode == "translating":
-        saw = "the IOMMU translates the GPUs' addresses"
-        yield Finding("iommu", WARNING, saw, hangs, LASTING_FIX)
+        yield Finding(
+            "iommu", WARNING, "the IOMMU translates the GPUs' addresses", hangs, LASTING_FIX
+        )
     else:
         yield Finding("iommu", OK, mode)
     if bridges:
@@ -155,30 +166,44 @@ def check(pcie_gpus: bool, root: str = "") -> Iterator[Finding]:
 
 
 def shared_memory(path: str = "/dev/shm") -> Finding:
-    if not os.path.isdir(path):
+    if not isdir(path):
         return Finding("shm", NOT_APPLICABLE, f"there is no {path}")
-    usage = os.statvfs(path)
-    free = usage.f_bavail * usage.f_frsize
+    size, _, free = shutil.disk_usage(path)
     saw = f"{path} has {free >> 20} MiB free"
-    if free >= _LEAST_SHM or not usage.f_blocks:  # No size means no limit.
+    if free >= _LEAST_SHM or not size:  # No size means no limit.
         return Finding("shm", OK, saw)
-    consequence = "NCCL and DataLoader workers may run out, and fail or hang"
-    fix = "start the container with --shm-size=1g or more"
-    return Finding("shm", WARNING, saw, consequence, fix)
+    return Finding(
+        "shm",
+        WARNING,
+        saw,
+        "NCCL and DataLoader workers may run out, and fail or hang",
+        "start the container with --shm-size=1g or more",
+    )
 
 
 def limits(root: str = "") -> Iterator[Finding]:
-    files, locked = getrlimit(RLIMIT_NOFILE)[0], getrlimit(RLIMIT_MEMLOCK)[0]
+    files = getrlimit(RLIMIT_NOFILE)[0]
+    locked = getrlimit(RLIMIT_MEMLOCK)[0]
     if 0 <= files < _LEAST_FILES:
-        consequence, fix = "loader workers and large groups may run out", "ulimit -n 65536"
-        yield Finding("open files", WARNING, f"the limit is {files}", consequence, fix)
+        yield Finding(
+            "open files",
+            WARNING,
+            f"the limit is {files}",
+            "loader workers and large groups may run out",
+            "ulimit -n 65536",
+        )
     else:
         yield Finding("open files", OK, f"the limit is {files}")
     saw = "unlimited" if locked < 0 else f"the limit is {locked >> 10} KiB"
-    if not _entries(f"{root}/sys/class/infiniband"):
+    if not glob(f"{root}/sys/class/infiniband/*"):
         yield Finding("memlock", NOT_APPLICABLE, f"{saw}; there is no InfiniBand")
     elif 0 <= locked < _LEAST_MEMLOCK:
-        fix = "ulimit -l unlimited; in Docker, --ulimit memlock=-1"
-        yield Finding("memlock", WARNING, saw, "NCCL cannot register memory for InfiniBand", fix)
+        yield Finding(
+            "memlock",
+            WARNING,
+            saw,
+            "NCCL cannot register memory for InfiniBand",
+            "ulimit -l unlimited; in Docker, --ulimit memlock=-1",
+        )
     else:
         yield Finding("memlock", OK, saw)

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import fcntl
 import os
-import time
 from binascii import crc32
 from collections.abc import Callable
 from contextlib import suppress
+from os import fsencode, uname
 from typing import IO
 
-from ..base import procfs, timings, wire
+from ..base import blocking, procfs, timings, wire
+from ..base.types import Callback
+from ..base.wire import Malformed
 from ..plan import Request
 from ..sites.machine import cache_folder
 from . import hardware
-from .finding import OK, WARNING, Finding, Stop
+from .finding import OK, WARNING, Finding
 from .trials import own_gpus, peer_to_peer
 
 _SAFE = Finding("peer-to-peer", OK, "the host is not at risk")
 
 
-def assess(request: Request, stop: Stop, root: str = "") -> Finding:
+def assess(request: Request, stop: Callback, root: str = "") -> Finding:
     if hardware.iommu_mode(root) != "translating" and not hardware.acs_bridges(root):
         return _SAFE
     visible, environ = own_gpus(request)
@@ -34,7 +36,7 @@ def assess(request: Request, stop: Stop, root: str = "") -> Finding:
     epoch += procfs.read(f"{root}/proc/driver/nvidia/version")
     # Under a scheduler's cgroups, "0,1" may be other GPUs each time.
     which = f"{visible} {environ.get('SLURM_STEP_GPUS') or environ.get('SLURM_JOB_GPUS')}"
-    name = f"p2p-{os.uname().nodename}-{crc32(os.fsencode(which)):08x}.json"
+    name = f"p2p-{uname().nodename}-{crc32(fsencode(which)):08x}.json"
     try:
         os.makedirs(cache_folder(environ), 0o700, exist_ok=True)
         file = open(os.path.join(cache_folder(environ), name), "a+b", buffering=0)
@@ -44,11 +46,10 @@ def assess(request: Request, stop: Stop, root: str = "") -> Finding:
         return _cached(file, epoch.decode(errors="replace"), test, stop)
 
 
-def _cached(file: IO[bytes], epoch: str, test: Callable[[], Finding], stop: Stop) -> Finding:
-    deadline = time.monotonic() + timings.OTHERS_TRIAL
-    while not _lock(file) and not stop() and time.monotonic() < deadline:
-        time.sleep(timings.POLL)  # Another of this node's supervisors is testing.
-    with suppress(OSError, wire.Malformed):
+def _cached(file: IO[bytes], epoch: str, test: Callable[[], Finding], stop: Callback) -> Finding:
+    # Another of this node's supervisors may be testing.
+    blocking.wait_for(lambda: _lock(file) or stop(), timings.OTHERS_TRIAL)
+    with suppress(OSError, Malformed):
         file.seek(0)
         then, finding = wire.decode(tuple[str, Finding], wire.parse(file.read(1 << 16)))
         if then == epoch:

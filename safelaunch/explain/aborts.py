@@ -2,49 +2,57 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import defaultdict
 from signal import SIGABRT
 
-from ..model import Detail, Evidence, Rank, Side, Stack, Verdict, numbers, torch_calls
-from . import stacks
+from ..model import CallSite, Detail, Evidence, Rank, Side, Stack, Verdict, numbers
+from ..model.torch_calls import (
+    DDP,
+    FUNCTIONAL,
+    distributed_call,
+    is_in_a_functional_collective,
+    possible_wait,
+)
 from .blame import blame
+from .stacks import users_frame
+from .ways import Branch
 
 
 def is_aborted_in_a_call(rank: Rank) -> bool:
     """By a native thread, while its main thread was in a collective."""
-    condition, error = rank.condition, rank.condition.error
-    if condition.code != -SIGABRT or not error or not error.is_elsewhere or condition.uses_nccl:
-        return False
-    return bool(error.stack and _call_of(error.stack))
+    error = rank.error if rank.code == -SIGABRT and not rank.condition.uses_nccl else None
+    return bool(error and error.is_elsewhere and _call_of(error.stack))
 
 
 def _call_of(stack: Stack) -> str:
-    if torch_calls.is_in_a_functional_collective(stack):
-        return torch_calls.FUNCTIONAL
-    return torch_calls.distributed_call(stack) or torch_calls.possible_wait(stack)
+    if is_in_a_functional_collective(stack):
+        return FUNCTIONAL
+    return distributed_call(stack) or possible_wait(stack)
 
 
-def line_of(stack: Stack) -> object:
-    return (frame := stacks.users_frame(stack)) and frame[:2]
+def _line_of(stack: Stack) -> object:
+    return (frame := users_frame(stack)) and frame[:2]
 
 
-def has_gone_on(stack: Stack, aborted: Stack) -> bool:
+def _has_gone_on(stack: Stack, aborted: Stack) -> bool:
     """gloo pairs a broadcast only with a broadcast, whose sender does not wait for anybody."""
-    call = torch_calls.distributed_call(stack)
-    may_broadcast = call.startswith("broadcast") or call == torch_calls.DDP
-    return torch_calls.distributed_call(aborted) == "broadcast" and not may_broadcast
+    call = distributed_call(stack)
+    may_broadcast = call.startswith("broadcast") or call == DDP
+    return distributed_call(aborted) == "broadcast" and not may_broadcast
 
 
 def over_a_size(evidence: Evidence) -> Verdict | None:
     aborted = list(filter(is_aborted_in_a_call, evidence.ranks))
-    if not aborted or not (error := aborted[0].condition.error):
+    if not aborted or not (error := aborted[0].error):
         return None
-    errors = [(rank, each) for rank in evidence.ranks if (each := rank.condition.error)]
-    by_line: dict[object, list[Rank]] = defaultdict(list)
-    by_shape: dict[str, list[Rank]] = defaultdict(list)
+    errors = [(rank, each) for rank in evidence.ranks if (each := rank.error)]
+    by_line = defaultdict(list)
+    by_shape = defaultdict(list)
     for rank, each in errors:
-        by_line[line_of(each.stack)].append(rank)
-        if each.shape and line_of(each.stack) == line_of(error.stack):
+        by_line[_line_of(each.stack)].append(rank)
+        if each.shape and _line_of(each.stack) == _line_of(error.stack):
             by_shape[each.shape].append(rank)
     # An aborted rank cannot tell its shape. It is smaller than that of some rank that lives.
     by_shape[min(by_shape, key=_elements) if len(by_shape) > 1 else ""] += aborted
@@ -55,14 +63,25 @@ def over_a_size(evidence: Evidence) -> Verdict | None:
     shapes = sorted(by_shape.items(), key=lambda each: len(each[1]))
     sides = (Side(numbers(ranks), _call_of(error.stack), shape or None) for shape, ranks in shapes)
     theirs = (
-        e.stack for rank, e in errors if rank in odd and not has_gone_on(e.stack, error.stack)
+        e.stack for rank, e in errors if rank in odd and not _has_gone_on(e.stack, error.stack)
     )
-    verdict = blame("collective-mismatch", odd, next(theirs, ()), error.stack)
-    return verdict._replace(detail=Detail.CALL_ABORTED, subjects=tuple(aborted), sides=tuple(sides))
+    verdict = blame("collective-mismatch", odd, next(theirs, ()), error.stack, sides=tuple(sides))
+    return verdict._replace(detail=Detail.CALL_ABORTED, subjects=tuple(aborted))
+
+
+def branches(verdict: Verdict, evidence: Evidence) -> tuple[Branch, Branch]:
+    """The ranks are gone, so only the stacks at which they failed can tell their calls apart."""
+    errors = {rank.number: error for rank in evidence.ranks if (error := rank.error)}
+    ours = errors[verdict.subjects[0].number].stack
+    others = (e.stack for e in errors.values() if e.type and not _has_gone_on(e.stack, ours))
+    theirs = next((stack for stack in others if stack and _line_of(stack) != _line_of(ours)), ours)
+
+    def branch(stack: Stack) -> Branch:
+        alike = (n for n, error in errors.items() if _line_of(error.stack) == _line_of(stack))
+        return Branch(tuple(alike), CallSite(_call_of(stack), stack))
+
+    return branch(ours), branch(theirs)
 
 
 def _elements(shape: str) -> int:
-    count = 1
-    for size in filter(str.isdecimal, shape.strip("[]").split(", ")):
-        count *= int(size[:18])
-    return count
+    return math.prod(map(int, re.findall("[0-9]{1,18}", shape)))

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
-
+from ..base.iterables import grouped
 from ..judge import rule
-from ..model import SPINNING, WAITING, Call, Evidence, Rank, Verdict, numbers, torch_calls
-from . import mismatch, stacks
+from ..model import (
+    SPINNING,
+    WAITING,
+    Call,
+    Detail,
+    Evidence,
+    Rank,
+    Ranks,
+    Verdict,
+    numbers,
+)
+from ..model.torch_calls import POINT_TO_POINT
+from . import mismatch
 from .blame import blame, blameless
 from .ledger import Ledger, first_calls, has_left
+from .mismatch import oldest_call, path_of
+from .stacks import users_frame
 
 
 def explain(evidence: Evidence) -> Verdict | None:
@@ -17,22 +28,22 @@ def explain(evidence: Evidence) -> Verdict | None:
     waiting = [rank for rank in evidence.having(WAITING, SPINNING) if not has_left(rank)]
     if not waiting:
         return None
+    if stopped := list(filter(ledger.has_a_stopped_gpu, waiting)):
+        return blame("transport-stuck", stopped, detail=Detail.GPU_STOPPED)
     if clash := ledger.clash():
         return mismatch.verdict_on(evidence, [ledger.ranks[number] for number in clash], clash)
-    absent = {number for key in ledger.pending for number in ledger.absent(key)}
-    absent |= {call.peer for rank in waiting for call in rank.record.pending}
-    needed = [ledger.ranks[number] for number in sorted(absent & ledger.ranks.keys())]
-    left = [rank for rank in needed or evidence.ranks if has_left(rank)]
-    if left := [rank for rank in left if rank not in waiting]:
+    needed = [ledger.ranks[number] for number in sorted(ledger.awaited())]
+    if left := list(filter(has_left, needed or evidence.ranks)):
         return ranks_left(left, waiting)
-    oldest = {rank.number: call for rank in waiting if (call := mismatch.oldest_call(rank))}
+    oldest = {rank.number: call for rank in waiting if (call := oldest_call(rank))}
     if stuck := _in_one_call(ledger, waiting, oldest):
-        condition = stuck[0].condition
-        return blameless("transport-stuck", stuck, condition.issued_at, condition.stack)
-    unrecorded = [rank for rank in waiting if rank.number not in oldest]
-    on_nccl = any(call.backend == "nccl" for call in oldest.values())
-    suspects = (on_nccl and _in_a_cycle(ledger, waiting)) or (needed and needed + unrecorded)
-    return mismatch.verdict_on(evidence, suspects or waiting, oldest)
+        call = oldest.get(stuck[0].number)
+        return blameless(
+            "transport-stuck", stuck, detail=Detail.MESSAGES if call and call.is_message else None
+        )
+    return mismatch.verdict_on(
+        evidence, _forgetters(waiting) or _at_the_end(ledger, waiting), oldest
+    )
 
 
 def _in_one_call(ledger: Ledger, waiting: list[Rank], oldest: dict[int, Call]) -> list[Rank]:
@@ -40,15 +51,15 @@ def _in_one_call(ledger: Ledger, waiting: list[Rank], oldest: dict[int, Call]) -
     if not oldest:
         are_apart = any(_lacks_a_maker(rank, ledger) for rank in waiting)
         return waiting if _look_alike(waiting) and not are_apart else []
-    if not all(rank.record.is_whole for rank in waiting):
-        return []  # One that holds the GIL may be in any call.
+    if any(rank.record.making or not rank.record.is_whole for rank in waiting):
+        return []  # One that makes a group is in no call, and one that holds the GIL may be in any.
     ready = [r for r in waiting if r.number in oldest and not any(ledger.holders(r))]
-    by_call: dict[object, list[Rank]] = defaultdict(list)
-    for rank in ready:
+
+    def call_in(rank: Rank) -> object:
         call = oldest[rank.number]
-        key = call.group if call.is_message else (rule.key_of(rank.record, call), call.sequence)
-        by_call[key].append(rank)
-    for ranks in by_call.values():
+        return call.group if call.is_message else (rule.key_of(rank.record, call), call.sequence)
+
+    for ranks in grouped(ready, call_in).values():
         calls = [call for rank in ranks for call in first_calls(rank) if not call.is_message]
         if not rule.differ(calls) and len({call.label == "barrier" for call in calls}) < 2:
             return ranks
@@ -63,27 +74,36 @@ def _lacks_a_maker(rank: Rank, ledger: Ledger) -> bool:
     return any(group[:2] not in (g[:2] for g in (*r.groups, r.making) if g) for r in records)
 
 
-def _look_alike(waiting: Sequence[Rank]) -> bool:
+def _forgetters(waiting: Ranks) -> list[Rank]:
+    """Those that have left out a group that others make; or its makers, if they are fewer."""
+    most = max((rank.record.made for rank in waiting if rank.record.making), default=0)
+    forgetters = [rank for rank in waiting if rank.record.made < most]
+    makers = [rank for rank in waiting if rank.record.made >= most]
+    return min(forgetters, makers, key=len)
+
+
+def _look_alike(waiting: Ranks) -> bool:
     """With no call on record, as while a communicator is set up: by their stacks and counters."""
-    calls = {rank.condition.inside for rank in waiting}
-    lines = {stacks.users_frame(mismatch.path_of(r)) for r in waiting if not r.record.is_whole}
+    calls = {rank.inside for rank in waiting}
+    lines = {users_frame(path_of(r)) for r in waiting if not r.record.is_whole}
     counts = {(group[:2], group.calls) for rank in waiting for group in rank.record.groups}
     are_level = len(counts) == len({group for group, _ in counts})
-    are_messages = calls <= torch_calls.POINT_TO_POINT
+    are_messages = calls <= POINT_TO_POINT
     return len(calls) == 1 and len(lines) < 2 and are_level and not are_messages
 
 
-def _in_a_cycle(ledger: Ledger, waiting: Sequence[Rank]) -> list[Rank]:
-    """Those that are left once we drop, again and again, whoever holds nobody up."""
+def _at_the_end(ledger: Ledger, waiting: Ranks) -> list[Rank]:
+    """Where the waits lead: we drop, again and again, whoever holds up nobody that is left."""
     holders = {rank.number: list(ledger.holders(rank)) for rank in waiting}
     while True:
         lists = {id(each): each for its in holders.values() for each in its}  # Ranks share them.
-        awaited = {number for each in lists.values() for number in each}
-        if awaited >= holders.keys():
+        awaited = holders.keys() & {number for each in lists.values() for number in each}
+        if len(awaited) in (0, len(holders)):
             return [ledger.ranks[number] for number in holders]
         holders = {number: its for number, its in holders.items() if number in awaited}
 
 
-def ranks_left(left: Sequence[Rank], waiting: Sequence[Rank]) -> Verdict:
-    verdict = blame("rank-left", left, left[0].condition.left_from, waiting[0].condition.stack)
-    return verdict._replace(waiting=numbers(waiting))
+def ranks_left(left: Ranks, waiting: Ranks) -> Verdict:
+    return blame(
+        "rank-left", left, left[0].condition.left_from, waiting[0].stack, waiting=numbers(waiting)
+    )

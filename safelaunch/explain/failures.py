@@ -3,90 +3,89 @@
 from __future__ import annotations
 
 import re
-import signal
+from signal import SIGABRT, SIGKILL, SIGSEGV, SIGTERM
 
-from ..base import errors, timings
+from ..base import errors, iterables, timings
 from ..judge.outcomes import failed
 from ..model import GONE, NOW, Error, Evidence, Rank, Verdict, numbers
-from . import aborts, faults, stalls, timeouts
+from . import aborts, stalls, timeouts
 from .blame import blame
 from .collectives import ranks_left
+from .faults import is_hardwares
 
 _FROM_A_PEER = (
-    r"(?i)gloo/transport|connection (closed|reset)|broken pipe|socket closed|failed to (recv|send)"
+    r"(?is)\A(RuntimeError|Dist(Backend|Network|Store)?Error): .*"
+    r"(gloo/transport|connection (closed|reset)|broken pipe|socket closed|failed to (recv|send)"
     r"|remote process exited|ncclRemoteError|communicator was aborted|watchdog caught"
-    r"|timed out|wait timeout|socket timeout|monitoredBarrier"
+    r"|timed out|wait timeout|socket timeout|monitoredBarrier)"
 )
 _CONNECTION_LOST = (
     r"^(RuntimeError: \[\S*gloo/transport|Dist(Network|Backend)Error)"
     r"(?s:.*)(Connection (closed|reset|was likely closed)|Broken pipe|remote process exited)"
 )
 _FROM_A_GPU = r"CUDA(?! out of memory)|NCCL|CUBLAS|CUDNN|cuDNN|HIP error|cudaError"
-_TORCH_ERRORS = r"RuntimeError|Dist(Backend|Network|Store)?Error"
 
 
 def _is_failing(rank: Rank) -> bool:
-    return bool(rank.condition.code or (rank.condition.error and rank.state != GONE))
+    return bool(rank.code or (rank.error and rank.state != GONE))
 
 
-def has_lost_its_peer(error: Error) -> bool:
+def has_lost_its_peer(error: Error | None) -> bool:
     """It says nothing but that a connection to another rank has closed."""
-    return bool(re.search(_CONNECTION_LOST, f"{error.type}: {error.text}"))
+    return bool(error and re.search(_CONNECTION_LOST, error.label))
 
 
 def _follows_from_a_peer(rank: Rank) -> bool:
-    condition = rank.condition
-    if condition.code == -signal.SIGABRT and condition.inside:
+    if rank.code == -SIGABRT and rank.inside:
         return True  # NCCL's watchdog aborts a rank whose collective fails or times out.
-    error = condition.error
-    if not error or not re.fullmatch(_TORCH_ERRORS, error.type):
-        return False
-    return bool(re.search(_FROM_A_PEER, error.text))
+    error = rank.error
+    return bool(error and re.search(_FROM_A_PEER, error.label))
 
 
 def origins(evidence: Evidence) -> list[Rank]:
     """The ranks that failed by themselves, earliest first; some may still be cleaning up."""
     ranks = [r for r in evidence.ranks if _is_failing(r) and not _follows_from_a_peer(r)]
     # One that has only raised may yet go on, so those that are certain to die come first.
-    ranks = [r for r in ranks if r.condition.code or r.condition.phase.is_leaving] or ranks
+    ranks = [r for r in ranks if r.code or r.condition.phase.is_leaving] or ranks
     victims = filter(_follows_from_a_peer, failed(evidence))
     first_victim = min((rank.left_at for rank in victims), default=NOW)
     # A launcher of the script's own kills the rest once it sees a victim die.
     late = 0 if _quitters(evidence, first_victim) else timings.EXIT_NOTICED_LATE
-    ended = (-signal.SIGTERM, -signal.SIGKILL)
-    ranks = [r for r in ranks if r.condition.code not in ended or r.left_at <= first_victim + late]
+    ended = (-SIGTERM, -SIGKILL)
+    ranks = [r for r in ranks if r.code not in ended or r.left_at <= first_victim + late]
     return sorted(ranks, key=lambda rank: rank.left_at)
 
 
 def _quitters(evidence: Evidence, before: float) -> list[Rank]:
     """Those that had left by then, with no error."""
     left = (r for r in evidence.ranks if r.state == GONE or r.condition.phase.is_leaving)
-    return [r for r in left if r.left_at <= before and not (r.condition.code or r.condition.error)]
+    return [r for r in left if r.left_at <= before and not (r.code or r.error)]
 
 
 def _may_have_timed_out(rank: Rank, before: Evidence) -> bool:
     """torch aborts a rank whose time is up. Its call returns meanwhile, and it may crash first."""
-    if rank.condition.code == -signal.SIGSEGV:
-        return rank.number in numbers(timeouts.overdue(before))
-    return rank.condition.code == -signal.SIGABRT
+    if rank.code == -SIGSEGV:
+        return rank.number in numbers(timeouts.having_waited(before, share=1))
+    return rank.code == -SIGABRT
 
 
 def _is_the_scripts_own(rank: Rank) -> bool:
     """It has exited, or raised an error that no fault of a GPU would bring about."""
-    error = rank.condition.error
+    error = rank.error
     if not error or not error.type:
-        return (rank.condition.code or 0) > 0
+        return (rank.code or 0) > 0
     return not re.search(_FROM_A_GPU, error.text)
 
 
 def explain(evidence: Evidence, before: Evidence | None = None) -> Verdict:
     """`before` is the job as it stood while a wait neared its timeout."""
-    own, victims = origins(evidence), sorted(failed(evidence), key=lambda rank: rank.left_at)
+    own = origins(evidence)
+    victims = sorted(failed(evidence), key=lambda rank: rank.left_at)
     first = (own or victims)[0]
     a_little_later = first.left_at + timings.EXIT_NOTICED_LATE
-    only_aborted = all(rank.condition.code == -signal.SIGABRT for rank in own)
+    only_aborted = all(rank.code == -SIGABRT for rank in own)
     by_torch = before and all(_may_have_timed_out(rank, before) for rank in own)
-    broken = [rank for rank in evidence.ranks if faults.is_hardwares(rank.condition.gpu_fault)]
+    broken = [rank for rank in evidence.ranks if is_hardwares(rank.condition.gpu_fault)]
     if broken and not (own and _is_the_scripts_own(first)):
         verdict = blame("gpu-fault", broken)
     elif before and by_torch and (late := timeouts.explain(before, victims)):
@@ -101,14 +100,14 @@ def explain(evidence: Evidence, before: Evidence | None = None) -> Verdict:
         verdict = ranks_left(left, victims)
     else:  # The backend's own timeout may have run out, for a rank that is still stuck.
         rules = (stalls.rank_stopped, stalls.loader_stuck, stalls.rank_blocked)
-        verdict = next(filter(None, (rule(evidence) for rule in rules)), None) or _crashed(victims)
+        verdict = iterables.first(rule(evidence) for rule in rules) or _crashed(victims)
     return verdict._replace(outcome="failed", exit_code=_code(first))
 
 
 def _code(rank: Rank) -> int:
     """Or the one that it would have had, if it has not finished dying."""
-    error = rank.condition.error
-    return errors.exit_code(rank.condition.code or (error and error.code % 256) or 1)
+    error = rank.error
+    return errors.exit_code(rank.code or (error and error.code % 256) or 1)
 
 
 def _crashed(ranks: list[Rank]) -> Verdict:
@@ -119,5 +118,5 @@ def _crashed(ranks: list[Rank]) -> Verdict:
 
 
 def _manner(rank: Rank) -> object:
-    error = rank.condition.error
-    return (error.type, error.stack[:1]) if error else rank.condition.code
+    error = rank.error
+    return (error.type, error.stack[:1]) if error else rank.code

@@ -14,17 +14,15 @@ EITHERS_XID = 109  # The catalogue says to reset the GPU, and NVIDIA's device pl
 
 def fault_of(readings: Sequence[GpuReading], seconds: float) -> GpuFault | None:
     """An event counts only if it came within those seconds: the job has survived any other."""
-    found = []
-    for each in readings:
-        ecc_errors = each.ecc_errors if each.ecc_age <= seconds else 0
-        xids = [xid for xid, age in each.xids if age <= seconds]
-        if xids or ecc_errors or each.is_lost:
-            found += [
-                GpuFault(each.number, each.uuid, xid, ecc_errors, each.is_lost)
-                for xid in xids or [0]
-            ]
+    found = [
+        GpuFault(
+            gpu.number, gpu.uuid, xid, gpu.ecc_errors if gpu.ecc_age <= seconds else 0, gpu.is_lost
+        )
+        for gpu in readings
+        for xid in [xid for xid, age in gpu.xids if age <= seconds] or [0]
+    ]
     return max(
-        found,
+        (fault for fault in found if fault.xid or is_hardwares(fault)),
         key=lambda fault: (fault.xid in _HOSTS_XIDS, is_hardwares(fault), stops_a_job(fault)),
         default=None,
     )

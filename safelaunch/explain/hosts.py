@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from ..judge.fate import UNSEEN_HOSTS
 from ..model import LOST, Condition, Evidence, Rank, Verdict
-from . import faults
 from .blame import blame
+from .faults import is_hardwares
 
 _HARDWARE = (
     r"(?i)CUDA.*(uncorrectable (ECC|NVLink)|ECC_?Uncorrectable|NVLink_?Uncorrectable"
@@ -27,9 +27,9 @@ def with_hosts(verdict: Verdict, evidence: Evidence) -> Verdict:
 
 
 def _is_its_hosts(rank: Rank, cause: str | None) -> bool:
-    fault, error = rank.condition.gpu_fault, rank.condition.error
+    error = rank.error
     if cause == "gpu-fault":
-        return faults.is_hardwares(fault)
+        return is_hardwares(rank.condition.gpu_fault)
     has_raised = cause in ("rank-crashed", "stuck-exiting")
     return cause == "node-lost" or bool(has_raised and error and re.search(_HARDWARE, error.text))
 
@@ -38,6 +38,11 @@ def taken_down(evidence: Evidence, hosts: Collection[str]) -> tuple[Verdict, Evi
     """Slurm ends a step on all its nodes when it takes one down, and the rest are not to blame."""
     lost = Condition(LOST, fresh=False)
     ranks = [r._replace(condition=lost) if r.host in hosts else r for r in evidence.ranks]
-    verdict = blame("node-lost", [rank for rank in ranks if rank.host in hosts])
-    verdict = verdict._replace(outcome="failed", exit_code=1, hosts=tuple(sorted(hosts)))
+    verdict = blame(
+        "node-lost",
+        [rank for rank in ranks if rank.host in hosts],
+        outcome="failed",
+        exit_code=1,
+        hosts=tuple(sorted(hosts)),
+    )
     return verdict, evidence._replace(ranks=tuple(ranks))

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ..judge.inputs import meeting
-from ..model import GONE, WAITING, Detail, Evidence, Join, Phase, Rank, Verdict, torch_calls
+from ..model import GONE, Detail, Evidence, Join, Phase, Rank, Ranks, Verdict
+from ..model.torch_calls import AGENT
 from .blame import blame, blameless
 from .collectives import ranks_left
 
 _Joined = list[tuple[Rank, Join]]
 
 
-def _joins(ranks: Sequence[Rank]) -> _Joined:
-    return [(rank, rank.condition.join) for rank in ranks if rank.condition.join]
+def _joins(ranks: Ranks) -> _Joined:
+    return [(rank, rank.join) for rank in ranks if rank.join]
 
 
 def _joining(evidence: Evidence) -> _Joined:
-    return [(rank, join) for rank, join in _joins(evidence.having(WAITING)) if not join.done]
+    return [(rank, join) for rank, join in _joins(evidence.waiting) if not join.done]
 
 
 def _minority(joins: _Joined, value: Callable[[Rank, Join], object], usual: object) -> _Joined:
@@ -48,8 +49,7 @@ def settings_differ(evidence: Evidence) -> Verdict | None:
         if not odd:
             return None
         detail = Detail.RANK_NUMBER
-    verdict = blame("settings-differ", [rank for rank, _ in odd], odd[0][1].stack)
-    return verdict._replace(detail=detail)
+    return blame("settings-differ", [rank for rank, _ in odd], odd[0][1].stack, detail=detail)
 
 
 def unreachable(evidence: Evidence) -> Verdict | None:
@@ -64,14 +64,13 @@ def missing(evidence: Evidence) -> Verdict | None:
     joining = _joining(evidence)
     if not joining:
         return None
-    waiting, join = [rank for rank, _ in joining], joining[0][1]
+    waiting = [rank for rank, _ in joining]
+    join = joining[0][1]
     # A spare rank, which the group does not count on, may leave.
     if left := [r for r in evidence.having(GONE) if r.number < join.world or not join.world]:
         return ranks_left(left, waiting)
-    if waiting[0].condition.inside == torch_calls.AGENT:
-        return blameless("missing-ranks", waiting)._replace(detail=Detail.WHOLE_NODES)
+    if waiting[0].inside == AGENT:
+        return blameless("missing-ranks", waiting, detail=Detail.WHOLE_NODES)
     present = {rank.number + its.offset for rank, its in _joins(evidence.ranks)}
     absent = [n for n in range(min(join.world, len(present) + 100_000)) if n not in present]
-    if not absent:
-        return None
-    return blameless("missing-ranks", waiting, join.stack)._replace(absent=tuple(absent))
+    return blameless("missing-ranks", waiting, join.stack, absent=tuple(absent)) if absent else None

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterator
+from functools import cache
 
+from ..base.types import Numbers
 from ..judge import rule
-from ..model import GONE, Call, Evidence, Group, Phase, Rank, Record
+from ..model import GONE, MOST_PENDING, Call, Evidence, Group, Phase, Rank, Record
 
 Key = tuple[str, Group]  # a backend, and a group's name and members
 
 
 class Ledger:
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: Evidence):
         self.ranks = {rank.number: rank for rank in evidence.ranks}
         self.pending = rule.pending_by_group({n: rank.record for n, rank in self.ranks.items()})
-        self.absent = functools.cache(self._absent)
-        self._elsewhere = functools.cache(self._elsewhere_first)
+        self.absent = cache(self._absent)
+        self._elsewhere = cache(self._elsewhere_first)
 
     def clash(self) -> dict[int, Call]:
         """Each rank's call in a group whose calls cannot pair up."""
@@ -28,7 +29,8 @@ class Ledger:
 
     def _absent(self, key: Key) -> list[int]:
         """The members that keep a group's oldest pending call from finishing."""
-        (backend, group), oldest = key, self.oldest(key)
+        (backend, group) = key
+        oldest = self.oldest(key)
         if backend != "nccl" and not oldest.family:
             return []
         # A root may send and go on, or leave, before its peers have received.
@@ -44,6 +46,13 @@ class Ledger:
                 absent.append(number)
         return absent
 
+    def awaited(self) -> set[int]:
+        """The ranks that some pending call lacks."""
+        ranks = self.ranks.values()
+        peers = {call.peer for rank in ranks for call in rank.record.pending}
+        peers.update(*map(awaited_peer, ranks), *map(self.absent, self.pending))
+        return peers & self.ranks.keys()
+
     def oldest(self, key: Key) -> Call:
         return min((calls[0] for calls in self.pending[key].values()), key=lambda c: c.sequence)
 
@@ -56,6 +65,7 @@ class Ledger:
 
     def holders(self, rank: Rank) -> Iterator[list[int]]:
         """For each of a rank's first calls, the ranks that are not in it with it."""
+        yield list(awaited_peer(rank))
         for call in first_calls(rank):
             if not call.is_message:
                 key = rule.key_of(rank.record, call)
@@ -63,6 +73,25 @@ class Ledger:
             elif peer := self.ranks.get(call.peer):
                 if not any(_answers(each, call, rank.number) for each in first_calls(peer)):
                     yield [peer.number]
+
+    def has_a_stopped_gpu(self, rank: Rank) -> bool:
+        """Its oldest pending call needs every member, and a peer has finished it all the same."""
+        for call in first_calls(rank):
+            if call.backend != "nccl" or not call.needs_every_member or any(self.holders(rank)):
+                continue
+            key = rule.key_of(rank.record, call)
+            for peer in filter(None, map(self.ranks.get, key[1].members())):
+                pending = [each.sequence - 1 for each in self.pending[key].get(peer.number, ())]
+                is_all_told = peer.record.is_whole and len(peer.record.pending) < MOST_PENDING
+                if is_all_told and call.sequence <= min([*pending, _issued(peer.record, key, 0)]):
+                    return True
+        return False
+
+
+def awaited_peer(rank: Rank) -> Numbers:
+    """Of a send or receive on gloo, which records none. The probe has noted the last."""
+    is_in_one = rank.inside in ("send", "recv") and not rank.record.pending
+    return rank.record.last_peer if is_in_one else ()
 
 
 def first_calls(rank: Rank) -> list[Call]:
@@ -82,10 +111,10 @@ def _answers(theirs: Call, ours: Call, number: int) -> bool:
     return is_opposite and same_size and bool(theirs.batch) == bool(ours.batch)
 
 
-def _issued(record: Record, key: Key) -> int:
+def _issued(record: Record, key: Key, if_unknown: int = sys.maxsize) -> int:
     """A member that knows the group by another name may have issued anything."""
     group = next((each for each in record.groups if each[:2] == key[1][:2]), None)
-    return dict(group.issued).get(key[0], 0) if group else sys.maxsize
+    return dict(group.issued).get(key[0], 0) if group else if_unknown
 
 
 def has_left(rank: Rank) -> bool:

@@ -2,98 +2,116 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from functools import partial
+from typing import Any
 
-from ..model import IDLE, Call, Detail, Evidence, Rank, Side, Stack, Verdict, numbers, torch_calls
+from ..base.iterables import grouped
+from ..base.types import Numbers
+from ..model import (
+    IDLE,
+    Call,
+    Detail,
+    Evidence,
+    Rank,
+    Ranks,
+    Side,
+    Stack,
+    Verdict,
+    by_condition,
+    numbers,
+)
+from ..model.torch_calls import POLL
 from .blame import blame
-from .ledger import first_calls
+from .blocks import is_guarded
+from .ledger import awaited_peer, first_calls
 
-_DIFFERENCES: dict[Detail | None, Callable[[Call], int | str | None]] = {
-    None: lambda call: None,  # The operations alone may differ.
-    Detail.CALL_SIZE: lambda call: call.size,
-    Detail.CALL_GROUP: lambda call: call.group,
-    Detail.CALL_SEQUENCE: lambda call: call.sequence,
+# The field of a Call in which the sides differ. The operations alone may.
+_DIFFERENCES = {
+    None: "",
+    Detail.CALL_SIZE: "size",
+    Detail.CALL_GROUP: "group",
+    Detail.CALL_SEQUENCE: "sequence",
 }
 
 
 def oldest_call(rank: Rank) -> Call | None:
-    calls, unrecorded = first_calls(rank), rank.condition.inside in ("send", "recv", "new_group")
+    calls = first_calls(rank)
+    unrecorded = rank.inside in ("send", "recv", "new_group")
     return calls[0] if calls and (calls[0].backend == "nccl" or not unrecorded) else None
 
 
 def path_of(rank: Rank) -> Stack:
     """A polling loop is sampled now at one of its lines, and now at another."""
-    return rank.condition.stack[rank.condition.inside == torch_calls.POLL :]
+    return rank.stack[rank.inside == POLL :]
 
 
 def call_of(rank: Rank) -> str:
     call = oldest_call(rank)
-    return call.label if call else rank.condition.inside or "a collective"
+    for peer in awaited_peer(rank):
+        call = Call("gloo", "", 0, rank.inside, peer=peer)
+    return call.label if call else rank.inside or "a collective"
 
 
-def verdict_on(evidence: Evidence, suspects: Sequence[Rank], calls: dict[int, Call]) -> Verdict:
-    culprits = _strays(evidence.live, list({r.number: r for r in suspects}.values()), calls)
+def verdict_on(evidence: Evidence, suspects: Ranks, calls: dict[int, Call]) -> Verdict:
+    culprits = _strays(evidence.live, suspects, calls)
     blamed = set(numbers(culprits))
-    detail, sides = _sides(culprits + [r for r in evidence.live if r.number not in blamed], calls)
+    detail, sides = _sides(sorted(evidence.live, key=lambda rank: rank.number not in blamed), calls)
     # With no odd one out, a barrier is more often where a loop's end is awaited than the fault.
     first = min(culprits, key=lambda rank: call_of(rank) == "barrier").condition
-    verdict = blame("collective-mismatch", culprits, first.issued_at, first.stack)
-    return verdict._replace(detail=detail, sides=sides, is_a_cycle=not evidence.having(IDLE))
+    return blame(
+        "collective-mismatch",
+        culprits,
+        first.issued_at,
+        first.stack,
+        detail=detail,
+        sides=sides,
+        is_a_cycle=not evidence.having(IDLE),
+    )
 
 
-def _sides(ranks: Sequence[Rank], calls: dict[int, Call]) -> tuple[Detail | None, tuple[Side, ...]]:
+def _sides(ranks: Ranks, calls: dict[int, Call]) -> tuple[Detail | None, tuple[Side, ...]]:
     """The ranks by their call, with no more detail than it takes to show that they differ."""
-    for detail, value in _DIFFERENCES.items():
-        sides: dict[tuple[str, int | str | None], list[int]] = defaultdict(list)
-        for rank in ranks:
-            call = calls.get(rank.number) or oldest_call(rank)
-            key = (call.label, value(call)) if call else (call_of(rank), None)
-            sides[key].append(rank.number)
-        if len(sides) > 1:
-            return detail, tuple(Side(tuple(alike), *key) for key, alike in sides.items())
+
+    def side_of(field: str, rank: Rank) -> tuple[str, Any]:
+        call = calls.get(rank.number) or oldest_call(rank)
+        return call.label if call else call_of(rank), getattr(call, field, None)
+
+    for detail, field in _DIFFERENCES.items():
+        if len(sides := grouped(ranks, partial(side_of, field))) > 1:
+            return detail, tuple(Side(numbers(alike), *key) for key, alike in sides.items())
     return None, (Side(numbers(ranks), call_of(ranks[0])),)
 
 
-def _strays(live: Sequence[Rank], suspects: Sequence[Rank], calls: dict[int, Call]) -> list[Rank]:
+def _strays(live: Ranks, suspects: Ranks, calls: dict[int, Call]) -> list[Rank]:
     """The fewest that do alike; among equals, those on a line that only some ranks reach."""
-    paths: dict[int, tuple[int, bool]] = {}  # by condition, since thousands of ranks share one
+    paths = by_condition(lambda rank: hash(path_of(rank)))
+    guarded = by_condition(lambda rank: is_guarded(rank.stack))
 
-    def path(rank: Rank) -> tuple[int, bool]:
-        if id(rank.condition) not in paths:
-            frames = path_of(rank)
-            guarded = any("guarded" in frame.marks for frame in frames)
-            paths[id(rank.condition)] = hash(tuple(frames)), guarded
-        return paths[id(rank.condition)]
-
-    def doing(rank: Rank) -> object:
+    def doing(rank: Rank) -> tuple[str, int]:
         call = calls.get(rank.number)
-        return call.terms if call else rank.condition.inside
+        return call.terms if call else (rank.inside, 0)
 
     def group(rank: Rank) -> object:
-        return call.group if (call := oldest_call(rank)) else None
+        return (call := oldest_call(rank)) and call.group
 
-    def kind(rank: Rank) -> str:
-        return call.terms[0] if (call := calls.get(rank.number)) else rank.condition.inside
-
-    alike, of_a_kind = Counter(map(doing, suspects)), Counter(map(kind, suspects))
-    on_path, in_group = Counter(path(rank)[0] for rank in live), Counter(map(group, live))
-
+    alike = Counter(map(doing, suspects))
+    of_a_kind = Counter(doing(rank)[0] for rank in suspects)
+    on_path = Counter(map(paths, live))
+    in_group = Counter(map(group, live))
     # Only one rank on each side is asked where it issued its call.
-    issued = ((rank, frame) for rank in suspects for frame in rank.condition.issued_at)
-    behind_a_test = {doing(rank) for rank, frame in issued if "guarded" in frame.marks}
+    behind_a_test = {doing(rank) for rank in suspects if is_guarded(rank.condition.issued_at)}
 
-    def oddness(rank: Rank) -> tuple[int, ...]:
-        place, guarded = path(rank)
-        guarded |= bool(behind_a_test) and doing(rank) in behind_a_test
+    def oddness(rank: Rank) -> Numbers:
+        does = doing(rank)
+        is_tested = guarded(rank) or does in behind_a_test
         return (
-            of_a_kind[kind(rank)],
-            alike[doing(rank)],
-            on_path[place],
-            not guarded,
+            of_a_kind[does[0]],
+            alike[does],
+            on_path[paths(rank)],
+            not is_tested,
             in_group[group(rank)],
         )
 
-    scores = list(map(oddness, suspects))
-    oddest = min(scores)
-    return [rank for rank, score in zip(suspects, scores) if score == oddest]
+    by_oddness = grouped(suspects, oddness)
+    return by_oddness[min(by_oddness)]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections import deque
 from collections.abc import Sequence
+from functools import lru_cache
 from math import comb
 
 from ..base import timings
@@ -13,14 +13,16 @@ from ..model import Frame, GpuLoad, Pace, Period, Shares, Spending
 _LEAST_COST, _STILL_COSTS = 0.25, 0.1  # shares of the job's time
 _CHANCE = 0.015  # that the samples of an even job single out some rank
 _LEAST_MEMORY_GAP = 0.1
-_CHECKS, _CHECKS_THAT_AGREE = 10, 7
+_CHECKS = 10
+_CHECKS_THAT_AGREE = 7
 
 
 def of(every: Sequence[Spending]) -> Pace:
     """By the last half minute. A longer time shows a smaller cost, if that still goes on."""
     if not every:
         return Pace()
-    recent, long = _Periods(every, is_long=False), _Periods(every, is_long=True)
+    recent = _Periods(every, is_long=False)
+    long = _Periods(every, is_long=True)
     if not recent.holders() and set(long.holders()) & set(recent.costing(_STILL_COSTS)):
         return long.pace()
     return recent.pace()
@@ -33,7 +35,7 @@ def in_the_long_run(every: Sequence[Spending]) -> Pace:
 class _Periods:
     """One period, of every rank."""
 
-    def __init__(self, every: Sequence[Spending], is_long: bool) -> None:
+    def __init__(self, every: Sequence[Spending], is_long: bool):
         self.every = every = sorted(every, key=lambda each: each.number)
         self.periods = {each.number: each.long if is_long else each.recent for each in every}
         self.on_gpus = any(each.uses_nccl for each in every)
@@ -56,7 +58,8 @@ class _Periods:
         return [number for number in self.periods if self.cost(number) - extra[number] >= share]
 
     def holders(self) -> list[int]:
-        usual, most = self.periods[self.usual.number].counts, _CHANCE / len(self.every)
+        usual = self.periods[self.usual.number].counts
+        most = _CHANCE / len(self.every)
 
         def is_no_chance(number: int) -> bool:
             own = self.periods[number].counts
@@ -70,14 +73,26 @@ class _Periods:
         seconds = min(period.seconds for period in self.periods.values())
         pace = Pace(rates[len(rates) // 2], tuple(self.shares.values()), seconds)
         if not (holders := self.holders()):
-            return pace
+            return self._if_all_starve(pace)
         worst = max(holders, key=self.cost)
         holders = [number for number in holders if self.cost(number) > self.cost(worst) * 0.7]
         held_by = self._held_by(worst)
-        where = None if held_by == "gpu" else self._line(worst, held_by == "loader")
+        where = (
+            None
+            if held_by == "gpu"
+            else self._line(worst, held_by == "loader", self.periods[self.usual.number])
+        )
         return pace._replace(
             held_by=held_by, ranks=tuple(holders), where=where, cost=self.cost(worst)
         )
+
+    def _if_all_starve(self, pace: Pace) -> Pace:
+        """No rank stands out when each waits for its own DataLoader."""
+        cost = min(each.loader for each in pace.shares)
+        if cost < _LEAST_COST:
+            return pace
+        where = self._line(self.usual.number, loads=True, usual=Period())
+        return pace._replace(held_by="loader", ranks=tuple(self.periods), where=where, cost=cost)
 
     def _held_by(self, number: int) -> str:
         gpu = self.periods[number].gpu
@@ -85,9 +100,9 @@ class _Periods:
             return "loader"
         return "gpu" if self.on_gpus and gpu and gpu.throttled > 0.5 and gpu.busy > 0.75 else "rank"
 
-    def _line(self, number: int, loads: bool) -> Frame | None:
+    def _line(self, number: int, loads: bool, usual: Period) -> Frame | None:
         """The one at which it spends the most time beyond what its peers do."""
-        own, usual = self.periods[number], self.periods[self.usual.number]
+        own = self.periods[number]
         theirs = {line[:2]: count / sum(usual.counts) for line, count, _ in usual.lines}
         lines = [(line, count) for line, count, is_loaders in own.lines if is_loaders == loads]
         excess = {line: count / sum(own.counts) - theirs.get(line[:2], 0) for line, count in lines}
@@ -97,13 +112,16 @@ class _Periods:
 def _extremes(loads: Sequence[GpuLoad]) -> GpuLoad:
     """Those of a GPU that never waits for its peers. Only a throttled one's clock counts."""
     clocks = (each.megahertz for each in loads if each.throttled > 0.5 and each.megahertz)
-    least_busy, most_memory = min(e.busy for e in loads), max(e.memory for e in loads)
+    least_busy = min(e.busy for e in loads)
+    most_memory = max(e.memory for e in loads)
     return GpuLoad(least_busy, most_memory, 0, min(clocks, default=0))
 
 
 def _shares(number: int, period: Period, extremes: GpuLoad | None) -> Shares:
-    counts, gpu = period.counts, period.gpu
-    loader, peers = counts.loader / sum(counts), counts.peers / sum(counts)
+    counts = period.counts
+    gpu = period.gpu
+    loader = counts.loader / sum(counts)
+    peers = counts.peers / sum(counts)
     if extremes and gpu:
         # A GPU that waits in a collective is busy, and touches no memory.
         signs = [gpu.busy - extremes.busy]
@@ -115,7 +133,7 @@ def _shares(number: int, period: Period, extremes: GpuLoad | None) -> Shares:
     return Shares(number, max(0, 1 - loader - peers), loader, peers)
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _chance(own: int, of_own: int, usual: int, of_usual: int) -> float:
     """That a rank is seen waiting so seldom, if it waits as much as the other: Fisher's test."""
     waits = own + usual
@@ -134,7 +152,8 @@ class SlowWatch:
         """Once, when the same ranks have cost the job a quarter of its time for ten minutes."""
         if self._has_spoken or len(every) < 2:
             return False
-        self._suspects.append(set(_Periods(every, is_long=False).costing(_STILL_COSTS)))
+        recent = _Periods(every, is_long=False)
+        self._suspects.append({*recent.costing(_STILL_COSTS), *recent.pace().ranks})
         if min(each.long.seconds for each in every) < timings.LONG_PACE:
             return False
         pace = in_the_long_run(every)

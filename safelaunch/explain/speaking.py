@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
+from math import inf
 
 from ..base import timings
 from ..judge.rule import Ending, Rule
-from ..model import EXPLAIN, LOST, NOTE, RECOVERED, SPINNING, WAITING, WARN, WORKING, Evidence
+from ..model import EXPLAIN, LOST, NOTE, RECOVERED, SPINNING, WARN, WORKING, Evidence
 from . import stalls
 
 
 class Speaker:
     """An episode goes from NOTE to EXPLAIN to WARN, perhaps skipping some, and to RECOVERED."""
 
-    def __init__(self, rule: Rule) -> None:
-        self.rule, self.said = rule, RECOVERED
+    def __init__(self, rule: Rule):
+        self.rule = rule
+        self.said = RECOVERED
         self.still = 0.0  # seconds since any rank showed a sign of life
         self.fruitless = 0.0  # since any got somewhere, or for which some have waited
         self._stuck_at = 0.0
+        self._has_moved_on = False  # since we last spoke
         self._spoken_after: dict[str, float] = defaultdict(float)
 
     def consider(self, evidence: Evidence, overdue: Ending | None) -> str | None:
@@ -26,9 +28,13 @@ class Speaker:
         heard = [rank for rank in evidence.live if rank.state != LOST]
         alive_at = max((rank.active for rank in heard), default=evidence.now - self.rule.quiet)
         self.still = self.rule.since(alive_at)
-        unmoved = self.rule.since(max((rank.advanced for rank in heard), default=math.inf))
+        unmoved = self.rule.since(max((rank.advanced for rank in heard), default=inf))
         self.fruitless = max(unmoved, self.rule.waited)
+        # A job may get somewhere after a note, and stick again before it is said to recover.
+        self._has_moved_on |= not self.fruitless
         action = self._choose(evidence, overdue)
+        self._has_moved_on &= not action
+
         self.said = action or self.said
         return action
 
@@ -39,12 +45,12 @@ class Speaker:
         if self._has_recovered(evidence) and self.said != RECOVERED:
             return RECOVERED
         if self.said in (RECOVERED, NOTE) and self.still:
-            limit = math.inf if evidence.others_work else timings.EXPLAIN_AFTER
+            limit = inf if evidence.others_work else timings.EXPLAIN_AFTER
             limit = timings.EXPLAIN_A_CYCLE if self._is_a_cycle(evidence) else limit
             if self._is_due(EXPLAIN, self.still, limit):
                 return EXPLAIN
         is_busy = not self.still or (evidence.others_work and self.said == RECOVERED)
-        if self.said in (RECOVERED, EXPLAIN) and is_busy:
+        if (self.said in (RECOVERED, EXPLAIN) or self._has_moved_on) and is_busy:
             limit = min(timings.NOTE_AFTER, self.rule.stall_limit)
             return NOTE if self._is_due(NOTE, self.fruitless, limit) else None
         return None
@@ -60,7 +66,7 @@ class Speaker:
         """Looking for one is slow in a large job, so that is done only around the time to speak."""
         due = max(timings.EXPLAIN_A_CYCLE, 2 * self._spoken_after[EXPLAIN])
         is_the_time = due <= self.still < due + timings.EXPLAIN_A_CYCLE
-        all_wait = len(evidence.having(WAITING)) == len(evidence.live)
+        all_wait = len(evidence.waiting) == len(evidence.live)
         return is_the_time and all_wait and stalls.explain(evidence).is_a_cycle
 
     def _is_due(self, action: str, seconds: float, limit: float) -> bool:

@@ -2,34 +2,46 @@
 
 from __future__ import annotations
 
-import functools
 import re
+from functools import lru_cache
+from itertools import takewhile
 
+from ..base.iterables import first
 from ..model import Frame, Stack
+from ..model.torch_calls import passes
 
 _STANDARD = r"^<|/lib(64)?/python3[.0-9]*t?/(?!site-packages|dist-packages)"
-_FRAMEWORK = r"/(torch|lightning|pytorch_lightning|lightning_fabric|accelerate|torchmetrics)/"
+_FRAMEWORK = (
+    r"-packages/(torch|lightning\w*|pytorch_lightning|accelerate|torchmetrics|transformers)/"
+)
 _GENERATED = r"^<eval_with_key>|/torchinductor[^/]*/"
-_DEBUGGERS = {"do_wait_suspend": "debugpy", "wait_for_client": "debugpy", "interaction": "pdb"}
+_DEBUGGERS = {
+    r"(pydevd|debugpy/.*)\.py:(do_wait_suspend|wait_for_client)$": "debugpy",
+    r"(pdb|debugger)\.py:interaction$": "pdb",
+}
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def is_standard(frame: Frame) -> bool:
     return bool(re.search(_STANDARD, frame.file))
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def is_users(frame: Frame) -> bool:
     return not is_standard(frame) and not re.search("/(site|dist)-packages/", frame.file)
+
+
+def is_a_frameworks(frame: Frame) -> bool:
+    return bool(re.search(_FRAMEWORK, frame.file))
 
 
 def users_frame(stack: Stack) -> Frame | None:
     """The innermost line of the user's code; for an installed program, of that program's."""
     ours = [f for f in stack if not is_standard(f) and not re.search(_GENERATED, f.file)]
-    ours = [frame for frame in ours if is_users(frame) or not re.search(_FRAMEWORK, frame.file)]
+    ours = [frame for frame in ours if not is_a_frameworks(frame)]
     mine = [frame for frame in ours if is_users(frame) and "/bin/" not in frame.file]
     typed = [frame for frame in stack[:-1] or stack if frame.file in ("<string>", "<stdin>")]
-    return next(iter(mine or ours or typed), None)
+    return first(mine or ours or typed)
 
 
 def own_frames(stack: Stack) -> Stack:
@@ -42,30 +54,55 @@ def users_part(stack: Stack) -> Stack:
     return tuple(filter(None, [users_frame(stack)]))
 
 
+def called_part(stack: Stack) -> Stack:
+    """The libraries' frames inside the innermost of the user's."""
+    return tuple(takewhile(lambda frame: not is_users(frame), stack))
+
+
+def place_of(frame: Frame) -> str:
+    """Its file and line. Installed code is named by its package."""
+    _, is_installed, path = frame.file.rpartition("-packages/")
+    line = f":{frame.line}" if frame.line else ""
+    return (path if is_installed else path.rpartition("/")[2]) + line
+
+
+def name_of(frame: Frame) -> str:
+    return f"{place_of(frame)} in {frame.function}"
+
+
+def are_one(*several: Stack) -> bool:
+    """They come by the same lines, whichever of torch's calls they end in."""
+    paths = ([f[:2] for f in each if "/torch/distributed/" not in f.file] for each in several)
+    return len(set(map(tuple, paths))) == 1
+
+
+def is_at_backward(stack: Stack) -> bool:
+    return any("backward" in frame.text for frame in users_part(stack))
+
+
 def childs_part(stack: Stack) -> Stack:
     """A process that multiprocessing has forked still has its parent's frames below its own."""
-    starts = (at for at, f in enumerate(stack) if f.function == "_bootstrap" and is_standard(f))
-    return stack[: next(starts, None)]
+    return tuple(takewhile(lambda frame: not frame.label.endswith("/process.py:_bootstrap"), stack))
 
 
 def is_in_threading(stack: Stack) -> bool:
-    return any(frame.file.endswith("/threading.py") for frame in stack[:1])
+    return passes(stack[:1], "/threading.py:")
 
 
 def debugger_of(stack: Stack) -> str:
     """The one that has paused the thread. One that only runs the script has other frames."""
-    in_debuggers = (f for f in stack if re.search(r"(pdb|debugger|pydevd|debugpy/.*)\.py$", f.file))
-    return next((_DEBUGGERS[f.function] for f in in_debuggers if f.function in _DEBUGGERS), "")
+    return next((name for place, name in _DEBUGGERS.items() if passes(stack, place)), "")
 
 
 def shutting_down(stack: Stack) -> bool:
     """The script has ended, and Python joins threads or runs exit handlers."""
     outermost = stack[-1].function if stack else "<module>"
-    if outermost not in ("<module>", "_run_module_as_main"):
+    if outermost not in ("<module>", "_run_module_as_main", "_bootstrap"):
         return True
-    return any(is_standard(f) and f.function in ("_shutdown", "_exit_function") for f in stack)
+    return passes(stack, "/threading.py:_shutdown$|/multiprocessing/util.py:_exit_function$")
 
 
 def unwinding(stack: Stack) -> bool:
     """Given that an exception is being handled: it will go on, rather than be swallowed."""
-    return any("cleans" in frame.marks or frame.function == "__exit__" for frame in stack)
+    cleans = any(block.kind == "cleanup" for frame in stack for block in frame.blocks)
+    return cleans or passes(stack, ":__exit__$")

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, deque
+from math import inf
 from typing import NamedTuple
 
 from ..base import timings
-from ..model import Counts, Frame, GpuLoad, GpuReading, Period, Spending, Stack, torch_calls
-from . import stacks
+from ..model import Counts, Frame, GpuLoad, GpuReading, Period, Spending, Stack
+from ..model.torch_calls import distributed_call, passes, possible_wait
+from .stacks import users_frame
 
-_MOST_SAMPLES, _MOST_LINES = 1000, 3
-_SAVES = r"(?i)(^|_)(save|ckpt)|checkpoint$"
+_MOST_SAMPLES = 1000
+_MOST_LINES = 3
+# A function named `checkpoint` in torch is for gradients.
+_SAVES = r"(?i)(?<!torch/utils/checkpoint.py):((\w*_)?(save|ckpt)\w*|\w*checkpoint)$"
 
 
 class Entry(NamedTuple):
@@ -37,14 +40,12 @@ class Moment(NamedTuple):
 def doing(moment: Moment) -> str:
     stack = moment.stack
     # gloo's wait in a backward pass shows only in that the thread sleeps.
-    sleeps_in_torch = moment.sleeps and torch_calls.possible_wait(stack)
-    if moment.is_waiting or sleeps_in_torch or torch_calls.distributed_call(stack):
+    sleeps_in_torch = moment.sleeps and possible_wait(stack)
+    if moment.is_waiting or sleeps_in_torch or distributed_call(stack):
         return "peers"
-    if any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in stack):
+    if passes(stack, "torch/utils/data/dataloader.py:"):
         return "loader"
-    # A function named `checkpoint` in torch is for gradients.
-    names = (f.function for f in stack if not f.file.endswith("torch/utils/checkpoint.py"))
-    return "saving" if re.search(_SAVES, "\n".join(names), re.M) else "own"
+    return "saving" if passes(stack, _SAVES) else "own"
 
 
 class Timesheet:
@@ -55,18 +56,20 @@ class Timesheet:
         self._unconfirmed: deque[Entry] = deque(maxlen=_MOST_SAMPLES)
         self._readings: deque[tuple[float, GpuLoad]] = deque(maxlen=_MOST_SAMPLES)
         self._totals: deque[tuple[float, int]] = deque()  # of collectives, lately
-        self._messages, self._messaged_at, self._uses_nccl = 0, -timings.LONG_PACE, False
+        self._last = Moment(0)
+        self._messaged_at = -inf
 
     def add(self, moment: Moment) -> None:
-        now, total, self._uses_nccl = moment.now, moment.collectives, moment.uses_nccl
-        line = stacks.users_frame(moment.worker) or stacks.users_frame(moment.stack)
+        now, total = moment.now, moment.collectives
+        line = users_frame(moment.worker) or users_frame(moment.stack)
         self._unconfirmed.append(Entry(now, doing(moment), line))
-        by_a_thread = moment.is_waiting and bool(self._totals) and total != self._totals[-1][1]
+        by_a_thread = moment.is_waiting and total != self._last.collectives
         self._totals.append((now, total))
         while now - self._totals[0][0] > timings.RECENT_PACE:
             self._totals.popleft()
-        if moment.messages != self._messages:
-            self._messages, self._messaged_at = moment.messages, now
+        if moment.messages != self._last.messages:
+            self._messaged_at = now
+        self._last = moment
         if (moment.has_stepped or by_a_thread) and total:
             # What comes before its first collective is its start.
             self._entries += self._unconfirmed if self._entries else [self._unconfirmed[-1]]
@@ -80,14 +83,15 @@ class Timesheet:
     def spending(self, number: int, with_lines: bool) -> Spending:
         if not self._entries:
             return Spending(number)
-        (began, before), (now, total) = self._totals[0], self._totals[-1]
+        (began, before) = self._totals[0]
+        (now, total) = self._totals[-1]
         return Spending(
             number,
             recent=self._period(timings.RECENT_PACE, with_lines),
             long=self._period(timings.LONG_PACE, with_lines),
             collectives_per_second=max(0, total - before) / (now - began) if now > began else 0,
-            uses_nccl=self._uses_nccl,
-            is_a_stage=bool(self._messages) and now - self._messaged_at < timings.LONG_PACE,
+            uses_nccl=self._last.uses_nccl,
+            is_a_stage=now - self._messaged_at < timings.LONG_PACE,
         )
 
     def _period(self, seconds: float, with_lines: bool) -> Period:

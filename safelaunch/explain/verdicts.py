@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..base import timings
 from ..judge import inputs, rule
 from ..judge.rule import Ending
-from ..model import IDLE, STOPPED, WAITING, WORKING, Detail, Evidence, Rank, Verdict
+from ..model import IDLE, STOPPED, WAITING, WORKING, Detail, Evidence, Verdict
 from . import collectives, joining, parting, stalls
 
 
@@ -35,7 +35,7 @@ def at_signal(evidence: Evidence, number: int) -> Verdict:
         verdict = Verdict()
     elif not any(rank.condition.is_busy for rank in evidence.live):
         verdict = on_stall(evidence, rule.contradiction(inputs.job_of(evidence)))
-    elif evidence.having(WAITING):
+    elif evidence.waiting:
         verdict = stalls.no_progress(evidence)
     else:
         verdict = stalls.rank_stopped(evidence) or stalls.explain(evidence)
@@ -44,12 +44,8 @@ def at_signal(evidence: Evidence, number: int) -> Verdict:
 
 def with_working_stacks(before: Evidence, described: Evidence) -> Evidence:
     """Those of ranks that work are taken only on demand. The rest may have died meanwhile."""
-    later = {
-        rank.number: rank.condition.stack or rank.condition.left_from for rank in described.ranks
-    }
-
-    def with_stack(rank: Rank) -> Rank:
-        return rank._replace(condition=rank.condition._replace(stack=later.get(rank.number, ())))
-
-    ranks = (with_stack(rank) if rank.state == WORKING else rank for rank in before.ranks)
+    later = {rank.number: rank.stack or rank.condition.left_from for rank in described.ranks}
+    ranks = (
+        r.but(stack=later.get(r.number, ())) if r.state == WORKING else r for r in before.ranks
+    )
     return before._replace(ranks=tuple(ranks))

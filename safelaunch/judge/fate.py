@@ -43,7 +43,7 @@ def as_heard(state: NodeState, silence: float, is_degraded: bool) -> NodeState:
     if state.code is not None or silence < timings.PEER_STALE:
         return state
     if silence < timings.PEER_LOST:
-        ranks = (r._replace(condition=r.condition._replace(fresh=False)) for r in state.ranks)
+        ranks = (r.but(fresh=False) for r in state.ranks)
         return state._replace(ranks=tuple(ranks), lag=state.lag + silence)
     unheard = Condition(UNKNOWN if is_degraded else LOST, fresh=False)
     ranks = (r if r.state == GONE else Rank(r.number, unheard, r.host, r.pid) for r in state.ranks)
@@ -55,8 +55,9 @@ def combine(now: float, states: Sequence[NodeState], launch: Launch, role: Role)
     launch = launch._replace(world=max(state.world for state in states) or launch.world)
     ranks = [rank for state in states for rank in state.ranks]
     if role is Role.CUT_OFF:
-        world = max([launch.world, *(r.condition.join.world for r in ranks if r.condition.join)])
-        lost, known = Condition(LOST, fresh=False), {rank.number for rank in ranks}
+        world = max([launch.world, *(r.join.world for r in ranks if r.join)])
+        lost = Condition(LOST, fresh=False)
+        known = {rank.number for rank in ranks}
         ranks += [Rank(n, lost, UNSEEN_HOSTS) for n in range(world) if n not in known]
     ranks.sort(key=lambda rank: rank.number)
     evidence = Evidence(

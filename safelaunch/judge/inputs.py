@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import math
+from functools import lru_cache
+from math import inf
 
 from ..base.addresses import clean
-from ..model import Evidence, Join, Launch, Rank, torch_calls
+from ..model import Evidence, Join, Launch, Rank
 from ..model.states import GONE, LOST, STOPPED, WAITING, Phase
+from ..model.torch_calls import POLL
 from . import rule
 
 
@@ -32,17 +33,18 @@ def job_of(evidence: Evidence) -> rule.Job:
 
 
 def _rank_of(rank: Rank, launch: Launch) -> rule.Rank:
-    condition, is_gone = rank.condition, rank.state == GONE
+    condition = rank.condition
+    is_gone = rank.state == GONE
     is_in_a_group = condition.phase is Phase.JOINED and condition.counts_calls
     return rule.Rank(
         number=rank.number,
         alive_at=rank.active,
-        waits_since=rank.progressed if rank.state == WAITING else math.inf,
+        waits_since=rank.progressed if rank.state == WAITING else inf,
         stepped_at=rank.stepped if is_in_a_group else None,
-        polls=condition.inside == torch_calls.POLL,
+        polls=rank.inside == POLL,
         is_gone=is_gone,
         has_left=is_gone or condition.phase is Phase.LEFT_GROUP,
-        rendezvous=condition.join and _rendezvous_of(condition.join, rank.number, launch),
+        rendezvous=rank.join and _rendezvous_of(rank.join, rank.number, launch),
         record=rank.record,
     )
 
@@ -63,7 +65,7 @@ def _rendezvous_of(join: Join, number: int, launch: Launch) -> rule.Rendezvous:
     )
 
 
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def meeting(endpoint: str) -> object:
     """One host has many names, so only the port tells two rendezvous apart."""
     return clean(endpoint)[1] or endpoint

@@ -8,10 +8,11 @@ from .life import Meter, Usage
 class Patience:
     """For as long as they save or send. Else for `stall`, of which they may idle for `grace`."""
 
-    def __init__(self, now: float, grace: float, stall: float) -> None:
+    def __init__(self, now: float, grace: float, stall: float):
         self.grace, self.stall, self.has_seen_work = grace, stall, False
         self._saved_at = self._worked_at = now
-        self._anything, self._bulk = Meter(), Meter()
+        self._anything = Meter()
+        self._bulk = Meter()
 
     def is_spent(self, now: float, usage: Usage, is_saving: bool) -> bool:
         """A trickle below the floors renews nothing, or a monitor would hold us for ever."""

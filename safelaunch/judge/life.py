@@ -64,7 +64,8 @@ class Meter:
 
 
 def _is_above_the_floors(before: tuple[float, Usage], after: tuple[float, Usage]) -> bool:
-    (start, old), (end, new) = before, after
+    (start, old) = before
+    (end, new) = after
     used = (new.cpu - old.cpu, new.read - old.read, new.written - old.written)
     return any(amount > floor * (end - start) for amount, floor in zip(used, FLOORS[:3]))
 
@@ -90,10 +91,12 @@ class Pulse:
     def __init__(self) -> None:
         self._last = Sample()
         self._places: set[int | None] = {None}  # those seen since its last collective
-        self._own, self._helpers = Meter(), Meter()
+        self._own = Meter()
+        self._helpers = Meter()
 
     def signs_in(self, sample: Sample) -> Signs:
-        last, self._last = self._last, sample
+        last = self._last
+        self._last = sample
         if sample.has_stepped or len(self._places) > _MOST_PLACES:
             self._places = {None}
         is_a_new_place = sample.place not in self._places

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import itemgetter
 
 from ..base import errors, timings
+from ..base.iterables import first
 from ..model import LOST, Detail, Evidence, Rank, Verdict, numbers
 
 
 def failed(evidence: Evidence) -> list[Rank]:
-    return [rank for rank in evidence.ranks if rank.condition.code]
+    return [rank for rank in evidence.ranks if rank.code]
 
 
 def first_failure(exits: Iterable[tuple[float, int]]) -> int:
     """The exit code for processes that have ended, from each one's time and status."""
-    failed = [(at, status) for at, status in exits if status]
-    return errors.exit_code(min(failed, key=lambda each: each[0])[1]) if failed else 0
+    return errors.exit_code(first(status for _, status in sorted(exits, key=itemgetter(0))) or 0)
 
 
 def finished(code: int, evidence: Evidence, signal: int = 0) -> Verdict:
@@ -23,15 +24,19 @@ def finished(code: int, evidence: Evidence, signal: int = 0) -> Verdict:
     if signal:
         return Verdict(outcome="interrupted", exit_code=128 + signal)
     if lost := tuple(evidence.having(LOST)):
-        blamed = Verdict("node-lost", culprits=numbers(lost), subjects=lost)
-        return blamed._replace(outcome="failed", exit_code=code or 1)
+        return Verdict(
+            "node-lost",
+            culprits=numbers(lost),
+            subjects=lost,
+            outcome="failed",
+            exit_code=code or 1,
+        )
     return Verdict(outcome="failed" if code else "succeeded", exit_code=code)
 
 
 def with_parents_code(verdict: Verdict, evidence: Evidence, code: int | None) -> Verdict:
     """A script whose own rank failed may choose its code. 1, and 128 and up, are no choice."""
-    has_chosen = code is not None and 1 < code < 128
-    if code and has_chosen and verdict.outcome == "failed" and failed(evidence):
+    if code and 1 < code < 128 and verdict.outcome == "failed" and failed(evidence):
         return verdict._replace(exit_code=code)
     return verdict
 
@@ -46,7 +51,7 @@ def patience(verdict: Verdict) -> float:
 class Interruption:
     """The time after a signal that asks the job to stop. Ranks that die of it have not crashed."""
 
-    def __init__(self, signal: int, grace: float, now: float) -> None:
+    def __init__(self, signal: int, grace: float, now: float):
         self.signal, self.grace, self._worked_at = signal, grace, now
 
     def consider(self, evidence: Evidence, busy: bool, over: bool, insists: bool) -> Verdict | None:

@@ -10,10 +10,10 @@ grow: a false ending is mended by narrowing it. `life.py` says what a sign of li
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
+from math import inf
 from typing import NamedTuple
 
 from ..base import timings
@@ -37,8 +37,8 @@ CONTRADICTIONS = (Ending.CLASH, Ending.DEPARTURE, Ending.RENDEZVOUS)
 
 class Limits(NamedTuple):
     stall: float | None = None  # None is `auto`.
-    progress: float = math.inf
-    step: float = math.inf
+    progress: float = inf
+    step: float = inf
 
 
 class Rendezvous(NamedTuple):
@@ -55,11 +55,11 @@ class Rendezvous(NamedTuple):
 
 
 class Rank(NamedTuple):
-    """Times are those of the job's clock. math.inf stands for a time that keeps up with it."""
+    """Times are those of the job's clock. inf stands for a time that keeps up with it."""
 
     number: int
-    alive_at: float = math.inf  # when it last showed a sign of life
-    waits_since: float = math.inf  # for its peers
+    alive_at: float = inf  # when it last showed a sign of life
+    waits_since: float = inf  # for its peers
     stepped_at: float | None = None  # when it last finished a collective, if it is in a group
     polls: bool = False  # It waits by asking again and again, and so may give up.
     is_gone: bool = False
@@ -69,7 +69,7 @@ class Rank(NamedTuple):
 
     @property
     def waits(self) -> bool:
-        return self.waits_since != math.inf
+        return self.waits_since != inf
 
 
 class Job(NamedTuple):
@@ -90,12 +90,12 @@ class Job(NamedTuple):
 class Rule:
     """The clocks, in seconds. Evidence can only reset one, and nothing shortens a limit."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits):
         self.limits = limits
         self.quiet = 0.0  # since the last sign of life
         self.waited = 0.0  # of the rank that has waited longest for its peers
         self.unstepped = 0.0  # since any rank finished a collective
-        self._now = self._alive_at = self._held_at = -math.inf
+        self._now = self._alive_at = self._held_at = -inf
         self._longest_timeout = 0.0
 
     @property
@@ -125,15 +125,15 @@ class Rule:
 
     def _read_the_clocks(self, job: Job) -> None:
         self._now, live, since = job.now, job.live, self.since
-        if job.is_held or self._held_at == -math.inf:
+        if job.is_held or self._held_at == -inf:
             self._held_at = job.now
-        signs = [math.inf] if job.has_other_life else [rank.alive_at for rank in job.ranks]
+        signs = [inf] if job.has_other_life else [rank.alive_at for rank in job.ranks]
         self._alive_at = min(job.now, max([self._alive_at, *signs]))
         self._longest_timeout = max([self._longest_timeout, *_timeouts(live)])
         steps = [rank.stepped_at for rank in live if rank.stepped_at is not None]
         self.quiet = since(self._alive_at)
-        self.waited = since(min((rank.waits_since for rank in live), default=math.inf))
-        self.unstepped = since(max(steps, default=math.inf))
+        self.waited = since(min((rank.waits_since for rank in live), default=inf))
+        self.unstepped = since(max(steps, default=inf))
 
 
 def _timeouts(ranks: Sequence[Rank]) -> Iterator[float]:
@@ -226,7 +226,7 @@ def _meeting_of(rank: Rank | None) -> object:
 
 
 def _is_shortened(timeout: float, backend: str) -> bool:
-    return 0 < timeout < _TORCHS_TIMEOUTS.get(backend, math.inf)
+    return 0 < timeout < _TORCHS_TIMEOUTS.get(backend, inf)
 
 
 def find_clash(backend: str, group: Group, pending: Pending) -> dict[int, Call]:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..base import timings
 from ..base.addresses import clean
-from ..model import Detail, Evidence, Launch, Rank, Shape, Stack
+from ..model import Detail, Evidence, Launch, Ranks, Shape, Stack
 
 
 class Misfit(NamedTuple):
     cause: str
-    ranks: Sequence[Rank]
+    ranks: Ranks
     stack: Stack
     detail: Detail | None = None
 
@@ -41,14 +40,13 @@ def fits(shape: Shape, launch: Launch) -> bool:
 
 
 def _wrong_shape(evidence: Evidence) -> Misfit | None:
-    launch = evidence.launch
     for rank in evidence.ranks:
         shape = rank.condition.shape
         # Lightning's fallback environment means that the script has hidden the launch from it.
-        if not shape or shape.environment == "LightningEnvironment" or fits(shape, launch):
+        if not shape or shape.environment == "LightningEnvironment" or fits(shape, evidence.launch):
             continue
         # One that is never used does no harm, unless it could not even be made.
-        if shape.is_used or (shape.environment == "unknown" and rank.condition.code):
+        if shape.is_used or (shape.environment == "unknown" and rank.code):
             return Misfit("wrong-shape", [rank], shape.stack)
     return None
 
@@ -58,7 +56,7 @@ def _all_ours(evidence: Evidence) -> bool:
 
 
 def _ranks_alone(evidence: Evidence) -> Misfit | None:
-    shapes = [rank.condition.shape for rank in evidence.ranks if not rank.condition.join]
+    shapes = [rank.condition.shape for rank in evidence.ranks if not rank.join]
     alone = [shape for shape in shapes if shape and shape.trains_alone]
     if not _all_ours(evidence) or len(alone) < len(evidence.ranks):
         return None

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..model import Evidence, Rank, torch_calls
+from ..model import Evidence, Rank
 from ..model.states import SPINNING, WAITING
+from ..model.torch_calls import LATER_CALL, POINT_TO_POINT
 
 
 def with_unrecorded_waits(evidence: Evidence) -> Evidence:
     """Such a rank has issued more calls than a peer, or as many as one that is blocked in one."""
     if not any(map(_may_wait_unseen, evidence.ranks)):
         return evidence
-    counts: dict[object, set[int]] = defaultdict(set)
-    blocked: dict[object, set[int]] = defaultdict(set)  # the counts of those in a collective
+    counts = defaultdict(set)
+    blocked = defaultdict(set)  # the counts of those in a collective
     for rank in evidence.ranks:
-        inside = rank.condition.inside
+        inside = rank.inside
         for key, count in _counts_of(rank).items():
             counts[key].add(count)
-            if inside and inside not in torch_calls.POINT_TO_POINT:
+            if inside and inside not in POINT_TO_POINT:
                 blocked[key].add(count)
 
     def settle(rank: Rank) -> Rank:
@@ -27,8 +28,7 @@ def with_unrecorded_waits(evidence: Evidence) -> Evidence:
         is_level = all(count == max(counts[key]) for key, count in own)
         if not is_ahead and not (is_level and any(count in blocked[key] for key, count in own)):
             return rank
-        condition = rank.condition._replace(state=WAITING, inside=torch_calls.LATER_CALL)
-        return rank._replace(condition=condition, active=rank.progressed)
+        return rank.but(state=WAITING, inside=LATER_CALL)._replace(active=rank.progressed)
 
     return evidence._replace(ranks=tuple(map(settle, evidence.ranks)))
 

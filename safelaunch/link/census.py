@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..base import timings
-from ..base.loop import Callback, Loop
+from ..base.loop import Loop
+from ..base.types import Callback
 from ..plan import Request
 from ..sites.site import Site
 from .link import Link
@@ -62,7 +63,8 @@ def placed(site: Site, nodes: Sequence[int]) -> Site:
         # On a later node, the launcher's numbers have shown how many copies each has.
         is_known = site.guessed_local_tasks and site.node and site.nodes > 1
         return site._replace(guessed_nodes=False, guessed_local_tasks=False) if is_known else site
-    here, is_whole = nodes.count(node), min(nodes) >= 0
+    here = nodes.count(node)
+    is_whole = min(nodes) >= 0
     if not site.guessed_local_tasks:
         is_usable = is_whole and here == site.local_tasks
     else:  # The copies on one host always find each other, since they share its files.
@@ -70,5 +72,6 @@ def placed(site: Site, nodes: Sequence[int]) -> Site:
     if not is_usable:
         return site
     count = max(nodes) + 1 if is_whole else site.tasks // here
-    site = site._replace(node=node, nodes=count, local_tasks=here)
-    return site._replace(guessed_nodes=False, guessed_local_tasks=False)
+    return site._replace(
+        node=node, nodes=count, local_tasks=here, guessed_nodes=False, guessed_local_tasks=False
+    )

@@ -3,27 +3,41 @@
 from __future__ import annotations
 
 import hmac
-import math
-import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from math import inf
+from os import uname
 
-from ..base import timings, wire
+from ..base import timings
 from ..base.loop import Channel, Loop, accept, most_descriptors
+from ..base.types import Json
 from ..model import Inquiry, NodeState, Spending
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune
-from .messages import Degraded, Ended, Hello, Offer, Snapshot, Start, Tried
+from .messages import (
+    Ask,
+    Beat,
+    Claim,
+    Degraded,
+    Describe,
+    Ended,
+    Hello,
+    Offer,
+    Snapshot,
+    Spent,
+    Start,
+    Status,
+    Tried,
+)
 
 _STRANGERS_MAY_SEND, _PEERS_MAY_SEND = 256, 8_000_000  # bytes in a line
 _MOST_STRANGERS, _STRANGERS_SHARE = 2048, 1 / 8  # of our descriptors
 _MANY_PEERS = 100
-_BEAT = messages.encode(messages.Beat()).strip()
+_BEAT = messages.encode(Beat()).strip()
 
 
 class PeerState(Enum):
@@ -36,9 +50,11 @@ class PeerState(Enum):
 class Peer:
     """Another supervisor of the job, as the leader knows it."""
 
-    def __init__(self, channel: Channel, hello: Hello) -> None:
-        self.channel, self.hello = channel, hello
-        self.state, self.node = PeerState.PREPARING, NodeState()
+    def __init__(self, channel: Channel, hello: Hello):
+        self.channel = channel
+        self.hello = hello
+        self.state = PeerState.PREPARING
+        self.node = NodeState()
         self.spending: tuple[Spending, ...] = ()
         self.heard_at = channel.loop.now()
         self.described = 0  # the serial of the last Describe that it has answered
@@ -61,14 +77,14 @@ class Peer:
         return self.node.code is None and now - self.channel.closed_at < seconds
 
     def silence(self, now: float) -> float:
-        return now - self.heard_at if self.channel.open else math.inf
+        return now - self.heard_at if self.channel.open else inf
 
 
 class Hub:
-    def __init__(self, loop: Loop, job: str, token: str = "", ports: Sequence[int] = ()) -> None:
+    def __init__(self, loop: Loop, job: str, token: str = "", ports: Sequence[int] = ()):
         self.loop = loop
         self.peers: dict[int, Peer] = {}
-        self.askers: list[Channel] = []  # for `safelaunch status` on their node
+        self.askers: dict[Channel, bool] = {}  # for `status` on their node, and if with --stacks
         self.offered: Offer | None = None  # These four are the negotiation's.
         self.tried: dict[int, Tried] = {}
         self.offer: Offer | None = None
@@ -77,17 +93,16 @@ class Hub:
         self._standing: dict[type, object] = {}  # orders, for a peer that links later
         self._serial = 0
         self._strangers: dict[Channel, float] = {}
-        self._listeners: list[socket.socket] = []
-        self._invitations: list[Invitation] = []
-        hosts = (*network.own_addresses(), "localhost", "::1", os.uname().nodename)
+        self._invitations: dict[socket.socket, Invitation] = {}  # by their listeners
+        hosts = (*network.own_addresses(), "localhost", "::1", uname().nodename)
         self.invitation = self.admit(
             Invitation(hosts, tuple(ports), token or nonce().decode(), job)
         )
 
     def admit(self, invitation: Invitation) -> Invitation:
         """Listen for those who hold it. Gives it back with the port that could be had."""
-        self._listeners.append(listener := _listen(invitation.ports))
-        self._invitations.append(invitation)
+        listener = _listen(invitation.ports)
+        self._invitations[listener] = invitation
         listener.setblocking(False)
         self.loop.watch(listener.fileno(), partial(self._accept, listener))
         return invitation._replace(ports=(listener.getsockname()[1],))
@@ -96,8 +111,11 @@ class Hub:
         self._turn_strangers_away()
         if connection := accept(listener):
             tune(connection)
-            challenge, channel = nonce(), Channel(self.loop, connection, _STRANGERS_MAY_SEND)
-            channel.on_line = partial(self._challenge, channel, challenge)
+            challenge = nonce()
+            channel = Channel(self.loop, connection, _STRANGERS_MAY_SEND)
+            channel.on_line = partial(
+                self._challenge, channel, self._invitations[listener], challenge
+            )
             self._strangers[channel] = self.loop.now()
             channel.send(challenge + b"\n")
 
@@ -108,27 +126,23 @@ class Hub:
             may_stay = channel.open and self.loop.now() - since < timings.STRANGER_MAY_STAY
             if may_stay and len(self._strangers) < most:
                 break
-            self._turn_away(channel)
+            del self._strangers[channel]
+            channel.close()
         self.loop.later(timings.STRANGER_MAY_STAY, self._turn_strangers_away)
 
-    def _turn_away(self, channel: Channel) -> None:
-        self._strangers.pop(channel, None)
-        channel.close()
-
-    def _challenge(self, channel: Channel, ours: bytes, line: bytes) -> None:
+    def _challenge(
+        self, channel: Channel, invitation: Invitation, ours: bytes, line: bytes
+    ) -> None:
         theirs, _, proof = line.partition(b" ")
-        proofs = ((each, each.proof("peer", ours, theirs)) for each in self._invitations)
-        if not (held := [each for each, right in proofs if hmac.compare_digest(proof, right)]):
-            return self._turn_away(channel)
         self._strangers.pop(channel, None)
-        channel.most, channel.on_line = _PEERS_MAY_SEND, partial(self._greet, channel)
-        channel.send(held[0].proof("leader", ours, theirs) + b"\n")
+        if not hmac.compare_digest(proof, invitation.proof("peer", ours, theirs)):
+            return channel.close()
+        channel.most = _PEERS_MAY_SEND
+        channel.on_line = partial(self._greet, channel)
+        channel.send(invitation.proof("leader", ours, theirs) + b"\n")
 
     def _greet(self, channel: Channel, line: bytes) -> None:
-        hello = None
-        with suppress(wire.Malformed):
-            hello = messages.decode(line)
-        if not isinstance(hello, Hello):
+        if not isinstance(hello := messages.decode(line), Hello):
             return channel.close()
         peer = Peer(channel, hello)
         if old := self.peers.get(hello.supervisor):
@@ -136,30 +150,28 @@ class Hub:
                 return channel.close()  # Another process claims a place that is taken.
             old.channel.close()
             peer.node = old.node
-        self.peers[hello.supervisor], channel.on_line = peer, partial(self._hear, peer)
+        self.peers[hello.supervisor] = peer
+        channel.on_line = partial(self._hear, peer)
         self.loop.batches = len(self.peers) > _MANY_PEERS
         channel.send(b"".join(map(messages.encode, self._standing.values())))
 
     def _hear(self, peer: Peer, line: bytes) -> None:
         peer.heard_at = self.loop.now()
-        try:
-            message = None if line == _BEAT else messages.decode(line)
-            if isinstance(message, Snapshot):
-                self._take_snapshot(peer, message)
-        except wire.Malformed:
-            return peer.channel.close()
-        if isinstance(message, (Offer, Tried)):
+        message = None if line == _BEAT else messages.decode(line)
+        if isinstance(message, Snapshot):
+            self._take_snapshot(peer, message)
+        elif isinstance(message, (Offer, Tried)):
             self.say(message, peer.hello.supervisor)
         elif isinstance(message, (Degraded, Ended)):
             peer.state = PeerState.ENDED if isinstance(message, Ended) else PeerState.DEGRADED
-        elif isinstance(message, messages.Spent):
+        elif isinstance(message, Spent):
             peer.spending = message.ranks
-        elif isinstance(message, messages.Claim):
+        elif isinstance(message, Claim):
             peer.channel.send(
                 messages.encode(message._replace(rank=self.claims.setdefault(*message)))
             )
-        elif isinstance(message, messages.Ask):
-            self.askers.append(peer.channel)
+        elif isinstance(message, Ask):
+            self.askers[peer.channel] = message.with_stacks
             self.loop.hurry()
 
     def _take_snapshot(self, peer: Peer, snapshot: Snapshot) -> None:
@@ -167,7 +179,7 @@ class Hub:
         peer.described = snapshot.answers
         if peer.state is PeerState.PREPARING:
             peer.state = PeerState.WATCHING
-        if node.code is not None or node.stopping or any(r.condition.code for r in node.ranks):
+        if node.code is not None or node.stopping or any(r.code for r in node.ranks):
             self.loop.hurry()
 
     def say(self, message: Offer | Tried, supervisor: int = 0) -> None:
@@ -178,33 +190,24 @@ class Hub:
             self.tried[supervisor] = message
         self.loop.post(lambda: None)  # The task that negotiates must see it.
 
-    def order(self, message: object, standing: bool = True) -> None:
-        if standing and self._standing.get(type(message)) == message:
-            return
-        if standing:
+    def order(self, message: object) -> None:
+        if isinstance(message, messages.STANDING):
+            if self._standing.get(type(message)) == message:
+                return
             self._standing[type(message)] = message
         line = messages.encode(message)
         for peer in self.peers.values():
             peer.channel.send(line)
 
-    def watch(self, shares_fate: bool) -> None:
-        self.order(messages.Watch(shares_fate))
-
-    def signal(self, number: int, only_we_got_it: bool = False) -> None:
-        self.order(messages.Signal(number, only_we_got_it), standing=False)
-
-    def degrade(self) -> None:
-        self.order(Degraded())
-
-    def answer(self, status: dict[str, Any]) -> None:
+    def answer(self, status: Json) -> None:
         while self.askers:
-            self.askers.pop().send(messages.encode(messages.Status(status)))
+            self.askers.popitem()[0].send(messages.encode(Status(status)))
 
     def describe(self, peers: list[Peer], inquiry: Inquiry) -> list[Peer]:
         """Gives those from whom an answer is due."""
         self._serial += 1
         if asked := [peer for peer in peers if peer.state is PeerState.WATCHING]:
-            self.order(messages.Describe(self._serial, inquiry), standing=False)
+            self.order(Describe(self._serial, inquiry))
         return asked
 
     def have_described(self, peers: Sequence[Peer]) -> bool:
@@ -212,7 +215,7 @@ class Hub:
 
     def close(self) -> None:
         self.loop.batches = False
-        for listener in self._listeners:
+        for listener in self._invitations:
             self.loop.forget(listener.fileno())
             listener.close()
         for channel in (*self._strangers, *(peer.channel for peer in self.peers.values())):

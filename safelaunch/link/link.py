@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from os import fsencode
 
 from ..base import timings
 from ..base.addresses import clean, is_loopback
@@ -16,12 +17,13 @@ from .uplink import Finder, OnSignal, Uplink
 
 
 class Link:
-    def __init__(self, loop: Loop, request: Request, on_signal: OnSignal = lambda *_: None) -> None:
+    def __init__(self, loop: Loop, request: Request, on_signal: OnSignal = lambda *_: None):
         self.loop, self.request, self._on_signal = loop, request, on_signal
         self.hub: Hub | None = None
         self.uplink: Uplink | None = None
         self._opened_for: tuple[str, int] | None = None
-        self.opened_at, self._secret = loop.now(), ""
+        self.opened_at = loop.now()
+        self._secret = ""
 
     @property
     def peers(self) -> list[Peer]:
@@ -33,21 +35,24 @@ class Link:
 
     async def open(self) -> None:
         """To the supervisors that were started together with this one, if there are any."""
-        request, site = self.request, self.request.site
+        request = self.request
+        site = self.request.site
         if LEADER in request.environ:
-            invitation = read(os.fsencode(request.environ[LEADER]))
+            invitation = read(fsencode(request.environ[LEADER]))
             self._follow(request.plan.supervisor, lambda: [invitation])
         elif request.plan.supervisors > 1:
             master = clean(request.settings.master_addr or request.variable("MASTER_ADDR"))[0]
             if not site.owns_rendezvous and site.master_addr:
                 master = site.master_addr
-            place, master = request.plan.supervisor, master or "localhost"
+            place = request.plan.supervisor
+            master = master or "localhost"
             await self._meet(site.job, place, master, named_by_master=site.owns_rendezvous)
 
     def regroup(self) -> None:
         """Our own leader is gone. Its token still serves, and the first copy takes its place."""
-        site, place = self.request.site, self.request.plan.supervisor
-        invitation = read(os.fsencode(self.request.environ[LEADER]))
+        site = self.request.site
+        place = self.request.plan.supervisor
+        invitation = read(fsencode(self.request.environ[LEADER]))
         invitation = invitation._replace(hosts=site.hosts[:1], ports=known_ports(invitation.job))
         if place:
             self._follow(place, lambda: [invitation])
@@ -85,11 +90,19 @@ class Link:
         invitation = self.lead(job, environ.get(TOKEN, "")).invitation
         await self.loop.within(timings.INVITATION_WRITTEN, lambda: publish(environ, invitation))
 
+    def hello(self, place: int) -> Hello:
+        request = self.request
+        return Hello(
+            supervisor=place,
+            supervisors=request.plan.supervisors,
+            instance=os.urandom(8).hex(),
+            launch=request.plan.launch,
+            host=request.machine.host,
+            slurm_name=request.environ.get("SLURMD_NODENAME", ""),
+        )
+
     def _follow(self, place: int, find: Finder) -> None:
-        plan, host = self.request.plan, self.request.machine.host
-        name = self.request.environ.get("SLURMD_NODENAME", "")
-        hello = Hello(place, plan.supervisors, os.urandom(8).hex(), plan.launch, host, name)
-        self.uplink = Uplink(self.loop, hello, find, self._on_signal)
+        self.uplink = Uplink(self.loop, self.hello(place), find, self._on_signal)
 
     async def close(self) -> None:
         hub, uplink, self.hub, self.uplink = self.hub, self.uplink, None, None
@@ -97,5 +110,6 @@ class Link:
             uplink.close()
         if hub:
             hub.close()
-            environ, job = self.request.environ, hub.invitation.job
+            environ = self.request.environ
+            job = hub.invitation.job
             await self.loop.within(timings.FILE_ANSWERS, lambda: withdraw(environ, job))

@@ -1,10 +1,12 @@
 """What supervisors tell each other: a line of JSON each."""
 
-import functools
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..base import wire
+from ..base.types import Json, Numbers, Texts
+from ..base.wire import Malformed
 from ..model import Condition, Inquiry, Launch, NodeState, Rank, Record, Spending
 
 # To the leader.
@@ -22,14 +24,14 @@ class Hello(NamedTuple):
 class Offer(NamedTuple):
     """From the supervisor of rank 0, and then to all: where its beacon may be reached."""
 
-    hosts: tuple[str, ...]
+    hosts: Texts
     port: int
     nonce: str
 
 
 class Tried(NamedTuple):
-    hosts: tuple[str, ...]
-    reached: tuple[str, ...]  # for each, the address that answered
+    hosts: Texts
+    reached: Texts  # for each, the address that answered
     host: str
     gave_up: bool = False
 
@@ -45,7 +47,7 @@ class Row(NamedTuple):
 class Snapshot(NamedTuple):
     now: float
     host: str
-    parts: tuple[str, ...]  # as text, so that the leader reads what many nodes say only once
+    parts: Texts  # as text, so that the leader reads what many nodes say only once
     rows: tuple[Row, ...]
     state: NodeState  # with its ranks folded into the two above
     answers: int = 0  # the serial of a Describe
@@ -68,6 +70,8 @@ class Ended(NamedTuple):
 class Ask(NamedTuple):
     """For `safelaunch status` on a node that does not lead."""
 
+    with_stacks: bool = False
+
 
 # From the leader.
 
@@ -80,7 +84,7 @@ class Start(NamedTuple):
 
 
 class Layout(NamedTuple):
-    nodes: tuple[int, ...]  # as `census.placed` takes them
+    nodes: Numbers  # as `census.placed` takes them
 
 
 class Watch(NamedTuple):
@@ -98,7 +102,7 @@ class Describe(NamedTuple):
 
 
 class Status(NamedTuple):
-    reply: dict[str, Any]
+    reply: Json
 
 
 class End(NamedTuple):
@@ -121,7 +125,9 @@ class Degraded(NamedTuple):
 
 TO_THE_LEADER = (Hello, Offer, Tried, Snapshot, Spent, Beat, Ended, Ask, Claim, Degraded)
 FROM_THE_LEADER = (Offer, Start, Layout, Watch, Signal, Describe, Status, End, Claim, Degraded)
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*TO_THE_LEADER, *FROM_THE_LEADER)}
+# These hold until another of their kind comes, so they are said again over a new connection.
+STANDING = (Hello, Offer, Tried, Snapshot, Ended, Start, Layout, Watch, End, Degraded)
+_KINDS: Json = {kind.__name__: kind for kind in (*TO_THE_LEADER, *FROM_THE_LEADER)}
 
 
 def encode(message: object) -> bytes:
@@ -131,7 +137,7 @@ def encode(message: object) -> bytes:
 def decode(line: bytes) -> Any:
     name, fields = wire.decode(tuple[str, list[Any]], wire.parse(line))
     if name not in _KINDS:
-        raise wire.Malformed("no message of ours")
+        raise Malformed("no message of ours")
     return wire.decode(_KINDS[name], fields)
 
 
@@ -142,8 +148,7 @@ def fold(state: NodeState, host: str, answers: int) -> Snapshot:
         return places.setdefault(part, len(places))
 
     def row(r: Rank) -> Row:
-        times = r.active, r.progressed, r.advanced, r.stepped, r.left_at
-        return Row(r.number, r.pid, place(r.condition), place(r.record), times)
+        return Row(r.number, r.pid, place(r.condition), place(r.record), r[-5:])
 
     rows = tuple(map(row, state.ranks))
     parts = tuple(wire.encode(part).decode() for part in places)
@@ -152,21 +157,18 @@ def fold(state: NodeState, host: str, answers: int) -> Snapshot:
 
 def unfold(snapshot: Snapshot, now: float) -> NodeState:
     """Times move to our clock by their age alone, so the nodes' clocks need not agree."""
-    shift, parts = now - snapshot.now, defaultdict(str, enumerate(snapshot.parts))
+    shift = now - snapshot.now
+    parts = defaultdict(str, enumerate(snapshot.parts))
 
     def rank(row: Row) -> Rank:
-        condition, record = _condition(parts[row.condition]), _record(parts[row.record])
+        condition = _part(Condition, parts[row.condition])
+        record = _part(Record, parts[row.record])
         times = (time + shift for time in row.times)
         return Rank(row.number, condition, snapshot.host, row.pid, record, *times)
 
     return snapshot.state._replace(ranks=tuple(map(rank, snapshot.rows)))
 
 
-@functools.lru_cache(maxsize=256)
-def _condition(text: str) -> Condition:
-    return wire.decode(Condition, wire.parse(text))
-
-
-@functools.lru_cache(maxsize=256)
-def _record(text: str) -> Record:
-    return wire.decode(Record, wire.parse(text))
+@lru_cache(maxsize=512)
+def _part(kind: type, text: str) -> Any:
+    return wire.decode(kind, wire.parse(text))

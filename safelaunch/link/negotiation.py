@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
+from math import inf
 
-from ..base import timings, wire, words
+from ..base import timings, wire
 from ..base.addresses import is_loopback
 from ..base.console import say
-from ..base.loop import Callback, Loop
+from ..base.loop import Loop
+from ..base.types import Callback, Texts
+from ..base.words import some
 from ..plan import HOW_TO_LINK, SRUN, Endpoint, Note, Request, Run
 from ..rendezvous import endpoints, network
+from ..rendezvous.endpoints import LOOPBACKS, address_note, open_port
 from .hub import Hub
 from .link import Link
 from .messages import Offer, Start, Tried
@@ -24,7 +27,7 @@ def _first_peers_time(request: Request) -> float:
 
 
 class Negotiator:
-    def __init__(self, hub: Hub, run_id: str, request: Request) -> None:
+    def __init__(self, hub: Hub, run_id: str, request: Request):
         self.hub, self.run_id, self.request = hub, run_id, request
 
     async def run(self) -> None:
@@ -46,13 +49,13 @@ class Negotiator:
             if all(reached[best]):
                 break
         if cut := [each.host for each, ip in zip(tried, reached[best]) if not ip]:
-            say(f"{words.some(cut)} cannot reach {best}, nor another address of rank 0's node")
+            say(f"{some(cut)} cannot reach {best}, nor another address of rank 0's node")
         elif best != hosts[0] and (cut := [each.host for each in tried if not each.reached[0]]):
-            say(f"{words.some(cut)} cannot reach {hosts[0]}; using MASTER_ADDR={best}")
+            say(f"{some(cut)} cannot reach {hosts[0]}; using MASTER_ADDR={best}")
         ip = next((ip for ip in reached[best] if ip and not is_loopback(ip)), "")
         return Start(self.run_id, best, offer.port, ip)
 
-    def _all_have_tried(self, hosts: tuple[str, ...]) -> bool:
+    def _all_have_tried(self, hosts: Texts) -> bool:
         # With --srun-args, there may be other tasks than we planned.
         told = (peer.hello.supervisors for peer in self.hub.peers.values())
         wanted = next(told, self.request.plan.supervisors)
@@ -60,18 +63,21 @@ class Negotiator:
 
     async def _wait_for(self, condition: Callback) -> bool:
         """For as long as peers keep coming, and none gives up."""
-        hub, present = self.hub, -1
+        hub = self.hub
+        present = -1
 
-        def has_news() -> bool:
-            gave_up = any(each.gave_up for each in hub.tried.values())
-            return bool(condition()) or gave_up or present != len(hub.peers)
+        def gave_up() -> bool:
+            return any(each.gave_up for each in hub.tried.values())
+
+        def has_news() -> object:
+            return condition() or gave_up() or present != len(hub.peers)
 
         while not condition() and present != len(hub.peers):
             present = len(hub.peers)
             # Until srun has started the first of them, there is nobody to keep waiting.
-            alone = _first_peers_time(self.request) if hub.offered else math.inf
+            alone = _first_peers_time(self.request) if hub.offered else inf
             await hub.loop.wait_for(has_news, timings.NEXT_PEER_LINKS if present else alone)
-        return bool(condition()) and not any(each.gave_up for each in hub.tried.values())
+        return bool(condition()) and not gave_up()
 
 
 async def _attend(
@@ -79,14 +85,16 @@ async def _attend(
 ) -> tuple[Endpoint, str]:
     """The part of each supervisor that starts ranks. It gives the run's id as well."""
     notes: list[Note] = []
-    wanted, beacon = endpoints.requested(request), None
+    wanted = endpoints.requested(request)
+    beacon = None
     if request.plan.supervisor == 0:
-        beacon = await loop.in_thread(lambda: endpoints.open_port(wanted, notes))
+        beacon = await loop.in_thread(lambda: open_port(wanted, notes))
         link.say(Offer(_candidates(request, wanted.address), beacon.port, beacon.nonce))
     start = await _try_offers(loop, link, request, stop) or Start("")
     if beacon:
         await loop.in_thread(beacon.close)
-    found, route = Endpoint(start.host, start.port), Endpoint()
+    found = Endpoint(start.host, start.port)
+    route = Endpoint()
     if not start.host:
         link.say(Tried((), (), request.machine.host, gave_up=True))
         found = endpoints.unagreed(request)
@@ -97,7 +105,7 @@ async def _attend(
             unset = f"{request.site.name} does not name rank 0's host, so MASTER_ADDR is not set"
             notes = [Note(f"{unset}; give it as --master-addr, or a home folder that all share")]
     elif beacon and start.host == wanted.address:
-        notes += endpoints.address_note(wanted, start.host)
+        notes += address_note(wanted, start.host)
     if request.site.nodes > 1 and found.address:
         route = await loop.in_thread(lambda: endpoints.toward(start.ip or found.address, request))
     return found._replace(interface=route.interface, notes=(*notes, *route.notes)), start.run_id
@@ -121,16 +129,17 @@ async def _try_offers(
     return link.start
 
 
-def _candidates(request: Request, wanted: str) -> tuple[str, ...]:
+def _candidates(request: Request, wanted: str) -> Texts:
     site = request.site
     names = (site.hosts[site.node] if site.hosts else "", request.machine.host)
-    near = endpoints.LOOPBACKS if site.nodes == 1 else ()
+    near = LOOPBACKS if site.nodes == 1 else ()
     return tuple(filter(None, dict.fromkeys((wanted, *near, *names, *network.own_addresses()))))
 
 
 async def meet(link: Link, run: Run, stop: Callback) -> tuple[Run, Endpoint | None]:
     """Open the link. Gives the run as its leader calls it, and the endpoint if we settle that."""
-    request, plan = link.request, link.request.plan
+    request = link.request
+    plan = request.plan
     if plan.via == SRUN:
         hub = link.lead(request.site.job)
         link.loop.start(Negotiator(hub, run.id, request).run())

@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import hmac
-import itertools
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from itertools import product
+from socket import MSG_WAITALL, SHUT_WR
 
-from ..base import timings, wire
-from ..base.loop import Callback, Channel, Loop
-from ..model import LinkState, NodeState, Spending
+from ..base import timings
+from ..base.loop import Channel, Loop
+from ..base.types import Callback, Json
+from ..model import LinkState, NodeState
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune
-from .messages import Beat, Describe, End, Hello, Offer, Snapshot, Start, Status, Watch
+from .messages import (
+    Ask,
+    Beat,
+    Claim,
+    Degraded,
+    Describe,
+    End,
+    Ended,
+    Hello,
+    Layout,
+    Offer,
+    Signal,
+    Snapshot,
+    Start,
+    Status,
+    Watch,
+)
 
 Finder = Callable[[], Sequence[Invitation]]
 OnSignal = Callable[[int, bool], None]
@@ -23,19 +40,21 @@ _MOST_BYTES = 32_000_000  # the status of a whole job
 
 
 class Uplink:
-    def __init__(self, loop: Loop, hello: Hello, find: Finder, on_signal: OnSignal) -> None:
+    def __init__(self, loop: Loop, hello: Hello, find: Finder, on_signal: OnSignal):
         self.loop, self._find, self._on_signal = loop, find, on_signal
         self.state = LinkState.DIALLING
         self.fallback: list[Invitation] = []  # for where none can be found
-        self.offer: Offer | None = None  # These are the leader's latest orders.
+        # The leader's latest orders are each named after their kind.
+        self.offer: Offer | None = None
         self.start: Start | None = None
-        self.layout: messages.Layout | None = None
+        self.layout: Layout | None = None
         self.watch = Watch()
         self.describe: Describe | None = None
         self.end: End | None = None
         self.claims: dict[str, int] = {}
-        self._status: Status | None = None
+        self.status: Status | None = None
         self._is_asking = False
+        self._host = hello.host
         self._channel: Channel | None = None
         self._standing: dict[type, object] = {Hello: hello}  # said again over a new connection
         self._last: Snapshot | None = None
@@ -60,72 +79,53 @@ class Uplink:
             self.loop.hurry()
             await self.loop.wait_for(lambda: not self.is_linked)
             if self.state is LinkState.LINKED:
-                self.state, pause = LinkState.DROPPED, timings.POLL
+                self.state = LinkState.DROPPED
+                pause = timings.POLL
                 await self.loop.sleep(timings.TICK)  # A leader that has turned us away would again.
 
     def _dial(self) -> socket.socket | None:
         for invitation in (*self._find(), *self.fallback):
-            for host, port in itertools.product(invitation.hosts, invitation.ports):
+            for host, port in product(invitation.hosts, invitation.ports):
                 if connection := introduce(invitation, host, port):
                     return connection
         return None
 
     def _hear(self, line: bytes) -> None:
-        try:
-            message = messages.decode(line)
-        except wire.Malformed:
-            return
-        if isinstance(message, Offer):
-            self.offer = message
-        elif isinstance(message, Start):
-            self.start = message
-        elif isinstance(message, messages.Layout):
-            self.layout = message
-        elif isinstance(message, Watch):
-            self.watch = message
-        elif isinstance(message, Describe):
-            self.describe = message
-        elif isinstance(message, Status):
-            self._status = message
-        elif isinstance(message, messages.Claim):
+        message = messages.decode(line)
+        if isinstance(message, (Offer, Start, Layout, Watch, Describe, Status)):
+            setattr(self, type(message).__name__.lower(), message)
+        elif isinstance(message, Claim):
             self.claims[message.digest] = message.rank
-        elif isinstance(message, messages.Signal):
+        elif isinstance(message, Signal):
             self._on_signal(*message)
-        elif isinstance(message, messages.Degraded):
+        elif isinstance(message, Degraded):
             self.state = LinkState.LEADER_DEGRADED
         elif isinstance(message, End) and self.state is LinkState.LINKED:
-            self.state, self.end = LinkState.TOLD_TO_END, message
+            self.state = LinkState.TOLD_TO_END
+            self.end = message
         self.loop.hurry()
 
-    def say(self, message: object, standing: bool = True) -> None:
-        if standing:
+    def say(self, message: object) -> None:
+        if isinstance(message, messages.STANDING):
             self._standing[type(message)] = message
         if self._channel:
             self._channel.send(messages.encode(message))
 
-    def claim(self, digest: str, rank: int) -> None:
-        self.say(messages.Claim(digest, rank), standing=False)
+    def report(self, state: NodeState, answers: int = 0) -> None:
+        snapshot = messages.fold(state, self._host, answers)
+        changed = snapshot != self._last
+        self._last = snapshot
+        self.say(snapshot._replace(now=self.loop.now()) if changed else Beat())
 
-    def degrade(self) -> None:
-        self.say(messages.Degraded())
-
-    def report(self, state: NodeState, host: str, answers: int = 0) -> None:
-        snapshot = messages.fold(state, host, answers)
-        changed, self._last = snapshot != self._last, snapshot
-        self.say(snapshot._replace(now=self.loop.now()) if changed else Beat(), standing=changed)
-
-    def tell_spending(self, ranks: tuple[Spending, ...]) -> None:
-        if ranks:
-            self.say(messages.Spent(ranks), standing=False)
-
-    def status(self) -> dict[str, Any] | None:
+    def ask_for_status(self, with_stacks: bool) -> Json | None:
         """The first call asks the leader, and a later one gives its answer."""
-        if answer := self._status:
-            self._status, self._is_asking = None, False
+        if answer := self.status:
+            self.status = None
+            self._is_asking = False
             return answer.reply
         if not self._is_asking:
             self._is_asking = True
-            self.say(messages.Ask(), standing=False)
+            self.say(Ask(with_stacks))
         return None
 
     async def wait_for_end(self) -> None:
@@ -133,24 +133,22 @@ class Uplink:
 
     async def confirm_end(self, grace: float) -> None:
         """Our exit may make the launcher kill the leader, so we stay until it has reported."""
-        self.say(messages.Ended())
+        self.say(Ended())
         await self.loop.wait_for(lambda: not self.is_linked, grace + timings.LEADER_REPORTS)
 
     async def leave(self, gives_up: Callback) -> None:
         """Returns once the leader has read all that we sent. A link that is cut may come back."""
 
-        def is_told() -> bool:
+        def is_told() -> object:
             channel = self._channel
-            is_gone = not channel or not (channel.open or channel.was_cut)
-            return is_gone or bool((channel and channel.has_delivered) or gives_up())
+            may_hear = channel and (channel.open or channel.was_cut) and not channel.has_delivered
+            return not may_hear or gives_up()
 
-        deadline = self.loop.now() + timings.NETWORK_RETURNS
-        while not is_told() and self.loop.now() < deadline:
-            await self.loop.sleep(timings.POLL)
+        await self.loop.poll(is_told, timings.NETWORK_RETURNS)
         self.loop.cancel(self._task)
         if channel := self._channel:
-            with contextlib.suppress(OSError):
-                channel.socket.shutdown(socket.SHUT_WR)
+            with suppress(OSError):
+                channel.socket.shutdown(SHUT_WR)
                 await self.loop.wait_for(lambda: not channel.open, timings.LEADER_READS)
 
     def close(self) -> None:
@@ -164,11 +162,12 @@ def introduce(invitation: Invitation, host: str, port: int) -> socket.socket | N
         connection = network.connect(host, port)
     except (OSError, OverflowError):
         return None
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         connection.settimeout(timings.HANDSHAKE)
-        theirs, ours = connection.recv(33, socket.MSG_WAITALL).rstrip(b"\n"), nonce()
+        theirs = connection.recv(33, MSG_WAITALL).rstrip(b"\n")
+        ours = nonce()
         connection.sendall(ours + b" " + invitation.proof("peer", theirs, ours) + b"\n")
-        proof = connection.recv(65, socket.MSG_WAITALL).rstrip(b"\n")
+        proof = connection.recv(65, MSG_WAITALL).rstrip(b"\n")
         if hmac.compare_digest(proof, invitation.proof("leader", theirs, ours)):
             tune(connection)
             return connection

@@ -1,10 +1,11 @@
 """torch's own records of a rank: its process groups, and the calls that are pending on them."""
 
-import functools
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple, Optional
 
+MOST_PENDING = 64  # calls that a record holds
 _NEED_EVERY_MEMBER = ("allreduce", "allgather", "reducescatter", "alltoall", "barrier")
 _HAVE_A_ROOT = ("broadcast", "reduce", "gather", "scatter")
 # In these, every member passes as many bytes. gloo records the sizes of the others in its own way.
@@ -52,7 +53,7 @@ class Call(NamedTuple):
         return self.family or self.operation, self.size if has_size else 0
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _family(backend: str, operation: str) -> str:
     name = operation.removesuffix("_coalesced") if backend == "nccl" else operation
     name = re.sub(r"^sparse|_|(base|single|(into_)?tensor)$", "", name)
@@ -78,7 +79,9 @@ class Record(NamedTuple):
     pending: tuple[Call, ...] = ()  # oldest first
     groups: tuple[Group, ...] = ()
     making: Optional[Group] = None  # the group that its main thread is connecting
+    made: int = 0  # its calls that make groups, whether or not it is a member
     is_whole: bool = False  # The Flight Recorder is on, so no pending collective is left out.
+    last_peer: tuple[int, ...] = ()  # of its last call, if that was a send or a receive
 
     def group_of(self, call: Call) -> Group:
         return next((g for g in self.groups if g.name == call.group), Group(call.group, ()))

@@ -1,30 +1,22 @@
 """What is known of a job at one moment. Times are seconds on the watching supervisor's clock."""
 
-import math
-from collections.abc import Iterable
-from typing import NamedTuple, Optional
+from collections.abc import Callable, Iterable, Sequence
+from math import inf
+from typing import Any, NamedTuple, Optional
 
+from ..base.iterables import T
 from ..base.launch import Launch as Launch
 from ..base.launch import Obstacle as Obstacle
+from ..base.types import Numbers, Texts
 from .calls import Record
-from .frames import Stack
+from .frames import Error, Stack
 from .gpus import Gpu, GpuFault
 from .inspection import Inspection
 from .pace import Spending
-from .states import GONE, SPINNING, UNKNOWN, WORKING, Phase
+from .states import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Phase
 from .waits import Wait
 
-NOW = math.inf  # a time that keeps up with the clock, so that a working rank's evidence is constant
-
-
-class Error(NamedTuple):
-    type: str
-    text: str
-    stack: Stack = ()
-    worker: Stack = ()  # where it was first raised, if another process has passed it on
-    shape: str = ""  # of the tensor, if a collective has raised it
-    is_elsewhere: bool = False  # A native thread has crashed, and the stack is the main thread's.
-    code: int = 0  # of a SystemExit
+NOW = inf  # a time that keeps up with the clock, so that a working rank's evidence is constant
 
 
 class Join(NamedTuple):
@@ -40,6 +32,10 @@ class Join(NamedTuple):
     obstacle: Optional[Obstacle] = None  # why this node cannot connect to the endpoint
     timeout: float = 0.0  # if the script gave one
     backend: str = "gloo"  # or nccl, whose usual timeout is shorter
+    # Only the probe's message has these, so that like ranks' evidence is equal:
+    rank: int = 0
+    began: int = 0  # in nanoseconds, as the recorder counts
+    has_failed: bool = False
 
     @property
     def is_cut_off(self) -> bool:
@@ -88,7 +84,7 @@ class Condition(NamedTuple):
     error: Optional[Error] = None  # that it is dying of
     code: Optional[int] = None  # negative for a signal
     out_of_memory: bool = False
-    seen: tuple[str, ...] = ()  # what a look around has shown, when it failed
+    seen: Texts = ()  # what a look around has shown, when it failed
     uses_nccl: bool = False
     gpu: Gpu = Gpu.UNSEEN
     gpu_fault: Optional[GpuFault] = None
@@ -118,14 +114,53 @@ class Rank(NamedTuple):
     def state(self) -> str:
         return self.condition.state
 
+    @property
+    def stack(self) -> Stack:
+        return self.condition.stack
 
-def numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:
+    @property
+    def inside(self) -> str:
+        return self.condition.inside
+
+    @property
+    def join(self) -> Optional[Join]:
+        return self.condition.join
+
+    @property
+    def error(self) -> Optional[Error]:
+        return self.condition.error
+
+    @property
+    def code(self) -> Optional[int]:
+        return self.condition.code
+
+    def but(self, **changes: Any) -> "Rank":
+        """The same rank, with those changes to its condition."""
+        return self._replace(condition=self.condition._replace(**changes))
+
+
+Ranks = Sequence[Rank]
+
+
+def numbers(ranks: Iterable[Rank]) -> Numbers:
     return tuple(sorted({rank.number for rank in ranks}))
 
 
+def by_condition(of: Callable[[Rank], T]) -> Callable[[Rank], T]:
+    """Works it out once for each condition, which thousands of ranks may share."""
+    known: dict[int, T] = {}
+
+    def once(rank: Rank) -> T:
+        if (key := id(rank.condition)) not in known:
+            known[key] = of(rank)
+        return known[key]
+
+    return once
+
+
 class Evidence(NamedTuple):
-    now: float
-    ranks: tuple[Rank, ...]
+    now: float = 0
+    ranks: tuple[Rank, ...] = ()
     launch: Launch = Launch()
     shared_fate: bool = True  # one rank's failure ends them all
     spending: tuple[Spending, ...] = ()  # This is added only for a report.
@@ -137,8 +172,17 @@ class Evidence(NamedTuple):
         return [rank for rank in self.ranks if rank.condition.state in states]
 
     @property
+    def waiting(self) -> list[Rank]:
+        return self.having(WAITING)
+
+    @property
     def live(self) -> list[Rank]:
         return [rank for rank in self.ranks if rank.condition.state != GONE]
+
+    @property
+    def errors(self) -> str:
+        """Those of all its ranks, a line or more for each."""
+        return "\n".join({rank.error.label for rank in self.ranks if rank.error})
 
     @property
     def may_be_mended(self) -> bool:
@@ -148,7 +192,8 @@ class Evidence(NamedTuple):
     @property
     def is_partial(self) -> bool:
         """Some ranks have no supervisor that we hear from, and they may be working."""
-        known, joins = len(self.ranks), (rank.condition.join for rank in self.ranks)
+        known = len(self.ranks)
+        joins = (rank.condition.join for rank in self.ranks)
         if self.launch.ours and self.launch.world > 1:  # Any others are not of our job.
             return known < self.launch.world
         return known < self.launch.world or any(j and j.done and j.world > known for j in joins)
@@ -176,7 +221,7 @@ class NodeState(NamedTuple):
     script_decides: bool = False  # the script's own launcher may outlive or replace a failed rank
     others_work: bool = False  # those of the job's processes that are below no rank
     has_driver: bool = False  # one of those may replace its ranks, as a sweep does
-    ignored: tuple[int, ...] = ()  # the signals that all its ranks ignore
+    ignored: Numbers = ()  # the signals that all its ranks ignore
     world: int = 0  # as a launcher has told its ranks
     has_saved: bool = False  # a process has written a file that may be a checkpoint
     stopping: int = 0  # the signal that has asked it to stop

@@ -3,6 +3,8 @@
 from enum import Enum
 from typing import NamedTuple, Optional
 
+from ..base.types import Numbers
+
 
 class Gpu(str, Enum):
     UNSEEN = "unseen"
@@ -22,7 +24,7 @@ class GpuFault(NamedTuple):
 class GpuReading(NamedTuple):
     number: int
     uuid: str = ""
-    pids: tuple[int, ...] = ()  # as the host numbers them, which a container may not
+    pids: Numbers = ()  # as the host numbers them, which a container may not
     busy: Optional[int] = None  # the percentage of the last second in which a kernel ran
     memory: int = 0  # and in which its memory was read or written
     watts: float = 0.0
@@ -33,4 +35,4 @@ class GpuReading(NamedTuple):
     is_lost: bool = False
     is_throttled: bool = False  # by heat or by the hardware; a power cap is usual
     megahertz: int = 0
-    held: tuple[int, ...] = ()  # bytes of memory, by each of those pids
+    held: Numbers = ()  # bytes of memory, by each of those pids

@@ -1,19 +1,20 @@
 """What a few ranks are asked once a job has stalled, and their answers. It only shapes reports."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
-from .frames import Stack
+from ..base.types import Numbers, Texts
+from .frames import Error, Stack
 from .waits import Awaited
 
 
 class Inquiry(NamedTuple):
-    inspected: tuple[int, ...] = ()  # the ranks to look into, which stand for those that do alike
+    inspected: Numbers = ()  # the ranks to look into, which stand for those that do alike
     with_history: bool = False  # This holds the GIL for seconds.
     ending: bool = False  # The job is about to be ended, so it may be disturbed.
+    with_threads: bool = False  # of every rank, as `status --stacks` shows them
 
 
 class Value(NamedTuple):
-    scope: str  # the file and function that has it; empty for a framework's own counters
     name: str
     text: str
 
@@ -43,10 +44,12 @@ class History(NamedTuple):
 
 class Inspection(NamedTuple):
     values: tuple[Value, ...] = ()
-    hook: str = ""  # of Lightning or a Hugging Face Trainer, that the main thread is in
-    callback: str = ""  # the class whose hook that is
+    hook: str = ""  # of Lightning or a Hugging Face Trainer, with the class of its callback
     key: str = ""  # that is being logged
     signal: int = 0  # whose handler the main thread is in
+    caught: Optional[Error] = None  # an exception that it has caught, and still holds
+    no_gradient: Texts = ()  # the parameters for which DDP still waits
+    modules: Texts = ()  # that FSDP has run in this step
     helpers: tuple[Helper, ...] = ()
     groups_made: History = History()
     history: History = History()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Optional
 
+from ..base.types import Numbers
 from .frames import Frame
 
 
@@ -53,6 +54,6 @@ class Pace(NamedTuple):
     shares: tuple[Shares, ...] = ()
     seconds: float = 0  # over which those were taken
     held_by: Optional[str] = None  # rank, loader or gpu
-    ranks: tuple[int, ...] = ()
+    ranks: Numbers = ()
     where: Optional[Frame] = None
     cost: float = 0  # the share of the job's time that they cost

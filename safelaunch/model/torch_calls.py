@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import re
+from functools import lru_cache
+from itertools import islice, takewhile
 
 from .frames import Stack
 
@@ -17,11 +17,15 @@ FUNCTIONAL = "a functional collective"  # as DTensor issues
 GPU_SYNC = "synchronize"  # for all of a GPU's streams
 POINT_TO_POINT = frozenset(("send", "recv", WAIT))
 
-_CALLS = r"_?(all_|broadcast|gather|scatter|reduce|i?send|i?recv)\w*|(monitored_)?barrier"
-_CALLS += r"|batch_isend_irecv|(new|split|init_process|destroy_process)_group"
-_LOCAL_WORK = ("_object_to_tensor", "_tensor_to_object")
-_DDP_CALLS = """_verify_param_shape_across_processes _sync_params_and_buffers
-    _distributed_broadcast_coalesced""".split()
+_CALLS = (
+    r"_?(all_|broadcast|gather|scatter|reduce|i?send|i?recv)\w*|(monitored_)?barrier"
+    r"|batch_isend_irecv|(new|split|init_process|destroy_process)_group"
+)
+_LOCAL_WORK = r"/distributed_c10d\.py:(_object_to_tensor|_tensor_to_object)$"
+_DDP_CALLS = (
+    ":(_verify_param_shape_across_processes|_sync_params_and_buffers"
+    "|_distributed_broadcast_coalesced)$"
+)
 # The places where torch waits in native code for a collective, if one is pending.
 _POSSIBLE_WAITS = {
     r"/torch/(cuda|accelerator)/__init__\.py:synchronize$": GPU_SYNC,
@@ -33,55 +37,59 @@ _POSSIBLE_WAITS = {
 }
 # Where a launcher stands while it only waits for its ranks: a file, and a function in it.
 _LAUNCHERS = (
-    r"/torch/distributed/elastic/agent/",
-    r"/torch/multiprocessing/spawn\.py:start_processes$",
-    r"lightning\w*/(\w+/)?strategies/launchers/",
-    r"/accelerate/commands/launch\.py:",
-    r"/deepspeed/launcher/(runner|launch)\.py:",
+    r"/torch/distributed/elastic/agent/"
+    r"|/torch/multiprocessing/spawn\.py:start_processes$"
+    r"|lightning\w*/(\w+/)?strategies/launchers/"
+    r"|/accelerate/commands/launch\.py:"
+    r"|/deepspeed/launcher/(runner|launch)\.py:"
 )
 
 
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
+def passes(stack: Stack, place: str) -> bool:
+    """`place` is a regular expression for a frame's label."""
+    return any(re.search(place, frame.label) for frame in stack)
+
+
+@lru_cache(maxsize=64)
 def distributed_call(stack: Stack) -> str:
     """The call that certainly waits for peers, whatever CPU it burns."""
-    if any("torch/distributed/elastic/" in f.file and "rendezvous" in f.file for f in stack[:8]):
+    if passes(stack[:8], "torch/distributed/elastic/.*rendezvous.*:"):
         return AGENT
-    if stack and stack[0].function in _DDP_CALLS:
+    if passes(stack[:1], _DDP_CALLS):
         return DDP
-    if any(frame.file.endswith("torch/distributed/rpc/api.py") for frame in stack):
+    if passes(stack, "torch/distributed/rpc/api.py:"):
         return RPC
     names = [frame.function for frame in stack if frame.file.endswith("/distributed_c10d.py")]
-    if any(name in _LOCAL_WORK for name in names):
+    if passes(stack, _LOCAL_WORK):
         return ""
     return next((name for name in reversed(names) if re.fullmatch(_CALLS, name)), "")
 
 
 def is_in_a_functional_collective(stack: Stack) -> bool:
     """Not in an operation on its result, which passes through the same file."""
-    torchs = itertools.takewhile(lambda frame: "/torch/" in frame.file, stack)
+    torchs = takewhile(lambda frame: "/torch/" in frame.file, stack)
     ours = (frame for frame in torchs if frame.file.endswith("/_functional_collectives.py"))
-    return any(not frame.function.startswith("__") for frame in itertools.islice(ours, 1))
+    return any(not frame.function.startswith("__") for frame in islice(ours, 1))
 
 
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def possible_wait(stack: Stack) -> str:
     if is_in_a_functional_collective(stack):
         return WAIT
-    place = f"{stack[0].file}:{stack[0].function}" if stack else ""
-    return next((call for each, call in _POSSIBLE_WAITS.items() if re.search(each, place)), "")
+    return next((call for place, call in _POSSIBLE_WAITS.items() if passes(stack[:1], place)), "")
 
 
 def is_a_launchers(stack: Stack) -> bool:
-    places = [f"{frame.file}:{frame.function}" for frame in stack]
-    return any(re.search(each, place) for each in _LAUNCHERS for place in places)
+    return passes(stack, _LAUNCHERS)
 
 
 def waits_for_loader(stack: Stack) -> bool:
-    return any(frame.function == "_try_get_data" for frame in stack)
+    return passes(stack, ":_try_get_data$")
 
 
 def is_loader_worker(stack: Stack) -> bool:
-    return any(frame.function == "_worker_loop" for frame in stack)
+    return passes(stack, ":_worker_loop$")
 
 
 def awaits_an_index(stack: Stack) -> bool:

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..base.errors import STALLED
+from ..base.types import Numbers, Texts
 from .evidence import Rank
 from .frames import Frame
 
@@ -17,6 +18,8 @@ class Detail(Enum):
     CALL_GROUP = auto()
     CALL_SEQUENCE = auto()
     CALL_ABORTED = auto()  # gloo has aborted a rank that was sent more than it expected
+    MESSAGES = auto()  # transport-stuck: in sends and receives
+    GPU_STOPPED = auto()  # a rank has a call pending that its peers have finished
     DEBUG_LEVEL = auto()  # settings-differ: the setting
     WORLD_SIZE = auto()
     ENDPOINT = auto()
@@ -37,7 +40,7 @@ class Detail(Enum):
 class Side(NamedTuple):
     """The ranks of a mismatch that are in the same call."""
 
-    ranks: tuple[int, ...]
+    ranks: Numbers
     call: str
     value: int | str | None = None  # what the verdict's detail names
 
@@ -45,10 +48,10 @@ class Side(NamedTuple):
 class Verdict(NamedTuple):
     cause: str | None = None  # one of report/causes.md
     detail: Detail | None = None
-    culprits: tuple[int, ...] = ()
+    culprits: Numbers = ()
     subjects: tuple[Rank, ...] = ()  # in which the fault shows, blamed or not; the clearest first
-    waiting: tuple[int, ...] = ()  # the ranks that those hold up
-    absent: tuple[int, ...] = ()  # those that a rendezvous expects in vain
+    waiting: Numbers = ()  # the ranks that those hold up
+    absent: Numbers = ()  # those that a rendezvous expects in vain
     sides: tuple[Side, ...] = ()
     where: Frame | None = None
     outcome: str = "stalled"  # or "succeeded", "failed", "interrupted" or "refused"
@@ -56,7 +59,7 @@ class Verdict(NamedTuple):
     proven: bool = False  # by one of the rule's contradictions
     is_a_cycle: bool = False  # Every rank waits for another, which only something else could end.
     timed_out: tuple[Rank, ...] = ()  # those that torch's own timeout ended, as they had waited
-    hosts: tuple[str, ...] = ()  # at fault, by evidence that is the host's own
+    hosts: Texts = ()  # at fault, by evidence that is the host's own
 
 
 END, RESTART, RECOVERED = "end", "restart", "recovered"
@@ -64,9 +67,3 @@ SIGNALLED = "signalled"  # it has been asked to stop; the verdict has a cause if
 NOTE = "note"  # the job is busy, but gets nowhere
 EXPLAIN = "explain"  # it shows no sign of life, and no limit has run out yet
 WARN = "warn"  # the rule would end it, but the user has said not to
-
-
-class Decision(NamedTuple):
-    action: str
-    verdict: Verdict = Verdict()
-    seconds: float = 0  # until the job is ended, which may be never; for a note, its age

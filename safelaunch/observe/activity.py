@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from ..base import timings
-from ..explain import stacks
+from ..explain.stacks import debugger_of, own_frames
 from ..judge.life import Pulse, Sample, Signs
-from ..model import NOW, Awaited, Stack, Wait, torch_calls
+from ..model import NOW, Awaited, Stack, Wait
 from ..model.states import DEBUGGER, IDLE, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Phase
-from ..model.torch_calls import AGENT, LATER_CALL, POLL, RENDEZVOUS
+from ..model.torch_calls import (
+    AGENT,
+    FUNCTIONAL,
+    LATER_CALL,
+    POLL,
+    RENDEZVOUS,
+    WAIT,
+    distributed_call,
+    is_in_a_functional_collective,
+    possible_wait,
+)
 from .probes import Told
 
 _MOST_LINES = 500
@@ -22,7 +32,8 @@ class Activity:
         self.active = self.progressed = self.advanced = self.stepped = NOW  # as in model.Rank
         self.arrived = NOW  # at the place where its main thread stands
         self.stirred = NOW  # when it last did more than move a few bytes
-        self._pulse, self._last = Pulse(), Sample()
+        self._pulse = Pulse()
+        self._last = Sample()
         self._lines: set[int] = set()  # of the user's code, that it has been at since it advanced
         self._has_stepped = self._has_worked = False  # since then
 
@@ -30,11 +41,6 @@ class Activity:
     def is_plainly_working(self) -> bool:
         """Its main thread computes and goes on, so nothing else need be read."""
         return self.signs.computes and self.arrived == NOW and not self.inside
-
-    @property
-    def times(self) -> dict[str, float]:
-        names = ("active", "progressed", "advanced", "stepped")
-        return {name: getattr(self, name) for name in names}
 
     @property
     def shown_wait(self) -> Wait:
@@ -53,7 +59,8 @@ class Activity:
         sample = sample._replace(has_stepped=probe.has_stepped, place=place)
         if call in (RENDEZVOUS, AGENT):  # Each attempt reads /etc/hosts, and may log a warning.
             sample = sample._replace(moved=0, wakeups={})
-        last, self._last = self._last, sample
+        last = self._last
+        self._last = sample
         self.signs = signs = self._pulse.signs_in(sample)
         self.state = self._state(call, probe)
         self.inside = call if self.state == WAITING else ""
@@ -70,7 +77,8 @@ class Activity:
         self.stirred = when(stirs, self.stirred)
 
     def _state(self, call: str, probe: Told) -> str:
-        signs, paused_by = self.signs, stacks.debugger_of(probe.stack or ())
+        signs = self.signs
+        paused_by = debugger_of(probe.stack or ())
         # pdb may be reading a pipe that nobody writes to. debugpy has a person at its other end.
         self.is_attended = self.wait.kind is Awaited.PROMPT or self.status == "t"
         self.is_attended |= paused_by == "debugpy" or (probe.answer.is_debugged and not paused_by)
@@ -93,7 +101,8 @@ class Activity:
 
         A lone script need only work. This bears only on when a job is remarked on.
         """
-        line, signs = _place(stacks.own_frames(probe.stack or ())), self.signs
+        line = _place(own_frames(probe.stack or ()))
+        signs = self.signs
         self._has_stepped |= probe.has_stepped or not (probe.join and probe.join.world > 1)
         self._has_stepped |= not probe.counts_calls
         self._has_worked |= signs.computes or signs.is_helped
@@ -112,13 +121,14 @@ def _place(stack: Stack | None) -> int | None:
 
 def _certain_wait(probe: Told) -> str:
     """The call in which the main thread waits for its peers, as its probe shows."""
-    answer, before = probe.sampled, probe.sampled_before
+    answer = probe.sampled
+    before = probe.sampled_before
     if probe.stack is None:  # Older torch holds the GIL in the rendezvous.
         return RENDEZVOUS if probe.life.phase is Phase.JOINING else ""
-    if call := torch_calls.distributed_call(probe.stack):
+    if call := distributed_call(probe.stack):
         return call
     if answer.is_waiting:
-        return torch_calls.WAIT
+        return WAIT
     polls = answer.polls - before.polls
     return POLL if polls > 0 and answer.cpu - before.cpu < polls * timings.WORK_IN_A_POLL else ""
 
@@ -127,12 +137,12 @@ def _inferred_wait(probe: Told, wait: Wait) -> str:
     """Given that the main thread stands in one place: the call in which it waits, if it does."""
     if probe.stack is None:
         return LATER_CALL if probe.is_saving and wait.kind is Awaited.NOTHING else ""
-    record, place = probe.record, torch_calls.possible_wait(probe.stack)
-    backends = {call.backend for call in record.pending if call.is_awaited}
-    if probe.uses_nccl and torch_calls.is_in_a_functional_collective(probe.stack):
-        return torch_calls.FUNCTIONAL  # The first on a group waits for its peers before any entry.
+    place = possible_wait(probe.stack)
+    backends = {call.backend for call in probe.record.pending if call.is_awaited}
+    if probe.uses_nccl and is_in_a_functional_collective(probe.stack):
+        return FUNCTIONAL  # The first on a group waits for its peers before any entry.
     if "nccl" in backends:  # The host has run on, and spins in whichever call next needs the GPU.
         return place or (LATER_CALL if wait.kind is Awaited.NOTHING else "")
     # gloo sleeps on a futex, and NCCL naps under TORCH_NCCL_BLOCKING_WAIT.
     sleeps = wait.kind in (Awaited.LOCK, Awaited.SLEEP, Awaited.UNKNOWN)
-    return place if sleeps and probe.join and (backends or not record.is_whole) else ""
+    return place if sleeps and probe.join and (backends or not probe.record.is_whole) else ""

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from os import fsdecode
 from signal import SIGBUS, SIGKILL
 
-from ..base import blocking, procfs, timings, words
+from ..base import procfs, timings, words
+from ..base.blocking import each_within
+from ..base.procfs import memory_limit
+from ..base.types import Texts
 from ..model import Error
-from ..process import children
+from ..process.children import of_the_job
 from ..rendezvous import network
 from . import holders
 from .roster import LocalRank, Roster
@@ -19,17 +24,19 @@ from .roster import LocalRank, Roster
 _NO_MEMORY = r"^MemoryError|Cannot allocate memory|can't allocate memory"
 _NO_SHARED_MEMORY = r"Bus error|shared memory|/dev/shm"
 _NO_SPACE = r"No space left|quota exceeded|failed writing file|unexpected pos|iostream error"
-_NEARLY_FULL, _MOST_LARGEST = 0.01, 4
+_NEARLY_FULL = 0.01
+_MOST_LARGEST = 4
 
 
-def look(roster: Roster, rank: LocalRank, error: Error | None, run_id: str) -> tuple[str, ...]:
+def look(roster: Roster, rank: LocalRank, error: Error | None, run_id: str) -> Texts:
     with suppress(OSError):
         return tuple(_findings(roster, rank, error, run_id))
     return ()
 
 
 def _findings(roster: Roster, rank: LocalRank, error: Error | None, run_id: str) -> Iterator[str]:
-    text, probe = f"{error.type}: {error.text}" if error else "", rank.told
+    text = error.label if error else ""
+    probe = rank.told
     child_signal = probe.child_signal if re.search("worker|Pool", text) else 0
     if child_signal:
         yield f"its worker was killed by {words.signal(child_signal)}"
@@ -40,20 +47,16 @@ def _findings(roster: Roster, rank: LocalRank, error: Error | None, run_id: str)
     if rank.oom or child_signal == SIGKILL or re.search(f"{_NO_MEMORY}|signal: Killed", text):
         yield _memory(roster)
     if SIGBUS in (child_signal, -(rank.code or 0)) or re.search(_NO_SHARED_MEMORY, text):
-        usage = os.statvfs("/dev/shm")
-        size, free = (
-            words.size(each * usage.f_frsize) for each in (usage.f_blocks, usage.f_bavail)
-        )
+        size, _, free = map(words.size, shutil.disk_usage("/dev/shm"))
         yield f"/dev/shm has {size}, of which {free} is free now (in Docker, raise --shm-size)"
     elif re.search(_NO_SPACE, text):
         yield from _full_file_systems()
     if re.search("(?i)address already in use", text):
-        named = re.search(r"port:? ([0-9]+)|, ([0-9]+)\)", text) or re.search(
-            r":([0-9]+)$", probe.join.endpoint if probe.join else ""
-        )
-        if named:
-            port = int(named[named.lastindex or 0])
-            yield f"port {port} is held by {network.holder(port)}"
+        endpoint = probe.join.endpoint if probe.join else ""
+        for port in re.findall(
+            r"(?:port:? |, (?=[0-9]+\))|:(?=[0-9]+$))([0-9]+)", f"{text} {endpoint}"
+        )[:1]:
+            yield f"port {port} is held by {network.holder(int(port))}"
     if probe.has_no_prompt and (not error or error.type in ("BdbQuit", "SystemExit")):
         yield (
             "it reached a breakpoint, and had no terminal to read from. Run from one (under Slurm, "
@@ -64,11 +67,11 @@ def _findings(roster: Roster, rank: LocalRank, error: Error | None, run_id: str)
 def _memory(roster: Roster) -> str:
     sizes = {f"rank {rank.number}": rank.resident for rank in roster.ranks}
     ranks = {rank.pid for rank in roster.ranks}
-    others = (pid for pid in children.of_the_job() if pid not in ranks)
+    others = (pid for pid in of_the_job() if pid not in ranks)
     sizes |= {procfs.name_of(pid): procfs.stat(pid).resident for pid in others}
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_LARGEST]
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = procfs.memory_limit()
+    limit = memory_limit()
     has = (
         f"the job's limit is {words.size(limit)}"
         if 0 < limit < host
@@ -80,14 +83,11 @@ def _memory(roster: Roster) -> str:
 
 
 def _full_file_systems() -> Iterator[str]:
-    rows = (line.split() for line in os.fsdecode(procfs.read("/proc/mounts")).splitlines())
-    mounts = list({row[1]: None for row in rows if row[3].startswith("rw")})
-    usages = blocking.each_within(timings.FILE_ANSWERS, [partial(os.statvfs, m) for m in mounts])
+    mounts = sorted({*re.findall(r"(?m)^\S+ (\S+) \S+ rw", fsdecode(procfs.read("/proc/mounts")))})
+    usages = each_within(timings.FILE_ANSWERS, [partial(os.statvfs, m) for m in mounts])
     for mount, usage in zip(mounts, usages):
         if usage and usage.f_bavail < usage.f_blocks * _NEARLY_FULL:
-            size, free = (
-                words.size(each * usage.f_frsize) for each in (usage.f_blocks, usage.f_bavail)
-            )
+            size, _, free = map(words.size, shutil.disk_usage(mount))
             yield f"{mount} is full: {free} of {size} is free"
         elif usage and usage.f_files and not usage.f_favail:
             yield f"{mount} has no room for another file: its inodes are used up"

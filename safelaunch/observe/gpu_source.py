@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
-import math
 import os
 import socket
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
+from os.path import abspath
 
-from ..base import procfs, timings, wire
+from ..base import timings, wire
 from ..base.console import say
 from ..base.loop import Channel
+from ..base.procfs import descriptors
+from ..base.wire import Malformed
 from ..explain import faults
 from ..judge import gpus
 from ..model import Gpu, GpuFault, GpuReading
 from ..process import children
+from ..process.children import of_the_job
 from . import holders
 from .roster import LocalRank, Roster
 
-_READER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "nvml_reader.py")
+_READER = abspath(f"{__file__}/../nvml_reader.py")
 _MOST_BYTES = 1_000_000
 
 
 class GpuSource:
-    def __init__(self, roster: Roster, visible: Sequence[str], chosen: Sequence[str]) -> None:
+    def __init__(self, roster: Roster, visible: Sequence[str], chosen: Sequence[str]):
         """Work counts on any visible GPU, and a fault only on one that the job has chosen."""
-        self.roster, self.loop = roster, roster.probes.loop
-        self.visible, self._chosen = visible, chosen
+        self.roster = roster
+        self.loop = roster.probes.loop
+        self.visible = visible
+        self._chosen = chosen
         self._readings: tuple[GpuReading, ...] = ()
-        self._read_at, self._owes_an_answer = -math.inf, False
+        self._read_at = -inf
+        self._owes_an_answer = False
         self._channel = self._start() if visible else None
 
     async def warn_of_holders(self, run_id: str) -> None:
@@ -56,9 +63,10 @@ class GpuSource:
     def _hear(self, line: bytes) -> None:
         try:
             self._readings = wire.decode(tuple[GpuReading, ...], wire.parse(line))
-        except wire.Malformed:
+        except Malformed:
             return  # The library has printed something of its own.
-        self._read_at, self._owes_an_answer = self.loop.now(), False
+        self._read_at = self.loop.now()
+        self._owes_an_answer = False
         for rank in self.roster.live:
             # Every rank may also have a context on GPU 0, so its own is the least shared.
             own = gpus.used_by(self._readings, [rank.pid])
@@ -96,14 +104,14 @@ class GpuSource:
         if own := gpus.used_by(self._readings, family):
             return gpus.state_of(own)
         # A rank that has no CUDA context must not be credited with a stranger's work.
-        has_context = any("/dev/nvidia-uvm" in procfs.descriptors(pid).values() for pid in family)
+        has_context = any("/dev/nvidia-uvm" in descriptors(pid).values() for pid in family)
         return gpus.state_of(self._unclaimed(self.visible) if has_context else ())
 
     def fault_of(self, rank: LocalRank) -> GpuFault | None:
-        if not any(each.xids or each.ecc_errors or each.is_lost for each in self._readings):
+        if not faults.fault_of(self._readings, inf):
             return None
         own = [each for each in self._readings if each.uuid in (gpu.uuid for gpu in rank.gpus)]
-        if not own and not (rank.probe and rank.probe.uses_nccl):
+        if not own and not rank.told.uses_nccl:
             return None
         still_for = max(0.0, self._read_at - rank.activity.progressed)
         return faults.fault_of(
@@ -111,7 +119,7 @@ class GpuSource:
         )
 
     def _unclaimed(self, among: Sequence[str]) -> list[GpuReading]:
-        return gpus.unclaimed(self._readings, among, children.of_the_job())
+        return gpus.unclaimed(self._readings, among, of_the_job())
 
     def close(self) -> None:
         if self._channel:

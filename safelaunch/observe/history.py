@@ -6,10 +6,12 @@ import io
 import pickle
 from typing import NoReturn
 
+from ..base.types import Texts
 from ..model import Call, CallSite, Frame, History, Stack
 from . import recorder
 
-_MOST_SITES, _MOST_FRAMES = 100, 120
+_MOST_SITES = 100
+_MOST_FRAMES = 120
 
 
 class _PlainData(pickle.Unpickler):
@@ -17,7 +19,7 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
-def read(pickles: tuple[str, ...], joined_ns: int, pending: Call | None) -> tuple[History, Stack]:
+def read(pickles: Texts, joined_ns: int, pending: Call | None) -> tuple[History, Stack]:
     """The past calls, and where the pending one was issued. The dumps come in hexadecimal."""
     try:
         dumps = [_PlainData(io.BytesIO(bytes.fromhex(each))).load() for each in pickles]
@@ -36,8 +38,9 @@ def _is_of(entry: recorder.Entry, call: Call) -> bool:
 
 
 def _stack_of(entry: recorder.Entry) -> Stack:
-    places = ((f["filename"], f["line"], f["name"]) for f in entry.get("frames", ()))
-    frames = (Frame(str(file), int(line), str(name)) for file, line, name in places)
+    frames = (
+        Frame(str(f["filename"]), int(f["line"]), str(f["name"])) for f in entry.get("frames", ())
+    )
     return tuple(each for each in frames if "/safelaunch/probe/" not in each.file)[:_MOST_FRAMES]
 
 

@@ -1,22 +1,23 @@
 """What a probe says. It runs in the user's process, so this is checked like any other input."""
 
-from typing import Any, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
+from ..base.types import Json, Numbers
 from ..model import Error, Group, Stack
 
 
 class Greeting(NamedTuple):
     parent: int
-    variables: dict[str, Any]
+    variables: Json
     pid: int = 0
 
 
 class Answer(NamedTuple):
     at: int = 0
     stack: Stack = ()
-    sequences: tuple[int, ...] = ()  # a count of calls for each group that keeps one
+    sequences: Numbers = ()  # a count of calls for each group that keeps one
     has_groups: bool = False
-    status: Optional[dict[str, Any]] = None  # the recorder's counters
+    status: Optional[str] = None  # the recorder's counters
     handling: Optional[Error] = None
     uncaught: Optional[Error] = None
     finished: int = 0  # waits for a Work, by the main thread
@@ -25,26 +26,14 @@ class Answer(NamedTuple):
     is_a_thread_waiting: bool = False
     polls: int = 0  # of a Work that was not complete
     messages: int = 0  # sends and receives
-    cpu: float = 0.0  # of the main thread
+    main: int = 0  # the kernel's id of the thread that trains, which we call the main one
+    cpu: float = 0.0  # of that thread
     # These are left out while the main thread issues collectives:
     threads_cpu: Optional[float] = None  # of the script's other threads
-    awaited_threads: tuple[int, ...] = ()
+    awaited_threads: Numbers = ()
     # And these, unless it stands still:
     socket_bytes: tuple[tuple[int, int], ...] = ()  # by thread
     is_debugged: bool = False
-
-
-class Joining(NamedTuple):
-    rank: int
-    world: int
-    endpoint: str
-    state: str  # joining, done or failed
-    began: int
-    stack: Stack
-    debug: str
-    late_debug: str
-    timeout: float = 0.0
-    backend: str = "gloo"
 
 
 class Leaving(NamedTuple):
@@ -53,7 +42,19 @@ class Leaving(NamedTuple):
     code: Optional[int]
     stack: Stack
     error: Optional[Error]
-    sequences: tuple[int, ...]
+    sequences: Numbers
     groups: tuple[Group, ...] = ()
     message: str = ""  # that it exits with, as argparse does
     has_called_nothing: bool = False  # on the group that it has joined
+
+
+class Reaped(NamedTuple):
+    pid: int
+    status: int
+
+
+class Output(NamedTuple):
+    """It comes with a pipe, which brings what that rank writes to that descriptor."""
+
+    rank: int
+    fd: int

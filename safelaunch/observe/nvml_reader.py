@@ -12,10 +12,12 @@ import sys
 import threading
 import time
 from ctypes import CDLL, Structure, byref, c_uint, c_ulonglong, c_void_p, create_string_buffer
+from time import monotonic
 
 _TIMEOUT, _GPU_IS_LOST = 10, 15  # NVML's codes; 0 is success
 _XID_EVENTS, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 8, 1, 0
-_SM_CLOCK, _NOT_AVAILABLE = 1, 2**64 - 1
+_SM_CLOCK = 1
+_NOT_AVAILABLE = 2**64 - 1
 _SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80  # by the hardware, for heat (two), and by the power brake
 _MOST_PROCESSES, _MOST_XIDS, _WAIT_MS, _REST = 1024, 16, 60_000, 1.0
 
@@ -34,14 +36,15 @@ class _Event(Structure):
 
 
 class Device:
-    def __init__(self, nvml: CDLL, index: int) -> None:
+    def __init__(self, nvml: CDLL, index: int):
         self.nvml, self.index, self.handle = nvml, index, c_void_p()
         self.is_lost = False
         self.xids: list[tuple[int, float]] = []
         nvml.nvmlDeviceGetHandleByIndex_v2(index, byref(self.handle))
         self._get("UUID", uuid := create_string_buffer(96), len(uuid))
-        self.uuid, self._ecc_errors_before = uuid.value.decode(errors="replace"), self._ecc_errors()
-        self._ecc_rise = 0, time.monotonic()  # the count since we began, and when it was first seen
+        self.uuid = uuid.value.decode(errors="replace")
+        self._ecc_errors_before = self._ecc_errors()
+        self._ecc_rise = 0, monotonic()  # the count since we began, and when it was first seen
 
     def _get(self, name: str, *arguments: object) -> bool:
         function = getattr(self.nvml, f"nvmlDeviceGet{name}", None)  # An old driver lacks some.
@@ -61,17 +64,19 @@ class Device:
         return milliwatts.value / 1000
 
     def read(self) -> dict[str, object]:
-        rates, count = (c_uint * 2)(), c_uint(_MOST_PROCESSES)
+        rates = (c_uint * 2)()
+        count = c_uint(_MOST_PROCESSES)
         processes = (_Process * _MOST_PROCESSES)()
         names = ("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2")
         is_listed = any(self._get(name, byref(count), processes) for name in names)
         listed = processes[: count.value] if is_listed else []
-        reasons, clock = c_ulonglong(), c_uint()
+        reasons = c_ulonglong()
+        clock = c_uint()
         if not self._get("CurrentClocksEventReasons", byref(reasons)):
             self._get("CurrentClocksThrottleReasons", byref(reasons))
         self._get("ClockInfo", _SM_CLOCK, byref(clock))
         if (ecc_errors := self._ecc_errors() - self._ecc_errors_before) > self._ecc_rise[0]:
-            self._ecc_rise = ecc_errors, time.monotonic()
+            self._ecc_rise = ecc_errors, monotonic()
         return {
             "number": self.index,
             "uuid": self.uuid,
@@ -81,9 +86,9 @@ class Device:
             "memory": rates[1],
             "watts": self._watts("PowerUsage"),
             "most_watts": self._watts("EnforcedPowerLimit"),
-            "xids": [(xid, time.monotonic() - at) for xid, at in self.xids],
+            "xids": [(xid, monotonic() - at) for xid, at in self.xids],
             "ecc_errors": self._ecc_rise[0],
-            "ecc_age": time.monotonic() - self._ecc_rise[1],
+            "ecc_age": monotonic() - self._ecc_rise[1],
             "is_lost": self.is_lost,
             "is_throttled": bool(reasons.value & _SLOWDOWNS),
             "megahertz": clock.value,
@@ -92,7 +97,8 @@ class Device:
 
 def listen(nvml: CDLL, devices: list[Device]) -> None:
     """NVML keeps no Xid for those who ask later, so we listen from the start."""
-    events, event = c_void_p(), _Event()
+    events = c_void_p()
+    event = _Event()
     if nvml.nvmlEventSetCreate(byref(events)):
         return
     by_handle = {device.handle.value: device for device in devices if device.handle}
@@ -100,17 +106,17 @@ def listen(nvml: CDLL, devices: list[Device]) -> None:
         nvml.nvmlDeviceRegisterEvents(device.handle, c_ulonglong(_XID_EVENTS), events)
     while True:
         if code := nvml.nvmlEventSetWait_v2(events, byref(event), _WAIT_MS):
-            time.sleep(
-                0 if code == _TIMEOUT else _REST
-            )  # One GPU is lost, but others may yet fail.
+            # If one GPU is lost, others may yet fail.
+            time.sleep(0 if code == _TIMEOUT else _REST)
         elif found := by_handle.get(event.device):
-            found.xids = [*found.xids, (event.xid, time.monotonic())][-_MOST_XIDS:]
+            found.xids = [*found.xids, (event.xid, monotonic())][-_MOST_XIDS:]
 
 
 def main() -> None:
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)  # Slurm sends the job's to us too.
-    nvml, count = CDLL("libnvidia-ml.so.1"), c_uint()
+    # Slurm sends the job's signals to us too.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    nvml = CDLL("libnvidia-ml.so.1")
+    count = c_uint()
     if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(byref(count)):
         return
     devices = [Device(nvml, index) for index in range(count.value)]

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..base import addresses, errors, timings
-from ..explain import stacks
+from ..base import addresses, timings
+from ..base.errors import Refusal
+from ..base.iterables import first
+from ..base.types import Texts
+from ..explain.stacks import childs_part, debugger_of, is_users, users_part
 from ..judge import fate
 from ..model import (
+    NOW,
     Condition,
     Error,
     Gpu,
@@ -17,26 +21,29 @@ from ..model import (
     Obstacle,
     Rank,
     Record,
-    torch_calls,
 )
 from ..model.states import GONE, STOPPED, WAITING, WORKING, Phase
+from ..model.torch_calls import AGENT
 from ..rendezvous.network import obstacle
 from . import aftermath, closer_look, phases, probe_source
 from .gpu_source import GpuSource
 from .probes import POLL, Probe
 from .proc_source import ProcSource
 from .roster import LocalRank, Roster, told
-from .script_text import ScriptText
+from .script_text import ScriptText, has_telling_tests
 
 
 class Observer:
     def __init__(
         self, roster: Roster, gpus: GpuSource, host: str, run_id: str, agent_endpoint: str
-    ) -> None:
+    ):
         self.loop, self.roster, self.host = roster.probes.loop, roster, host
         self.agent_endpoint = agent_endpoint  # where our torchrun meets the others
-        self._gpus, self._run_id = gpus, run_id
-        self._text, self._proc = ScriptText(self.loop), ProcSource(roster, agent_endpoint)
+        self.gpus = gpus
+        self._run_id = run_id
+        self._text = ScriptText(self.loop, is_users)
+        self._proc = ProcSource(roster, agent_endpoint)
+        self._all_text = ScriptText(self.loop, has_telling_tests)  # It takes far longer.
         self._sampled_at = roster.probes.opened_at
         self._collectives = 0  # the most that any rank has issued
         self._obstacles: dict[str, Obstacle | None] = {}  # by endpoint
@@ -45,11 +52,12 @@ class Observer:
     async def sample(self) -> None:
         if self.loop.now() - self._sampled_at < timings.SHORTEST_SAMPLE:
             return
-        self._sampled_at, live = self.loop.now(), self.roster.live
+        self._sampled_at = self.loop.now()
+        live = self.roster.live
         await probe_source.poll(self.roster, live)
         readings = await self._proc.read(live)
-        if self._gpus.visible or any(rank.told.uses_nccl for rank in live):
-            await self._gpus.poll(live)
+        if self.gpus.visible or any(rank.told.uses_nccl for rank in live):
+            await self.gpus.poll(live)
         # Inside another safelaunch's job, a process that waits quietly may have ranks that work.
         is_nested = any(probe.is_safelaunch for probe in self.roster.probes.by_pid.values())
         for rank, (sample, status, wait) in zip(live, readings):
@@ -66,84 +74,90 @@ class Observer:
         await probe_source.read_recorders(self.roster, live)
 
     async def state(self, code: int | None) -> NodeState:
-        roster, local = self.roster, self.roster.ranks
+        roster = self.roster
+        local = roster.ranks
         if any(rank.code for rank in local):
-            await self._gpus.read()
+            await self.gpus.read()
         ranks = [await self._assess(rank, in_detail=False) for rank in local]
-        conditions = [rank.condition for rank in ranks]
         counts = [sum(leaving.sequences) for rank in local if (leaving := rank.told.life.leaving)]
-        all_work = {condition.state for condition in conditions} == {WORKING}
-        probe = next((rank.probe for rank in local if rank.probe), None) if roster.found else None
+        all_work = {rank.state for rank in ranks} == {WORKING}
+        probe = first(rank.probe for rank in local) if roster.found else None
         # A launcher that makes no restarts ends its ranks when one fails. A script may do anything.
-        restarts = told(probe, "TORCHELASTIC_MAX_RESTARTS") if probe else 0
-        may_go_on = bool(restarts) or not roster.top_is_launcher
+        may_go_on = bool(told(probe, "TORCHELASTIC_MAX_RESTARTS")) or not roster.top_is_launcher
         took = self.loop.now() - self._sampled_at if code is None else 0.0
         return NodeState(
             ranks=tuple(ranks),
             code=code,
-            busy=self._proc.others_work or any(condition.is_busy for condition in conditions),
+            busy=self._proc.others_work or any(rank.condition.is_busy for rank in ranks),
             collectives=0 if all_work else max([self._collectives, *counts]),
             needs_peers=any(
-                fate.needs_peers(c, len(local), bool(roster.found)) for c in conditions
+                fate.needs_peers(r.condition, len(local), bool(roster.found)) for r in ranks
             ),
             has_saved=roster.probes.has_saved,
             script_decides=may_go_on and not roster.top_is_rank and not code,
             others_work=self._proc.others_work,
             has_driver=not all_work and roster.has_driver(),
-            world=(probe and roster.top_is_launcher and told(probe, "WORLD_SIZE")) or 0,
+            world=(roster.top_is_launcher and told(probe, "WORLD_SIZE")) or 0,
             lag=took if took > timings.TICK else 0.0,
         )
 
-    def never_started(self, number: int, fault: errors.Refusal) -> NodeState:
+    def never_started(self, number: int, fault: Refusal) -> NodeState:
         condition = Condition(GONE, code=fault.code, error=Error("", str(fault)))
         return NodeState((Rank(number, condition, self.host, left_at=0),), fault.code)
 
     async def describe(self, inquiry: Inquiry) -> tuple[Rank, ...]:
         """The ranks as last sampled, with the stacks that are not taken every second."""
-        await self._gpus.read()
+        await self.gpus.read()
         local = self.roster.ranks
         ranks = [await self._assess(rank, in_detail=True) for rank in local]
         ranks = await closer_look.add(self.roster.probes, ranks, inquiry)
         found = []
         for rank, each in zip(ranks, local):
-            gpu = self._gpus.state_of(each) if each.is_alive else Gpu.UNSEEN
-            condition = await self._text.added_to(rank.condition._replace(gpu=gpu))
-            found.append(rank._replace(condition=condition))
+            gpu = self.gpus.state_of(each) if each.is_alive else Gpu.UNSEEN
+            rank = await self._text.added_to(rank.but(gpu=gpu))
+            found.append(await self._all_text.added_to(rank) if inquiry.with_history else rank)
         return tuple(found)
-
-    def close(self) -> None:
-        self._gpus.close()
 
     async def _assess(self, rank: LocalRank, in_detail: bool) -> Rank:
         """Unless `in_detail`, a working rank's evidence is constant, which keeps the link quiet."""
-        probe, activity = rank.told, rank.activity
-        life, answer = probe.life, probe.answer
+        probe = rank.told
+        activity = rank.activity
+        life = probe.life
+        answer = probe.answer
         if answer.handling:  # Only the code around its line tells whether it will survive that.
             answer = await self._text.added_to(answer)
         if rank.is_alive and phases.has_caught_its_exit(life, answer):
             life = phases.after_join(life.join)
         was_killed = rank.probe and not rank.probe.channel.open and (rank.code or -1) < 0
-        leaving, has_met = life.leaving, life.join or probe.uses_rpc or rank.own_endpoint
+        leaving = life.leaving
+        has_met = life.join or probe.uses_rpc or rank.own_endpoint
         condition = Condition(
             state=activity.state,
             phase=life.phase,
             is_alone=bool(rank.probe and (not has_met or (leaving and leaving.has_called_nothing))),
             counts_calls=probe.counts_calls,
             join=self._join(rank),
-            shape=probe.shape and probe.shape._replace(stack=stacks.users_part(probe.shape.stack)),
+            shape=probe.shape and probe.shape._replace(stack=users_part(probe.shape.stack)),
             own_group=rank.own_group,
             own_endpoint=rank.own_endpoint,
             left_from=leaving.stack if leaving else answer.stack if was_killed else (),
             error=phases.dying_of(life, answer),
             uses_nccl=probe.uses_nccl,
-            gpu_fault=self._gpus.fault_of(rank),
+            gpu_fault=self.gpus.fault_of(rank),
         )
         record = Record(groups=leaving.groups if leaving else ())
         if not rank.is_alive:
-            ended_at, condition = rank.ended_at or 0, _as_gone(condition, rank)
-            times = {"active": ended_at, "progressed": 0, "left_at": min(life.left_at, ended_at)}
+            ended_at = rank.ended_at or 0
+            condition = _as_gone(condition, rank)
+            times = ended_at, 0.0, NOW, NOW, min(life.left_at, ended_at)
         else:
-            times = {**activity.times, "left_at": life.left_at}
+            times = (
+                activity.active,
+                activity.progressed,
+                activity.advanced,
+                activity.stepped,
+                life.left_at,
+            )
             if in_detail or activity.state != WORKING:
                 condition = _as_it_stands(condition, rank)
                 record = probe.record if probe.record.groups else record
@@ -152,10 +166,10 @@ class Observer:
         elif rank.seen is None:
             rank.seen = await self._look_around(rank, condition.error)
         condition = await self._text.added_to(condition._replace(seen=rank.seen or ()))
-        return Rank(rank.number, condition, self.host, rank.pid, record, **times)
+        return Rank(rank.number, condition, self.host, rank.pid, record, *times)
 
-    async def _look_around(self, rank: LocalRank, error: Error | None) -> tuple[str, ...]:
-        await self._gpus.read()
+    async def _look_around(self, rank: LocalRank, error: Error | None) -> Texts:
+        await self.gpus.read()
         look = partial(aftermath.look, self.roster, rank, error, self._run_id)
         found = await self.loop.within(timings.SOURCE_ANSWERS, look) or ()
         said = b" ".join(map(bytes.strip, self.roster.probes.logs.last_lines(rank.number)))
@@ -164,29 +178,23 @@ class Observer:
         return found
 
     def _join(self, rank: LocalRank) -> Join | None:
-        join, activity = rank.told.join, rank.activity
+        join = rank.told.join
         if not join:
-            if activity.inside != torch_calls.AGENT or not rank.is_alive:
+            if rank.activity.inside != AGENT or not rank.is_alive:
                 return None
-            endpoint = self.agent_endpoint
-            return Join(0, endpoint, done=False, obstacle=self._obstacle(endpoint, rank))
-        is_done = join.state == "done"
-        return Join(
-            world=join.world,
-            endpoint=join.endpoint,
-            done=is_done,
+            join = Join(0, self.agent_endpoint, done=False, rank=rank.number)
+        return join._replace(
+            rank=0,
+            began=0,
             offset=join.rank - rank.number,
-            debug=join.debug,
-            late_debug=join.late_debug,
-            stack=() if is_done and activity.state == WORKING else join.stack,
-            obstacle=None if is_done else self._obstacle(join.endpoint, rank),
-            timeout=join.timeout,
-            backend=join.backend,
+            stack=() if join.done and rank.activity.state == WORKING else join.stack,
+            obstacle=None if join.done else self._obstacle(join.endpoint, rank),
         )
 
     def _obstacle(self, endpoint: str, rank: LocalRank) -> Obstacle | None:
         """For a rank that has waited a while in a rendezvous, we dial its address ourselves."""
-        activity, now = rank.activity, self.loop.now()
+        activity = rank.activity
+        now = self.loop.now()
         if activity.state != WAITING:
             return None
         if now >= max(activity.progressed + timings.DIAL_AFTER, self._dial_at.get(endpoint, 0)):
@@ -210,11 +218,12 @@ class Observer:
 
         await self.loop.wait_for(lambda: len(answered()) == len(before), timings.DEBUGGER_ANSWERS)
         found = [probe.answer.stack for probe in answered() if not probe.life.leaving]
-        return any(not stack or stacks.debugger_of(stack) for stack in found)
+        return any(not stack or debugger_of(stack) for stack in found)
 
 
 def _as_it_stands(condition: Condition, rank: LocalRank) -> Condition:
-    probe, activity = rank.told, rank.activity
+    probe = rank.told
+    activity = rank.activity
     joins_at = probe.join.stack if probe.join and condition.phase is Phase.JOINING else ()
     return condition._replace(
         stack=probe.stack or joins_at,  # An old answer may be from a line that it has long left.
@@ -225,7 +234,7 @@ def _as_it_stands(condition: Condition, rank: LocalRank) -> Condition:
         uninterruptible=activity.state == STOPPED and activity.status != "T",
         is_attended=activity.is_attended,
         gpu=rank.gpu,
-        worker=stacks.childs_part(probe.worker.answer.stack) if probe.worker else (),
+        worker=childs_part(probe.worker.answer.stack) if probe.worker else (),
     )
 
 

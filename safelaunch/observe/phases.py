@@ -4,33 +4,33 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..explain import stacks
-from ..model import NOW, Error, Phase, torch_calls
-from .messages import Answer, Joining, Leaving
-
-_NOT_FAILURES = ("SystemExit", "GeneratorExit", "StopIteration")
-_PHASE_OF_JOIN = {"joining": Phase.JOINING, "done": Phase.JOINED}
+from ..explain.stacks import shutting_down, unwinding
+from ..model import NOW, Error, Join, Phase
+from ..model.torch_calls import BACKWARD, possible_wait
+from .messages import Answer, Leaving
 
 
 class Life(NamedTuple):
     """A process's phase, with the messages that brought it there."""
 
     phase: Phase = Phase.STARTED
-    join: Joining | None = None
+    join: Join | None = None
     leaving: Leaving | None = None
     left_at: float = NOW
 
 
-def after_join(join: Joining | None) -> Life:
+def after_join(join: Join | None) -> Life:
     """From any phase: a rank that joins has not left, whatever it said before."""
-    return Life(_PHASE_OF_JOIN.get(join.state if join else "", Phase.STARTED), join)
+    if not join or join.has_failed:
+        return Life(join=join)
+    return Life(Phase.JOINED if join.done else Phase.JOINING, join)
 
 
 def after_answer(life: Life, answer: Answer) -> Life:
     """One that is back in its script after it began to exit has caught its SystemExit."""
     if not (leaving := life.leaving) or answer.at <= leaving.at:
         return life
-    is_back = not answer.handling and not stacks.shutting_down(answer.stack)
+    is_back = not answer.handling and not shutting_down(answer.stack)
     goes_on = answer.sequences > leaving.sequences or (leaving.how == "exit" and is_back)
     return after_join(life.join) if goes_on else life
 
@@ -54,7 +54,7 @@ def has_caught_its_exit(life: Life, answer: Answer) -> bool:
     if not life.leaving or life.leaving.how != "exit":
         return False
     handles_it = bool(answer.handling and answer.handling.type == "SystemExit")
-    return handles_it and not (stacks.unwinding(answer.stack) or stacks.shutting_down(answer.stack))
+    return handles_it and not (unwinding(answer.stack) or shutting_down(answer.stack))
 
 
 def dying_of(life: Life, answer: Answer) -> Error | None:
@@ -64,10 +64,10 @@ def dying_of(life: Life, answer: Answer) -> Error | None:
         return leaving.error
     if leaving and leaving.code:
         return Error("SystemExit", leaving.message, leaving.stack, code=leaving.code)
-    if answer.uncaught and stacks.shutting_down(answer.stack):
+    if answer.uncaught and shutting_down(answer.stack):
         return answer.uncaught
-    if answer.handling and answer.handling.type not in _NOT_FAILURES:
-        return answer.handling if stacks.unwinding(answer.stack) else None
+    if answer.handling and answer.handling.is_a_failure:
+        return answer.handling if unwinding(answer.stack) else None
     return None
 
 
@@ -77,7 +77,7 @@ def has_stepped(answer: Answer, before: Answer) -> bool:
         return True
     issued = abs(sum(answer.sequences) - sum(before.sequences))
     # On a GPU, the backward pass issues its calls while the main thread sleeps.
-    is_in_backward = torch_calls.possible_wait(answer.stack) == torch_calls.BACKWARD
+    is_in_backward = possible_wait(answer.stack) == BACKWARD
     if issued and answer.cpu == before.cpu > 0 and not is_in_backward:
         return False
     statuses = answer.status, before.status  # A busy probe leaves its status out.

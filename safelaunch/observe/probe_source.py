@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..base import timings
-from ..model import Awaited, torch_calls
+from ..base.iterables import first
+from ..model import Awaited
+from ..model.torch_calls import awaits_an_index, is_loader_worker, waits_for_loader
 from .probes import POLL, RECORDER, WATCH, Probe
 from .roster import LocalRank, Roster
 
@@ -15,7 +17,8 @@ _WAITS_FOR_PROCESSES = (Awaited.LOADER, Awaited.CHILD, Awaited.PROCESS, Awaited.
 
 async def poll(roster: Roster, ranks: Sequence[LocalRank]) -> None:
     """A rank's workers and drivers are asked only while what they do could matter."""
-    probes, now = roster.probes, roster.probes.loop.now()
+    probes = roster.probes
+    now = roster.probes.loop.now()
     own = {rank.probe: rank for rank in ranks if rank.probe}
     still = {p for p, rank in own.items() if now - rank.activity.stirred >= timings.STILL_FOR_WATCH}
     await probes.ask({probe: WATCH if probe in still else POLL for probe in own})
@@ -24,30 +27,32 @@ async def poll(roster: Roster, ranks: Sequence[LocalRank]) -> None:
         probe.take_sample()
         if probe in still and rank.activity.wait.kind in _WAITS_FOR_PROCESSES:
             questions |= dict.fromkeys(probes.below(probe.pid), WATCH)
-        elif torch_calls.waits_for_loader(probe.stack or ()):
+        elif waits_for_loader(probe.stack or ()):
             questions |= dict.fromkeys(probes.below(probe.pid)[-_MOST_WORKERS:], POLL)
     if still:
         questions |= dict.fromkeys(filter(None, map(probes.by_pid.get, roster.above_ranks())), POLL)
     await probes.ask({probe: each for probe, each in questions.items() if probe not in own})
     for probe in own:
-        waits = torch_calls.waits_for_loader(probe.stack or ())
+        waits = waits_for_loader(probe.stack or ())
         _find_busy_workers(probe, probes.below(probe.pid) if waits else ())
 
 
 def _find_busy_workers(rank: Probe, below: Sequence[Probe]) -> None:
     """Those of its DataLoader that have a batch to make, or that hold the GIL."""
     silent = [probe for probe in below if probe.owes_an_answer]
-    workers = [probe for probe in below if torch_calls.is_loader_worker(probe.answer.stack)]
-    busy = [probe for probe in workers if not torch_calls.awaits_an_index(probe.answer.stack)]
-    rank.worker = next(iter(busy or silent), None)
+    workers = [probe for probe in below if is_loader_worker(probe.answer.stack)]
+    busy = [probe for probe in workers if not awaits_an_index(probe.answer.stack)]
+    rank.worker = first(busy or silent)
     rank.workers = [probe.pid for probe in (*workers, *silent) if probe.channel.open]
 
 
 async def read_recorders(roster: Roster, ranks: Sequence[LocalRank]) -> None:
     """A dump holds the GIL for a while, so the rank must stand in one place."""
-    due, now = [], roster.probes.loop.now()
+    due = []
+    now = roster.probes.loop.now()
     for rank in ranks:
-        probe, activity = rank.probe, rank.activity
+        probe = rank.probe
+        activity = rank.activity
         if not probe or not probe.join or now < probe.record_holds_until:
             continue
         # On NCCL, only its record tells a rank that waits from one that computes.

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-import os
 import re
 import socket
 import struct
-import time
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from os import geteuid, getpid
 from signal import SIGTERM
-from typing import Any
+from socket import SO_PEERCRED, SOL_SOCKET
+from time import monotonic
 
 from ..base import procfs, timings, wire
-from ..base.loop import Channel, Loop, accept
-from ..explain import stacks
+from ..base.loop import Channel, Loop, Task, accept
+from ..base.procfs import ancestors, is_alive
+from ..base.types import Json, Pids, Texts
+from ..base.wire import Malformed
+from ..explain.stacks import childs_part, is_in_threading
 from ..explain.timesheet import Moment
-from ..model import Error, Frame, Inspection, Record, Secret, Shape, Stack
+from ..model import Frame, Inspection, Join, Record, Secret, Shape, Stack
 from ..process.logs import Logs
 from . import phases, recorder
-from .messages import Answer, Greeting, Joining, Leaving
+from .messages import Answer, Greeting, Leaving, Output, Reaped
 
-POLL, WATCH, RECORDER, FRAMES, INSPECT, FLUSH = b"p", b"s", b"r", b"f", b"v", b"e"
-YES, NO = b"y", b"n"
+POLL, WATCH, RECORDER, FRAMES = b"p", b"s", b"r", b"f"
+INSPECT, THREADS, FLUSH = b"v", b"t", b"e"
+YES = b"y"
+NO = b"n"
+# A message of one of these kinds sets the attribute of that name.
+_FLAGS = ("uses_nccl", "uses_rpc", "is_saving", "has_saved", "has_no_prompt", "is_safelaunch")
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
 
 
@@ -38,24 +45,19 @@ class Told:
         self.uses_nccl = self.uses_rpc = self.is_saving = False
         self.has_no_prompt = False  # It has entered pdb, in a job that has no terminal.
         self.child_signal = 0  # that last killed a child of its, SIGTERM apart
-        self.record, self.record_holds_until = Record(), 0.0
+        self.forget_record()
         self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal
         self.crashed_elsewhere = False  # That dump has no current thread, so it is the main one's.
         self.worker: Probe | None = None  # the DataLoader worker that it waits for
-        self.workers: list[int] = []  # and all that it has
+        self.workers: Pids = []  # and all that it has
         # As of the last sample:
         self.stack: Stack | None = None  # None if it had not answered since the sample before
         self.has_stepped = False
         self.sampled = self.sampled_before = self.answer
 
     @property
-    def join(self) -> Joining | None:
+    def join(self) -> Join | None:
         return self.life.join
-
-    @property
-    def error(self) -> Error | None:
-        """With which it has begun to leave."""
-        return self.life.leaving.error if self.life.leaving else None
 
     @property
     def counts_calls(self) -> bool:
@@ -63,21 +65,24 @@ class Told:
         return bool(self.answer.sequences) or not self.answer.has_groups
 
     def take_sample(self) -> None:
-        self.sampled_before, self.sampled = self.sampled, self.answer
+        self.sampled_before = self.sampled
+        self.sampled = self.answer
         is_fresh = self.sampled is not self.sampled_before
         self.stack = self.answer.stack if is_fresh else None
         self.has_stepped = is_fresh and phases.has_stepped(self.sampled, self.sampled_before)
 
     def forget_record(self) -> None:
-        self.record, self.record_holds_until = Record(), 0.0
+        self.record = Record()
+        self.record_holds_until = 0.0
 
     def moment(self, now: float, status: str) -> Moment:
-        answer, stack = self.answer, self.stack or ()
-        waits_for_a_thread = answer.is_a_thread_waiting and stacks.is_in_threading(stack)
+        answer = self.answer
+        stack = self.stack or ()
+        waits_for_a_thread = answer.is_a_thread_waiting and is_in_threading(stack)
         return Moment(
             now=now,
             stack=stack,
-            worker=stacks.childs_part(self.worker.answer.stack) if self.worker else (),
+            worker=childs_part(self.worker.answer.stack) if self.worker else (),
             sleeps=status == "S",
             is_waiting=bool(stack and (answer.is_waiting or waits_for_a_thread)),
             has_stepped=self.has_stepped,
@@ -88,16 +93,17 @@ class Told:
 
 
 class Probe(Told):
-    def __init__(self, pid: int, channel: Channel) -> None:
+    def __init__(self, pid: int, channel: Channel):
         super().__init__()
-        self.pid, self.channel = pid, channel
+        self.pid = pid
+        self.channel = channel
         self.greeting = Greeting(0, {})
-        self.ancestors: list[int] = []  # within the job, nearest first
+        self.ancestors: Pids = []  # within the job, nearest first
         self.questions = 0  # that are still open
         self.is_watched = False  # It counts the bytes on its sockets, until it is polled plainly.
         self.spawned_as: int | None = None  # its index under torch.multiprocessing.spawn
         self.is_safelaunch = False
-        self.pickles: tuple[str, ...] = ()
+        self.pickles: Texts = ()
         self.inspection: Inspection | None = None
         self._takes_frames = True  # of the thread that is being dumped
 
@@ -113,7 +119,8 @@ class Probe(Told):
             self.channel.send(question)
 
     def take(self, answer: Answer) -> None:
-        self.answer, self.life = answer, phases.after_answer(self.life, answer)
+        self.answer = answer
+        self.life = phases.after_answer(self.life, answer)
         self.threads_cpu = answer.threads_cpu or self.threads_cpu
         self.socket_bytes = dict(answer.socket_bytes) or self.socket_bytes
 
@@ -122,7 +129,8 @@ class Probe(Told):
         if line.startswith(("Stack (", "Current thread 0x")):
             self.dumped, self.crashed_elsewhere, self._takes_frames = (), False, True
         elif line.startswith("Fatal Python error"):
-            self.dumped, self.crashed_elsewhere = (), True
+            self.dumped = ()
+            self.crashed_elsewhere = True
         elif line.startswith("Thread 0x"):
             self._takes_frames = self.crashed_elsewhere
             self.dumped = () if self.crashed_elsewhere else self.dumped
@@ -131,14 +139,14 @@ class Probe(Told):
 
 
 class Probes:
-    def __init__(self, loop: Loop, listener: socket.socket, logs: Logs) -> None:
-        self.on_traceback: Callable[[Probe, str], None] = lambda *_: None
+    def __init__(self, loop: Loop, listener: socket.socket, logs: Logs):
+        self.on_traceback: Callable[[Probe, str], Task]  # It is set before any probe is heard.
         self.logs = logs
         self.loop, self._listener, self.opened_at = loop, listener, loop.now()
         self.by_pid: dict[int, Probe] = {}
         self.reaped: dict[int, tuple[int, float]] = {}  # by the job's own processes: code, time
-        self.visitors: list[Channel] = []  # `safelaunch status` comes by this socket too
-        self.identity: dict[str, object] = {}
+        self.visitors: dict[Channel, bool] = {}  # each `safelaunch status`, and if with --stacks
+        self.identity: Json = {}
         self.has_saved = False
         self.secret: Secret | None = None
         self._channels: list[Channel] = []
@@ -148,7 +156,7 @@ class Probes:
     def _accept(self) -> None:
         while connection := accept(self._listener):
             pid, user = credentials(connection)
-            if user == os.geteuid():
+            if user == geteuid():
                 self._channels.append(channel := Channel(self.loop, connection, _MOST_BYTES))
                 channel.on_line = partial(self._hear, Probe(pid, channel))
             else:
@@ -166,10 +174,10 @@ class Probes:
             return probe.read_dump(text.decode(errors="replace"))
         try:
             self._take(probe, wire.parse(text))
-        except wire.Malformed:
+        except Malformed:
             probe.questions = 0  # It may have been cut off by faulthandler's text.
 
-    def _take(self, probe: Probe, message: dict[str, Any]) -> None:
+    def _take(self, probe: Probe, message: Json) -> None:
         kind = message.get("kind")
         if "thread" in message:
             probe.questions = max(0, probe.questions - 1)
@@ -179,27 +187,27 @@ class Probes:
         elif kind == "answer":
             probe.take(wire.decode(Answer, message))
         elif kind == "recorder":
-            reply = wire.decode(recorder.Reply, message)
+            dumps = map(wire.parse, wire.decode(list, message.get("dumps")))
+            reply = wire.decode(recorder.Reply, {**message, "dumps": [*dumps]})
             probe.record = recorder.read(reply, probe.join.began if probe.join else 0)
         elif kind == "frames":
-            probe.pickles = wire.decode(tuple[str, ...], message.get("pickles"))
+            probe.pickles = wire.decode(Texts, message.get("pickles"))
         elif kind == "inspection":
             probe.inspection = wire.decode(Inspection, message)
         elif kind == "join":
-            probe.life = phases.after_join(wire.decode(Joining, message))
+            probe.life = phases.after_join(wire.decode(Join, message))
             probe.forget_record()
         elif kind == "leaving":
             told = wire.decode(Leaving, message)
-            at = self.loop.now() - max(0, time.monotonic() - told.at / 1e9)
+            at = self.loop.now() - max(0, monotonic() - told.at / 1e9)
             probe.life = phases.after_leaving(probe.life, told, at)
             if told.error:
                 self.loop.hurry()  # Its GPU is to be read while it still holds it.
         elif kind == "reaped":
-            pid, status = (wire.decode(int, message.get(key)) for key in ("pid", "status"))
+            pid, status = wire.decode(Reaped, message)
             self.reaped[pid] = status, self.loop.now()
-            probe.child_signal = (
-                -status if status < 0 and -status != SIGTERM else probe.child_signal
-            )
+            if 0 > status != -SIGTERM:
+                probe.child_signal = -status
             if status and pid in self.by_pid:
                 self.loop.post(self.catch_up)
         elif kind == "shape":
@@ -207,40 +215,30 @@ class Probes:
             self.loop.hurry()
         elif kind == "spawned":
             probe.spawned_as = wire.decode(int, message.get("index"))
-        elif kind == "nccl":
-            probe.uses_nccl = True
-        elif kind == "saved":
-            self.has_saved = True
-        elif kind == "saving":
-            probe.is_saving = wire.decode(bool, message.get("has_begun"))
-        elif kind == "rpc":
-            probe.uses_rpc = True
+        elif kind in _FLAGS:
+            setattr(probe, kind, message.get("is_so", True) is True)
+            self.has_saved |= kind == "has_saved"
         elif kind == "secret":
             secret = wire.decode(Secret, message)
             if secret.is_agents or not (self.secret and self.secret.is_agents):
                 self.secret = secret
-        elif kind == "no prompt":
-            probe.has_no_prompt = True
         elif kind == "traceback":
-            self.on_traceback(probe, wire.decode(str, message.get("text")))
+            self.loop.start(self.on_traceback(probe, wire.decode(str, message.get("text"))))
         elif kind == "output" and probe.channel.fds:
-            rank, fd = (wire.decode(int, message.get(key)) for key in ("rank", "fd"))
-            self.logs.take(rank, fd, probe.channel.fds.pop(0))
-        elif kind == "nested":
-            probe.is_safelaunch = True
+            self.logs.take(*wire.decode(Output, message), probe.channel.fds.pop(0))
         elif kind == "identify":
             probe.channel.send(wire.encode(self.identity))
-        elif kind == "status":
-            self.visitors.append(probe.channel)
+        elif kind in ("status", "stacks"):
+            self.visitors[probe.channel] = kind == "stacks"
             self.loop.hurry()
 
     def _enrol(self, probe: Probe) -> None:
-        if probe.pid == os.getpid():  # gVisor gives our own credentials for the other end's.
+        if probe.pid == getpid():  # gVisor gives our own credentials for the other end's.
             probe.pid = probe.greeting.pid
-        above = procfs.ancestors(probe.pid)
-        if os.getpid() in above:
-            probe.ancestors = above[: above.index(os.getpid())]
-        elif procfs.is_alive(probe.pid):  # Our variables have leaked out of the job.
+        above = ancestors(probe.pid)
+        if getpid() in above:
+            probe.ancestors = above[: above.index(getpid())]
+        elif is_alive(probe.pid):  # Our variables have leaked out of the job.
             return probe.channel.close()
         elif parent := self.by_pid.get(probe.greeting.parent):
             probe.ancestors = [parent.pid, *parent.ancestors]
@@ -254,9 +252,9 @@ class Probes:
         seconds = seconds or timings.PROBE_ANSWERS
         await self.loop.wait_for(lambda: not any(p.owes_an_answer for p in asked), seconds)
 
-    def answer_visitors(self, status: dict[str, Any]) -> None:
+    def answer_visitors(self, status: Json) -> None:
         while self.visitors:
-            self.visitors.pop().send(wire.encode(status))
+            self.visitors.popitem()[0].send(wire.encode(status))
 
     def below(self, pid: int) -> list[Probe]:
         return [probe for probe in self.by_pid.values() if pid in probe.ancestors]
@@ -275,7 +273,7 @@ class Probes:
 
 def credentials(connection: socket.socket) -> tuple[int, int]:
     """The pid and user at the other end, as the kernel vouches."""
-    packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    packed = connection.getsockopt(SOL_SOCKET, SO_PEERCRED, 12)
     return struct.unpack("iII", packed)[:2]
 
 
@@ -284,6 +282,5 @@ def _dumped_frame(line: str) -> Stack:
     if not found or "/safelaunch/probe/" in found[1]:
         return ()
     # faulthandler writes ASCII, with Python's escapes for the rest.
-    escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00[01][0-9a-f]{5}))"
-    file = re.sub(escape, lambda m: chr(min(int(m[0][2:], 16), 0x10FFFF)), found[1])
+    file = found[1].encode().decode("unicode_escape", "replace")
     return (Frame(file, int(found[2]), found[3]),)

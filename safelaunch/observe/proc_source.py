@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Mapping, Sequence
+from functools import partial
+from os import getpid
 from typing import NamedTuple
 
 from ..base import addresses, procfs, timings
+from ..base.procfs import descendants
+from ..base.types import Pids
 from ..judge.life import Meter, Sample, Usage
 from ..model import Awaited, Wait
 from ..process import children
@@ -27,20 +29,23 @@ class Reading(NamedTuple):
 
 
 class ProcSource:
-    def __init__(self, roster: Roster, agent_endpoint: str) -> None:
-        self.roster, self._agent_endpoint = roster, agent_endpoint
+    def __init__(self, roster: Roster, agent_endpoint: str):
+        self.roster = roster
+        self._agent_endpoint = agent_endpoint
         self.others_work = False  # those of the job's processes that are below no rank
-        self._others, self._others_meter = Tally(), Meter()
+        self._others = Tally()
+        self._others_meter = Meter()
         self._readers: dict[int, _Reader] = {}
         self._is_reading = False
 
     async def read(self, ranks: Sequence[LocalRank]) -> list[Reading]:
         """If /proc holds us up, the ranks may be doing anything meanwhile."""
-        loop, found = self.roster.probes.loop, None
+        loop = self.roster.probes.loop
+        found = None
         if not self._is_reading:
             self._is_reading = True
             self._readers = {r.pid: self._readers.get(r.pid) or _Reader(r) for r in ranks}
-            read = functools.partial(self._read, ranks, dict(self.roster.probes.by_pid), loop.now())
+            read = partial(self._read, ranks, dict(self.roster.probes.by_pid), loop.now())
             found = await loop.within(timings.SOURCE_ANSWERS, read)
         return found or [Reading() for _ in ranks]
 
@@ -61,24 +66,25 @@ class ProcSource:
         usage = None
         if self.roster.found and still == list(ranks):
             tops = frozenset((*(rank.top for rank in ranks), *children.helpers))
-            others = procfs.descendants(os.getpid(), tops)
+            others = descendants(getpid(), tops)
             self._others.count_traffic(others, connections or {}, ports)
             usage = self._others.usage(others, probes)
-        self.others_work, self._is_reading = self._others_meter.works(now, usage), False
+        self.others_work = self._others_meter.works(now, usage)
+        self._is_reading = False
         return found
 
 
 class _Reader:
     """Of one rank."""
 
-    def __init__(self, rank: LocalRank) -> None:
+    def __init__(self, rank: LocalRank):
         self.rank, self.pid, self.tally = rank, rank.pid, Tally()
         self._answers = 0  # samples in which native code on its main thread got bytes from a socket
         self._last = 0, 0, 0  # that thread's wake-ups, the process's traffic, and Python's part
 
     def read(
         self,
-        family: list[int],
+        family: Pids,
         probes: Mapping[int, Probe],
         connections: sockets.Connections | None,
         store_ports: set[int],
@@ -86,20 +92,27 @@ class _Reader:
         """With no `family`, the rank is known to work, and only its CPU time is read."""
         pid, probe, stat = self.pid, self.rank.told, procfs.stat(self.pid)
         self.rank.resident = stat.resident or self.rank.resident
-        own = Usage(stat.cpu, runnable=(pid,) if stat.status == "R" else ())
+        main = probe.answer.main or pid
+        status = stat.status if main == pid else procfs.stat(pid, main).status
+        own = Usage(stat.cpu, runnable=(main,) if status == "R" else ())
         if not family:
-            return Reading(Sample(own=own, is_hidden=False), stat.status)
-        call = syscalls.of(pid, pid)
+            return Reading(Sample(own=own, is_hidden=False), status)
+        call = syscalls.of(pid, main)
         wait = waits.wait_of(pid, call, probe.stack or (), connections or {})
         others = [each for each in family if each != pid]
         self.tally.count_traffic([pid, *others], connections or {}, store_ports)
-        threads = [pid, *probe.answer.awaited_threads[:_MOST_AWAITED]]
+        threads = {main, *probe.answer.awaited_threads[:_MOST_AWAITED]}
+        is_in_a_call = probe.answer.is_waiting or any(
+            each.is_awaited for each in probe.record.pending
+        )
+        if not is_in_a_call:  # The first thread may be at work, while that one rests.
+            threads.add(pid)
         processes = self._awaited_processes(wait, call, others)[:_MOST_AWAITED]
         awaited = [*((pid, each) for each in threads), *((each, each) for each in processes)]
         calls = {each: syscalls.of(*each) for each in awaited}
         if any(waits.is_at_a_prompt(each, calls[each, each]) for each in processes):
             wait = Wait(Awaited.PROMPT)
-        moved = sum(self._moved_by_thread(each) for each in threads) + self._native_answers(wait)
+        moved = sum(map(self._moved_by_thread, threads)) + self._native_answers(wait)
         moved += sum(self._moved_by_process(each, probes.get(each)) for each in processes)
         # A flush shows no progress, however well it goes.
         is_hidden = wait.kind is Awaited.UNKNOWN or any(c.name == "sync" for c in calls.values())
@@ -110,16 +123,16 @@ class _Reader:
             helpers=self.tally.usage(family, probes, rank=pid),
             is_hidden=is_hidden or connections is None or not procfs.io(pid).is_known,
         )
-        return Reading(sample, stat.status, wait)
+        return Reading(sample, status, wait)
 
-    def _awaited_processes(self, wait: Wait, call: syscalls.Call, others: list[int]) -> list[int]:
+    def _awaited_processes(self, wait: Wait, call: syscalls.Call, others: Pids) -> Pids:
         if wait.kind is Awaited.LOADER:
             tops = self.rank.told.workers or others  # Those that have no probe are not known.
         elif call.child:
             tops = [call.child]
         else:
             return others if wait.kind in _WAITS_FOR_PROCESSES else []
-        return [each for top in tops for each in (top, *procfs.descendants(top))]
+        return [each for top in tops for each in (top, *descendants(top))]
 
     def _moved_by_thread(self, thread: int) -> int:
         on_sockets = self.rank.told.socket_bytes.get(thread, 0)
@@ -133,10 +146,8 @@ class _Reader:
     def _native_answers(self, wait: Wait) -> int:
         """No counter has a library's bytes by thread. But they end its wait on their socket."""
         pythons = sum(self.rank.told.socket_bytes.values())
-        last, self._last = (
-            self._last,
-            (procfs.wakeups(self.pid), self.tally.traffic[self.pid], pythons),
-        )
+        last = self._last
+        self._last = (procfs.wakeups(self.pid), self.tally.traffic[self.pid], pythons)
         was_woken, has_traffic, is_pythons = (
             now != before for now, before in zip(self._last, last)
         )

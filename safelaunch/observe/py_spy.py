@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import re
-from typing import Any
+from itertools import takewhile
 
 from ..base import blocking, procfs, timings
-from ..explain import stacks
-from ..model import Frame, Stack
+from ..base.types import Json
+from ..model import Frame, Helper
 
 _NOT_THE_JOBS = "^<native|/safelaunch/probe/"
 
 
-def main_stack(pid: int, with_native: bool) -> Stack:
-    """Empty if it cannot be had. This blocks, and native frames stop the process for a moment."""
+def threads(pid: int, with_native: bool = False) -> list[Helper]:
+    """The main one first. None if they cannot be had.
+
+    This blocks, and native frames stop the process for a moment.
+    """
     with_native &= procfs.stat(pid).status not in ("T", "D")
     argv = ["py-spy", "dump", "--json", "--full-filenames", "--pid", str(pid)]
     argv.append("--native" if with_native else "--nonblocking")
     try:
-        threads = json.loads(blocking.ask(argv, timings.STACKS_ARRIVE))
-        main = [thread for thread in threads if thread.get("os_thread_id") == pid] or threads[-1:]
-        frames = tuple(map(_frame, main[0]["frames"]))
+        # Python lists its oldest thread last.
+        return list(
+            map(_thread, reversed(json.loads(blocking.ask(*argv, seconds=timings.STACKS_ARRIVE))))
+        )
     except (ValueError, LookupError, TypeError, AttributeError):
-        return ()
+        return []
+
+
+def _thread(thread: Json) -> Helper:
+    frames = tuple(map(_frame, thread["frames"]))
     # Of the native frames, only those above Python's tell what it waits for.
-    native_frames = tuple(itertools.takewhile(lambda f: f.file.startswith("<native"), frames))
-    python_frames = tuple(frame for frame in frames if not re.search(_NOT_THE_JOBS, frame.file))
-    return native_frames + python_frames if stacks.users_frame(python_frames) else ()
+    native_frames = takewhile(lambda frame: frame.file.startswith("<native"), frames)
+    python_frames = (frame for frame in frames if not re.search(_NOT_THE_JOBS, frame.file))
+    return Helper(thread["thread_name"] or "", (*native_frames, *python_frames))
 
 
-def _frame(frame: dict[str, Any]) -> Frame:
+def _frame(frame: Json) -> Frame:
     module = frame["module"]
     file = f"<native {module.rpartition('/')[2]}>" if module else frame["filename"]
     return Frame(str(file), int(frame["line"]), str(frame["name"]))

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Optional
+from math import inf
+from typing import NamedTuple, Optional
 
-from ..model import Call, Group, Record
+from ..base.types import Json, Texts
+from ..model import MOST_PENDING, Call, Group, Record
 
-Entry = dict[str, Any]
+Entry = Json
 
 UNREADABLE = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
-_MOST_PENDING = 64
 _TYPES = {1: "Byte Char Bool", 2: "Half BFloat16 Short", 4: "Float Int", 8: "Double Long"}
 _BYTES = {name: size for size, names in _TYPES.items() for name in names.split()}
 _BARRIERS_BYTES = 4  # On NCCL it is an all-reduce of one float.
@@ -28,18 +29,19 @@ class Note(NamedTuple):
 
 
 class Reply(NamedTuple):
-    dumps: tuple[dict[str, Any], ...] = ()
+    dumps: tuple[Json, ...] = ()
     groups: tuple[Group, ...] = ()
     making: Optional[Group] = None
+    made: int = 0
     notes: tuple[Note, ...] = ()
-    on_gpu: tuple[str, ...] = ()  # the names of the groups that use only NCCL
+    on_gpu: Texts = ()  # the names of the groups that use only NCCL
     has_collectives: bool = False
     is_partial: bool = False
 
 
 def read(reply: Reply, joined_ns: int) -> Record:
     """It has only the groups where torch has no recorder, or writes what we cannot read."""
-    unrecorded = Record(groups=reply.groups, making=reply.making)
+    unrecorded = Record(groups=reply.groups, making=reply.making, made=reply.made)
     try:
         entries = [entry for dump in reply.dumps for entry in dump.get("entries", ())]
         if _leaves_calls_out(reply, entries):
@@ -50,7 +52,10 @@ def read(reply: Reply, joined_ns: int) -> Record:
         groups = tuple(_with_issued(group, entries, reply) for group in reply.groups)
     except UNREADABLE:
         return unrecorded
-    return Record(tuple(pending[:_MOST_PENDING]), groups, reply.making, is_whole=True)
+    peers = tuple(note.peer for note in reply.notes[-1:] if note.peer >= 0)
+    return unrecorded._replace(
+        pending=tuple(pending[:MOST_PENDING]), groups=groups, is_whole=True, last_peer=peers
+    )
 
 
 def _leaves_calls_out(reply: Reply, entries: list[Entry]) -> bool:
@@ -97,7 +102,8 @@ def _with_parts_settled(entries: list[Entry]) -> list[Entry]:
         if not entry["profiling_name"].endswith("coalesced") or entry["input_sizes"]:
             settled.append(entry)
             continue
-        keys, parts = ("process_group", "collective_seq_id", "p2p_seq_id"), list[Entry]()
+        keys = ("process_group", "collective_seq_id", "p2p_seq_id")
+        parts = list[Entry]()
         while settled and not _is_finished(last := settled[-1]):
             if any(last[key] != entry[key] for key in keys):
                 break
@@ -114,7 +120,8 @@ def _pending(entries: list[Entry], reply: Reply) -> Iterator[Call]:
     for entry in _with_parts_settled(entries):
         if _is_finished(entry):
             continue
-        call, is_message = call_of(entry), entry.get("is_p2p")
+        call = call_of(entry)
+        is_message = entry.get("is_p2p")
         if is_message and call.backend != "nccl":
             continue  # Newer torch records gloo's messages, but retires one only at its wait.
         if is_message and "closed_at" not in entry:
@@ -145,7 +152,7 @@ def _end_of_batch(time: int, notes: Sequence[Note]) -> Entry:
 def _note_at(time: int, call: Call, notes: Sequence[Note]) -> Note:
     """A call of which the probe has no note is waited for, as DDP's and a plain all_reduce are."""
     groups = (note for note in reversed(notes) if note.group == call.group)
-    return next((n for n in groups if n.began <= time <= (n.returned or math.inf)), Note())
+    return next((n for n in groups if n.began <= time <= (n.returned or inf)), Note())
 
 
 def _as_message(call: Call, entry: Entry, notes: Sequence[Note]) -> Call:
@@ -163,7 +170,8 @@ def _size(entry: Entry, call: Call) -> int:
     is_scattered = call.backend == "nccl" and "reduce_scatter" in call.operation
     side = "output" if is_scattered or call.operation.startswith("recv") else "input"
     tensors = list(zip(entry.get(f"{side}_sizes", ()), entry.get(f"{side}_dtypes", ())))
-    if call.backend == "nccl" and "barrier" in call.operation:
-        return _BARRIERS_BYTES
-    tensors = tensors[:1] if call.backend == "nccl" else tensors
+    if call.backend == "nccl":
+        if "barrier" in call.operation:
+            return _BARRIERS_BYTES
+        del tensors[1:]
     return sum(int(math.prod(shape)) * _BYTES.get(kind, 0) for shape, kind in tensors)

@@ -6,12 +6,17 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from math import inf
 
 from ..base import procfs, timings
 from ..base.addresses import clean
+from ..base.iterables import first
+from ..base.procfs import descendants, is_alive, oom_kills
+from ..base.types import Pids, Texts
 from ..explain.timesheet import Timesheet
-from ..judge import outcomes
-from ..model import Gpu, GpuReading, Stack, torch_calls
+from ..judge.outcomes import first_failure
+from ..model import Gpu, GpuReading, Stack
+from ..model.torch_calls import is_a_launchers
 from .activity import Activity
 from .probes import Probe, Probes, Told
 
@@ -19,7 +24,7 @@ Tops = Iterable[tuple[int, int]]  # the rank and the pid of each process that we
 
 
 class LocalRank:
-    def __init__(self, number: int, top: int) -> None:
+    def __init__(self, number: int, top: int):
         self.number = number
         self.top = top  # the process that was started as this rank; a shell script, perhaps
         self.pid = top  # the one that trains
@@ -32,8 +37,9 @@ class LocalRank:
         self.gpu = Gpu.UNSEEN
         self.gpus: list[GpuReading] = []  # the last on which NVML has listed it
         self.resident = 0  # bytes of memory, when it was last sampled
-        self.seen: tuple[str, ...] | None = None  # once it has failed
-        self.activity, self.timesheet = Activity(), Timesheet()
+        self.seen: Texts | None = None  # once it has failed
+        self.activity = Activity()
+        self.timesheet = Timesheet()
 
     @property
     def told(self) -> Told:
@@ -45,7 +51,7 @@ class LocalRank:
 
     @property
     def is_alive(self) -> bool:
-        return self.ended_at is None or (self.pid != self.top and procfs.is_alive(self.pid))
+        return self.ended_at is None or (self.pid != self.top and is_alive(self.pid))
 
     @property
     def root(self) -> int:
@@ -54,16 +60,19 @@ class LocalRank:
 
     def follow(self, probe: Probe) -> None:
         if probe.pid != self.pid:
-            self.activity, self.timesheet = Activity(), Timesheet()
-        self.pid, self.probe = probe.pid, probe
+            self.activity = Activity()
+            self.timesheet = Timesheet()
+        self.pid = probe.pid
+        self.probe = probe
 
 
 class Roster:
-    def __init__(self, probes: Probes, tops: Tops, discovers: bool, launcher: bool) -> None:
+    def __init__(self, probes: Probes, tops: Tops, discovers: bool, launcher: bool):
         self.probes, self.discovers, self.top_is_launcher = probes, discovers, launcher
         self.started = [LocalRank(number, pid) for number, pid in tops]  # by us
         self.found: dict[int, LocalRank] = {}  # below the one process that we started, by pid
-        self._oom_kills = procfs.oom_kills()
+        self._oom_kills = oom_kills()
+        self._oom_at = -inf
         self._retired: set[int] = set()
 
     @property
@@ -71,7 +80,8 @@ class Roster:
         found = sorted(self.found.values(), key=lambda rank: rank.number)
         if not found:
             return self.started
-        top, live = self.started[0], [rank for rank in found if rank.is_alive]
+        top = self.started[0]
+        live = [rank for rank in found if rank.is_alive]
         if top.is_alive:  # Between two groups of its own making, a script is the one to watch.
             return found if live or self.top_is_launcher else self.started
         long_ago = (top.ended_at or 0) - timings.PARENT_FOLLOWS
@@ -84,37 +94,49 @@ class Roster:
 
     @property
     def code(self) -> int:
-        return outcomes.first_failure((rank.ended_at or 0, rank.code or 0) for rank in self.started)
+        return first_failure((rank.ended_at or 0, rank.code or 0) for rank in self.started)
 
     @property
     def top_is_rank(self) -> bool:
         return not self.found or self.started[0].top in self.found
 
-    def family(self, rank: LocalRank) -> list[int]:
+    def family(self, rank: LocalRank) -> Pids:
         """Its processes, without any other rank's."""
         others = frozenset(each.top for each in self.ranks if each is not rank)
-        return [rank.root, *procfs.descendants(rank.root, others)]
+        return [rank.root, *descendants(rank.root, others)]
 
-    def above_ranks(self) -> list[int]:
+    def above_ranks(self) -> Pids:
         """The job's processes that are above several ranks. One above a single rank wraps it."""
         ranks = {rank.pid: rank.probe for rank in self.ranks}
         above = Counter(pid for probe in ranks.values() if probe for pid in probe.ancestors)
-        return [p for p in above if above[p] > 1 and p not in ranks and procfs.is_alive(p)]
+        return [p for p in above if above[p] > 1 and p not in ranks and is_alive(p)]
 
     def has_driver(self) -> bool:
         """Any of those may replace the ranks, but for the launchers that are known only to wait."""
         probes = map(self.probes.by_pid.get, self.above_ranks())
-        return not all(probe and torch_calls.is_a_launchers(probe.answer.stack) for probe in probes)
+        return not all(probe and is_a_launchers(probe.answer.stack) for probe in probes)
+
+    @property
+    def known(self) -> list[LocalRank]:
+        return [*self.started, *self.found.values()]
 
     def ended(self, pid: int, code: int | None, at: float) -> None:
-        for rank in (*self.started, *self.found.values()):
+        for rank in self.known:
             if rank.top == pid and rank.code is None:
                 rank.code = code
                 closed = rank.probe.channel.closed_at if rank.probe else 0
                 if rank.ended_at is None:
                     just_before = closed and at - closed < timings.EXIT_FOLLOWS_CLOSE
                     rank.ended_at = closed if just_before else at
-                rank.oom = code == -9 and procfs.oom_kills() > self._oom_kills
+                rank.oom = code == -9 and self._lacked_memory_lately()
+
+    def _lacked_memory_lately(self) -> bool:
+        """The kernel counts a kill at once, and a large process then takes long to die."""
+        now = self.probes.loop.now()
+        if (kills := oom_kills()) > self._oom_kills:
+            self._oom_kills = kills
+            self._oom_at = now
+        return now - self._oom_at < timings.DEATH_FOLLOWS_KILL
 
     def refresh(self) -> None:
         if self.discovers:
@@ -124,25 +146,26 @@ class Roster:
         for pid, rank in self.found.items():
             if rank.code is None and rank.probe:
                 self._check_on(pid, rank.probe)
-        if all(rank.is_alive for rank in self.ranks):
-            self._oom_kills = procfs.oom_kills()
-        self.probes.forget_the_dead({rank.pid for rank in (*self.started, *self.found.values())})
+        self._lacked_memory_lately()
+        self.probes.forget_the_dead({rank.pid for rank in self.known})
         self._retired &= self.probes.by_pid.keys()
 
     def _check_on(self, pid: int, probe: Probe) -> None:
         """A found rank is not our child, so its exit comes from its parent's probe or /proc."""
         if pid in self.probes.reaped:
             self.ended(pid, *self.probes.reaped[pid])
-        elif not probe.channel.open and not procfs.is_alive(pid):
+        elif not probe.channel.open and not is_alive(pid):
             stat = procfs.stat(pid)
             code = os.waitstatus_to_exitcode(stat.exit_status) if stat.status == "Z" else None
             self.ended(pid, code, self.probes.loop.now())
 
     def _find_its_python(self, rank: LocalRank) -> None:
         """What we started may be a wrapper, with the process that trains somewhere below it."""
-        own, below = self.probes.by_pid.get(rank.top), self.probes.below(rank.top)
+        own = self.probes.by_pid.get(rank.top)
+        below = self.probes.below(rank.top)
         if own and (own.join or self.discovers):
-            rank.own_group, rank.own_endpoint = (), ""
+            rank.own_group = ()
+            rank.own_endpoint = ""
             return rank.follow(own)
         joined = [probe for probe in below if probe.join]
         live = [probe for probe in below if probe.channel.open]
@@ -188,9 +211,9 @@ class Roster:
     def _number_of(self, probe: Probe) -> int | None:
         """The rank that a process is, or is about to become. None if it is no rank."""
         above = [self.probes.by_pid[pid] for pid in probe.ancestors if pid in self.probes.by_pid]
-        parent = next((each.join for each in above if each.join), None)
+        parent = first(each.join for each in above)
         if probe.join:  # A rank's helper may have a group of its own, and is no rank for that.
-            helps = parent and parent.state != "failed" and parent.endpoint != probe.join.endpoint
+            helps = parent and not parent.has_failed and parent.endpoint != probe.join.endpoint
             return None if helps else probe.join.rank
         if not probe.ancestors or any(pid in self.found for pid in probe.ancestors[:-1]):
             return None  # It is the top process, or a worker of a rank below that.
@@ -199,8 +222,8 @@ class Roster:
             return None if shift is None and parent else (shift or 0) + probe.spawned_as
         if above and above[0].greeting.variables == probe.greeting.variables:
             return None  # It has only inherited its variables.
-        rank, local_rank = (told(probe, name) for name in ("RANK", "LOCAL_RANK"))
-        if rank is not None:
+        local_rank = told(probe, "LOCAL_RANK")
+        if (rank := told(probe, "RANK")) is not None:
             return None if parent and parent.rank == rank else rank
         return parent.rank + local_rank if parent and local_rank else None  # So Lightning does it.
 
@@ -216,7 +239,8 @@ class Roster:
         live = [rank for rank in self.live or self.ranks if rank.probe] if self.found else []
         if not live or not (probe := live[0].probe):
             return None
-        variables, local_rank = probe.greeting.variables, told(probe, "LOCAL_RANK")
+        variables = probe.greeting.variables
+        local_rank = told(probe, "LOCAL_RANK")
         if "LOCAL_WORLD_SIZE" in variables and local_rank is not None:
             if variables.get("WORLD_SIZE") == variables["LOCAL_WORLD_SIZE"]:
                 return None
@@ -228,7 +252,7 @@ class Roster:
         return None
 
 
-def told(probe: Probe, variable: str) -> int | None:
+def told(probe: Probe | None, variable: str) -> int | None:
     """A number that the process's launcher gave it."""
-    text = str(probe.greeting.variables.get(variable, ""))
+    text = str(probe and probe.greeting.variables.get(variable))
     return int(text) if re.fullmatch("[0-9]{1,9}", text) else None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import re
+from functools import cache
+from os import uname
 from typing import NamedTuple
 
 from ..base import procfs
+from ..base.types import Numbers
 
 # The numbers of the calls that do alike. Any other call that blocks is one into a file system.
 _NUMBERS = {
@@ -29,13 +30,13 @@ _FUTEX_PRIVATE, _P_PID, _SIGN_BIT = 128, 1, 1 << 31
 class Call(NamedTuple):
     name: str  # as above; but "semaphore" for a futex between processes, "child", or just "poll"
     has_deadline: bool = False
-    descriptors: tuple[int, ...] = ()
+    descriptors: Numbers = ()
     child: int = 0  # 0 for any
 
 
-@functools.cache
+@cache
 def _names() -> dict[int, str]:
-    rows = (row.split() for row in _NUMBERS.get(os.uname().machine, "").split(","))
+    rows = (row.split() for row in _NUMBERS.get(uname().machine, "").split(","))
     return {int(number): row[0] for row in rows for number in row[1:]}
 
 
@@ -45,7 +46,8 @@ def of(pid: int, thread: int) -> Call:
         return Call("unknown", has_deadline=True)
     if words[0] == b"running":
         return Call("running", has_deadline=True)
-    name, given = _names().get(int(words[0]), "files"), [int(word, 16) for word in words[1:]]
+    name = _names().get(int(words[0]), "files")
+    given = [int(word, 16) for word in words[1:]]
     if name in ("read", "write", "lock"):
         return Call(name, descriptors=(given[0],))
     if name == "wait4":

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from ..base import procfs
+from ..base.procfs import descriptors
+from ..base.types import Pids
 from ..judge.life import Usage
 from . import sockets
 from .probes import Probe
@@ -21,18 +23,19 @@ class Tally:
         self._moved: dict[str, int] = {}  # by socket
 
     def count_traffic(
-        self, pids: Sequence[int], connections: sockets.Connections, store_ports: Collection[int]
+        self, pids: Pids, connections: sockets.Connections, store_ports: Collection[int]
     ) -> None:
         """A socket that a worker has inherited counts for the first process that holds it."""
-        before, self._moved = self._moved, {}
+        before = self._moved
+        self._moved = {}
         for pid in pids if connections else ():
-            for name in connections.keys() & procfs.descriptors(pid).values() - self._moved.keys():
+            for name in connections.keys() & descriptors(pid).values() - self._moved.keys():
                 # torchrun and NCCL's monitor poll their stores for ever.
                 if not any(port in store_ports for port in connections[name].ports):
                     self._moved[name] = connections[name].moved
                     self.traffic[pid] += self._moved[name] - before.get(name, 0)
 
-    def usage(self, pids: Sequence[int], probes: Mapping[int, Probe], rank: int = 0) -> Usage:
+    def usage(self, pids: Pids, probes: Mapping[int, Probe], rank: int = 0) -> Usage:
         """Of the process `rank`, only the CPU time of the script's other threads counts."""
         cpu, read, written, runnable = 0.0, 0, sum(self.traffic.values()), []
         for pid in pids:

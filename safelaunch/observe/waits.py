@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
+from itertools import takewhile
+from os import getpid
 
 from ..base import procfs
-from ..model import Awaited, Stack, Wait, torch_calls
+from ..base.iterables import first
+from ..base.procfs import descriptors, lock_holder
+from ..explain.stacks import is_standard
+from ..model import Awaited, Stack, Wait
+from ..model.torch_calls import passes, waits_for_loader
 from . import sockets, syscalls
 
 # By the files of the standard library that the innermost frames are in. The first that fits wins.
@@ -19,33 +24,21 @@ _BY_STACK = {
     r"/threading\.py:wait$": Awaited.EVENT,
     r"/(socket|ssl)\.py:(?!accept)": Awaited.ANSWER,
 }
-_BY_CALL = {
-    "futex": Awaited.LOCK,
-    "semaphore": Awaited.PROCESS,
-    "child": Awaited.CHILD,
-    "accept": Awaited.CALLER,
-    "write": Awaited.READER,
-    "poll": Awaited.POLL,
-    "sleep": Awaited.SLEEP,
-    "signal": Awaited.SIGNAL,
-    "files": Awaited.FILES,
-    "sync": Awaited.SYNC,
-    "unknown": Awaited.UNKNOWN,
-}
-_LIBRARY = r"/lib(64)?/python3[.0-9]*t?/(?!(site|dist)-packages)"
+# Any other call has the name of what it waits for.
+_BY_CALL = {"futex": "lock", "semaphore": "process", "accept": "caller", "write": "reader"}
 _TERMINALS = ("/dev/pts/", "/dev/tty", "/dev/console")
 
 
 def wait_of(pid: int, call: syscalls.Call, stack: Stack, connections: sockets.Connections) -> Wait:
-    if torch_calls.waits_for_loader(stack):
+    if waits_for_loader(stack):
         return Wait(Awaited.LOADER)
     if call.name in ("running", "unknown"):
-        return Wait(_BY_CALL.get(call.name, Awaited.NOTHING))
+        return Wait(Awaited.UNKNOWN) if call.name == "unknown" else Wait()
     if is_at_a_prompt(pid, call):
         return Wait(Awaited.PROMPT)
     name = procfs.descriptor(pid, call.descriptors[0]) if call.descriptors else ""
     if call.name == "lock":
-        return Wait(Awaited.FILE_LOCK, name, procfs.lock_holder(pid, call.descriptors[0]))
+        return Wait(Awaited.FILE_LOCK, name, lock_holder(pid))
     if call.name in ("read", "write") and name in connections:
         return Wait(Awaited.ANSWER, connections[name].peer)
     if call.child:
@@ -57,17 +50,12 @@ def wait_of(pid: int, call: syscalls.Call, stack: Stack, connections: sockets.Co
     if call.name == "read":
         is_input = call.descriptors == (0,) or name.startswith(_TERMINALS)
         return Wait(Awaited.INPUT if is_input else Awaited.PROCESS)
-    return Wait(_BY_CALL[call.name])
+    return Wait(Awaited(_BY_CALL.get(call.name, call.name)))
 
 
 def _by_stack(stack: Stack) -> Awaited | None:
-    places = []
-    for frame in stack:
-        if not re.search(_LIBRARY, frame.file):
-            break
-        places.append(f"{frame.file}:{frame.function}")
-    found = (kind for each, kind in _BY_STACK.items() if re.search(each, "\n".join(places), re.M))
-    return next(found, None)
+    standard = tuple(takewhile(is_standard, stack))
+    return first(kind for place, kind in _BY_STACK.items() if passes(standard, place))
 
 
 def is_at_a_prompt(pid: int, call: syscalls.Call) -> bool:
@@ -78,6 +66,6 @@ def is_at_a_prompt(pid: int, call: syscalls.Call) -> bool:
     except OSError:
         return False
     # What is typed reaches the ranks of our own torchrun through a pipe that we hold too.
-    ours = {name for name in procfs.descriptors(os.getpid()).values() if name.startswith("pipe:")}
+    ours = {name for name in descriptors(getpid()).values() if name.startswith("pipe:")}
     names = (procfs.descriptor(pid, fd) for fd in call.descriptors)
     return any(name.startswith(_TERMINALS) or name in ours for name in names)

@@ -1,24 +1,31 @@
 """What each process that we start is given: its variables, and srun's or torchrun's line."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
+from os import fsencode
 from typing import NamedTuple
 
-from ..base import addresses, timings
+from ..base import timings
+from ..base.addresses import bracketed
+from ..base.iterables import without
+from ..base.types import Environ, Json, Variables
 from ..probe import BOOT_FOLDER
 from ..sites import gpus, slurm
 from ..sites.site import Site, number
 from .plan import ALONE, TORCHRUN, Plan
-from .request import ENV, LEADER, NOTIFY, Request
+from .request import LEADER, Request
 
 SOCKET_PREFIX = "safelaunch-job-"
 PROBE = "SAFELAUNCH_PROBE"
 TOKEN = "SAFELAUNCH_TOKEN"
-HOW_TO_LINK = f"give all nodes the same secret in {TOKEN}, or a home folder that they share"
-HOW_TO_LINK += ", and let them connect to each other"
-_FOR_OUR_SRUN = (LEADER, "SLURM_EXIT_ERROR", "SAFELAUNCH_DEVICES", slurm.SHAPE, NOTIFY, ENV)
+HOW_TO_LINK = (
+    "give all nodes the same secret in SAFELAUNCH_TOKEN, or a home folder that they share, and let "
+    "them connect to each other"
+)
+_FOR_OUR_SRUN = "SAFELAUNCH_(LEADER|DEVICES|SHAPE|NOTIFY|ENV)|SLURM_EXIT_ERROR"
 _DEBUG = {"NCCL_DEBUG": "INFO", "TORCH_DISTRIBUTED_DEBUG": "INFO", "TORCH_CPP_LOG_LEVEL": "INFO"}
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+_RANK_VARIABLES = "(LOCAL_)?(RANK|WORLD_SIZE)|GROUP_RANK|TORCHELASTIC_.*"
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
 _MOST_NO_PROXY = 256  # More hosts might not fit the 128 KiB that a variable may have.
 
@@ -54,16 +61,17 @@ class Run(NamedTuple):
 
 class Invocation(NamedTuple):
     argv: list[str]
-    envs: list[dict[str, str]]  # one for each process
+    envs: list[Variables]  # one for each process
     notes: Sequence[Note] = ()
 
 
-def build(request: Request, run: Run) -> tuple[list[dict[str, str]], list[Note]]:
+def build(request: Request, run: Run) -> tuple[list[Variables], list[Note]]:
     """One environment for each process that we start."""
     settings, command, site, plan = request.settings, request.command, request.site, request.plan
-    env, notes = {**request.environ, **run.env_fixes}, list[Note]()
+    env = {**request.environ, **run.env_fixes}
+    notes = list[Note]()
     if LEADER in env:
-        env = {name: value for name, value in env.items() if name not in _FOR_OUR_SRUN}
+        env = without(env, _FOR_OUR_SRUN)
     if not site.owns_rendezvous and not command.is_launcher:
         _drop_strays(env, plan, notes)
     if "SLURM_NTASKS" in env and (plan.via == TORCHRUN or settings.via == "local"):
@@ -79,21 +87,21 @@ def build(request: Request, run: Run) -> tuple[list[dict[str, str]], list[Note]]
     if plan.via in (ALONE, TORCHRUN):
         each = [env]
     else:
-        each = [{**env, **_rank(env, site, plan, run, at)} for at in range(plan.processes)]
+        each = [_for_a_rank(env, site, plan, run, at) for at in range(plan.processes)]
     for env in each:
         env.update(settings.env)
         _add_probe(env, request, run)
     return each, notes
 
 
-def _drop_strays(env: dict[str, str], plan: Plan, notes: list[Note]) -> None:
-    strays = [name for name in env if name in _RANK_VARIABLES or name.startswith("TORCHELASTIC_")]
+def _drop_strays(env: Variables, plan: Plan, notes: list[Note]) -> None:
+    strays = [name for name in env if re.fullmatch(_RANK_VARIABLES, name)]
     if "RANK" in env and "WORLD_SIZE" in env:  # Together they are meant: a shard's number, say.
         if plan.via == ALONE:
             return
         if plan.launch.ours and plan.via != TORCHRUN:
-            given = f"RANK={env['RANK']} and WORLD_SIZE={env['WORLD_SIZE']}"
-            notes.append(Note(f"{given} are replaced, since safelaunch numbers these ranks"))
+            replaced = "RANK={RANK} and WORLD_SIZE={WORLD_SIZE} are replaced".format_map(env)
+            notes.append(Note(f"{replaced}, since safelaunch numbers these ranks"))
     if plan.via == ALONE and "NODE_RANK" in env and "WORLD_SIZE" in strays:
         strays.remove("WORLD_SIZE")  # This is how Lightning runs on several nodes by hand.
     if plan.via == ALONE and strays:
@@ -105,10 +113,9 @@ def _drop_strays(env: dict[str, str], plan: Plan, notes: list[Note]) -> None:
         del env[name]
 
 
-def _meet(env: dict[str, str], endpoint: Endpoint, site: Site, notes: list[Note]) -> None:
-    names = ("MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")
-    values = (endpoint.address, endpoint.port, endpoint.interface)
-    env.update({name: str(value) for name, value in zip(names, values) if value})
+def _meet(env: Variables, endpoint: Endpoint, site: Site, notes: list[Note]) -> None:
+    names = ("MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")  # in the order of its fields
+    env.update({name: str(value) for name, value in zip(names, endpoint) if value})
     if not any(env.get(name) or env.get(name.upper()) for name in _PROXIES):
         return
     listed = ",".join(env.get(name, "") for name in ("no_proxy", "NO_PROXY")).split(",")
@@ -120,7 +127,7 @@ def _meet(env: dict[str, str], endpoint: Endpoint, site: Site, notes: list[Note]
         notes.append(Note("added the job's own hosts to no_proxy"))
 
 
-def _share_the_node(env: dict[str, str], request: Request, notes: list[Note]) -> None:
+def _share_the_node(env: Variables, request: Request, notes: list[Note]) -> None:
     settings, machine, plan = request.settings, request.machine, request.plan
     if settings.devices and settings.devices.picks and plan.launch.ours:
         variable = machine.gpu_variable
@@ -132,58 +139,73 @@ def _share_the_node(env: dict[str, str], request: Request, notes: list[Note]) ->
         env.setdefault("OMP_NUM_THREADS", str(max(1, share)))
 
 
-def _rank(env: Mapping[str, str], site: Site, plan: Plan, run: Run, at: int) -> dict[str, str]:
+def _for_a_rank(env: Environ, site: Site, plan: Plan, run: Run, at: int) -> Variables:
     launch, rank, local = plan.launch, plan.first_rank + at, plan.first_local_rank + at
-    values: dict[str, object] = {"NODE_RANK": plan.node}
+    values: Json = {"NODE_RANK": plan.node}
     if site.name != "torchrun" or plan.regrouped:  # torchrun's own are right as they are.
-        values.update(RANK=rank, ROLE_RANK=rank, LOCAL_RANK=local, GROUP_RANK=plan.node)
-        values.update(WORLD_SIZE=launch.world, ROLE_WORLD_SIZE=launch.world)
-        values.update(LOCAL_WORLD_SIZE=launch.devices, GROUP_WORLD_SIZE=launch.nodes or site.nodes)
+        values.update(
+            RANK=rank,
+            ROLE_RANK=rank,
+            LOCAL_RANK=local,
+            GROUP_RANK=plan.node,
+            WORLD_SIZE=launch.world,
+            ROLE_WORLD_SIZE=launch.world,
+            LOCAL_WORLD_SIZE=launch.devices,
+            GROUP_WORLD_SIZE=launch.nodes or site.nodes,
+        )
     if site.guessed_local_tasks:
         values = {n: values[n] for n in ("ROLE_RANK", "ROLE_WORLD_SIZE")}
     # As under torchrun. torch would let it override the user's value under the older name.
     on_errors = env.get("NCCL_ASYNC_ERROR_HANDLING", "1")
     defaults = {"ROLE_NAME": "default", "TORCH_NCCL_ASYNC_ERROR_HANDLING": on_errors}
     if site.name == slurm.NAME:
-        values["SLURM_NTASKS_PER_NODE"] = launch.devices  # Without it, Lightning refuses.
-        values.update(SLURM_PROCID=rank, SLURM_LOCALID=local, SLURM_NTASKS=launch.world)
+        values.update(
+            SLURM_PROCID=rank,
+            SLURM_LOCALID=local,
+            SLURM_NTASKS=launch.world,
+            SLURM_NTASKS_PER_NODE=launch.devices,  # Without it, Lightning refuses.
+        )
     # Lightning requeues only when it sees Slurm, and it sees Slurm only when it sees no torchrun.
     if site.name != slurm.NAME or env.get("SLURM_JOB_NAME") in ("bash", "interactive"):
-        defaults.update(TORCHELASTIC_RUN_ID=run.id, TORCHELASTIC_USE_AGENT_STORE="False")
-        # The count keys torch's store, which is new in each attempt of ours.
-        defaults.update(TORCHELASTIC_RESTART_COUNT="0", TORCHELASTIC_MAX_RESTARTS="0")
-    values.update({name: value for name, value in defaults.items() if name not in env})
-    return {name: str(value) for name, value in values.items()}
+        defaults.update(
+            TORCHELASTIC_RUN_ID=run.id,
+            TORCHELASTIC_USE_AGENT_STORE="False",
+            TORCHELASTIC_RESTART_COUNT="0",  # It keys torch's store, which is new in each attempt.
+            TORCHELASTIC_MAX_RESTARTS="0",
+        )
+    return {**defaults, **env, **{name: str(value) for name, value in values.items()}}
 
 
-def _add_probe(env: dict[str, str], request: Request, run: Run) -> None:
+def _add_probe(env: Variables, request: Request, run: Run) -> None:
     settings, plan, launch = request.settings, request.plan, request.plan.launch
-    shape = {"devices": launch.devices, "num_nodes": launch.nodes} if launch.world else {}
-    if launch.world and not launch.nodes:
-        shape["num_nodes"] = launch.world // launch.devices
-    if request.site.guessed_local_tasks:
-        shape = {}
+    shape = {}
+    if launch.world and not request.site.guessed_local_tasks:
+        shape = {
+            "devices": launch.devices,
+            "num_nodes": launch.nodes or launch.world // launch.devices,
+        }
     if settings.no_probe:
         for key, value in shape.items():
             env.setdefault(f"PL_TRAINER_{key.upper()}", str(value))
         if plan.via != TORCHRUN:
             env.pop(PROBE, None)
             return
-    config = [f"socket={run.socket}", *(f"{key}={value}" for key, value in shape.items())]
-    config += ["elastic=1"] if plan.via == TORCHRUN else []
-    config += ["agent=1"] if settings.no_probe else []
-    config += ["slurm_lone=1"] if launch.slurm and not launch.world else []
-    config += [f"only_below={run.supervisor}"] if request.machine.has_few_threads else []
+    config: Json = {
+        "socket": run.socket,
+        **shape,
+        "elastic": plan.has_agent,
+        "agent": settings.no_probe,
+        "slurm_lone": launch.slurm and not launch.world,
+        "only_below": request.machine.has_few_threads and run.supervisor,
+        "saves": settings.restarts,
+        "secret": _may_link_by_store(request),
+        "submit": not launch.world and fsencode("\0".join(request.for_another_job)).hex(),
+        "flag": ",".join(request.command.devices_words),
+    }
     if plan.finds_other_nodes and (settings.log_ranks or settings.show_ranks):
         keeps = () if settings.log_ranks else settings.show_ranks or ()
-        config.append("keeps=" + ",".join(map(str, keeps)))
-    config += ["saves=1"] if settings.restarts else []
-    config += ["secret=1"] if _may_link_by_store(request) else []
-    if not launch.world:
-        config.append("submit=" + os.fsencode("\0".join(request.for_another_job)).hex())
-    if words := request.command.devices_words:
-        config.append("flag=" + ",".join(words))
-    env[PROBE] = " ".join(config)
+        config["keeps"] = ",".join(map(str, keeps)) + ","
+    env[PROBE] = " ".join(f"{name}={value}" for name, value in config.items() if value)
     others = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
     env["PYTHONPATH"] = os.pathsep.join([BOOT_FOLDER, *(p for p in others if p != BOOT_FOLDER)])
 
@@ -197,15 +219,14 @@ def _may_link_by_store(request: Request) -> bool:
 
 
 SRUN_FAILED = 118  # the exit code that we ask srun to give for a fault of its own
-_GPUS_PER_TASK = "SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND".split()
-_PER_TASK = """SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_NTASKS_PER_GPU
-    SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_NTASKS_PER_SOCKET SLURM_NTASKS_PER_CORE""".split()
-_PER_TASK += _GPUS_PER_TASK
+_GPUS_PER_TASK = "SLURM_(GPUS_PER_TASK|TRES_PER_TASK|GPU_BIND|TRES_BIND)"
+_PER_TASK = "SLURM_(NPROCS|NTASKS(_PER_(NODE|GPU|SOCKET|CORE))?)|(SLURM|SRUN)_CPUS_PER_TASK"
 
 
 def unbinds_gpus(request: Request) -> bool:
     """--gpus-per-task hides a node's other GPUs, and set_device(LOCAL_RANK) then fails."""
-    site, words = request.site, " ".join(request.settings.srun_args)
+    site = request.site
+    words = " ".join(request.settings.srun_args)
     bindings = (request.environ.get(name, "") for name in ("SLURM_GPU_BIND", "SLURM_TRES_BIND"))
     # Slurm itself sets per_task there, for any job with --gpus-per-task.
     has_chosen = any(each and "per_task" not in each for each in bindings)
@@ -214,10 +235,10 @@ def unbinds_gpus(request: Request) -> bool:
     return shares_a_node and not has_chosen and not request.plan.regrouped
 
 
-def srun(request: Request) -> tuple[list[str], dict[str, str]]:
+def srun(request: Request) -> tuple[list[str], Variables]:
     environ, settings, site, plan = request.environ, request.settings, request.site, request.plan
     # A shell that is itself a step, or that submitted this job, has left its CPU mask behind.
-    env = {name: value for name, value in environ.items() if not name.startswith("SLURM_CPU_BIND")}
+    env = without(environ, "SLURM_CPU_BIND.*")
     if not site.overlap and "mask_cpu" not in environ.get("SLURM_CPU_BIND", ""):
         env = dict(environ)
     nodes = plan.launch.nodes
@@ -231,7 +252,7 @@ def srun(request: Request) -> tuple[list[str], dict[str, str]]:
         argv += [] if "SLURM_CPU_BIND" in env else ["--cpu-bind=none"]
         if site.gpus_per_task or "SLURM_NTASKS_PER_GPU" in env:
             argv.append(gpus_by_node)
-        env = {name: value for name, value in env.items() if name not in _PER_TASK}
+        env = without(env, f"{_PER_TASK}|{_GPUS_PER_TASK}")
         if plan.ranks_per_node:
             env[slurm.SHAPE] = ",".join(map(str, plan.ranks_per_node))
         if not settings.devices and not plan.places_launcher:
@@ -239,7 +260,7 @@ def srun(request: Request) -> tuple[list[str], dict[str, str]]:
     elif unbinds_gpus(request):
         # With --gpu-bind=none, Slurm 22.05 would unset CUDA_VISIBLE_DEVICES, and show others' GPUs.
         argv.append(gpus_by_node)
-        env = {name: value for name, value in env.items() if name not in _GPUS_PER_TASK}
+        env = without(env, _GPUS_PER_TASK)
     if (
         "SLURM_GPUS" in env
         and nodes < number(env, "SLURM_JOB_NUM_NODES")
@@ -249,8 +270,12 @@ def srun(request: Request) -> tuple[list[str], dict[str, str]]:
     argv += [f"--cpus-per-task={cpus}"] if cpus else []  # Slurm 22.05 and 23.02 do not inherit it.
     argv += ["--overlap"] if site.overlap else []
     # We end the step ourselves, once the verdict is in; and never queue for it in silence.
-    argv += ["--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
-    argv.append(f"--immediate={timings.SRUN_QUEUES:.0f}")
+    argv += [
+        "--export=ALL",
+        "--kill-on-bad-exit=0",
+        "--wait=0",
+        f"--immediate={timings.SRUN_QUEUES:.0f}",
+    ]
     argv += [f"--nodelist={','.join(plan.hosts)}"] if plan.hosts else []
     env.update(request.own_variables, SLURM_EXIT_ERROR=str(SRUN_FAILED))
     return [*argv, *settings.srun_args, *request.own_command], env
@@ -265,7 +290,8 @@ def torchrun(request: Request, endpoint: Endpoint, folder: str) -> list[str]:
     elif "PET_NNODES" not in request.environ:
         options.append(f"--nnodes={plan.launch.nodes}")
     has_backend = bool(request.torchrun_value("rdzv_backend"))
-    host, port = addresses.bracketed(endpoint.address), endpoint.port
+    host = bracketed(endpoint.address)
+    port = endpoint.port
     if not request.torchrun_value("rdzv_endpoint"):
         static = [f"--master_addr={host}", f"--master_port={port}"]
         options += [f"--rdzv_endpoint={host}:{port}"] if elastic or has_backend else static
@@ -277,8 +303,13 @@ def torchrun(request: Request, endpoint: Endpoint, folder: str) -> list[str]:
         options.append(f"--max_restarts={settings.restarts}")
     if settings.log_ranks and settings.no_probe and folder:
         options += ["--tee=3", f"--log_dir={folder}"]
-    launcher = [request.command.python, "-m", "torch.distributed.run", *options]
-    launcher += request.arguments.torchrun
+    launcher = [
+        request.command.python,
+        "-m",
+        "torch.distributed.run",
+        *options,
+        *request.arguments.torchrun,
+    ]
     if request.torchrun_value("rdzv_endpoint") and port:  # The one that was given is taken.
         launcher.append(f"--rdzv_endpoint={host}:{port}")
     return [*launcher, "--no_python", "--", *request.command.argv]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..base.errors import Refusal
 from ..base.launch import Launch
+from ..base.types import Environ, Numbers, Texts
 from ..base.words import count
 from ..config.cli import Arguments
 from ..config.command import Command
@@ -12,7 +13,7 @@ from ..config.settings import Settings
 from ..sites import slurm
 from ..sites.gpus import HIP
 from ..sites.machine import Machine
-from ..sites.site import ALLOCATION, MACHINE, NODE, TASK, Environ, Site
+from ..sites.site import ALLOCATION, MACHINE, NODE, TASK, Site
 
 ALONE = "one process"  # with no rank variables, as under python
 RANKS = "ranks"
@@ -31,10 +32,10 @@ class Plan(NamedTuple):
     supervisor: int = 0  # this one's place among the job's
     supervisors: int = 1
     regrouped: bool = False  # Slurm's tasks are not the ranks: each task starts its node's
-    ranks_per_node: tuple[int, ...] = ()  # only where those tasks start different numbers
+    ranks_per_node: Numbers = ()  # only where those tasks start different numbers
     places_launcher: bool = False  # Our srun runs the user's launcher, once on each node.
-    hosts: tuple[str, ...] = ()  # those for srun to use, once some have been left out
-    notes: tuple[str, ...] = ()
+    hosts: Texts = ()  # those for srun to use, once some have been left out
+    notes: Texts = ()
     queued_for: float = 0  # seconds in which srun has tried in vain to start its step
     attempt: int = 0
     restarts: int = 0  # the most that this supervisor may make
@@ -63,12 +64,6 @@ class Plan(NamedTuple):
 
 
 def decide(
-    settings: Settings, arguments: Arguments, command: Command, site: Site, machine: Machine
-) -> Plan:
-    return _decide(settings, arguments, command, site, machine).noting(*site.notes)
-
-
-def _decide(
     settings: Settings, arguments: Arguments, command: Command, site: Site, machine: Machine
 ) -> Plan:
     wants_torchrun = settings.via == "torchrun" or bool(arguments.torchrun)
@@ -122,39 +117,57 @@ def _launcher(settings: Settings, command: Command, site: Site, machine: Machine
     if nodes < 2 or not is_whole or site.name != slurm.NAME:
         return plan
     if not machine.srun:
-        fix = "add Slurm's bin folder to PATH"
-        raise Refusal(f"{command.name} needs {nodes} nodes, and srun is not on PATH", fix=fix)
-    plan = plan._replace(via=SRUN, launch=Launch(nodes=nodes), supervisors=nodes)
-    return plan._replace(regrouped=True, places_launcher=True)
+        raise Refusal(
+            f"{command.name} needs {nodes} nodes, and srun is not on PATH",
+            fix="add Slurm's bin folder to PATH",
+        )
+    return plan._replace(
+        via=SRUN,
+        launch=Launch(nodes=nodes),
+        supervisors=nodes,
+        regrouped=True,
+        places_launcher=True,
+    )
 
 
 def as_a_placed_launcher(plan: Plan, site: Site) -> Plan:
     """For the copies under the srun of such a plan."""
-    plan = plan._replace(launch=Launch(nodes=site.nodes), places_launcher=True, node=site.task)
-    return plan._replace(supervisor=site.task, supervisors=site.tasks, first_rank=site.task)
+    return plan._replace(
+        launch=Launch(nodes=site.nodes),
+        places_launcher=True,
+        node=site.task,
+        supervisor=site.task,
+        supervisors=site.tasks,
+        first_rank=site.task,
+    )
 
 
 def _unused(nodes: int, site: Site, fix: str) -> list[str]:
-    unused = (
-        f"warning: only {nodes} of this job's {site.nodes} nodes {'is' if nodes == 1 else 'are'}"
-    )
-    return [f"{unused} used. To use them all, {fix}"] if nodes < site.nodes else []
+    if nodes >= site.nodes:
+        return []
+    return [
+        f"warning: only {nodes} of this job's {site.nodes} nodes {'is' if nodes == 1 else 'are'} "
+        f"used. To use them all, {fix}"
+    ]
 
 
 def _check_copy(settings: Settings, command: Command, site: Site) -> None:
     """Refuse where this copy could not do as it was told, or could end up in another job."""
     if not site.tasks:
-        problem = f"{site.name} shows that a launcher has started this copy, but not how many more"
-        fix = "export WORLD_SIZE, and with other launchers than PALS also RANK, LOCAL_RANK, "
-        raise Refusal(problem, fix=f"{fix}MASTER_ADDR and MASTER_PORT; or run alone by --via local")
-    if site.tasks > 1 and not site.job:
-        problem = f"{site.name} does not tell this launch from others, so their ranks could mix"
         raise Refusal(
-            problem, fix="give --master-addr, and a --master-port that is this job's alone"
+            f"{site.name} shows that a launcher has started this copy, but not how many more",
+            fix="export WORLD_SIZE, and with other launchers than PALS also RANK, LOCAL_RANK, "
+            "MASTER_ADDR and MASTER_PORT; or run alone by --via local",
+        )
+    if site.tasks > 1 and not site.job:
+        raise Refusal(
+            f"{site.name} does not tell this launch from others, so their ranks could mix",
+            fix="give --master-addr, and a --master-port that is this job's alone",
         )
     wanted = settings.nodes
     if wanted and not wanted.least <= site.nodes <= wanted.most:
-        script, given = " ".join(command.typed), settings.given["nodes"]
+        script = " ".join(command.typed)
+        given = settings.given["nodes"]
         raise Refusal(
             f"{given.origin} asks for {count(wanted.most, 'node')}, but {site.name} has started "
             f"{site.tasks} copies on {count(site.nodes, 'node')}. For one job of those copies, "
@@ -167,11 +180,13 @@ def _one_machine(settings: Settings, pasted: bool, site: Site, machine: Machine)
     if settings.node_rank:
         raise Refusal(f"--node-rank {settings.node_rank} needs --nodes above it")
     if not settings.devices and not pasted:
-        note = f"one process starts on this host's {site.gpus} GPUs; for a rank on each, add"
-        return Plan(
-            ALONE, "no --devices", notes=(f"{note} --devices auto",) if site.gpus > 1 else ()
+        note = (
+            f"one process starts on this host's {site.gpus} GPUs; for a rank on each, add "
+            "--devices auto"
         )
-    ranks, reason = (1, "as under torchrun")
+        return Plan(ALONE, "no --devices", notes=(note,) if site.gpus > 1 else ())
+    ranks = 1
+    reason = "as under torchrun"
     if settings.devices:
         ranks, reason = _devices(settings, len(machine.gpus))
     return Plan(RANKS, reason, Launch(ranks, ranks, 1, ours=True), processes=ranks)
@@ -187,7 +202,8 @@ def _torchrun(settings: Settings, arguments: Arguments, site: Site, machine: Mac
     elif site.kind == MACHINE:
         devices, reason = 1, "one on each node; see --devices"
     else:
-        devices, reason = site.local_tasks or len(machine.gpus) or 1, f"from {site.name}"
+        devices = site.local_tasks or len(machine.gpus) or 1
+        reason = f"from {site.name}"
     launch = Launch(devices * nodes, devices, nodes, ours=True)
     return Plan(TORCHRUN, reason, launch, first_rank=devices * node, node=node)
 
@@ -204,38 +220,52 @@ def _wrapped(settings: Settings, site: Site, machine: Machine) -> Plan:
         each = (not settings.devices.number and site.ranks_per_node) or (devices,) * site.tasks
         devices, first, is_ours = each[site.task], sum(each[: site.task]), max(each) > 1
         launch = launch._replace(world=sum(each), devices=devices, nodes=site.nodes, ours=is_ours)
-        plan = plan._replace(launch=launch, regrouped=is_ours, reason=reason)
-        return plan._replace(processes=devices, first_rank=first, node=site.task)
+        return plan._replace(
+            launch=launch,
+            regrouped=is_ours,
+            reason=reason,
+            processes=devices,
+            first_rank=first,
+            node=site.task,
+        )
     if settings.devices and settings.devices.number not in (None, site.local_tasks):
         started = count(site.local_tasks, "rank")
         notes.append(f"--devices is ignored: {site.name} has started {started} on this node")
     if in_slurm and 0 < site.gpus < site.local_tasks and not site.gpus_per_task:
-        shared = f"{site.local_tasks} tasks share {count(site.gpus, 'GPU')} on this node"
-        header = f"#SBATCH --ntasks-per-node={site.gpus}"
-        notes.append(f"{shared}, and NCCL needs one for each rank. Use:\n  {header}")
-    plan = plan._replace(first_rank=site.task, first_local_rank=site.local_task, node=site.node)
-    return plan._replace(notes=tuple(notes))
+        notes.append(
+            f"{site.local_tasks} tasks share {count(site.gpus, 'GPU')} on this node, and NCCL "
+            f"needs one for each rank. Use:\n  #SBATCH --ntasks-per-node={site.gpus}"
+        )
+    return plan._replace(
+        first_rank=site.task, first_local_rank=site.local_task, node=site.node, notes=tuple(notes)
+    )
 
 
 def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
     nodes = min(settings.nodes.most, site.nodes) if settings.nodes else site.nodes
     if settings.nodes and settings.nodes.least > site.nodes:
-        fix = f"Ask for them:\n  #SBATCH --nodes={settings.nodes.least}"
-        raise Refusal(f"--nodes {settings.nodes.least} is more than this job's {site.nodes}. {fix}")
-    tasks, notes = site.tasks_per_node[:nodes], _unused(nodes, site, "leave --nodes out")
+        raise Refusal(
+            f"--nodes {settings.nodes.least} is more than this job's {site.nodes}. "
+            f"Ask for them:\n  #SBATCH --nodes={settings.nodes.least}"
+        )
+    tasks = site.tasks_per_node[:nodes]
+    notes = _unused(nodes, site, "leave --nodes out")
     if notes and settings.restarts:
         notes = [f"keeping {count(site.nodes - nodes, 'spare node')}, to replace any that fails"]
     if settings.nodes and settings.nodes.least < settings.nodes.most:
         notes.append(f"a Slurm step cannot grow or shrink, so it runs on {count(nodes, 'node')}")
     gpus = site.gpus_per_node[:nodes] or (site.gpus,) * nodes
-    ranks, reason = tasks, "from Slurm's tasks"
+    ranks = tasks
+    reason = "from Slurm's tasks"
     if settings.devices:
         devices, reason = _devices(settings, site.gpus)
         ranks = (devices,) * nodes
         if site.gpus_per_node and not settings.devices.number:
-            ranks, reason = gpus, "one for each of Slurm's GPUs"
+            ranks = gpus
+            reason = "one for each of Slurm's GPUs"
     elif any(0 < has < needs for has, needs in zip(gpus, tasks)):
-        ranks, reason = gpus, "from Slurm's GPUs"
+        ranks = gpus
+        reason = "from Slurm's GPUs"
         notes.append(
             f"the job has {sum(tasks)} tasks and {count(sum(gpus), 'GPU')}, and each rank needs a "
             "GPU, so one rank starts for each. For loader workers, ask for --cpus-per-task instead."
@@ -243,13 +273,21 @@ def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
     lone = ranks == tasks == (1,) and not settings.devices
     if sum(ranks) < sum(gpus):
         unless = ", unless the script starts its own ranks" if lone else ""
-        unused = f"{sum(gpus) - sum(ranks)} of the {sum(gpus)} GPUs are unused{unless}"
-        notes.append(f"{unused}. To use them: --devices auto")
+        notes.append(
+            f"{sum(gpus) - sum(ranks)} of the {sum(gpus)} GPUs are unused{unless}. "
+            "To use them: --devices auto"
+        )
     world = 0 if lone else sum(ranks)
     launch = Launch(world, ranks[0], nodes, ours=True, slurm=True, gpus=site.gpus)
     regrouped = ranks != tasks
-    plan = Plan(SRUN, reason, launch, supervisors=nodes if regrouped else sum(tasks))
-    plan = plan._replace(regrouped=regrouped, notes=tuple(notes))
+    plan = Plan(
+        SRUN,
+        reason,
+        launch,
+        supervisors=nodes if regrouped else sum(tasks),
+        regrouped=regrouped,
+        notes=tuple(notes),
+    )
     if regrouped and len(set(ranks)) > 1:
         plan = plan._replace(ranks_per_node=ranks)
     if machine.srun:
@@ -272,15 +310,18 @@ def check_gpus(
     needed = max([plan.launch.devices, *(pick + 1 for pick in settings.devices.picks)])
     is_by_node = not settings.devices.number and (site.gpus_per_node or site.ranks_per_node)
     if site.name == slurm.NAME and 0 < site.gpus < needed and not is_by_node:
-        problem = f"--devices needs {needed} GPUs on each node, and the job has {site.gpus}"
-        raise Refusal(f"{problem}. Lower it, or ask for them:\n  #SBATCH --gres=gpu:{needed}")
+        raise Refusal(
+            f"--devices needs {needed} GPUs on each node, and the job has {site.gpus}. "
+            f"Lower it, or ask for them:\n  #SBATCH --gres=gpu:{needed}"
+        )
     # Many a CPU has an AMD GPU built in, which must not keep a job from running on that CPU.
     may_be_built_in = machine.gpus == ("0",) and machine.gpu_variable == HIP and HIP not in environ
     is_excused = may_be_built_in and not settings.devices.picks
     if plan.via != SRUN and 0 < len(machine.gpus) < needed and not is_excused:
-        problem = f"--devices needs {needed} GPUs, and {machine.host} shows {len(machine.gpus)}"
-        fix = f"lower it, or widen {machine.gpu_variable} (set it empty to run on CPUs)"
-        raise Refusal(problem, fix=fix)
+        raise Refusal(
+            f"--devices needs {needed} GPUs, and {machine.host} shows {len(machine.gpus)}",
+            fix=f"lower it, or widen {machine.gpu_variable} (set it empty to run on CPUs)",
+        )
 
 
 def announce(plan: Plan, site: Site) -> str:

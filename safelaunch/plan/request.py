@@ -2,42 +2,44 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 import sys
 from binascii import crc32
-from collections.abc import Mapping
+from os import fsencode
+from os.path import abspath
 from typing import NamedTuple
 
 from ..base.errors import Refusal
+from ..base.types import Environ, Texts, Variables
 from ..config.cli import Arguments
 from ..config.command import Command
 from ..config.settings import Settings
 from ..sites.machine import Machine
 from ..sites.site import TASK, Site
-from .plan import SRUN, Plan
+from .plan import ALONE, SRUN, Plan
 
 LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
-NOTIFY, ENV = "SAFELAUNCH_NOTIFY", "SAFELAUNCH_ENV"
+NOTIFY = "SAFELAUNCH_NOTIFY"
+ENV = "SAFELAUNCH_ENV"
 _OF_ONE_JOB = (
     "devices nodes node-rank master-addr master-port via run-dir python notify env".split()
 )
-ENTRY = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "__main__.py")
+ENTRY = abspath(f"{__file__}/../../__main__.py")
 
 
 class Request(NamedTuple):
-    argv: tuple[str, ...]
-    environ: Mapping[str, str]
+    argv: Texts
+    environ: Environ
     arguments: Arguments
     settings: Settings
     machine: Machine
     site: Site
     command: Command
-    plan: Plan
+    plan: Plan = Plan(ALONE, "it is not planned yet")
     fault: Refusal | None = None  # of this supervisor alone, which the job's others must hear of
 
     @property
-    def ranks_environ(self) -> dict[str, str]:
+    def ranks_environ(self) -> Variables:
         return {**self.environ, **self.settings.env}
 
     def variable(self, name: str) -> str:
@@ -61,15 +63,16 @@ class Request(NamedTuple):
         return [sys.executable, ENTRY, *(w for at, w in words if at not in self.arguments.secret)]
 
     @property
-    def own_variables(self) -> dict[str, str]:
+    def own_variables(self) -> Variables:
         """The options that may hold secrets, which a command line would show to every user."""
         pairs = [f"{name}={value}" for name, value in self.settings.env.items()]
         return {NOTIFY: "\n".join(self.settings.notify) or "off", ENV: shlex.join(pairs)}
 
     @property
-    def gpus(self) -> tuple[str, ...]:
+    def gpus(self) -> Texts:
         """Those that the ranks on this host will use; all that are visible, if we cannot tell."""
-        devices, visible = self.settings.devices, self.machine.gpus
+        devices = self.settings.devices
+        visible = self.machine.gpus
         if devices and devices.picks and self.plan.launch.ours:
             return tuple(
                 visible[pick] if pick < len(visible) else str(pick) for pick in devices.picks
@@ -120,4 +123,4 @@ class Request(NamedTuple):
             name = f"{master} {settings.master_port} {rdzv}"
         if not name:
             return ""
-        return f"job-{crc32(os.fsencode(name)):08x}"
+        return f"job-{crc32(fsencode(name)):08x}"

@@ -1,18 +1,19 @@
 """From the command line to a `Request`. Only this file of the folder asks the system anything."""
 
-from collections.abc import Sequence
-
 from .. import sites
 from ..base import redact, wire
 from ..base.addresses import clean
 from ..base.errors import Refusal
+from ..base.iterables import without
+from ..base.types import Argv, Environ
+from ..base.wire import Malformed
 from ..config.cli import AFTER_SCRIPT, Arguments, misplaced_options
 from ..config.command import Command, resolve
 from ..config.launchers import line_of
 from ..config.settings import Given, Settings, files_in_parents, load, misspelt_variables
 from ..sites import slurm
-from ..sites.machine import Machine, survey
-from ..sites.site import ALLOCATION, MACHINE, TASK, Environ, Site
+from ..sites.machine import survey
+from ..sites.site import ALLOCATION, MACHINE, TASK, Site
 from .plan import Plan, as_a_placed_launcher, check_gpus, decide
 from .request import LEADER, Request
 
@@ -25,7 +26,7 @@ _STAND_INS = {
 }
 
 
-def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ) -> Request:
+def resolve_request(argv: Argv, arguments: Arguments, environ: Environ) -> Request:
     redact.learn([*environ.items(), *redact.given_in(arguments.target)])
     settings = load(arguments.flags, environ, arguments.script)
     redact.learn(settings.env.items())
@@ -33,23 +34,26 @@ def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ)
     notes = [*misspelt_variables(environ), *files_in_parents(), *misplaced_options(argv, arguments)]
     machine = survey({**environ, **settings.env})
     if LEADER in environ and not _is_under_our_srun(environ):
-        environ = {name: value for name, value in environ.items() if name != LEADER}
+        environ = without(environ, LEADER)
         notes.append(f"{LEADER} is ignored: only safelaunch's own srun sets it")
     site = as_the_user_means_it(sites.detect(environ, machine), settings, environ)
     if settings.via == "local" and arguments.torchrun:  # torchrun would wait for other nodes.
-        environ = {name: value for name, value in environ.items() if not name.startswith("PET_")}
+        environ = without(environ, "PET_.*")
     # One of several that refuses by itself would leave the others waiting, so it links first.
     has_peers, fault = site.kind == TASK and site.tasks > 1, None
     try:
         python = settings.python or (environ.get("PYTHON_EXEC") if arguments.pasted else None)
-        command = resolve(arguments, python, settings.env.get("PATH"))
+        command = resolve(arguments, python, settings.env.get("PATH") or None)
     except Refusal as refusal:
         if not has_peers:
             raise
-        command, fault = Command((), devices_words=tuple(arguments.devices_after_script())), refusal
+        command = Command((), devices_words=tuple(arguments.devices_after_script()))
+        fault = refusal
     if more := _said_elsewhere(settings, command, site, environ):
         settings = load([*arguments.flags, *more], environ, arguments.script)
-    request = planned(tuple(argv), environ, arguments, settings, machine, site, command)
+    request = on_site(
+        Request(tuple(argv), environ, arguments, settings, machine, site, command), site
+    )
     _check_master(request)
     if settings.show_ranks and 0 < (world := request.plan.launch.world) <= min(settings.show_ranks):
         raise Refusal(f"--show-ranks names none of the job's ranks, which are 0 to {world - 1}")
@@ -62,26 +66,15 @@ def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ)
     return request._replace(plan=request.plan.noting(*notes), fault=fault)
 
 
-def planned(
-    argv: tuple[str, ...],
-    environ: Environ,
-    arguments: Arguments,
-    settings: Settings,
-    machine: Machine,
-    site: Site,
-    command: Command,
-) -> Request:
-    plan = decide(settings, arguments, command, site, machine)
-    if LEADER in environ and command.is_launcher:
-        plan = as_a_placed_launcher(plan, site)
-    request = Request(argv, environ, arguments, settings, machine, site, command, plan)
-    return request._replace(plan=_with_restarts(request))
-
-
 def on_site(request: Request, site: Site) -> Request:
-    """The same launch, planned again for other nodes."""
-    argv, environ, arguments, settings, machine, _, command, _, fault = request
-    return planned(argv, environ, arguments, settings, machine, site, command)._replace(fault=fault)
+    """The launch, planned for those nodes."""
+    plan = decide(
+        request.settings, request.arguments, request.command, site, request.machine
+    ).noting(*site.notes)
+    if LEADER in request.environ and request.command.is_launcher:
+        plan = as_a_placed_launcher(plan, site)
+    request = request._replace(site=site, plan=plan)
+    return request._replace(plan=_with_restarts(request))
 
 
 def _with_restarts(request: Request) -> Plan:
@@ -94,15 +87,16 @@ def _with_restarts(request: Request) -> Plan:
         return plan  # The safelaunch that ran our srun makes them.
     if plan.supervisors == 1 and not site.owns_rendezvous:
         return plan._replace(restarts=settings.restarts)
-    note = "--restarts is ignored: another launcher started these copies; leave that one out"
-    return plan.noting(note)
+    return plan.noting(
+        "--restarts is ignored: another launcher started these copies; leave that one out"
+    )
 
 
 def _is_under_our_srun(environ: Environ) -> bool:
     needed = ("SLURM_STEP_ID", "SAFELAUNCH_RUN_ID", "SAFELAUNCH_RESTART_COUNT")
     try:
         return type(wire.parse(environ[LEADER])) is list and all(map(environ.get, needed))
-    except wire.Malformed:
+    except Malformed:
         return False
 
 
@@ -118,8 +112,13 @@ def as_the_user_means_it(site: Site, settings: Settings, environ: Environ) -> Si
         return Site()
     if nodes and site.guessed_local_tasks and not site.tasks % nodes:
         each = site.tasks // nodes
-        site = site._replace(nodes=nodes, local_tasks=each, node=site.task // each)
-        site = site._replace(guessed_nodes=False, guessed_local_tasks=False)
+        site = site._replace(
+            nodes=nodes,
+            local_tasks=each,
+            node=site.task // each,
+            guessed_nodes=False,
+            guessed_local_tasks=False,
+        )
     if not site.job and (port := settings.master_port or environ.get("MASTER_PORT")):
         address = settings.master_addr or environ.get("MASTER_ADDR")
         site = site._replace(job=f"{site.name} at {address}:{port}" if address else "")

@@ -32,9 +32,3 @@ def is_futile(attempts: Sequence[Attempt]) -> bool:
     before, last = attempts[-2:]
     faults = {(v.cause, v.where and v.where[:2], v.exit_code, v.hosts) for v, *_ in (before, last)}
     return len(faults) == 1 and last.collectives <= before.collectives and not last.saved
-
-
-def replan(plan: Plan, attempts: Sequence[Attempt]) -> Plan | None:
-    """The plan for the next attempt, if there is to be one."""
-    goes_on = may_restart(plan, attempts[-1].verdict) and not is_futile(attempts)
-    return plan.again if goes_on else None

@@ -7,4 +7,4 @@ CUDA, and runs none of the user's code from its thread. tests/test_probe.py prov
 
 import os
 
-BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+BOOT_FOLDER = os.path.abspath(f"{__file__}/../boot")

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import sys
-from time import clock_gettime, monotonic_ns, sleep
+from time import monotonic_ns, sleep
 
 from . import calls, connection, frames, groups, sockets, threads, values
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from .frames import stack_of
+from .hints import Function, Json
 
 _MOMENT = 0.001  # The probe cannot import base/timings.py.
 
@@ -26,7 +24,7 @@ def finish() -> None:
         sleep(_MOMENT)
 
 
-def answer(question: str) -> dict[str, object]:
+def answer(question: str) -> Json:
     global is_answering
     is_answering = True
     try:
@@ -38,11 +36,13 @@ def answer(question: str) -> dict[str, object]:
         is_answering = False
 
 
-def _progress(is_still: bool) -> dict[str, object]:
+def _progress(is_still: bool) -> Json:
     global _last_counts
     sockets.watch(is_still)
-    before, _last_counts = _last_counts, (groups.sequences(), calls.side_calls)
-    stack = frames.stack_of(connection.main_thread)
+    before = _last_counts
+    _last_counts = (groups.sequences(), calls.side_calls)
+    cpu = threads.main_cpu()
+    stack = stack_of(connection.main_thread)
     found = {
         "at": monotonic_ns(),
         "stack": stack,
@@ -54,7 +54,8 @@ def _progress(is_still: bool) -> dict[str, object]:
         "is_a_thread_waiting": bool(calls.blocked),
         "polls": calls.polls,
         "messages": calls.messages,
-        "cpu": clock_gettime(connection.main_clock),
+        "cpu": cpu,
+        "main": connection.main_id,
         "handling": frames.describe(frames.exception_in(connection.main_thread)),
         "uncaught": frames.describe(getattr(sys, "last_value", None)),
     }
@@ -65,23 +66,24 @@ def _progress(is_still: bool) -> dict[str, object]:
         return found  # The job trains, so we hold the GIL no longer.
     found.update(threads_cpu=threads.cpu(), awaited_threads=threads.awaited(stack))
     if is_still:
-        found["socket_bytes"] = [list(each) for each in list(sockets.moved.items())]
+        found["socket_bytes"] = list(sockets.moved.items())
         found["is_debugged"] = threads.is_in_a_debugger()
     return found
 
 
-def _flush() -> dict[str, object]:
+def _flush() -> Json:
     """The job is about to be ended, and what it has printed is not to be lost."""
     if sys.__stdout__:
         sys.__stdout__.flush()
     return {}
 
 
-_QUESTIONS: dict[str, tuple[str, Callable[[], dict[str, object]]]] = {
+_QUESTIONS: dict[str, tuple[str, Function]] = {
     "p": ("answer", lambda: _progress(is_still=False)),
     "s": ("answer", lambda: _progress(is_still=True)),
     "r": ("recorder", groups.in_full),
     "f": ("frames", lambda: {"pickles": groups.with_frames()}),
     "v": ("inspection", values.inspect),
+    "t": ("inspection", lambda: {"helpers": values.helpers()}),
     "e": ("flushed", _flush),
 }

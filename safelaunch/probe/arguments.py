@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from . import frames, imports
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from . import imports
+from .frames import stack_here
+from .hints import Any
 
 _flag: list[str] = []
 _withheld = False
@@ -42,12 +40,12 @@ def _argparse(original: Any, parser: Any, words: list[str], /, *args: Any, **kwa
     if _withheld and _find(words) is None and "--devices" in parser._option_string_actions:
         # A second parser, reading what the first left over, does want it.
         words, _withheld = [*words, *_flag], False
-    if _find(words) is None or _argparse_takes_it(parser) or _script_wants_the_rest():
-        return original(parser, words, *args, **kwargs)
-    if _falls_in_a_remainder(parser, words[: _find(words)]):
-        return original(parser, words, *args, **kwargs)
-    _withheld = True
-    return original(parser, _without_flag(words), *args, **kwargs)
+    at = _find(words)
+    is_wanted = at is None or _argparse_takes_it(parser) or _script_wants_the_rest()
+    if not is_wanted and not _falls_in_a_remainder(parser, words[:at]):
+        _withheld = True
+        words = _without_flag(words)
+    return original(parser, words, *args, **kwargs)
 
 
 def _argparse_takes_it(parser: Any) -> bool:
@@ -68,23 +66,21 @@ def _falls_in_a_remainder(parser: Any, before: list[str]) -> bool:
 
 def _script_wants_the_rest() -> bool:
     """It has called parse_known_args itself. A library that does so goes on to refuse the rest."""
-    stack = frames.stack_here()
+    stack = stack_here()
     at = next(at for at, (file, *_) in enumerate(stack) if not file.endswith("/argparse.py"))
     return stack[at - 1][2].startswith("parse_known") and "-packages/" not in stack[at][0]
 
 
 def _click(original: Any, command: Any, context: Any, words: list[str], /) -> Any:
-    keeps = context.ignore_unknown_options or _click_takes_it(command)
+    keeps = context.ignore_unknown_options or any(
+        "--devices" in each.opts for each in command.params
+    )
     # A group hands what follows a command's name to that command, which decides for itself.
     names = (at for at, word in enumerate(words) if word in getattr(command, "commands", ()))
     own = next(names, len(words))
     return original(
         command, context, words if keeps else [*_without_flag(words[:own]), *words[own:]]
     )
-
-
-def _click_takes_it(command: Any) -> bool:
-    return any("--devices" in parameter.opts for parameter in command.params)
 
 
 def _absl(original: Any, flags: Any, words: list[str], known_only: bool) -> Any:

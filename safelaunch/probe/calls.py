@@ -9,24 +9,19 @@ from _thread import get_ident
 from _weakref import ref
 from time import time_ns
 
-from . import connection, nccl, sockets
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    Method = Callable[..., Any]
+from . import connection, nccl, sockets, threads
+from .hints import Any, Function, Json
 
 _MESSAGES = ("send", "recv", "recv_anysource")
-_BEGINS_A_BATCH, _ENDS_A_BATCH = "_start_coalescing", "_end_coalescing"
+_BEGINS_A_BATCH = "_start_coalescing"
+_ENDS_A_BATCH = "_end_coalescing"
 
 finished = polls = 0  # by the main thread: its waits that have ended, and its looks in vain
 side_calls = messages = 0
 is_waiting = False  # The main thread is in Work.wait.
 blocked: set[int] = set()  # the other threads that are
-issued: deque[dict[str, Any]] = deque(maxlen=nccl.ENTRIES)  # as observe.recorder.Note has them
-_by_work: dict[int, tuple[dict[str, Any], Any]] = {}  # those whose Work the script still holds
+issued: deque[Json] = deque(maxlen=nccl.ENTRIES)  # as observe.recorder.Note has them
+_by_work: dict[int, tuple[Json, Any]] = {}  # those whose Work the script still holds
 
 
 def forget() -> None:
@@ -46,13 +41,14 @@ def patch_torch(c10d: Any) -> None:
             _replace(c10d.ProcessGroup, name, _issuing)
 
 
-def _replace(owner: Any, name: str, make: Callable[[Method], Method]) -> None:
+def _replace(owner: Any, name: str, make: Function) -> None:
     original = getattr(owner, name)
     method = make(original)
     # A pybind class knows by the name that a subclass's call has come back round to it.
     method.__code__ = method.__code__.replace(co_name=name)
-    method.__name__, method.__doc__ = name, original.__doc__
-    vars(method).update(__wrapped__=original, _torchdynamo_disable=True)
+    method.__name__ = name
+    method.__doc__ = original.__doc__
+    method.__dict__.update(__wrapped__=original, _torchdynamo_disable=True)
     setattr(owner, name, method)
 
 
@@ -66,13 +62,15 @@ def _is_in_backward() -> bool:
     return bool(task and task() != -1)
 
 
-def _issuing(original: Method) -> Method:
+def _issuing(original: Function) -> Function:
     name = original.__name__
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         global side_calls, messages
+        if get_ident() != connection.main_thread and not _is_in_backward():
+            threads.take_over()
         is_main = _is_main()
-        note: dict[str, Any] = {"began": time_ns(), "group": id(self), "is_awaited": is_main}
+        note: Json = {"began": time_ns(), "group": id(self), "is_awaited": is_main}
         if name in (_BEGINS_A_BATCH, _ENDS_A_BATCH):
             note["name"] = name
         elif name in _MESSAGES:
@@ -106,7 +104,7 @@ def _mark(work: Any, how: str) -> None:
         found[0][how] = True
 
 
-def _waiting(original: Method) -> Method:
+def _waiting(original: Function) -> Function:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         global is_waiting, finished
         if not _is_main():
@@ -127,7 +125,7 @@ def _waiting(original: Method) -> Method:
     return method
 
 
-def _polling(original: Method) -> Method:
+def _polling(original: Function) -> Function:
     def method(self: Any) -> Any:
         global polls
         is_done = original(self)

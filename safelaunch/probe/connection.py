@@ -7,8 +7,7 @@ import _socket
 import faulthandler
 import os
 import sys
-import time
-from _json import encode_basestring_ascii as quoted
+from _json import encode_basestring_ascii, make_encoder
 
 # Bound now, because gevent and its like replace these in their modules.
 from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
@@ -17,33 +16,28 @@ from os import close, fstat, getpid, getppid
 from time import sleep
 
 from . import sockets
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    Answerer = Callable[[str], dict[str, object]]
+from .hints import Function, Json
 
 STACK_SIGNAL = getattr(_signal, "SIGRTMAX", 0) - 3  # SIGUSR1 and SIGUSR2 belong to the user.
-_MOMENT, _MOMENTS_TO_REPLY = 0.005, 400
+_MOMENT = 0.005
+_MOMENTS_TO_REPLY = 400
+_AT_ONCE = getattr(_socket, "MSG_NOSIGNAL", 0) | _socket.MSG_DONTWAIT
 _VARIABLES = """RANK LOCAL_RANK NODE_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT LOCAL_WORLD_SIZE
     TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS""".split()
+# The json module's own encoder, without that module: the script may have a json.py of its own.
+_encoder = make_encoder(None, str, encode_basestring_ascii, None, ":", ",", False, False, True)
 
 address = ""
 only_below = 0  # where threads are scarce, the supervisor's pid
-main_thread = get_ident()
-main_clock = 0  # of its CPU time
+first_thread = get_ident()
+main_thread, main_id = first_thread, get_native_id()  # the one that trains, and the kernel's id
 is_starting = False  # Our thread has yet to run.
 variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-_standing: dict[str, dict[str, object]] = {}  # told again over a new connection
+_standing: dict[str, Json] = {}  # told again over a new connection
 _current: _Socket | None = None
 _replies: list[bytes] = []
 _has_a_thread = False
 _report_crashes = not faulthandler.is_enabled()
-
-
-class Json(bytes):
-    """Text that is JSON already."""
 
 
 class _Socket(_socket.socket):
@@ -59,7 +53,8 @@ class _Socket(_socket.socket):
             low.close()
         self.setblocking(True)
         self.inode = fstat(self.fileno()).st_ino
-        self.sending, self.unsent = allocate_lock(), bytearray()
+        self.sending = allocate_lock()
+        self.unsent = bytearray()
 
     def __del__(self) -> None:
         """Never close: by now the descriptor may be one of the script's."""
@@ -72,23 +67,19 @@ class _Socket(_socket.socket):
 
 
 def _high_copy(fd: int) -> int:
-    for lowest in (900, 200):
-        try:
-            return fcntl(fd, F_DUPFD_CLOEXEC, lowest)
-        except OSError:
-            continue
-    return fcntl(fd, F_DUPFD_CLOEXEC, 20)
+    """Out of the way of the numbers that a script may count on."""
+    return fcntl(fd, F_DUPFD_CLOEXEC, min(900, os.sysconf("SC_OPEN_MAX") * 3 // 4))
 
 
-def connect(answer: Answerer, is_a_rank: bool = False) -> bool:
+def connect(answer: Function, is_a_rank: bool = False) -> bool:
     """Make sure that this process has a connection, and say whether it has.
 
     Where threads are scarce, a worker gets none to answer questions. It still tells of its end.
     """
-    global main_clock, is_starting, _has_a_thread
+    global is_starting, _has_a_thread
     sock = _current or (_open() if address else None)
     if sock and not _has_a_thread and (is_a_rank or only_below in (0, getppid())):
-        main_clock, _has_a_thread = time.pthread_getcpuclockid(main_thread), True
+        _has_a_thread = True
         # The thread inherits this mask, so it never takes a signal that the script waits for.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
@@ -119,10 +110,17 @@ def _open() -> _Socket | None:
     return sock
 
 
+def follow(ident: int, kernels_id: int) -> None:
+    global main_thread, main_id
+    main_thread = ident
+    main_id = kernels_id
+
+
 def forget() -> None:
     """In a forked child: let go of the parent's connection."""
-    global _current, main_thread, _has_a_thread
-    sock, _current, main_thread, _has_a_thread = _current, None, get_ident(), False
+    global _current, first_thread, _has_a_thread
+    sock, _current, first_thread, _has_a_thread = _current, None, get_ident(), False
+    follow(first_thread, getpid())
     _standing.clear()
     if sock:
         faulthandler.unregister(STACK_SIGNAL)
@@ -133,7 +131,7 @@ def forget() -> None:
             close(null)
 
 
-def _serve(sock: _Socket | None, answer: Answerer) -> None:
+def _serve(sock: _Socket | None, answer: Function) -> None:
     global is_starting, _has_a_thread
     pid, thread, is_starting = getpid(), get_native_id(), False
     try:
@@ -148,7 +146,7 @@ def _serve(sock: _Socket | None, answer: Answerer) -> None:
             else:
                 message = answer(question.decode())
                 message["thread"] = thread
-                sock.unsent += _encode(message) + b"\n"
+                sock.unsent += _encode(message)
                 with sock.sending:
                     if sock.is_ours():
                         sock.sendall(text := bytes(sock.unsent), _socket.MSG_NOSIGNAL)
@@ -160,18 +158,16 @@ def _serve(sock: _Socket | None, answer: Answerer) -> None:
         sockets.watch(False)  # The process may outlive its supervisor.
 
 
-def tell(message: dict[str, object], standing: bool = False) -> None:
+def tell(message: Json, standing: bool = False) -> None:
     """From one of the script's threads, which never waits long. What is left goes with the next."""
     if standing:
         _standing[str(message["kind"])] = message
     if not (sock := _current) or not sock.is_ours():
         return
-    sock.unsent += _encode(message) + b"\n"
+    sock.unsent += _encode(message)
     if sock.sending.acquire(timeout=0.2):
         try:
-            del sock.unsent[
-                : sock.send(bytes(sock.unsent), _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT)
-            ]
+            del sock.unsent[: sock.send(bytes(sock.unsent), _AT_ONCE)]
         except BlockingIOError:
             pass
         except OSError:
@@ -180,7 +176,7 @@ def tell(message: dict[str, object], standing: bool = False) -> None:
             sock.sending.release()
 
 
-def may(request: dict[str, object]) -> bool:
+def may(request: Json) -> bool:
     """With no supervisor to answer within two seconds, it may."""
     _replies.clear()
     tell(request)
@@ -191,33 +187,18 @@ def may(request: dict[str, object]) -> bool:
     return _replies != [b"n"]
 
 
-def hand_over(message: dict[str, object], fd: int) -> bool:
+def hand_over(message: Json, fd: int) -> bool:
     """Says whether the supervisor now has a copy of that descriptor."""
     if not (sock := _current) or not sock.is_ours() or not sock.sending.acquire(timeout=1):
         return False
     try:
         rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder)
-        text, flags = _encode(message) + b"\n", _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT
-        return not sock.unsent and bool(sock.sendmsg([text], [rights], flags))
+        return not sock.unsent and bool(sock.sendmsg([_encode(message)], [rights], _AT_ONCE))
     except OSError:
         return False
     finally:
         sock.sending.release()
 
 
-def _encode(value: object) -> bytes:
-    """JSON, without the json module: the script may have a json.py of its own."""
-    if isinstance(value, str):
-        return quoted(value).encode()
-    if isinstance(value, Json):
-        return value
-    if isinstance(value, dict):
-        pairs = [b"%s:%s" % (quoted(key).encode(), _encode(each)) for key, each in value.items()]
-        return b"{%s}" % b",".join(pairs)
-    if isinstance(value, list) and value and type(value[0]) is tuple:
-        # Only frames are tuples. They are most of an answer, so they get no call each.
-        stack = [f"[{quoted(file)},{line},{quoted(name)}]" for file, line, name in value]
-        return f"[{','.join(stack)}]".encode()
-    if isinstance(value, list):
-        return b"[%s]" % b",".join(map(_encode, value))
-    return b"null" if value is None else str(value).lower().encode()
+def _encode(message: Json) -> bytes:
+    return "".join([*_encoder(message, 0), "\n"]).encode()

@@ -5,10 +5,8 @@ from __future__ import annotations
 import sys
 
 from . import connection, hooks, imports, streams
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from .hints import Any
+from .hooks import quietly
 
 _MOST_CHARACTERS = 50_000
 
@@ -25,8 +23,8 @@ def _print_once(original: Any, kind: Any, error: Any, traceback: Any, /) -> None
     # After Ctrl-C, Python ends by the signal only if no more code is compiled, as by an import.
     if is_fatal and not sys.flags.inspect and not issubclass(kind, KeyboardInterrupt):
         hooks.leaving("raise")
-        text = hooks.quietly(_formatted, kind, error, traceback)
-        if text and hooks.quietly(_may_print, text) is False:
+        text = quietly(_formatted, kind, error, traceback)
+        if text and quietly(_may_print, text) is False:
             return
     original(kind, error, traceback)
 
@@ -37,7 +35,7 @@ def _formatted(*error: Any) -> str:
 
 def _complain_once(original: Any, parser: Any, message: str) -> Any:
     hooks.complaint = f"{parser.prog}: error: {message}"
-    if hooks.quietly(_may_print, f"{hooks.complaint}\n") is False:
+    if quietly(_may_print, f"{hooks.complaint}\n") is False:
         parser.exit(2)
     return original(parser, message)
 

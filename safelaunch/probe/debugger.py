@@ -7,11 +7,9 @@ import os
 import sys
 from time import sleep
 
-from . import connection, hooks, imports, streams
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from . import connection, imports, streams
+from .hints import Any
+from .hooks import quietly
 
 _TURN_ASKED_EVERY = 0.25  # seconds; a rank that only steps is back at its prompt much sooner
 
@@ -27,13 +25,14 @@ def install(config: dict[str, str]) -> None:
 def _interact(original: Any, debugger: Any, /, *args: Any, **kwargs: Any) -> Any:
     global _has_the_turn
     if not _has_a_terminal:
-        connection.tell({"kind": "no prompt"})
+        connection.tell({"kind": "has_no_prompt"})
     if not _has_a_terminal or streams.rank is None or _has_the_turn:
         return original(debugger, *args, **kwargs)
     turn, prompt, stdin, own_input = _take_the_turn(), debugger.prompt, sys.stdin, os.dup(0)
     try:
-        _has_the_turn, debugger.prompt = True, f"[rank {streams.rank}] {prompt}"
-        hooks.quietly(_read_the_terminal)
+        _has_the_turn = True
+        debugger.prompt = f"[rank {streams.rank}] {prompt}"
+        quietly(_read_the_terminal)
         return original(debugger, *args, **kwargs)
     finally:
         _has_the_turn, debugger.prompt, sys.stdin = False, prompt, stdin

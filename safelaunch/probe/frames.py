@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from _functools import partial  # type: ignore[import-not-found]
 from _operator import attrgetter, methodcaller
 from itertools import chain
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-    from types import CodeType
-    from typing import Any
-
-    Place = tuple[CodeType, int]
-    Stack = list[tuple[str, int, str]]
+from .hints import Any, Function, Iterable, Json, Place, Stack
+from .objects import class_of
 
 _MOST_FRAMES, _IS_A_FUNCTION = 120, 1
 _SEE_THAT_DICTIONARY = frozenset(("locals", "vars", "exec", "eval"))
 _call = methodcaller("__call__")
 _RESTORE = {True: gc.enable, False: bool}
 _OF_SYNTAX = ("filename", "lineno", "msg")
+_SECRETS = ("KEY", "TOKEN", "SECRET", "PASSWORD", "_PASS", "_PWD", "_PAT")
 _SLOT = type(BaseException.__str__)
 
 
-def _without_gc(*steps: Callable[[], object]) -> None:
+def _without_gc(*steps: Function) -> None:
     """Run built-in callables with the collector off, and with no bytecode between them.
 
     A collection inside `sys._current_frames` can deadlock or crash CPython while threads come and
@@ -40,7 +36,18 @@ def _without_gc(*steps: Callable[[], object]) -> None:
         raise
 
 
-def _steps_up(frames: list[Any], innermost: Iterable[Any]) -> list[Callable[[], object]]:
+def _gathered(lazy: Iterable[Any]) -> list[Any]:
+    found: list[Any] = []
+    _without_gc(partial(found.extend, lazy))
+    return found
+
+
+def _part_of(thread: int, by_thread: Function) -> Iterable[Any]:
+    """Lazily, so that the table is made and dropped while the collector is off."""
+    return map(methodcaller("get", thread), map(_call, [by_thread]))
+
+
+def _steps_up(frames: list[Any], innermost: Iterable[Any]) -> list[Function]:
     """Steps that fill `frames`. The second adds each frame's caller to the very list that it reads,
     and so reaches the outermost without running any bytecode.
     """
@@ -70,7 +77,7 @@ _PROBE_FOLDER = __file__.rpartition("/")[0] + "/"
 
 def stack_of(thread: int) -> Stack:
     """Innermost frame first."""
-    return _named(_walk(map(methodcaller("get", thread), map(_call, [sys._current_frames]))))
+    return _named(_walk(_part_of(thread, sys._current_frames)))
 
 
 def stack_here() -> Stack:
@@ -84,22 +91,19 @@ def places_of_every_thread() -> list[Place]:
 
 def idents() -> list[int]:
     """Every thread that has a Python frame, whoever has started it."""
-    found: list[int] = []
-    _without_gc(partial(found.extend, chain.from_iterable(map(_call, [sys._current_frames]))))
-    return found
+    return _gathered(chain.from_iterable(map(_call, [sys._current_frames])))
 
 
 def of_thread(thread: int) -> list[Any]:
     """The frames themselves, innermost first."""
     frames: list[Any] = []
-    innermost = map(methodcaller("get", thread), map(_call, [sys._current_frames]))
-    _without_gc(*_steps_up(frames, innermost))
+    _without_gc(*_steps_up(frames, _part_of(thread, sys._current_frames)))
     theirs = [frame for frame in frames if _PROBE_FOLDER not in frame.f_code.co_filename]
     frames.clear()
     return theirs
 
 
-def variables_of(frame: Any) -> dict[str, Any] | None:
+def variables_of(frame: Any) -> Json | None:
     """A function's variables. None where to look could change what it does.
 
     Before Python 3.13 a look fills the dictionary that `locals()` gives and a debugger edits. We
@@ -111,8 +115,7 @@ def variables_of(frame: Any) -> dict[str, Any] | None:
         return None
     if frame.f_trace or _SEE_THAT_DICTIONARY.intersection(frame.f_code.co_names):
         return None
-    found: list[Any] = []
-    _without_gc(partial(found.extend, map(attrgetter("f_locals"), [frame])))
+    found = _gathered(map(attrgetter("f_locals"), [frame]))
     values = dict(found[0].items())
     if type(found[0]) is dict and sys.getrefcount(found[0]) <= 3:  # the frame, `found`, this call
         found[0].clear()
@@ -131,45 +134,56 @@ def shape_of(value: Any) -> str:
         return ""  # A nested tensor has none.
 
 
-def exception_in(thread: int) -> BaseException | None:
+def exception_in(thread: int) -> Any:
     """What the thread is handling or unwinding from. Python 3.9 cannot tell."""
     current = getattr(sys, "_current_exceptions", None)
     if not current:
         return None
-    found: list[Any] = []
-    _without_gc(partial(found.extend, map(methodcaller("get", thread), map(_call, [current]))))
-    error: BaseException | None = found[0][1] if type(found[0]) is tuple else found[0]
-    return error
+    (found,) = _gathered(_part_of(thread, current))
+    return found[1] if type(found) is tuple else found
 
 
-def describe(error: BaseException | None) -> dict[str, object] | None:
+def describe(error: Any) -> Json | None:
     """Type, text and traceback, through BaseException's own slots: overrides are user code."""
     if not issubclass(type(error), BaseException):
         return None
-    slots = vars(BaseException)
     places, shape = [], ""
-    traceback = slots["__traceback__"].__get__(error)
+    traceback = _field(error, "__traceback__")
     while traceback:
         places.append((traceback.tb_frame.f_code, traceback.tb_lineno))
         if not shape and places[-1][0].co_filename.endswith("/distributed_c10d.py"):
             shape = _shape_given_to(traceback.tb_frame)
         traceback = traceback.tb_next
-    arguments = slots["args"].__get__(error)
-    plain = [str(value) for value in arguments if type(value) in (str, int)]
-    lookup = next(vars(c)["__str__"] for c in type.mro(type(error)) if "__str__" in vars(c))
-    harmless = type(lookup) is _SLOT and len(plain) == len(arguments)
-    name = vars(type)["__name__"].__get__(type(error))
-    text = str(error) if harmless else ", ".join(plain)
-    stack = _named(places[::-1])
+    stack, text = _named(places[::-1]), _text_of(error)
     if issubclass(type(error), SyntaxError):  # Its line has never run, and so has no frame.
-        file, line, why = (vars(SyntaxError)[each].__get__(error) for each in _OF_SYNTAX)
+        file, line, why = (_field(error, each, SyntaxError) for each in _OF_SYNTAX)
         if (type(file), type(line), type(why)) == (str, int, str):
             stack, text = [(file, line, "<module>"), *stack], why
-    found = {"type": name, "stack": stack, "worker": _relayed(text[-100_000:])}
-    found["shape"] = shape
+    found = {"type": class_of(error), "stack": stack, "worker": _relayed(text[-100_000:])}
+    if (cause := _field(error, "__cause__")) is not None:
+        text += f"\nIt came from {class_of(cause)}: " + _text_of(cause).strip().rpartition("\n")[2]
+    for (
+        name,
+        value,
+    ) in os.environ.copy().items():  # The supervisor knows none that the script has set.
+        if name.endswith(_SECRETS) and len(value) >= 6:
+            text = text.replace(value, "(hidden)")
     if len(text) >= 2000:  # No word is cut in two, or half a secret could not be recognised.
         text = f"{text[:1000].rpartition(' ')[0]}\n...\n{text[-1000:].partition(' ')[2]}"
-    return {**found, "text": text}
+    return {**found, "shape": shape, "text": text}
+
+
+def _field(error: object, name: str, owner: type = BaseException) -> Any:
+    return vars(owner)[name].__get__(error)
+
+
+def _text_of(error: object) -> str:
+    arguments = _field(error, "args")
+    lookup = next(vars(c)["__str__"] for c in type.mro(type(error)) if "__str__" in vars(c))
+    if type(lookup) is _SLOT and all(type(each) in (str, int) for each in arguments):
+        return str(error)
+    # A DataLoader passes a KeyError's text on in a subclass of str.
+    return ", ".join(each for each in arguments if issubclass(type(each), str))
 
 
 def _shape_given_to(collective: Any) -> str:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from . import calls, connection, frames, nccl
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from . import calls, nccl
+from .frames import stack_here
+from .hints import Any, Json
 
 _NEWER_NCCLS = ("nccl2", "nccl-lazy")  # From torch 2.15 on, "nccl" means the first.
 _MOST_MADE = 100
@@ -34,12 +32,9 @@ def begin_making(members: list[int], name: str, timeout: Any) -> None:
     if not members:  # The world's group is the first.
         _made.clear()
         return
-    making = [str(name), _runs(sorted(members)), seconds(timeout)]
+    making = [str(name), _runs(members), seconds(timeout)]
     if len(_made) < _MOST_MADE:
-        more = ", ..." if members[8:] else ""
-        _made.append(
-            [f"new_group([{', '.join(map(str, members[:8]))}{more}])", frames.stack_here()]
-        )
+        _made.append([f"new_group({members[:8]}{'...' if members[8:] else ''})", stack_here()])
 
 
 def made_so_far() -> list[Any]:
@@ -66,16 +61,16 @@ def _count_of(group: Any) -> int | None:
         return None
 
 
-def _dumps(suffix: str, *arguments: bool, with_older_nccl: bool) -> dict[str, bytes]:
+def _dumps(suffix: str, *arguments: bool, with_older_nccl: bool) -> list[bytes]:
     # A dump before the first group would fix the recorder's size before the script sets it.
     native = sys.modules.get("torch._C._distributed_c10d") if every() else None
-    found = {}
+    found = []
     if dump := getattr(native, "_dump_fr_trace" + suffix, None):
-        found["gloo"] = dump(*arguments)
+        found.append(dump(*arguments))
         if nccl.in_use and "backend" in dump.__doc__:
-            found.update({name: dump(*arguments, backend=name) for name in _NEWER_NCCLS})
+            found += [dump(*arguments, backend=name) for name in _NEWER_NCCLS]
     if with_older_nccl and (dump := getattr(native, "_dump_nccl_trace" + suffix, None)):
-        found["nccl"] = dump(*arguments)
+        found.append(dump(*arguments))
     return found
 
 
@@ -85,37 +80,36 @@ def with_frames() -> list[str]:
     torch = vars(sys.modules["torch"])
     torch.setdefault("_inductor", None)
     try:
-        return [dump.hex() for dump in _dumps("", with_older_nccl=nccl.may_be_dumped()).values()]
+        return [dump.hex() for dump in _dumps("", with_older_nccl=nccl.may_be_dumped())]
     finally:
         if torch["_inductor"] is None:
             del torch["_inductor"]
 
 
-def status() -> dict[str, connection.Json]:
+def status() -> str:
     """The recorders' counters. They come with each group's members, which are many, so cut."""
-    found = {}
     try:
         # On ROCm even this may call into RCCL, which can hang.
         is_safe = nccl.in_use and not sys.modules["torch"].version.hip
-        for backend, dump in _dumps("_json", False, with_older_nccl=is_safe).items():
-            table = dump.partition(b'"pg_status":')[2]
-            if table.startswith(b'{"'):
-                found[backend] = connection.Json(table[: table.index(b"}}") + 2])
+        dumps = _dumps("_json", False, with_older_nccl=is_safe)
     except Exception:
-        return {}
-    return found
+        return ""
+    return b"".join(
+        dump.partition(b'"pg_status":{"')[2].partition(b"}}")[0] for dump in dumps
+    ).decode()
 
 
-def in_full() -> dict[str, object]:
+def in_full() -> Json:
     """As observe.recorder.Reply has it."""
     may_dump_nccl = nccl.in_use and nccl.may_be_dumped()
     dumps = _dumps("_json", True, with_older_nccl=may_dump_nccl)
     known = world()
     configs = {known.pg_names[g]: known.pg_backend_config.get(g, "") for g in every()}
     return {
-        "dumps": [connection.Json(dump) for dump in dumps.values()],
+        "dumps": [dump.decode(errors="replace") for dump in dumps],
         "groups": described(),
         "making": making,
+        "made": len(_made),
         "notes": _notes(),
         "on_gpu": [name for name, text in configs.items() if "nccl" in text and "gloo" not in text],
         "has_collectives": sum(sequences()) > calls.messages,  # gloo records no sends.
@@ -123,13 +117,13 @@ def in_full() -> dict[str, object]:
     }
 
 
-def described() -> list[dict[str, object]]:
+def described() -> list[Json]:
     """As model.Group has them."""
     known = world()
     return [
         {
             "name": known.pg_names[group],
-            "runs": _runs(sorted(known.pg_group_ranks[group])),
+            "runs": _runs(known.pg_group_ranks[group]),
             "timeout": _timeout_of(group),
             "is_foreign": _root_store(known, group) is not _root_store(known, known.default_pg),
             "calls": _count_of(group),
@@ -138,7 +132,7 @@ def described() -> list[dict[str, object]]:
     ]
 
 
-def _notes() -> list[dict[str, Any]]:
+def _notes() -> list[Json]:
     """Of messages, batches and the calls that were only posted, with each peer's global rank."""
     known = world()
     names = {id(group): known.pg_names[group] for group in every()}
@@ -164,14 +158,10 @@ def _root_store(world: Any, group: Any) -> Any:
     return store
 
 
-def _runs(ranks: list[int]) -> list[list[int]]:
+def _runs(members: Any) -> list[list[int]]:
     """[first, last, step] triples: a group of thousands is usually one."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][0] == runs[-1][1]:
-            runs[-1][1:] = rank, rank - runs[-1][0]
-        elif runs and rank == runs[-1][1] + runs[-1][2]:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank, 1])
-    return runs
+    ranks = sorted(members)
+    step = ranks[1] - ranks[0] if ranks[1:] else 1
+    if ranks == [*range(ranks[0], ranks[-1] + 1, step)]:
+        return [[ranks[0], ranks[-1], step]]
+    return [[rank, rank, 1] for rank in ranks]

@@ -7,12 +7,9 @@ import sys
 from _thread import get_ident
 from time import monotonic_ns, time_ns
 
-from . import answers, calls, connection, frames, groups, imports, nccl, stores, streams
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, NoReturn
+from . import answers, calls, connection, frames, groups, imports, nccl, stores, streams, threads
+from .frames import stack_here
+from .hints import Any, Callable, Function, Json, NoReturn
 
 _DEBUG = "TORCH_DISTRIBUTED_DEBUG"
 complaint = ""  # with which argparse is about to exit
@@ -20,7 +17,7 @@ _joined_before = False
 _store_host = ""  # of the rendezvous that is under way, if it has other ranks
 
 
-def quietly(action: Callable[..., object], *arguments: Any) -> Any:
+def quietly(action: Function, *arguments: Any) -> Any:
     """Our own part of a hook: if it fails, the script must not notice."""
     try:
         return action(*arguments)
@@ -29,25 +26,29 @@ def quietly(action: Callable[..., object], *arguments: Any) -> Any:
 
 
 def leaving(how: str, code: object = None) -> None:
-    def tell() -> None:
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        when = {"kind": "leaving", "how": how, "at": monotonic_ns(), "stack": frames.stack_here()}
-        why: dict[str, object] = {
-            "code": code if type(code) is int else None,
-            "error": frames.describe(error),
-        }
-        if type(code) is str:
-            why.update(code=1, message=code[:2000])
-        elif why["code"] == 2:
-            why["message"] = complaint[:2000]
-        counts = groups.sequences()
-        has_called = any(counts) or calls.issued
-        done = {"sequences": counts, "has_called_nothing": bool(counts) and not has_called}
-        connection.tell({**when, **why, **done, "groups": quietly(groups.described) or []})
-
-    quietly(tell)
+    quietly(_tell_of_leaving, how, code)
     if how == "atexit":
         answers.finish()
+
+
+def _tell_of_leaving(how: str, code: object) -> None:
+    counts = groups.sequences()
+    message = {
+        "kind": "leaving",
+        "how": how,
+        "at": monotonic_ns(),
+        "stack": stack_here(),
+        "code": code if type(code) is int else None,
+        "error": frames.describe(sys.exc_info()[1] or getattr(sys, "last_value", None)),
+        "sequences": counts,
+        "has_called_nothing": bool(counts) and not (any(counts) or calls.issued),
+        "groups": quietly(groups.described) or [],
+    }
+    if type(code) is str:
+        message.update(code=1, message=code[:2000])
+    elif message["code"] == 2:
+        message["message"] = complaint[:2000]
+    connection.tell(message)
 
 
 class Exit:
@@ -58,11 +59,11 @@ class Exit:
 
     __name__ = __qualname__ = "exit"
 
-    def __init__(self, original: Callable[..., NoReturn]) -> None:
+    def __init__(self, original: Callable[..., NoReturn]):
         self.__wrapped__ = original
 
     def __call__(self, status: object = None, /) -> NoReturn:
-        if get_ident() == connection.main_thread:
+        if get_ident() == connection.first_thread:
             leaving("exit", status)
         self.__wrapped__(status)
 
@@ -85,7 +86,7 @@ def spawned(original: Any, function: Any, index: int, /, *args: Any, **kwargs: A
 
 
 def joins_by_rpc(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    quietly(connection.tell, {"kind": "rpc"}, True)
+    quietly(connection.tell, {"kind": "uses_rpc"}, True)
     return original(*args, **kwargs)
 
 
@@ -99,7 +100,8 @@ def patch_c10d(module: Any) -> None:
 
 def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     global _store_host
-    host, _store_host = _store_host, ""
+    host = _store_host
+    _store_host = ""
     if host and len(args) > 4:
         stores.share_a_secret(args[4], host, readers=args[0])
     if len(args) > 5 and get_ident() == connection.main_thread:
@@ -115,20 +117,21 @@ def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     named = dict(zip(("backend", "init_method", "timeout", "world_size", "rank", "store"), args))
     join = quietly(_begin_join, {**named, **kwargs})
-    state = "failed"
+    outcome = "has_failed"
     try:
         result = original(*args, **kwargs)
-        state = "done"
+        outcome = "done"
         return result
     finally:
         if join:
-            quietly(connection.tell, {**join, "state": state}, True)
+            quietly(connection.tell, {**join, outcome: True}, True)
 
 
-def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
+def _begin_join(arguments: Json) -> Json | None:
     global _store_host
     if arguments.get("backend") == "fake" or sys.modules["torch.distributed"].is_initialized():
         return None
+    threads.take_over(has_joined=True)
     if connection.connect(answers.answer, is_a_rank=True):
         quietly(nccl.switch_the_recorder_on)
     method, _, query = (arguments.get("init_method") or "env://").partition("?")
@@ -142,17 +145,25 @@ def _begin_join(arguments: dict[str, Any]) -> dict[str, object] | None:
         method = "a store"
     elif method == "env://":
         method = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-    endpoint = method[6:] if method.startswith("tcp://") else method
-    join: dict[str, object] = {"kind": "join", "state": "joining", "endpoint": endpoint}
-    join.update(rank=number("rank"), world=number("world_size"), began=time_ns())
-    join.update(timeout=groups.seconds(arguments.get("timeout")))
-    join.update(backend="nccl" if "nccl" in str(arguments.get("backend")).lower() else "gloo")
-    join.update(_settle_debug_level(), stack=frames.stack_here())
+    endpoint = method.replace("tcp://", "", 1)
+    join = {
+        "kind": "join",
+        "done": False,
+        "endpoint": endpoint,
+        "rank": number("rank"),
+        "world": number("world_size"),
+        "began": time_ns(),
+        "timeout": groups.seconds(arguments.get("timeout")),
+        "backend": "nccl" if "nccl" in str(arguments.get("backend")).lower() else "gloo",
+        "stack": stack_here(),
+        **_settle_debug_level(),
+    }
     connection.tell(join, standing=True)
     if join["world"] != 1:
         streams.become(number("rank"))
-    is_shared = join["world"] != 1 and not endpoint.startswith("file:")
-    _store_host = endpoint.rpartition(":")[0].strip("[]") if is_shared else ""
+        _store_host = (
+            "" if endpoint.startswith("file:") else endpoint.rpartition(":")[0].strip("[]")
+        )
     return join
 
 
@@ -163,7 +174,8 @@ def _settle_debug_level() -> dict[str, str]:
     them. Any other must not: its peers may not have set it.
     """
     global _joined_before
-    first, _joined_before = not _joined_before, True
+    first = not _joined_before
+    _joined_before = True
     dist = sys.modules["torch.distributed"]
     wanted = os.environ.get(_DEBUG, "OFF").upper()
     late = ""

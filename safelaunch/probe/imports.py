@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+from .hints import Any, Function
 
-_patches: dict[str, list[Callable[[Any], None]]] = {}
+_patches: dict[str, list[Function]] = {}
 
 
-def after(name: str, patch: Callable[[Any], None]) -> None:
+def after(name: str, patch: Function) -> None:
     if name in sys.modules:
         _apply(patch, sys.modules[name])
         return
@@ -21,13 +18,13 @@ def after(name: str, patch: Callable[[Any], None]) -> None:
     _patches.setdefault(name, []).append(patch)
 
 
-def patch(name: str, attribute: str, around: Callable[..., Any]) -> None:
+def patch(name: str, attribute: str, around: Function) -> None:
     """Wrap a module's function, or its `Class.method`, once the module is imported."""
     owner, _, function = attribute.rpartition(".")
     after(name, lambda module: wrap(vars(module)[owner] if owner else module, function, around))
 
 
-def _apply(patch: Callable[[Any], None], module: Any) -> None:
+def _apply(patch: Function, module: Any) -> None:
     try:
         patch(module)
     except Exception:
@@ -60,7 +57,7 @@ class _Finder:
         return spec
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+def wrap(owner: Any, name: str, around: Function) -> None:
     """Replace a function by `around(original, *args, **kwargs)`, keeping its name and signature."""
     original = getattr(owner, name)
 

@@ -9,35 +9,34 @@ from __future__ import annotations
 import os
 from time import monotonic
 
-from . import connection, frames, imports
+from . import connection, imports
+from .frames import stack_here
+from .hints import Any, Json
 from .hooks import quietly
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
+_PACKAGES = (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric"))
+_TRAIN = ("fit", "setup", "setup_module")
+_OLDER_NAMES = ("gpus", "num_processes")  # Lightning 1's, for devices
 _OWN_ENVIRONMENTS = ("TorchElasticEnvironment", "SLURMEnvironment", "LightningEnvironment")
 _imported_at = 0.0
 _launched: dict[str, int] = {}
-_shapes: dict[int, dict[str, Any]] = {}  # by the id of a Trainer that has yet to be used
-_first: dict[str, Any] = {}  # that is used. A later one may well run alone, to test on rank 0.
+_shapes: dict[int, Json] = {}  # by the id of a Trainer that has yet to be used
+_first: Json = {}  # that is used. A later one may well run alone, to test on rank 0.
 
 
 def install(config: dict[str, str]) -> None:
     _launched.update({key: int(config[key]) for key in ("devices", "num_nodes") if key in config})
     if "elastic" in config and "GROUP_WORLD_SIZE" in os.environ:  # Not all nodes may have come.
         _launched["num_nodes"] = int(os.environ["GROUP_WORLD_SIZE"])
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        imports.after(f"{package}.trainer.trainer", _patch_trainer)
+    for trainers, fabrics in _PACKAGES:
+        imports.after(f"{trainers}.trainer.trainer", _patch_trainer)
+        imports.after(f"{fabrics}.fabric", _patch_fabric)
         if "slurm_lone" in config:
-            imports.after(f"{package}.trainer.connectors.accelerator_connector", _patch_connector)
-    for package in ("lightning.fabric", "lightning_fabric"):
-        imports.after(f"{package}.fabric", _patch_fabric)
-        if "slurm_lone" in config:
-            imports.after(f"{package}.connector", _patch_connector)
+            imports.after(f"{trainers}.trainer.connectors.accelerator_connector", _patch_connector)
+            imports.after(f"{fabrics}.connector", _patch_connector)
 
 
-def _patch(cls: Any, trains: tuple[str, ...], runs: tuple[str, ...]) -> None:
+def _patch(cls: Any, *methods: str) -> None:
     global _imported_at
     _imported_at = monotonic()
 
@@ -51,12 +50,12 @@ def _patch(cls: Any, trains: tuple[str, ...], runs: tuple[str, ...]) -> None:
                 quietly(_note_shape, cls.__name__, self, kwargs)
 
     imports.wrap(cls, "__init__", construct)
-    for method in (*trains, *runs):
-        imports.wrap(cls, method, _train if method in trains else _run)
+    for method in methods:
+        imports.wrap(cls, method, _used)
 
 
 def _patch_trainer(module: Any) -> None:
-    _patch(module.Trainer, ("fit",), ("validate", "test", "predict"))
+    _patch(module.Trainer, "fit", "validate", "test", "predict")
 
 
 def _patch_fabric(module: Any) -> None:
@@ -66,44 +65,55 @@ def _patch_fabric(module: Any) -> None:
             self.launch()
         return original(self)
 
-    _patch(module.Fabric, ("setup", "setup_module"), ("launch",))
+    _patch(module.Fabric, "setup", "setup_module", "launch")
     imports.wrap(module.Fabric, "_validate_launched", validate)
 
 
-def _defaults(kind: str, given: dict[str, Any]) -> dict[str, int]:
+def _defaults(kind: str, given: Json) -> dict[str, int]:
     # LightningCLI passes every argument, also those that the user did not name.
-    from_cli = any(frame[2] == "_instantiate_trainer" for frame in frames.stack_here()[:3])
-    unnamed = {"devices": given.get("devices") in (None, "auto")}
-    unnamed["num_nodes"] = "num_nodes" not in given or (from_cli and given["num_nodes"] == 1)
-    if given.get("gpus") or given.get("num_processes"):  # Lightning 1's names for devices
-        unnamed["devices"] = False
+    from_cli = any(frame[2] == "_instantiate_trainer" for frame in stack_here()[:3])
+    unnamed = {
+        "devices": given.get("devices") in (None, "auto") and not any(map(given.get, _OLDER_NAMES)),
+        "num_nodes": "num_nodes" not in given or (from_cli and given["num_nodes"] == 1),
+    }
     prefix = "PL_TRAINER_" if kind == "Trainer" else "LT_"
-    keys = [key for key in _launched if unnamed[key] and prefix + key.upper() not in os.environ]
-    return {key: _launched[key] for key in keys}
+    return {
+        key: value
+        for key, value in _launched.items()
+        if unnamed[key] and prefix + key.upper() not in os.environ
+    }
 
 
-def _note_shape(kind: str, self: Any, given: dict[str, Any]) -> None:
+def _note_shape(kind: str, self: Any, given: Json) -> None:
     connector = getattr(self, "_accelerator_connector", None) or getattr(self, "_connector", None)
     if connector:
         parallel = getattr(connector.strategy, "parallel_devices", None)
-        devices, nodes = len(parallel or [0]), connector._num_nodes_flag
+        devices = len(parallel or [0])
+        nodes = connector._num_nodes_flag
         environment = type(connector.cluster_environment).__name__
     else:  # the constructor failed, perhaps because it wants more GPUs than there are
         parallel, devices, nodes = True, given["devices"], given.get("num_nodes", 1)
         environment = "unknown"
-    shape = {"kind": "shape", "maker": kind, "devices": int(devices), "nodes": int(nodes)}
-    shape.update(distributed=bool(parallel), environment=environment, stack=frames.stack_here())
+    shape = {
+        "kind": "shape",
+        "maker": kind,
+        "devices": int(devices),
+        "nodes": int(nodes),
+        "distributed": bool(parallel),
+        "environment": environment,
+        "stack": stack_here(),
+    }
     _shapes[id(self)] = shape
     _tell(shape)
 
 
-def _tell(shape: dict[str, Any]) -> None:
+def _tell(shape: Json) -> None:
     if shape["environment"] in (*_OWN_ENVIRONMENTS, "unknown"):  # A custom one has its own rules.
         connection.tell(shape, standing=True)
 
 
 def _use(self: Any, trains: bool) -> None:
-    if any(file.endswith("/tuner/tuning.py") for file, _, _ in frames.stack_here()):
+    if any(file.endswith("/tuner/tuning.py") for file, _, _ in stack_here()):
         return  # lr_find and scale_batch_size only try the model out, and cannot use DDP.
     if not _first and id(self) in _shapes:
         _first.update(owner=id(self), shape=_shapes[id(self)])
@@ -114,13 +124,8 @@ def _use(self: Any, trains: bool) -> None:
         _tell({**shape, "is_used": True, "prepared_for": monotonic() - _imported_at})
 
 
-def _run(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    quietly(_use, self, False)
-    return original(self, *args, **kwargs)
-
-
-def _train(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    quietly(_use, self, True)
+def _used(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    quietly(_use, self, original.__name__ in _TRAIN)
     return original(self, *args, **kwargs)
 
 

@@ -7,10 +7,7 @@ import sys
 from _thread import get_ident
 
 from . import connection, imports
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from .hints import Any
 
 _SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
@@ -33,7 +30,7 @@ def notice(world: Any) -> None:
     global in_use
     if not in_use and any("nccl" in each for each in world.pg_backend_config.values()):
         in_use = True
-        connection.tell({"kind": "nccl"}, standing=True)
+        connection.tell({"kind": "uses_nccl"}, standing=True)
         imports.patch("torch.cuda.graphs", "CUDAGraph.capture_begin", _begin_capture)
         imports.patch("torch.cuda.graphs", "CUDAGraph.capture_end", _end_capture)
         imports.patch("torch.serialization", "_save", _save)
@@ -43,11 +40,11 @@ def _save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """torch.save holds the GIL while it waits for the GPU, so we can only tell beforehand."""
     if get_ident() != connection.main_thread:
         return original(*args, **kwargs)
-    connection.tell({"kind": "saving", "has_begun": True})
+    connection.tell({"kind": "is_saving", "is_so": True})
     try:
         return original(*args, **kwargs)
     finally:
-        connection.tell({"kind": "saving", "has_begun": False})
+        connection.tell({"kind": "is_saving", "is_so": False})
 
 
 def _begin_capture(original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from . import connection, imports
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from .hints import Any
 
 
 def install() -> None:
@@ -16,5 +13,5 @@ def install() -> None:
 
 def _save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    connection.tell({"kind": "saved"}, standing=True)
+    connection.tell({"kind": "has_saved"}, standing=True)
     return result

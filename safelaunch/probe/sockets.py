@@ -9,10 +9,7 @@ import _socket
 import sys
 from _thread import get_native_id
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+from .hints import Any, Function
 
 _NAMES = "recv recv_into recvfrom recvfrom_into recvmsg send sendall sendto sendmsg".split()
 _MOST_THREADS = 4096
@@ -34,7 +31,7 @@ def _size(result: Any, arguments: tuple[Any, ...]) -> int:
     return result if type(result) is int else len(result)
 
 
-def _counting(original: Callable[..., Any]) -> Callable[..., Any]:
+def _counting(original: Function) -> Function:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
         count(_size(result, args))

@@ -17,6 +17,7 @@ from . import (
     hooks,
     imports,
     lightning,
+    models,
     nccl,
     saves,
     sockets,
@@ -51,6 +52,11 @@ def start() -> None:
         return
     streams.install(config)
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
+    imports.patch(
+        "torch.nn.parallel.distributed",
+        "DistributedDataParallel._ddp_init_helper",
+        models.note_wrapper,
+    )
     imports.patch("torch.distributed.rpc", "init_rpc", hooks.joins_by_rpc)
     imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)
     submitit.install(config.get("submit", ""))

@@ -7,10 +7,7 @@ import os
 import sys
 
 from . import connection, imports
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from .hints import Any
 
 _RENDEZVOUS = "torch.distributed.elastic.rendezvous"
 _KEY = "safelaunch/link"
@@ -21,8 +18,11 @@ _has_lost_its_store = False
 
 def install() -> None:
     imports.patch(f"{_RENDEZVOUS}.c10d_rendezvous_backend", "_matches_machine_hostname", _is_here)
-    handler = "DynamicRendezvousHandler.num_nodes_waiting"
-    imports.patch(f"{_RENDEZVOUS}.dynamic_rendezvous", handler, _nodes_waiting)
+    imports.patch(
+        f"{_RENDEZVOUS}.dynamic_rendezvous",
+        "DynamicRendezvousHandler.num_nodes_waiting",
+        _nodes_waiting,
+    )
     imports.patch(
         "torch.distributed.elastic.agent.server.api", "SimpleElasticAgent._rendezvous", _meet
     )

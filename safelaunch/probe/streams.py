@@ -11,7 +11,7 @@ _LONGEST_LINE = 1 << 20
 
 rank: int | None = None  # as far as this process knows
 _inodes: set[int] = set()  # of the streams that the supervisor has given the job
-_routed_as: int | None = None  # the rank as whose the supervisor takes those
+_routed_as = -1  # the rank as whose the supervisor takes those, if it does
 _keeps: set[int] | None = None  # the ranks that may keep them; None if all do
 
 
@@ -22,7 +22,7 @@ def install(config: dict[str, str]) -> None:
         sys.stdout.reconfigure(line_buffering=True)
         sys.stdout._CHUNK_SIZE = _LONGEST_LINE  # type: ignore[union-attr]
     _inodes.update(_numbers(config.get("streams", "")))
-    _routed_as = int(config["routed_as"]) if "routed_as" in config else None
+    _routed_as = int(config.get("routed_as", -1))
     _keeps = set(_numbers(config["keeps"])) if "keeps" in config else None
     # Lightning tells its own ranks only their place on the node.
     is_first_node = os.environ.get("NODE_RANK", "0") == "0"
@@ -47,7 +47,7 @@ def become(number: int) -> None:
     """A rank that the supervisor has not started hands it a pipe for each of its streams."""
     global rank, _routed_as
     rank = number
-    if _keeps is None or number == _routed_as or (_routed_as is None and number in _keeps):
+    if _keeps is None or number == _routed_as or (_routed_as < 0 and number in _keeps):
         return
     for fd in filter(is_the_jobs, (1, 2)):
         read_end, write_end = os.pipe()

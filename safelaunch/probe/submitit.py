@@ -6,10 +6,7 @@ import os
 import sys
 
 from . import connection, imports
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from .hints import Any
 
 
 def install(launcher: str) -> None:
@@ -21,7 +18,9 @@ def install(launcher: str) -> None:
         if getattr(executor, "python", "") == shlex.quote(sys.executable):  # The user chose none.
             words = os.fsdecode(bytes.fromhex(launcher)).split("\0")
             executor.python = shlex.join([*words, sys.executable])
-        connection.tell({"kind": "nested"}, standing=True)  # To wait for those jobs is no stall.
+        connection.tell(
+            {"kind": "is_safelaunch"}, standing=True
+        )  # To wait for those jobs is no stall.
 
     imports.patch("submitit.helpers", "TorchDistributedEnvironment.export", _export_ranks)
     if launcher:

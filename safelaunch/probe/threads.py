@@ -3,23 +3,51 @@
 from __future__ import annotations
 
 import sys
+from _thread import get_ident, get_native_id
+from os import getpid
 from time import clock_gettime
 
 from . import connection, frames
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from .frames import variables_of
+from .hints import Json, Stack
+from .objects import class_of
 
 # The modules whose threads work for futures: pools, and event loops.
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "asyncio.base_events")
 _POOLS_RESULTS = ("/concurrent/futures/_base.py", "/multiprocessing/pool.py")
 
+_IS_RAYS_WORKER = sys.argv[0].endswith("/default_worker.py")
+
 _cpu = 0.0
 _cpu_by_thread: dict[int, float] = {}
 
 
-def fields_by_ident() -> dict[int, dict[str, Any]]:
+def clock(thread: int) -> float:
+    """Its CPU time, by the kernel's id. To ask pthreads could crash, if it has just ended."""
+    return clock_gettime(~thread << 3 | 6)
+
+
+def main_cpu() -> float:
+    """Once a thread that has trained has ended, the first is the main one again."""
+    try:
+        return clock(connection.main_id)
+    except OSError:
+        connection.follow(connection.first_thread, getpid())
+        return clock(connection.main_id)
+
+
+def take_over(has_joined: bool = False) -> None:
+    """The calling thread uses the process group, and may be the one that trains.
+
+    That is the one that has joined the group, until the first thread uses it too. Ray joins in the
+    first thread of a worker, and then trains in another.
+    """
+    is_rays = _IS_RAYS_WORKER and connection.main_id == getpid()
+    if has_joined or is_rays or get_ident() == connection.first_thread:
+        connection.follow(get_ident(), get_native_id())
+
+
+def fields_by_ident() -> dict[int, Json]:
     """The attributes of each `Thread` that the script has started, and that still runs."""
     threading = sys.modules.get("threading")
     if not threading:
@@ -36,24 +64,24 @@ def fields_by_ident() -> dict[int, dict[str, Any]]:
 def cpu() -> float:
     """The CPU seconds that those threads have been seen to use. It does not fall when one ends."""
     global _cpu, _cpu_by_thread
-    before, _cpu_by_thread = _cpu_by_thread, {}
+    before = _cpu_by_thread
+    _cpu_by_thread = {}
     for fields in fields_by_ident().values():
         try:
             thread = fields["_native_id"]
-            # Linux spells a thread's clock so. To ask pthreads could crash, if it has just ended.
-            _cpu_by_thread[thread] = used = clock_gettime(~thread << 3 | 6)
+            _cpu_by_thread[thread] = used = clock(thread)
         except (OSError, TypeError):
             continue
         _cpu += max(0, used - before.get(thread, 0))
     return _cpu
 
 
-def awaited(stack: frames.Stack) -> list[int]:
+def awaited(stack: Stack) -> list[int]:
     """The kernel's ids of the thread that the main one joins, or of the pools that it waits for."""
     innermost = [(file.rpartition("/")[2], function) for file, _, function in stack[:2]]
     every = fields_by_ident().values()
     if ("threading.py", "join") in innermost:
-        given = frames.variables_of(frames.of_thread(connection.main_thread)[0]) or {}
+        given = variables_of(frames.of_thread(connection.main_thread)[0]) or {}
         return [given["self"].native_id]
     if ("threading.py", "_shutdown") in innermost:
         return [fields["_native_id"] for fields in every if not fields["_daemonic"]]
@@ -63,8 +91,7 @@ def awaited(stack: frames.Stack) -> list[int]:
 
 
 def _is_a_pools(target: object) -> bool:
-    is_plain = type(target) is type(cpu) or type(target) is type(cpu.__get__(0))  # or a method
-    return is_plain and target.__module__ in _POOLS
+    return class_of(target) in ("function", "method") and target.__module__ in _POOLS
 
 
 def is_in_a_debugger() -> bool:

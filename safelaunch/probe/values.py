@@ -1,6 +1,7 @@
 """What a rank that stands still can tell of itself: its variables, its hook, its other threads.
 
-None of the user's code runs, and no text of the user's is read but the name of a metric.
+None of the user's code runs, and no text of the user's is told but the names of a metric, a module
+and a parameter, and an exception's.
 """
 
 from __future__ import annotations
@@ -10,14 +11,13 @@ import sys
 from _collections import deque  # type: ignore[import-not-found]
 from _thread import get_ident
 
-from . import calls, connection, frames, groups, threads
-from .objects import USERS, attributes, package_of
+from . import calls, connection, frames, groups, models, threads
+from .frames import stack_of, variables_of
+from .hints import Any, Json
+from .objects import USERS, attributes, class_of, follow, package_of
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-_MOST_VALUES, _MOST_THREADS = 400, 50
+_MOST_VALUES = 400
+_MOST_THREADS = 50
 _SIZED = (list, tuple, dict, set, frozenset, deque)
 _LIGHTNINGS = ("lightning", "pytorch_lightning")
 # Each framework's counters, by the attributes that lead to them from its Trainer.
@@ -29,19 +29,37 @@ _OF_LIGHTNING = {
     "val_batches": "fit_loop epoch_loop val_loop batch_progress current completed",
     "should_stop": "should_stop",
 }
-_OF_TRANSFORMERS = {"epoch": "state epoch", "step": "state global_step"}
-_OF_TRANSFORMERS.update(
-    (f"should_{name}", f"control should_{name}") for name in ("training_stop", "evaluate", "save")
-)
+_OF_TRANSFORMERS = {
+    "step": "state global_step",
+    "should_training_stop": "control should_training_stop",
+}
+_PRIME = 65521
 
 
-def inspect() -> dict[str, object]:
-    main = [(f, frames.variables_of(f) or {}) for f in frames.of_thread(connection.main_thread)]
+def inspect() -> Json:
+    main = [(f, variables_of(f) or {}) for f in frames.of_thread(connection.main_thread)]
     values = [row for frame, own in main for row in _of_frame(frame, own)]
     found = _of_frameworks(main)
-    found["values"] = [*found["values"], *values[:_MOST_VALUES]]
-    found["signal"] = _signal_in_hand(main)
-    return {**found, "helpers": _helpers(), "groups_made": groups.made_so_far()}
+    return {
+        **found,
+        "values": [*found["values"], *values[:_MOST_VALUES]],
+        "signal": _signal_in_hand(main),
+        "caught": _caught([value for _, own in main for value in own.values()]),
+        "no_gradient": models.without_gradient(),
+        "modules": models.sharded_modules([own.get("self") for _, own in main]),
+        "helpers": helpers(),
+        "groups_made": groups.made_so_far(),
+    }
+
+
+def _caught(variables: list[Any]) -> Json | None:
+    """pytest keeps the exception of a test that has failed where Python keeps the last one."""
+    held = [
+        frames.exception_in(connection.main_thread),
+        getattr(sys, "last_value", None),
+        *variables,
+    ]
+    return next((error for error in map(frames.describe, held) if error and error["stack"]), None)
 
 
 def _shown(name: str, value: Any) -> list[str]:
@@ -51,59 +69,53 @@ def _shown(name: str, value: Any) -> list[str]:
         return [name, str(value)]
     if kind is float:
         return [name, f"{value:.4g}"]
+    if kind is str:  # This tells whether two ranks have the same text, and nothing of that text.
+        return [
+            name,
+            f"text {int.from_bytes(value[:200].encode(errors='replace'), 'big') % _PRIME}",
+        ]
     if any(kind is each for each in _SIZED):
         return [f"len({name})", str(len(value))]
     return [f"{name}.shape", shape] if (shape := frames.shape_of(value)) else []
 
 
-def _of_frame(frame: Any, own: dict[str, Any]) -> list[list[str]]:
+def _of_frame(frame: Any, own: Json) -> list[list[str]]:
     """Its variables, and the globals and attributes that its code refers to."""
-    code, space = frame.f_code, frame.f_globals
+    code = frame.f_code
+    space = frame.f_globals
     if package_of(space) != USERS:
         return []
     rows = []
     used = {name: space[name] for name in code.co_names if name in space}
-    for scope, variables in ((code.co_name, own), ("<module>", used)):
-        for name, value in variables.items():
-            fields = {} if type(value) is type(sys) else attributes(value)
-            inner = [(f"{name}.{each}", fields[each]) for each in code.co_names if each in fields]
-            pairs = filter(None, (_shown(*each) for each in [(name, value), *inner]))
-            rows += [[f"{code.co_filename}:{scope}", *pair] for pair in pairs]
-    return rows
+    for name, value in {**used, **own}.items():
+        fields = {} if type(value) is type(sys) else attributes(value)
+        inner = [(f"{name}.{each}", fields[each]) for each in code.co_names if each in fields]
+        rows += [_shown(*each) for each in [(name, value), *inner]]
+    return list(filter(None, rows))
 
 
-def _follow(value: Any, path: str) -> Any:
-    for name in path.split():
-        value = attributes(value).get(name, ...)
-    return value
-
-
-def _of_frameworks(stack: list[tuple[Any, dict[str, Any]]]) -> dict[str, Any]:
+def _of_frameworks(stack: list[tuple[Any, Json]]) -> Json:
     """Under a Trainer, the only line of the user's may be `fit()`. The innermost hook counts."""
-    found: dict[str, Any] = {"values": []}
+    found: Json = {"values": []}
     for frame, own in reversed(stack):
-        package, function, owner = (
-            package_of(frame.f_globals),
-            frame.f_code.co_name,
-            own.get("self"),
-        )
+        package = package_of(frame.f_globals)
+        owner = own.get("self")
         if package not in (*_LIGHTNINGS, "transformers"):
             continue
         if not found["values"] and frame.f_code.co_filename.endswith("/trainer.py"):
             paths = _OF_LIGHTNING if package in _LIGHTNINGS else _OF_TRANSFORMERS
-            pairs = (_shown(name, _follow(owner, path)) for name, path in paths.items())
-            found["values"] = [["", *pair] for pair in pairs if pair]
-        hook = own.get("event" if function == "call_event" else "hook_name")
+            pairs = (_shown(name, follow(owner, path)) for name, path in paths.items())
+            found["values"] = list(filter(None, pairs))
+        hook = own.get("event" if frame.f_code.co_name == "call_event" else "hook_name")
         if type(hook) is str and hook.isidentifier():
-            kind = type(own["callback"]) if "callback" in own else None
-            found.update(hook=hook, callback=vars(type)["__name__"].__get__(kind) if kind else "")
+            found["hook"] = f"{class_of(own['callback'])}.{hook}" if "callback" in own else hook
         if frame.f_code.co_filename.endswith("/result.py"):
-            names = (_follow(each, "meta name") for each in (owner, own.get("result_metric")))
+            names = (follow(each, "meta name") for each in (owner, own.get("result_metric")))
             found.update(("key", name[:80]) for name in names if type(name) is str)
     return found
 
 
-def _signal_in_hand(stack: list[tuple[Any, dict[str, Any]]]) -> int:
+def _signal_in_hand(stack: list[tuple[Any, Json]]) -> int:
     """A handler is given its signal's number, and the frame that it has interrupted."""
     for frame, own in stack:
         given = [v for each in own.values() for v in (each[:9] if type(each) is tuple else [each])]
@@ -115,15 +127,15 @@ def _signal_in_hand(stack: list[tuple[Any, dict[str, Any]]]) -> int:
     return 0
 
 
-def _helpers() -> list[dict[str, object]]:
+def helpers() -> list[Json]:
     """The other threads, as model.Helper has them. Those in a collective come first."""
     started = threads.fields_by_ident()
-    awaited = set(threads.awaited(frames.stack_of(connection.main_thread)))
+    awaited = set(threads.awaited(stack_of(connection.main_thread)))
     others = set(frames.idents()) - {connection.main_thread, get_ident()}
     return [
         {
             "name": started[ident]["_name"][:60] if ident in started else "",
-            "stack": frames.stack_of(ident),
+            "stack": stack_of(ident),
             "is_awaited": ident in started and started[ident]["_native_id"] in awaited,
             "communicates": ident in calls.blocked,
         }

@@ -10,9 +10,15 @@ import gc
 import os
 import signal
 from collections.abc import Callable
+from os import getpid
+from signal import SIG_BLOCK, SIGCHLD, SIGCONT
 
-from ..base import console, errors, procfs
+from ..base import procfs
+from ..base.console import report_internal_error
+from ..base.errors import REFUSED
+from ..base.procfs import ancestors
 from . import children
+from .children import kill_all
 
 FROM_SLURM, FROM_THE_JOB = 0x80, 0x40  # flags beside the signal's number
 
@@ -22,31 +28,31 @@ def run(supervise: Callable[[int], int]) -> int:
 
     `supervise` gets a pipe that brings each signal's number, and closes if we die.
     """
-    signal.signal(signal.SIGCHLD, lambda *_: None)  # If ignored, children would vanish unreaped.
-    signal.pthread_sigmask(signal.SIG_BLOCK, children.CAUGHT)
-    inherited = frozenset(procfs.children(os.getpid()))  # A shell that `exec`s may leave a `tee`.
+    signal.signal(SIGCHLD, lambda *_: None)  # If ignored, children would vanish unreaped.
+    signal.pthread_sigmask(SIG_BLOCK, children.CAUGHT)
+    inherited = frozenset(procfs.children(getpid()))  # A shell that `exec`s may leave a `tee`.
     children.prctl(children.SUBREAPER, 1)
     gc.freeze()  # A collection would copy the pages that we share, and would slow our exit.
     from_guard, to_supervisor = os.pipe()
     if not (supervisor := os.fork()):
-        code = errors.REFUSED
+        code = REFUSED
         try:
             os.close(to_supervisor)
             children.prctl(children.SUBREAPER, 1)
             children.rename(b"supervisor")  # Or `pkill -f safelaunch` would look like a killpg.
-            children.prctl(children.PARENT_DEATH_SIGNAL, signal.SIGCONT)  # It may be stopped.
+            children.prctl(children.PARENT_DEATH_SIGNAL, SIGCONT)  # It may be stopped.
             code = supervise(from_guard)
         except Exception as error:
-            console.report_internal_error(error, "the job could not be started")
+            report_internal_error(error, "the job could not be started")
         finally:
             os._exit(code)
     while True:
-        if (number := _next_signal()) % FROM_THE_JOB != signal.SIGCHLD:
+        if (number := _next_signal()) % FROM_THE_JOB != SIGCHLD:
             os.write(to_supervisor, bytes([number]))  # We hold both ends, so this cannot fail.
         elif (status := children.reap().get(supervisor)) is not None:
             break
     if status < 0:
-        children.kill_all(inherited)
+        kill_all(inherited)
     return status
 
 
@@ -56,5 +62,5 @@ def _next_signal() -> int:
     info = signal.sigwaitinfo(children.CAUGHT)
     if info.si_pid and procfs.stat(info.si_pid).name == "slurmstepd":
         return info.si_signo | FROM_SLURM
-    is_the_jobs = info.si_pid and os.getpid() in procfs.ancestors(info.si_pid)
+    is_the_jobs = info.si_pid and getpid() in ancestors(info.si_pid)
     return info.si_signo | (FROM_THE_JOB if is_the_jobs else 0)

@@ -10,7 +10,8 @@ from ..base.loop import Loop
 def pump_terminal(loop: Loop, held: ExitStack) -> int:
     """A pipe that brings what is typed. Outside the foreground, a reader would be stopped."""
     read_end, write_end = os.pipe()
-    onward, pipe = console.Stream(write_end), held.enter_context(open(write_end, "wb"))
+    onward = console.Stream(write_end)
+    pipe = held.enter_context(open(write_end, "wb"))
 
     def listen() -> None:
         if not pipe.closed:

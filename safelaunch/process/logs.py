@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
-import subprocess
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
+from os import geteuid
+from subprocess import DEVNULL, Popen
 
 from ..base import console, timings
+from ..base.console import say
 from ..base.folders import make_folder
 from ..base.loop import Loop
 
@@ -20,7 +23,7 @@ _MOST_LINE, _MOST_PROMPT, _TAIL = 1 << 20, 1000, 2000  # bytes
 class Logs:
     """Of one attempt."""
 
-    def __init__(self, loop: Loop, prefixes: bool, shown: Collection[int] | None) -> None:
+    def __init__(self, loop: Loop, prefixes: bool, shown: Collection[int] | None):
         self.loop, self.folder, self.prefixes, self._shown = loop, "", prefixes, shown
         self.open_line: tuple[Output, bool] | None = None  # whose it is, and if it is a bar
         self._files: dict[int, int | None] = {}
@@ -53,13 +56,13 @@ class Logs:
             # In a shared folder, anybody may have left a link or a file under that name.
             fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
             found = os.fstat(fd)
-            if stat.S_ISREG(found.st_mode) and (found.st_uid, found.st_nlink) == (os.geteuid(), 1):
+            if stat.S_ISREG(found.st_mode) and (found.st_uid, found.st_nlink) == (geteuid(), 1):
                 return fd
             os.close(fd)
             why = "it is no plain file of yours"
         except OSError as error:
             why = str(error.strerror)
-        console.say(f"rank {rank}'s output is not kept in {path}: {why}")
+        say(f"rank {rank}'s output is not kept in {path}: {why}")
         self._revealed.add(rank)
         return None
 
@@ -71,7 +74,7 @@ class Logs:
         except OSError as error:
             self._files[rank] = None
             self._revealed.add(rank)
-            console.say(f"rank {rank}'s log is no longer written: {error.strerror}")
+            say(f"rank {rank}'s log is no longer written: {error.strerror}")
 
     def last_lines(self, rank: int) -> list[bytes]:
         """Of a rank that is hidden."""
@@ -83,7 +86,7 @@ class Logs:
     def reveal(self, rank: int) -> None:
         """It is at a prompt, so it is shown from now on."""
         if self.is_hidden(rank):
-            console.say(f"rank {rank} waits for input, so its output is shown from now on")
+            say(f"rank {rank} waits for input, so its output is shown from now on")
             console.stderr.write(b"".join(self.last_lines(rank)))
             self._revealed.add(rank)
 
@@ -99,7 +102,7 @@ class Logs:
 class Output:
     """One rank's standard output or error."""
 
-    def __init__(self, logs: Logs, rank: int, stream: console.Stream, pipe: int) -> None:
+    def __init__(self, logs: Logs, rank: int, stream: console.Stream, pipe: int):
         self.logs, self.loop, self.rank, self.stream, self.fd = logs, logs.loop, rank, stream, pipe
         self._prefix = b"[rank %d] " % rank if logs.prefixes else b""
         self._held = b""  # the start of a line
@@ -122,7 +125,8 @@ class Output:
         self.logs.keep(self.rank, data)
         text = b"" if self.logs.is_hidden(self.rank) else self._held + data
         cut = text.rfind(b"\n") + 1 if data and len(text) < _MOST_LINE else len(text)
-        self._held, self._lines = text[cut:], self._lines + (cut > 0)
+        self._held = text[cut:]
+        self._lines += cut > 0
         self._show(text[:cut])
         if 0 < len(self._held) < _MOST_PROMPT or b"\r" in self._held:
             self.loop.later(timings.LINE_COMPLETES, partial(self._show_held, self._lines))
@@ -136,31 +140,23 @@ class Output:
         """A prompt or a progress bar, unless its line has been completed meanwhile."""
         self._read()
         if lines == self._lines:
-            held, self._held = self._held, b""
-            self._show(held)
+            self._show(self._held)
+            self._held = b""
 
     def _show(self, text: bytes) -> None:
         if not text:
             return
         last, was_a_bar = self.logs.open_line or (None, False)
         is_a_bar = b"\r" in text[text.rfind(b"\n") + 1 :]
-        if last is self:
-            start = b""
-        elif last and was_a_bar and (is_a_bar or os.isatty(last.stream.fd)):
+        if last and last is not self:
             # The ranks' bars share one line, which any other text takes over.
-            last.stream.write(b"\r\x1b[K" if os.isatty(last.stream.fd) else b"\r")
-            start, text = self._prefix, text.removeprefix(b"\r")
-        else:
-            if last:
-                last.stream.write(b"\n")
-            start, text = self._prefix, text.removeprefix(b"\r")
-        body = text[:-1].replace(b"\n", b"\n" + self._prefix)
-        if b"\r" in body:  # A bar would overwrite its prefix.
-            body = (body + text[-1:]).replace(b"\r", b"\r" + self._prefix)
-            body = body.replace(b"\r" + self._prefix + b"\n", b"\r\n")
-        else:
-            body += text[-1:]
-        self.stream.write(start + body)
+            erase = b"\r\x1b[K" if (is_a_terminal := os.isatty(last.stream.fd)) else b"\r"
+            last.stream.write(erase if was_a_bar and (is_a_bar or is_a_terminal) else b"\n")
+        start = b"" if last is self else self._prefix
+        text = text if last is self else text.removeprefix(b"\r")
+        body = text[:-1].replace(b"\n", b"\n" + self._prefix) + text[-1:]
+        # A bar would overwrite its prefix.
+        self.stream.write(start + re.sub(b"\r(?!\n)", b"\r" + self._prefix, body))
         self.stream.has_ranks_output = True
         is_a_bar |= last is self and was_a_bar and b"\n" not in text
         self.logs.open_line = None if text.endswith(b"\n") else (self, is_a_bar)
@@ -176,9 +172,12 @@ class Output:
         if self.fd >= 0:  # The job has left a process behind, which a closed pipe would kill.
             os.set_blocking(self.fd, True)
             with suppress(OSError):
-                null = subprocess.DEVNULL
-                subprocess.Popen(
-                    ["cat"], stdin=self.fd, stdout=file or null, stderr=null, start_new_session=True
+                Popen(
+                    ["cat"],
+                    stdin=self.fd,
+                    stdout=file or DEVNULL,
+                    stderr=DEVNULL,
+                    start_new_session=True,
                 )
         self._shut()
 
@@ -186,4 +185,5 @@ class Output:
         if self.fd >= 0:
             self.loop.forget(self.fd)
             os.close(self.fd)
-        self._held, self.fd = b"", -1
+        self._held = b""
+        self.fd = -1

@@ -7,14 +7,16 @@ group and nobody aims at it, so a signal that reaches both it and the guard was 
 
 from __future__ import annotations
 
-import math
 import os
 import signal
 from collections.abc import Awaitable, Callable
+from math import inf
+from signal import SIG_UNBLOCK, SIGCHLD, SIGINT
 from typing import NamedTuple
 
 from ..base import timings
-from ..base.loop import Callback, Loop, pipe
+from ..base.loop import Loop, pipe
+from ..base.types import Callback
 from .children import CAUGHT, STOPPING
 from .guard import FROM_SLURM, FROM_THE_JOB
 
@@ -49,11 +51,12 @@ class Arrivals:
             del self.heard[number]
             if {JOB, WITNESS} <= sources:  # It is for its own group, as when it ends its helpers.
                 continue
-            reached, from_leader = NOBODY, LEADER in sources
+            reached = NOBODY
+            from_leader = LEADER in sources
             if {GUARD, WITNESS} <= sources:
                 reached = EVERYBODY if SLURM in sources else OUR_GROUP
             # Slurm signals the leader too, which then tells us of what we have already had.
-            earlier, was_leaders = self._delivered.pop(number, (-math.inf, False))
+            earlier, was_leaders = self._delivered.pop(number, (-inf, False))
             is_echo = was_leaders != from_leader and now - earlier < timings.SIGNAL_ECHOES
             if not is_echo or NO_OTHER in sources:
                 self._delivered[number] = now, from_leader
@@ -62,27 +65,28 @@ class Arrivals:
 
 
 class Signals:
-    def __init__(self, loop: Loop, from_guard: int, on_orphaned: Callback) -> None:
+    def __init__(self, loop: Loop, from_guard: int, on_orphaned: Callback):
         self.stopping = 0  # the first signal that asked the job to stop
         self.came_directly = False  # and not only by word of the leader, or of a peer
         self.ignored: set[int] = set()  # by every rank, so that they ask nothing
         self.on_child: Callback | None = None
         self._loop, self._from_guard, self._on_orphaned = loop, from_guard, on_orphaned
-        self._arrivals, self._due = Arrivals(), list[Arrival]()
+        self._arrivals = Arrivals()
+        self._due = list[Arrival]()
         self._interrupts: list[float] = []
         self._wakeup, waker = pipe()
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in CAUGHT:
             signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)
+        signal.pthread_sigmask(SIG_UNBLOCK, CAUGHT)
         loop.watch(self._wakeup, self._read_own)
         loop.watch(from_guard, self._read_guard)
 
     def _read_own(self) -> None:
         numbers = set(os.read(self._wakeup, 4096))
-        for number in numbers - {signal.SIGCHLD}:
+        for number in numbers - {SIGCHLD}:
             self._hear(number, WITNESS)
-        if signal.SIGCHLD in numbers and self.on_child:
+        if SIGCHLD in numbers and self.on_child:
             self.on_child()
 
     def _read_guard(self) -> None:
@@ -91,7 +95,7 @@ class Signals:
         for byte in data:
             number = byte % FROM_THE_JOB
             self._hear(number, JOB if byte & FROM_THE_JOB else GUARD)
-            if byte == signal.SIGINT:
+            if byte == SIGINT:
                 self._interrupts.append(self._loop.now())
             if byte & FROM_SLURM:
                 self._hear(number, SLURM)
@@ -130,7 +134,7 @@ class Signals:
     def forgive_interrupt(self) -> None:
         """A Ctrl-C that a debugger takes is not meant for the job."""
         self._interrupts.clear()
-        self.stopping = 0 if self.stopping == signal.SIGINT else self.stopping
+        self.stopping = 0 if self.stopping == SIGINT else self.stopping
 
     @property
     def undecided(self) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import os
+import random
 import socket
 import sys
 from binascii import crc32
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import compress
+from socket import AF_UNIX
 from typing import NamedTuple
 
 from ..base import blocking, timings
@@ -16,6 +18,7 @@ from ..base.errors import Refusal
 from ..plan import Endpoint, Note, Request
 from ..sites.site import NODE
 from . import network
+from .network import Beacon
 
 LOOPBACKS = ("localhost", "127.0.0.1", "::1")
 PORTS = range(20000, 29000)  # Any connection may take an ephemeral port, so we stay below those.
@@ -34,7 +37,8 @@ class RequestedEndpoint(NamedTuple):
 
 
 def requested(request: Request) -> RequestedEndpoint:
-    settings, site = request.settings, request.site
+    settings = request.settings
+    site = request.site
     address = settings.master_addr or request.variable("MASTER_ADDR")
     port = str(settings.master_port or request.variable("MASTER_PORT"))
     if site.kind == NODE:  # What the cluster says of this job beats what an image was left with.
@@ -47,7 +51,8 @@ def requested(request: Request) -> RequestedEndpoint:
 
 def unagreed(request: Request) -> Endpoint:
     """What every supervisor of a job works out alike, when they cannot confer."""
-    wanted, site = requested(request), request.site
+    wanted = requested(request)
+    site = request.site
     address = wanted.address
     if site.nodes == 1:
         address = address or "localhost"
@@ -59,7 +64,7 @@ def unagreed(request: Request) -> Endpoint:
 def _claim(port: int) -> bool:
     """Keep other safelaunch jobs off a port in the seconds before rank 0 binds it."""
     if port not in _claims and sys.platform == "linux":
-        lock = socket.socket(socket.AF_UNIX)
+        lock = socket.socket(AF_UNIX)
         try:
             lock.bind(f"\0safelaunch-port-{port}")
         except OSError:
@@ -75,34 +80,37 @@ def release_ports() -> None:
         _claims.popitem()[1].close()
 
 
-def _beacon(port: int) -> network.Beacon | None:
+def _beacon(port: int) -> Beacon | None:
     try:
-        return network.Beacon(port) if _claim(port) else None
+        return Beacon(port) if _claim(port) else None
     except OSError:
         return None
 
 
-def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> network.Beacon:
+def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> Beacon:
     if wanted.port and (beacon := _beacon(wanted.port)):
         return beacon
     if wanted.port and wanted.port_is_firm:
-        fix = "choose another --master-port, or leave it out"
-        raise Refusal(f"port {wanted.port} is taken by {network.holder(wanted.port)}", fix=fix)
+        raise Refusal(
+            f"port {wanted.port} is taken by {network.holder(wanted.port)}",
+            fix="choose another --master-port, or leave it out",
+        )
     for _ in range(200):
-        port = PORTS[int.from_bytes(os.urandom(4), "big") % len(PORTS)]
+        port = random.choice(PORTS)
         if port not in _used and (beacon := _beacon(port)):
-            note = Note(f"MASTER_PORT={wanted.port} is taken; using {port}", "MASTER_PORT")
-            notes += [note] if wanted.port else []
+            if wanted.port:
+                notes.append(
+                    Note(f"MASTER_PORT={wanted.port} is taken; using {port}", "MASTER_PORT")
+                )
             return beacon
     raise Refusal(f"no port from {PORTS[0]} to {PORTS[-1]} can be opened", fix="give --master-port")
 
 
-def _first_that_works(hosts: Sequence[str], beacon: network.Beacon) -> str:
+def _first_that_works(hosts: Sequence[str], beacon: Beacon) -> str:
     # Nearly always the first works, and a dead one after it would cost its time limit.
     for batch in (hosts[:1], hosts[1:]):
-        for host, ip in zip(batch, network.reach(batch, beacon.port, beacon.nonce)):
-            if ip:
-                return host
+        for host in compress(batch, network.reach(batch, beacon.port, beacon.nonce)):
+            return host
     return ""
 
 
@@ -110,10 +118,8 @@ def leads_here(host: str, port: int) -> bool:
     """Even by way of a translated address. Not if another process has that port."""
     if not (beacon := _beacon(port)):
         return False
-    try:
+    with closing(beacon):
         return network.is_this_host(host) or bool(_first_that_works([host], beacon))
-    finally:
-        beacon.close()
 
 
 def address_note(wanted: RequestedEndpoint, chosen: str) -> list[Note]:
@@ -123,15 +129,15 @@ def address_note(wanted: RequestedEndpoint, chosen: str) -> list[Note]:
     return [Note(f"MASTER_ADDR={wanted.as_written!r} {why}; using {chosen}", "MASTER_ADDR")]
 
 
-def on_this_machine(request: Request, default: str = "") -> Endpoint:
+def on_this_machine(request: Request, default: str = "localhost") -> Endpoint:
     """`default` is the address that the script's own launcher would take."""
-    wanted, notes = requested(request), list[Note]()
-    beacon = open_port(wanted, notes)
-    try:
-        first = wanted.address or default
-        hosts = list(dict.fromkeys([first, *LOOPBACKS] if first else LOOPBACKS))
-        address = _first_that_works(hosts, beacon)
-        address = address or _first_that_works(network.own_addresses(), beacon)
+    wanted = requested(request)
+    notes = list[Note]()
+    with closing(open_port(wanted, notes)) as beacon:
+        hosts = list(dict.fromkeys([wanted.address or default, *LOOPBACKS]))
+        address = _first_that_works(hosts, beacon) or _first_that_works(
+            network.own_addresses(), beacon
+        )
         if not address:
             address = hosts[0]
             notes += [Note(f"no address of this host connects to itself; trying {address} anyway")]
@@ -139,8 +145,6 @@ def on_this_machine(request: Request, default: str = "") -> Endpoint:
             notes.append(Note(f"{hosts[0]} does not connect; using MASTER_ADDR={address}"))
         is_named = "GLOO_SOCKET_IFNAME" in request.ranks_environ
         interface = "" if is_named else _local_interface(beacon, notes)
-    finally:
-        beacon.close()
     return Endpoint(address, beacon.port, interface, (*address_note(wanted, address), *notes))
 
 
@@ -148,7 +152,7 @@ def gloo_address() -> str:
     """gloo ignores MASTER_ADDR: it listens where its own host name resolves, else on loopback."""
 
     def first_bindable() -> str:
-        for *kind, _, address in socket.getaddrinfo(os.fsencode(os.uname().nodename), 0):
+        for *kind, _, address in socket.getaddrinfo(socket.gethostname(), 0):
             with suppress(OSError), socket.socket(*kind) as trial:
                 trial.bind(address)
                 return str(address[0])
@@ -157,7 +161,7 @@ def gloo_address() -> str:
     return blocking.within(timings.CONNECT, first_bindable) or "127.0.0.1"
 
 
-def _local_interface(beacon: network.Beacon, notes: list[Note]) -> str:
+def _local_interface(beacon: Beacon, notes: list[Note]) -> str:
     usual = gloo_address()
     if _first_that_works([usual], beacon):
         return ""
@@ -174,13 +178,16 @@ def toward(master: str, request: Request) -> Endpoint:
     ips = blocking.within(timings.CONNECT, lambda: network.resolve(master)) or []
     if "GLOO_SOCKET_IFNAME" in request.ranks_environ or not ips or is_loopback(master):
         return Endpoint()
-    usual, interfaces = gloo_address(), network.interfaces()
+    usual = gloo_address()
+    interfaces = network.interfaces()
     ours = [ip for ip in map(network.source_address, ips) if ip and not is_loopback(ip)]
     if not ours and is_loopback(usual):  # We are the master, under a name that is loopback here.
         ours = network.own_addresses()
     name = next((name for ip in ours for name in interfaces if ip in interfaces[name]), "")
     if not name or usual in interfaces[name]:
         return Endpoint()
-    host = os.uname().nodename
-    note = f"gloo on {host} would use {usual}, not the route to {master}; GLOO_SOCKET_IFNAME={name}"
-    return Endpoint(interface=name, notes=(Note(note),))
+    note = Note(
+        f"gloo on {request.machine.host} would use {usual}, not the route to {master}; "
+        f"GLOO_SOCKET_IFNAME={name}"
+    )
+    return Endpoint(interface=name, notes=(note,))

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from socket import AF_INET, AF_INET6, SHUT_RDWR, SOCK_DGRAM, SOCK_STREAM
+from threading import Thread
 
 from ..base import timings
 from ..base.addresses import is_loopback
 from ..base.blocking import each_within, within
+from ..base.iterables import first
 from ..base.launch import Obstacle
 
 
 def listen(port: int = 0) -> socket.socket:
     """On every interface and both families, as torch's store does."""
     if socket.has_dualstack_ipv6():
-        family = socket.AF_INET6
+        family = AF_INET6
         return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=True)
     return socket.create_server(("", port), backlog=4096)
 
@@ -26,8 +28,7 @@ def listen(port: int = 0) -> socket.socket:
 def resolve(host: str) -> list[str]:
     """IPv6 first, which is the order in which torch tries them."""
     try:
-        # As bytes, or Python would first load its IDNA tables.
-        found = socket.getaddrinfo(os.fsencode(host), None, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(host, None, type=SOCK_STREAM)
     except (OSError, ValueError):
         return []
     return sorted(dict.fromkeys(str(row[4][0]) for row in found), key=lambda ip: ":" not in ip)
@@ -37,7 +38,7 @@ def connect(host: str, port: int) -> socket.socket:
     error: OSError = socket.gaierror("the name does not resolve")
     for ip in resolve(host):
         try:
-            return socket.create_connection((ip.encode(), port), timings.CONNECT)  # type: ignore[arg-type]
+            return socket.create_connection((ip, port), timings.CONNECT)
         except OSError as failure:
             error = failure
     raise error
@@ -55,33 +56,32 @@ def obstacle(host: str, port: int) -> Obstacle | None:
         return []
 
     found = within(timings.DIAL, attempt)
-    return Obstacle("timed out") if found is None else next(iter(found), None)
+    return Obstacle("timed out") if found is None else first(found)
 
 
 class Beacon:
     """Gives a nonce to whoever connects, so that they know that they have reached us."""
 
-    def __init__(self, port: int = 0) -> None:
+    def __init__(self, port: int = 0):
         self.listener = listen(port)
         self.port: int = self.listener.getsockname()[1]
         self.nonce = os.urandom(8).hex()
-        self._closing, self._serving = False, _thread.allocate_lock()
+        self._closing = False
         self.listener.settimeout(timings.POLL)  # On macOS, nothing else interrupts accept.
-        self._serving.acquire()
-        _thread.start_new_thread(self._serve, ())
+        self._serving = Thread(target=self._serve, daemon=True)
+        self._serving.start()
 
     def _serve(self) -> None:
         while not self._closing:
             with suppress(OSError), self.listener.accept()[0] as visitor:
                 visitor.sendall(self.nonce.encode())
-        self._serving.release()
 
     def close(self) -> None:
         self._closing = True
         with suppress(OSError):
-            self.listener.shutdown(socket.SHUT_RDWR)
-        with self._serving:
-            self.listener.close()
+            self.listener.shutdown(SHUT_RDWR)
+        self._serving.join()
+        self.listener.close()
 
 
 def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
@@ -114,7 +114,7 @@ def interfaces() -> dict[str, list[str]]:
     import psutil  # It is slow to load, and a job on one host starts without it.
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    families = (socket.AF_INET, socket.AF_INET6)
+    families = (AF_INET, AF_INET6)
     found = {}
     for name, every in psutil.net_if_addrs().items():
         found[name] = [a.address for a in every if a.family in families and "%" not in a.address]
@@ -128,9 +128,9 @@ def own_addresses() -> list[str]:
 
 def source_address(ip: str) -> str:
     """Our end of the route to an address. Nothing is sent."""
-    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    family = AF_INET6 if ":" in ip else AF_INET
     try:
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
+        with socket.socket(family, SOCK_DGRAM) as route:
             route.connect((ip, 9))
             return str(route.getsockname()[0])
     except OSError:

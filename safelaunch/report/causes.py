@@ -1,9 +1,10 @@
 """`safelaunch explain`: the page on causes, a section at a time."""
 
-import os
-from collections.abc import Sequence
+import re
+from pathlib import Path
 
 from ..base.errors import Refusal
+from ..base.types import Argv
 from ..base.words import shorten
 from ..config.options import nearest
 
@@ -19,12 +20,11 @@ causes:"""
 
 
 def sections() -> dict[str, str]:
-    with open(os.path.join(os.path.dirname(__file__), "causes.md"), encoding="utf-8") as page:
-        parts = [part.partition("\n") for part in page.read().split("\n## ")[1:]]
-    return {cause: text.strip() for cause, _, text in parts}
+    page = Path(__file__).with_suffix(".md").read_text("utf-8")
+    return dict(re.findall(r"(?ms)^## (\S+)\s+(.*?)\s*(?=^## |\Z)", page))
 
 
-def explain(words: Sequence[str]) -> str:
+def explain(words: Argv) -> str:
     known = sections()
     if not words or words[0] in ("-h", "--help"):
         rows = [f"  {cause:20} {text.splitlines()[0]}" for cause, text in known.items()]

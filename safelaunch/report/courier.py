@@ -5,14 +5,20 @@ from __future__ import annotations
 import os
 import shlex
 import signal
-import subprocess
 import time
+from collections.abc import Sequence
 from functools import partial
+from os.path import expanduser
+from signal import SIGALRM
+from subprocess import DEVNULL, run
 from typing import NamedTuple
 
-from ..base import console, timings
+from ..base import timings
+from ..base.console import say
 from ..base.errors import Refusal
+from ..base.types import Texts
 from ..process import children
+from ..process.children import kill_all
 from ..sites import controller
 from . import webhook
 
@@ -26,16 +32,19 @@ class Parcel(NamedTuple):
     cause: str = ""
     report: str = ""
     recipient: str = ""  # a command or a URL; empty for Slurm's controller
+    comment: str = ""
     slurm_job: str = ""
-    excluded: tuple[str, ...] = ()  # If there are any, the job is to be requeued without them.
+    excluded: Texts = ()  # If there are any, the job is to be requeued without them.
 
 
-def send(parcels: list[Parcel]) -> None:
-    for parcel in parcels:
+def send(parcel: Parcel, recipients: Sequence[str]) -> None:
+    """Slurm's controller gets one too, if there is a comment for it."""
+    for recipient in (*recipients, "") if parcel.comment else recipients:
+        addressed = parcel._replace(recipient=recipient)
         try:
-            children.fork_a_courier(partial(_deliver, parcel))
+            children.fork_a_courier(partial(_deliver, addressed))
         except OSError as error:
-            _was_not_told(parcel, error.strerror)
+            _was_not_told(addressed, error.strerror)
 
 
 def _was_not_told(parcel: Parcel, why: object) -> None:
@@ -43,12 +52,12 @@ def _was_not_told(parcel: Parcel, why: object) -> None:
     name = "the --notify URL" if parcel.recipient else "Slurm"
     if parcel.recipient and not _is_a_url(parcel.recipient):
         name = f"--notify {shlex.split(parcel.recipient)[0]}"
-    console.say(f"{name} was not told: {why}")
+    say(f"{name} was not told: {why}")
 
 
 def _deliver(parcel: Parcel) -> None:
     children.prctl(children.SUBREAPER, 1)  # A mailer leaves a child behind to do the sending.
-    signal.signal(signal.SIGALRM, _give_up)
+    signal.signal(SIGALRM, _give_up)
     signal.setitimer(signal.ITIMER_REAL, timings.NOTICE_TAKES)
     try:
         if not parcel.recipient:
@@ -64,7 +73,7 @@ def _deliver(parcel: Parcel) -> None:
         )
         # Any other text of the error's might quote the URL.
         _was_not_told(parcel, error if isinstance(error, Refusal) else why or type(error).__name__)
-    children.kill_all()
+    kill_all()
 
 
 def _give_up(*_: object) -> None:
@@ -78,19 +87,21 @@ def _is_a_url(recipient: str) -> bool:
 def _tell_slurm(parcel: Parcel) -> None:
     within = timings.COMMENT_DELAYS_REQUEUE if parcel.excluded else timings.STEP_ANSWERS
     try:
-        controller.set_comment(parcel.slurm_job, parcel.summary, within)
+        controller.set_comment(parcel.slurm_job, parcel.comment, within)
     finally:
         if parcel.excluded:
             controller.requeue(parcel.slurm_job, parcel.excluded)
 
 
 def _run(parcel: Parcel) -> None:
-    told = {"EVENT": parcel.event, "SUMMARY": parcel.summary, "REPORT": parcel.report}
-    env = {**os.environ, **{f"SAFELAUNCH_{name}": value for name, value in told.items()}}
-    words, null = shlex.split(parcel.recipient), subprocess.DEVNULL
-    words[0] = os.path.expanduser(words[0])
-    text = parcel.whole.encode()
-    code = subprocess.run(words, input=text, env=env, stdout=null, stderr=null).returncode
+    os.environ.update(
+        SAFELAUNCH_EVENT=parcel.event,
+        SAFELAUNCH_SUMMARY=parcel.summary,
+        SAFELAUNCH_REPORT=parcel.report,
+    )
+    program, *arguments = shlex.split(parcel.recipient)
+    argv = [expanduser(program), *arguments]
+    code = run(argv, input=parcel.whole.encode(), stdout=DEVNULL, stderr=DEVNULL).returncode
     if code:
         raise Refusal(f"it exited with code {code}")
     while children.alive():

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import time
+import shlex
 from signal import SIGINT, SIGPIPE
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ..base import redact
-from ..explain import pace
-from ..model import END, SIGNALLED, Decision, Evidence
+from ..base.types import Texts, Variables
+from ..config.command import Command
+from ..explain import facts, pace
+from ..explain.facts import Facts
+from ..model import END, SIGNALLED, Evidence, Verdict
 from ..plan import Plan, Request, Run
-from .advice import advise
-from .case import Case
+from .advice import Line, advise
+from .files import timestamp
 from .summary import summarise
-from .text import Account, Facts
+from .text import Account
 
 
 class Event(NamedTuple):
-    decision: Decision
-    evidence: Evidence = Evidence(0, ())
+    action: str  # as model/verdict.py names them
+    verdict: Verdict = Verdict()
+    evidence: Evidence = Evidence()
+    seconds: float = 0  # until the job is ended, which may be never; for a note, its age
     next_plan: Plan | None = None  # if another attempt follows this one
-    excluded: tuple[str, ...] = ()  # if the job is to be requeued, the nodes that it is not to get
+    excluded: Texts = ()  # if the job is to be requeued, the nodes that it is not to get
     leads: bool = True  # this supervisor speaks for the whole job
     note: str = ""  # on something of ours, or of the scheduler's, that may have caused this
     earlier: Event | None = None  # the stall in which a signal, or a failure of its own, found it
@@ -29,12 +34,7 @@ class Event(NamedTuple):
 
     @property
     def is_final(self) -> bool:
-        return self.decision.action in (END, SIGNALLED)
-
-
-class Sink(Protocol):
-    async def take(self, event: Event) -> Event:
-        """Gives the event for the sinks that follow, with whatever this one has added."""
+        return self.action in (END, SIGNALLED)
 
 
 class Context(NamedTuple):
@@ -42,14 +42,15 @@ class Context(NamedTuple):
 
     request: Request
     run: Run
-    variables: dict[str, str]
+    variables: Variables
 
     def is_news(self, event: Event) -> bool:
         """A lone script's own traceback and exit code say it all, as under python."""
-        verdict, ranks, request = event.decision.verdict, event.evidence.ranks, self.request
+        verdict, ranks, request = event.verdict, event.evidence.ranks, self.request
         if verdict.outcome != "failed" or not verdict.cause or len(ranks) != 1:
             return bool(verdict.cause)
-        status, joined = ranks[0].condition.code or 0, ranks[0].condition.join
+        status = ranks[0].code or 0
+        joined = ranks[0].join
         was_killed = status < 0 and -status not in (SIGINT, SIGPIPE)
         is_about_us = request.command.devices_words or request.fault or request.settings.show_ranks
         return bool(was_killed or joined or is_about_us or verdict.hosts or ranks[0].condition.seen)
@@ -57,29 +58,44 @@ class Context(NamedTuple):
     def account(self, event: Event) -> Account:
         if event.saved_account:
             return event.saved_account
-        shown, ending, command = (
-            event.earlier or event,
-            event.decision.verdict,
-            self.request.command,
+        shown = event.earlier or event
+        command = self.request.command
+        verdict = shown.verdict
+        evidence = shown.evidence
+        given = Facts(
+            is_warning=shown.action != END,
+            devices_flag=" ".join(command.devices_words),
+            script=_script(command),
         )
-        verdict, evidence = shown.decision.verdict, shown.evidence
-        is_warning, typed = shown.decision.action != END, tuple(redact.words(command.typed))
-        advice = advise(Case(verdict, evidence, typed, command.devices_words, is_warning))
-        advice = advice._replace(note=f"{advice.note} {event.note}".strip())
+        advice = advise(facts.of(verdict, evidence, given))
+        advice += (Line("note", event.note),) if event.note else ()
         summary = summarise(verdict, evidence)
         if event.earlier or (verdict.cause and verdict.outcome == "interrupted"):
-            last = ending._replace(cause=None, detail=None) if shown is event else ending
+            ending = event.verdict
+            last = ending if event.earlier else ending._replace(cause=None, detail=None)
             summary = f"{summary}; then {summarise(last, event.evidence)}"
             verdict = verdict._replace(outcome=ending.outcome, exit_code=ending.exit_code)
-        ended = time.time() if event.is_final else None
-        words = tuple(redact.words(command.argv))
-        facts = Facts(words, command.python, self.request.job_id, self.run.started, ended)
+        about = {
+            "command": redact.words(command.argv),
+            "python": command.python,
+            "job_id": self.request.job_id or None,
+            "started": timestamp(self.run.started),
+            "ended": timestamp() if event.is_final else None,
+        }
         return Account(
             verdict,
             evidence,
             summary,
             advice,
             not event.is_final,
-            facts,
+            about,
             pace.of(evidence.spending),
         )
+
+
+def _script(command: Command) -> str:
+    """The user's words, less the --devices that we read after the script."""
+    typed = shlex.join(redact.words(command.typed))
+    flag = shlex.join(command.devices_words)
+    before, _, after = f"{typed} ".rpartition(f" {flag} ") if flag else (typed, "", "")
+    return f"{before} {after}".strip().replace("\n", " ")

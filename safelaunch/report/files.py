@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shlex
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import Any
+from os.path import isdir
 
-from ..base import blocking, errors, timings
+from ..base import blocking, timings
 from ..base.console import safe, safe_json, say
+from ..base.errors import Refusal
 from ..base.folders import make_folder, remove_if_empty
+from ..base.iterables import first
+from ..base.types import Environ, Json
 from ..model import Evidence, Frame, Pace, Rank, Stack, Verdict
 from ..sites.machine import cache_folder
 from . import differences, index, pace, text, waits
 
 SCHEMA = 1
+_OF_NO_RUN = {"command": (), "python": None, "job_id": None, "started": None, "ended": None}
 _FILES = ("report.json", "report.txt")
 _BEAR_ON_THE_LAUNCH = """MASTER_ NCCL_ GLOO_ TORCH_NCCL_ TORCH_DISTRIBUTED_ TORCH_FR_
     CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES CUDA_LAUNCH_BLOCKING
@@ -28,7 +31,7 @@ _BEAR_ON_THE_LAUNCH = """MASTER_ NCCL_ GLOO_ TORCH_NCCL_ TORCH_DISTRIBUTED_ TORC
     SAFELAUNCH_RESTART_COUNT""".split()
 
 
-def place(frame: Frame) -> dict[str, object]:
+def place(frame: Frame) -> Json:
     return {"file": frame.file, "line": frame.line, "function": frame.function}
 
 
@@ -36,44 +39,59 @@ def _places(stack: Stack) -> list[object]:
     return list(map(place, stack))
 
 
-def pace_of(found: Pace) -> dict[str, object]:
-    told = {"collectives_per_second": round(found.collectives_per_second, 2)}
-    held = {"held_by": found.held_by, "ranks": found.ranks, "cost": round(found.cost, 2)}
-    shares = [
-        {"rank": number, "own": round(own, 2), "loader": round(loader, 2), "peers": round(peers, 2)}
-        for number, own, loader, peers in found.shares
-    ]
-    return {**told, **held, "where": found.where and place(found.where), "shares": shares}
-
-
-def _describe(rank: Rank) -> dict[str, object]:
-    condition, error, fault = rank.condition, rank.condition.error, rank.condition.gpu_fault
-    told = error and {"type": error.type, "text": error.text}
-    who = {"rank": rank.number, "host": rank.host, "pid": rank.pid, "state": text.state_of(rank)}
+def pace_of(found: Pace) -> Json:
     return {
-        **who,
+        "collectives_per_second": round(found.collectives_per_second, 2),
+        "held_by": found.held_by,
+        "ranks": found.ranks,
+        "cost": round(found.cost, 2),
+        "where": found.where and place(found.where),
+        "shares": [
+            {
+                "rank": number,
+                "own": round(own, 2),
+                "loader": round(loader, 2),
+                "peers": round(peers, 2),
+            }
+            for number, own, loader, peers in found.shares
+        ],
+    }
+
+
+def state_of(rank: Rank) -> Json:
+    """The keys that `status` has too."""
+    return {
+        "rank": rank.number,
+        "host": rank.host,
+        "pid": rank.pid,
+        "state": text.state_of(rank),
+        "waits": waits.of(rank.condition),
+        "gpu": rank.condition.gpu.value,
+    }
+
+
+def _describe(rank: Rank) -> Json:
+    condition, error, fault = rank.condition, rank.error, rank.condition.gpu_fault
+    return {
+        **state_of(rank),
         "stack": _places(condition.stack or (error.stack if error else condition.left_from)),
         "exit_status": condition.code,
-        "error": {**told, "stack": _places(error.stack)} if error and told else None,
+        "error": error and {"type": error.type, "text": error.text, "stack": _places(error.stack)},
         "worker_stack": _places(condition.worker or (error.worker if error else ())),
-        "waits": waits.of(condition),
         "seen": condition.seen,
-        "gpu": condition.gpu.value,
         "gpu_fault": fault and fault._asdict(),
     }
 
 
-def _time(seconds: float | None) -> str | None:
-    return (
-        datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
-        if seconds
-        else None
-    )
+def timestamp(seconds: float | None = None) -> str:
+    """Of now, if no time is given."""
+    return datetime.fromtimestamp(seconds or time.time()).astimezone().isoformat(timespec="seconds")
 
 
-def document(account: text.Account, variables: Mapping[str, str]) -> dict[str, Any]:
-    verdict, where, advice = account.verdict, account.verdict.where, account.advice
-    facts = account.facts
+def document(account: text.Account, variables: Environ) -> Json:
+    verdict = account.verdict
+    where = verdict.where
+    advice = [" ".join([f"{label}:", text, *more]) for label, text, more in account.advice]
     report = {
         "schema": SCHEMA,
         "outcome": verdict.outcome,
@@ -83,38 +101,32 @@ def document(account: text.Account, variables: Mapping[str, str]) -> dict[str, A
         "culprits": verdict.culprits,
         "where": where and {"file": where.file, "line": where.line},
         "summary": account.summary,
-        "advice": [" ".join([f"{a}: {b}", *more]) for a, b, more in advice.items()],
-        "fix": " ".join([advice.fix, *advice.to_copy]) or None,
+        "advice": advice,
+        "fix": first(each.removeprefix("fix: ") for each in advice if each.startswith("fix")),
         "parted": "; ".join(differences.parted(verdict, account.evidence)) or None,
         "pace": pace_of(account.pace),
         "hosts": verdict.hosts,
-        "command": facts.command,
-        "python": facts.python or None,
-        "job_id": facts.job_id or None,
-        "started": _time(facts.started),
-        "ended": _time(facts.ended),
+        **_OF_NO_RUN,
+        **account.about,
         "variables": dict(variables),
         "ranks": list(map(_describe, account.evidence.ranks)),
     }
     return dict(safe_json(report))
 
 
-def _json(report: dict[str, Any]) -> Iterator[str]:
-    """A line for each key and each rank. Indented in full, a large job's would take minutes."""
-    keys = (f" {json.dumps(key)}: {json.dumps(report[key])},\n" for key in report if key != "ranks")
-    yield from ("{\n", *keys, ' "ranks": [')
-    for at, rank in enumerate(report["ranks"]):
-        yield f"{',' if at else ''}\n  {json.dumps(rank)}"
-    yield "\n ]\n}\n"
+def _json(report: Json) -> str:
+    """A line for each rank. Indented in full, a large job's would take minutes."""
+    ranks = ",\n  ".join(map(json.dumps, report["ranks"]))
+    return json.dumps({**report, "ranks": []}, indent=1).replace(
+        '"ranks": []\n}', f'"ranks": [\n  {ranks}\n ]\n}}\n'
+    )
 
 
-def as_text(account: text.Account, variables: Mapping[str, str] = {}) -> str:
-    facts = account.facts
-    told = {"command": shlex.join(facts.command), "python": facts.python, "job": facts.job_id}
-    told |= {"started": _time(facts.started) or "", "ended": _time(facts.ended) or ""}
-    told["at fault"] = ", ".join(account.verdict.hosts)
-    parts = [[f"{name + ':':10}{value}" for name, value in told.items() if value]]
-    parts += [
+def as_text(account: text.Account, variables: Environ) -> str:
+    told = {**account.about, "at fault": ", ".join(account.verdict.hosts)}
+    told["command"] = shlex.join(told.get("command", ()))
+    parts = [
+        [f"{name.removesuffix('_id') + ':':10}{value}" for name, value in told.items() if value],
         pace.table(account.pace),
         text.full_stacks(account.evidence)[1:],
         [f"{n}={v}" for n, v in variables.items()],
@@ -123,13 +135,16 @@ def as_text(account: text.Account, variables: Mapping[str, str] = {}) -> str:
     return "".join([text.screen(account), *lines])
 
 
-def write(folder: str, account: text.Account, environ: Mapping[str, str], root: str = "") -> str:
+def write(folder: str, account: text.Account, environ: Environ, root: str = "") -> str:
     """Each file whole or not at all. Gives the folder that has them, or nothing.
 
     `root` is the run's own folder, of which `folder` may be a part.
     """
-    names = sorted(name for name in environ if name.startswith(tuple(_BEAR_ON_THE_LAUNCH)))
-    variables = {name: environ[name] for name in names}
+    variables = {
+        name: environ[name]
+        for name in sorted(environ)
+        if name.startswith(tuple(_BEAR_ON_THE_LAUNCH))
+    }
     report = document(account, variables)
 
     def write_to(place: str, parent: str | None = None) -> str:
@@ -140,7 +155,7 @@ def write(folder: str, account: text.Account, environ: Mapping[str, str], root: 
             _set_aside(root or place, report, environ.get("SLURM_RESTART_COUNT", ""))
             make_folder(place)
             blocking.replace(f"{place}/report.json", _json(report))
-            blocking.replace(f"{place}/report.txt", [as_text(account, variables)])
+            blocking.replace(f"{place}/report.txt", as_text(account, variables))
         except OSError as error:
             say(f"the report could not be written to {place or parent}: {error.strerror}")
             return ""
@@ -164,15 +179,15 @@ def make_way(folder: str, since: float) -> bool:
         return True
     if earlier["ended"]:
         return False
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         for name in _FILES:
             os.renames(f"{folder}/{name}", f"{folder}/warning/{name}")
     return True
 
 
-def _set_aside(folder: str, report: dict[str, Any], requeues: str) -> None:
+def _set_aside(folder: str, report: Json, requeues: str) -> None:
     """A job that has been requeued finds its own earlier reports in its --run-dir."""
-    if not requeues.isdecimal() or not os.path.isdir(folder):
+    if not requeues.isdecimal() or not isdir(folder):
         return
     earlier = index.read(folder)
     if earlier.get("job_id") == report["job_id"] and earlier["started"] != report["started"]:
@@ -182,14 +197,14 @@ def _set_aside(folder: str, report: dict[str, Any], requeues: str) -> None:
                 os.rename(f"{folder}/{name}", f"{aside}/{name}")
 
 
-def account_of(refusal: errors.Refusal, job_id: str) -> text.Account:
+def account_of(refusal: Refusal, job_id: str) -> text.Account:
     verdict = Verdict(outcome=refusal.outcome, exit_code=refusal.code, hosts=refusal.hosts)
-    facts = text.Facts(job_id=job_id, ended=time.time())
-    return text.Account(verdict, Evidence(0, ()), " ".join(str(refusal).split()), facts=facts)
+    about = {"job_id": job_id or None, "ended": timestamp()}
+    return text.Account(verdict, Evidence(), " ".join(str(refusal).split()), about=about)
 
 
-def remove(folder: str, environ: Mapping[str, str]) -> None:
-    with contextlib.suppress(OSError):
+def remove(folder: str, environ: Environ) -> None:
+    with suppress(OSError):
         for name in _FILES:
             os.unlink(os.path.join(folder, name))
         index.drop(folder, environ)

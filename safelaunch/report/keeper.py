@@ -13,22 +13,23 @@ from .files import remove, write
 
 
 class Keeper:
-    def __init__(self, loop: Loop, context: Context) -> None:
+    def __init__(self, loop: Loop, context: Context):
         self.loop, self.context, self.folder = loop, context, context.run.folder
         self._stall: Event | None = None  # the latest that has been written
         self._has_recovered = False
         self._kept_in = ""  # another folder than the run's, if that cannot be written
 
     async def take(self, event: Event) -> Event:
-        action, verdict = event.decision.action, event.decision.verdict
+        action = event.action
         if action == RECOVERED:
             self._has_recovered = True
         if action in (RECOVERED, RESTART) or not event.leads:
             return event
         if not event.is_final or (action == SIGNALLED and self._is_a_new_stall(event)):
-            self._stall, self._has_recovered = event, False
+            self._stall = event
+            self._has_recovered = False
             return await self._write(event, self.folder)
-        if self._stall and verdict.outcome != "succeeded":
+        if self._stall and event.verdict.outcome != "succeeded":
             if action == SIGNALLED or not self.context.is_news(event):
                 return await self._write(event._replace(earlier=self._stall), self._place(event))
             if self._has_recovered:
@@ -41,13 +42,13 @@ class Keeper:
         return event
 
     def _is_a_new_stall(self, event: Event) -> bool:
-        return bool(event.decision.verdict.cause) and (not self._stall or self._has_recovered)
+        return bool(event.verdict.cause) and (not self._stall or self._has_recovered)
 
     def _is_wanted(self, event: Event) -> bool:
         request = self.context.request
         is_asked_for = request.settings.run_dir or request.settings.log_ranks
         was_restarted = event.next_plan or request.plan.attempt
-        has_a_note = event.note and event.decision.verdict.outcome == "interrupted"
+        has_a_note = event.note and event.verdict.outcome == "interrupted"
         return bool(is_asked_for or was_restarted or has_a_note or self.context.is_news(event))
 
     def _place(self, event: Event) -> str:
@@ -55,7 +56,8 @@ class Keeper:
         return os.path.join(self.folder, attempt) if event.next_plan else self.folder
 
     async def _write(self, event: Event, folder: str) -> Event:
-        account, context = self.context.account(event), self.context
+        account = self.context.account(event)
+        context = self.context
         keep = partial(write, folder, account, context.variables, self.folder)
         self._kept_in = await self.loop.in_thread(keep)
         report = self._kept_in and os.path.join(self._kept_in, "report.txt")

@@ -2,54 +2,76 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from math import inf
 
-from ..base import words
+from ..base.types import Json
+from ..base.words import duration, ranks_that
 from ..explain import pace as paces
-from ..explain import stacks
-from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank, Verdict
-from . import files, pace, text, waits
+from ..explain.stacks import name_of, users_frame, users_part
+from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank, Verdict, numbers
+from . import files, pace, text
 from .summary import summarise
 
 
-def status(run_id: str, evidence: Evidence, stall: Verdict | None) -> dict[str, Any]:
-    def describe(rank: Rank) -> dict[str, Any]:
-        age = None if rank.state == GONE else round(evidence.age(rank.progressed), 1)
-        frame = stacks.users_frame(rank.condition.stack)
-        who = {
-            "rank": rank.number,
-            "host": rank.host,
-            "pid": rank.pid,
-            "state": text.state_of(rank),
-        }
-        place: dict[str, object] = {
-            "where": frame and files.place(frame),
-            "waits": waits.of(rank.condition),
-        }
-        place["gpu"] = rank.condition.gpu.value
-        return {**who, **place, "seconds_since_progress": age}
-
-    summary, found = _hung_or_slow(evidence), paces.of(evidence.spending)
+def status(run_id: str, evidence: Evidence, stall: Verdict | None, with_stacks: bool) -> Json:
+    summary = _hung_or_slow(evidence)
+    found = paces.of(evidence.spending)
     if found.held_by and summary.startswith(("working", "slow")):
         summary = f"slow, not hung: {pace.holder(found)}".rstrip(".")
     if stall:
         kind = "proven deadlock" if stall.proven else "stalled"
         summary = f"{kind} [{stall.cause}]: {summarise(stall, evidence)}"
-    shown = "\n".join([summary, *text.ranks(evidence, stall), "", *pace.table(found)]).rstrip()
-    ranks = list(map(describe, evidence.ranks))
-    verdict = {"cause": stall and stall.cause, "proven": bool(stall and stall.proven)}
-    told = {"run": run_id, "summary": summary, "stalled": bool(stall), **verdict}
-    return {**told, "pace": files.pace_of(found), "ranks": ranks, "text": shown}
+    reply = _reply(summary, evidence, stall or Verdict(), with_stacks)
+    reply["text"] = "\n".join([reply["text"], "", *pace.table(found)]).rstrip()
+    return {**reply, "run": run_id, "stalled": bool(stall), "pace": files.pace_of(found)}
+
+
+def of_a_foreign_job(evidence: Evidence, with_stacks: bool) -> Json:
+    """One look cannot tell whether it hangs, so this says only where its ranks are."""
+    odd, *others = sorted(
+        text.fold(evidence.ranks, text.look),
+        key=lambda alike: (len(alike), alike[0].state == WAITING),
+    )
+    summary = "its ranks on this host are all at one line" if not others else "no rank stands out"
+    if not others or (len(odd), odd[0].state) == (len(others[0]), others[0][0].state):
+        return _reply(summary, evidence, Verdict(), with_stacks)
+    verdict = Verdict(culprits=numbers(odd))
+    summary = f"{ranks_that(verdict.culprits, 'is the odd one', 'are the odd ones')} out"
+    lines = (f", at {name_of(line)}" for line in users_part(odd[0].stack))
+    return _reply(summary + "".join(lines), evidence, verdict, with_stacks)
+
+
+def _reply(summary: str, evidence: Evidence, verdict: Verdict, with_stacks: bool) -> Json:
+    lines = [
+        summary,
+        *text.ranks(evidence, verdict),
+        *(text.full_stacks(evidence) if with_stacks else ()),
+    ]
+    return {
+        "summary": summary,
+        "cause": verdict.cause,
+        "proven": verdict.proven,
+        "ranks": [_describe(rank, evidence.age(rank.progressed)) for rank in evidence.ranks],
+        "text": "\n".join(lines),
+    }
+
+
+def _describe(rank: Rank, age: float) -> Json:
+    frame = users_frame(rank.stack)
+    return {
+        **files.state_of(rank),
+        "where": frame and files.place(frame),
+        "seconds_since_progress": None if rank.state == GONE else round(age, 1),
+    }
 
 
 def _hung_or_slow(evidence: Evidence) -> str:
-    if any(rank.condition.error or rank.condition.code for rank in evidence.ranks):
+    if any(rank.error or rank.code for rank in evidence.ranks):
         return "failing: a rank has raised an error or has died"
     gpu_works = any(rank.condition.gpu is Gpu.WORKS for rank in evidence.live)
     if evidence.having(WORKING, SPINNING, UNKNOWN) or gpu_works:
-        some_wait = evidence.having(WAITING)
+        some_wait = evidence.waiting
         return "slow, not hung: some ranks work while others wait" if some_wait else "working"
-    if still := evidence.age(max((rank.active for rank in evidence.live), default=math.inf)):
-        return f"possibly hung: no rank has worked for {words.duration(still)}"
+    if still := evidence.age(max((rank.active for rank in evidence.live), default=inf)):
+        return f"possibly hung: no rank has worked for {duration(still)}"
     return "paused, starting or ending"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+from os.path import abspath
 from signal import SIGINT
 
 from ..base import timings, words
@@ -17,14 +17,15 @@ from .events import Context, Event
 
 
 class Notifier:
-    def __init__(self, loop: Loop, context: Context) -> None:
-        self.loop, self.context = loop, context
+    def __init__(self, loop: Loop, context: Context):
+        self.loop = loop
+        self.context = context
         self._last, self._report = "", ""  # the last event that was told, and the latest report
 
     async def take(self, event: Event) -> Event:
         self._report = event.report or self._report
-        action, verdict = event.decision.action, event.decision.verdict
-        is_quiet_end = event.is_final and verdict.exit_code in (0, 128 + SIGINT)
+        action = event.action
+        is_quiet_end = event.is_final and event.verdict.exit_code in (0, 128 + SIGINT)
         if action == RESTART or is_quiet_end or not event.leads:
             return event
         if action == SIGNALLED:
@@ -38,40 +39,45 @@ class Notifier:
         return event
 
     def _tell(self, name: str, event: Event) -> None:
-        request, is_repeated = self.context.request, name == self._last
+        request = self.context.request
+        is_repeated = name == self._last
         self._last = name
         if is_repeated or not (request.settings.notify or request.slurm_job):
             return
-        report, run = os.path.abspath(self._report) if self._report else "", self.context.run.id
+        report = abspath(self._report) if self._report else ""
+        run = self.context.run.id
         if name == "recovered":
             headline, cause, comment = "the job has recovered, and is working again", "", name
             screen = whole = f"safelaunch: {headline}\n"
         else:
             account = self.context.account(event)
-            headline, cause = safe(text.headline(account)), account.verdict.cause or ""
-            screen, whole = text.screen(account), files.as_text(account)
+            headline = safe(text.headline(account))
+            cause = account.verdict.cause or ""
+            screen = text.screen(account)
+            whole = files.as_text(account, {})
             # Every user of the cluster can read the comment, so it has none of the job's own text.
             blamed = f" {words.ranks(culprits)}" if (culprits := account.verdict.culprits) else ""
             comment = cause and safe(f"{name} [{cause}]{blamed} {report}".strip())
         foot = safe(f"{name}: run {run} on {request.machine.host}. {report}".strip())
-        parcel = Parcel(name, headline, f"{screen}\n{foot}\n", whole, run, cause, report)
-        parcels = [parcel._replace(recipient=each) for each in request.settings.notify]
-        if request.slurm_job and comment:
-            parcels.append(
-                Parcel(summary=comment, slurm_job=request.slurm_job, excluded=event.excluded)
-            )
-        courier.send(parcels)
+        parcel = Parcel(
+            name,
+            headline,
+            f"{screen}\n{foot}\n",
+            whole,
+            run,
+            cause,
+            report,
+            comment=request.slurm_job and comment,
+            slurm_job=request.slurm_job,
+            excluded=event.excluded,
+        )
+        courier.send(parcel, request.settings.notify)
 
 
 async def deliver(loop: Loop) -> None:
     """Give the messages that are on their way a last few seconds."""
-
-    def are_gone() -> bool:
-        return not any(map(is_alive, children.couriers))
-
-    deadline = loop.now() + timings.NOTICES_AT_EXIT
-    while not are_gone() and loop.now() < deadline:
-        await loop.sleep(timings.POLL)
-    if not are_gone():
+    if not await loop.poll(
+        lambda: not any(map(is_alive, children.couriers)), timings.NOTICES_AT_EXIT
+    ):
         say("a notification has not been sent in time, and is given up")
     children.couriers.clear()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from ..base import words
+from ..base.iterables import grouped
+from ..base.types import Lines
+from ..base.words import duration
+from ..explain.stacks import name_of
 from ..model import Pace, Shares
 
 _MOST_ROWS = 8
@@ -15,29 +18,28 @@ def holder(pace: Pace) -> str:
     """Empty if nobody holds the job back."""
     if not pace.held_by:
         return ""
-    who, is_one = words.ranks(pace.ranks), len(pace.ranks) == 1
+    who = words.ranks(pace.ranks)
+    is_one = len(pace.ranks) == 1
     if pace.held_by != "rank":
         part = "DataLoader" if pace.held_by == "loader" else "throttled GPU"
         who = f"the {part}{'' if is_one else 's'} of {who}"
-    text = f"{who} {'holds' if is_one else 'hold'} the job back, and "
-    text += f"{'costs' if is_one else 'cost'} it {pace.cost:.0%} of its time"
-    if line := pace.where:
-        return f"{text}, mostly at {os.path.basename(line.file)}:{line.line} in {line.function}."
-    return f"{text}."
+    where = f", mostly at {name_of(pace.where)}" if pace.where else ""
+    does = "holds the job back, and costs" if is_one else "hold the job back, and cost"
+    return f"{who} {does} it {pace.cost:.0%} of its time{where}."
 
 
-def table(pace: Pace) -> list[str]:
+def table(pace: Pace) -> Lines:
     if not pace.shares:
         return []
     rows = [[each] for each in pace.shares]
     if len(rows) > _MOST_ROWS:
         holders = set(pace.ranks)
-        rows = [[s for s in pace.shares if (s.number in holders) is it] for it in (True, False)]
-    head = f"in the last {words.duration(pace.seconds)}"
+        rows = list(grouped(pace.shares, lambda each: each.number in holders).values())
+    head = f"in the last {duration(pace.seconds)}"
     return [
         f"pace: {pace.collectives_per_second:.2f} collectives a second",
         f"  {head:24}own work   DataLoader   waiting for peers",
-        *map(_row, filter(None, rows)),
+        *map(_row, rows),
     ]
 
 

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import math
+from math import inf
 from signal import SIGTERM
 
-from ..base import console, timings, words
+from ..base import console, timings
 from ..base.console import say
+from ..base.words import count, duration, some
 from ..config.settings import Settings
-from ..explain import pace, stacks, timeouts
-from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, WAITING, Evidence, Phase
+from ..explain import pace, timeouts
+from ..explain.stacks import name_of, users_frame
+from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, Evidence, Phase
 from ..plan import HOW_TO_LINK
 from .events import Context, Event
-from .text import name_of, ranks, screen
+from .text import ranks, screen
 
 
 class Terminal:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context):
         self.context = context
 
     async def take(self, event: Event) -> Event:
-        action, verdict = event.decision.action, event.decision.verdict
+        action = event.action
+        verdict = event.verdict
         if action == RECOVERED:
             say("the job has recovered, and is working again")
         elif action == RESTART:
             if self.context.request.speaks and (plan := event.next_plan):
-                where = f" on {words.some(plan.hosts, 8)}" if plan.hosts else ""
+                where = f" on {some(plan.hosts, 8)}" if plan.hosts else ""
                 say(f"starting the ranks again{where} (restart {plan.attempt} of {plan.restarts})")
         elif action == NOTE:
             say(_note(event, self.context.account(event).summary, self.context.request.settings))
@@ -45,14 +48,14 @@ class Terminal:
             if event.note:
                 say(f"note: {event.note}")
         if event.excluded:
-            say(f"requeueing the job, without {words.some(event.excluded, 8)}")
+            say(f"requeueing the job, without {some(event.excluded, 8)}")
         return event
 
     def _show(self, event: Event) -> None:
         foot = "" if event.is_final else _what_next(event, self.context.request.settings)
         ended = len(event.evidence.live) - len(event.evidence.having(LOST))
-        if event.decision.action == END and ended:
-            foot = f"Ended {words.count(ended, 'rank')}."
+        if event.action == END and ended:
+            foot = f"Ended {count(ended, 'rank')}."
         if event.report:
             foot = f"{foot} Full stacks: {event.report}".strip()
         text = screen(self.context.account(event), foot, console.wants_colour(2))
@@ -61,7 +64,7 @@ class Terminal:
 
 def _where_it_was(evidence: Evidence) -> str:
     """For a job that Slurm ends while it works, as at its time limit."""
-    lines = ((rank.number, stacks.users_frame(rank.condition.stack)) for rank in evidence.ranks)
+    lines = ((rank.number, users_frame(rank.stack)) for rank in evidence.ranks)
     parts = [f"rank {number} was at {name_of(line)}" for number, line in lines if line][:1]
     if rate := pace.of(evidence.spending).collectives_per_second:
         parts.append(f"its pace was {rate:.2f} collectives a second")
@@ -69,12 +72,12 @@ def _where_it_was(evidence: Evidence) -> str:
 
 
 def _note(event: Event, summary: str, settings: Settings) -> str:
-    decision, evidence = event.decision, event.evidence
-    lines = [f"note: for {words.duration(decision.seconds)}, {summary}"]
-    lines += ranks(evidence, decision.verdict)
+    evidence = event.evidence
+    lines = [f"note: for {duration(event.seconds)}, {summary}"]
+    lines += ranks(evidence, event.verdict)
     foot = "The job is left running"
-    has_no_limit = min(settings.progress_timeout, settings.step_timeout) == math.inf
-    if has_no_limit and evidence.having(WAITING):
+    has_no_limit = min(settings.progress_timeout, settings.step_timeout) == inf
+    if has_no_limit and evidence.waiting:
         foot += "; only --progress-timeout or --step-timeout would end it"
     elif has_no_limit and any(rank.condition.phase is Phase.JOINED for rank in evidence.live):
         foot += "; only --step-timeout would end it"
@@ -83,20 +86,19 @@ def _note(event: Event, summary: str, settings: Settings) -> str:
 
 
 def _what_next(event: Event, settings: Settings) -> str:
-    if (seconds := event.decision.seconds) < math.inf:
+    if (seconds := event.seconds) < inf:
         may = "A thread, a timer or a driver may yet free it. If not"
-        unless = may if event.decision.verdict.is_a_cycle else "Unless it recovers"
-        if (
-            0
-            < (torchs := timeouts.left_to_torch(event.evidence))
-            < seconds - 2 * timings.TORCH_RAISES
-        ):
-            return f"{unless}, torch's own timeout ends it in {words.duration(torchs)}."
-        return f"{unless}, the job is ended in {words.duration(seconds)} (--stall-timeout)."
+        unless = may if event.verdict.is_a_cycle else "Unless it recovers"
+        torchs = timeouts.left_to_torch(event.evidence)
+        if 0 < torchs < seconds - 2 * timings.TORCH_RAISES:
+            return f"{unless}, torch's own timeout ends it in {duration(torchs)}."
+        return f"{unless}, the job is ended in {duration(seconds)} (--stall-timeout)."
     if settings.no_probe or settings.on_stall == "warn":
         option = "--no-probe" if settings.no_probe else "--on-stall warn"
         return f"The job is left running ({option})."
     if event.evidence.is_partial:
-        why = "some ranks' supervisors never linked with this one"
-        return f"The job is left running: {why}. To mend that, {HOW_TO_LINK}."
+        return (
+            "The job is left running: some ranks' supervisors never linked with this one. "
+            f"To mend that, {HOW_TO_LINK}."
+        )
     return "The job is left running."

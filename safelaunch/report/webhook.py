@@ -11,8 +11,9 @@ from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from .. import __version__
-from ..base import timings, wire, words
+from ..base import timings, wire
 from ..base.errors import Refusal
+from ..base.words import shorten
 
 _MOST_TRIES, _MOVED, _TOO_MANY_REQUESTS = 6, (301, 302, 307, 308), 429
 _SLACKS_MOST, _DISCORDS_MOST = 3900, 1900  # characters
@@ -29,8 +30,8 @@ def post(url: str, event: str, text: str, facts: Mapping[str, str]) -> None:
     for_slack = re.sub(r"<(?!\w+>)[^<>\n]*>?", lambda m: html.escape(m[0], quote=False), text)
     body = {
         "event": event,
-        "text": f"```\n{words.shorten(for_slack, _SLACKS_MOST)}```",
-        "content": f"```\n{words.shorten(text, _DISCORDS_MOST)}```",
+        "text": f"```\n{shorten(for_slack, _SLACKS_MOST)}```",
+        "content": f"```\n{shorten(text, _DISCORDS_MOST)}```",
         **{key: value or None for key, value in facts.items()},
     }
     for tries in range(1, _MOST_TRIES + 1):
@@ -57,7 +58,8 @@ def _request(url: str, body: bytes) -> Request:
 
 
 def _moved(url: str, location: str) -> str:
-    old, new = urlsplit(url), urlsplit(urljoin(url, location))
+    old = urlsplit(url)
+    new = urlsplit(urljoin(url, location))
     if new.hostname != old.hostname or new.scheme not in (old.scheme, "https"):
         raise Refusal("it redirects to another host, or away from https; give the new address")
     return new.geturl()

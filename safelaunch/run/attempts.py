@@ -15,8 +15,9 @@ from .supervisor import Supervisor
 
 
 class Attempts:
-    def __init__(self, loop: Loop, signals: Signals) -> None:
-        self.signals, self.recovery = signals, Recovery(loop)
+    def __init__(self, loop: Loop, signals: Signals):
+        self.signals = signals
+        self.recovery = Recovery(loop)
 
     async def watch(self, starter: Starter, link: Link | None, run: Run) -> int | Request:
         """Gives the job's exit code, or the request for its next attempt."""

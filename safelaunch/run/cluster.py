@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ..base import timings
+from ..base.types import Variables
 from ..judge import fate
 from ..link.hub import Peer
 from ..link.messages import End
@@ -16,11 +17,12 @@ _ONLY_STACKS = Inquiry()
 
 
 class ClusterView:
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Watcher):
         self.loop, self.watcher, self.link = watcher.loop, watcher, watcher.link
-        self.role, self.own = Role.LEADER, NodeState()
-        request, plan = watcher.request, watcher.request.plan
-        is_ours = plan.launch.ours or plan.places_launcher or LEADER in request.environ
+        self.role = Role.LEADER
+        self.own = NodeState()
+        plan = watcher.request.plan
+        is_ours = plan.launch.ours or plan.places_launcher or LEADER in watcher.request.environ
         self.shares_fate = is_ours or plan.supervisors == 1
 
     @property
@@ -33,19 +35,12 @@ class ClusterView:
         return [self.own, *(peer.node for peer in self.peers)]
 
     @property
-    def heard_states(self) -> list[NodeState]:
-        return [self.own, *(peer.node for peer in self._heard())]
-
-    @property
-    def slurm_names(self) -> dict[str, str]:
+    def slurm_names(self) -> Variables:
         """Slurm's name for each host that has ranks, by the host's own."""
-        request, hellos = self.watcher.request, (peer.hello for peer in self.peers)
-        names = {hello.host: hello.slurm_name or hello.host for hello in hellos}
-        if self.own.ranks:
-            names[request.machine.host] = request.environ.get(
-                "SLURMD_NODENAME", request.machine.host
-            )
-        return names
+        hellos = [peer.hello for peer in self.peers] + (
+            [self.link.hello(0)] if self.own.ranks else []
+        )
+        return {hello.host: hello.slurm_name or hello.host for hello in hellos}
 
     def ignored_signals(self) -> set[int]:
         """Those that every live rank ignores."""
@@ -55,7 +50,7 @@ class ClusterView:
     def hosts_named(self, by_slurm: Collection[str]) -> list[str]:
         return [host for host, name in self.slurm_names.items() if name in by_slurm]
 
-    def _heard(self) -> list[Peer]:
+    def heard(self) -> list[Peer]:
         now = self.loop.now()
         return [peer for peer in self.peers if peer.silence(now) < timings.PEER_LOST]
 
@@ -68,7 +63,8 @@ class ClusterView:
         return self.role
 
     def evidence(self, of_every_copy: bool = False) -> Evidence:
-        now, launch = self.loop.now(), self.watcher.launch
+        now = self.loop.now()
+        launch = self.watcher.launch
         peers = self.link.peers if of_every_copy else self.peers
         theirs = [fate.as_heard(p.node, p.silence(now), p.is_degraded) for p in peers]
         launch = launch if self.shares_fate else Launch(probed=launch.probed)
@@ -77,7 +73,7 @@ class ClusterView:
     async def describe(self, inquiry: Inquiry = _ONLY_STACKS) -> Evidence:
         """The present evidence, with the stacks that are not taken every second."""
         hub = self.link.hub
-        asked = hub.describe(self._heard(), inquiry) if hub else []
+        asked = hub.describe(self.heard(), inquiry) if hub else []
         self.own = await self.watcher.describe(self.own, inquiry)
         if hub:
             seconds = timings.PEERS_DESCRIBE if any(inquiry) else timings.TICK
@@ -89,7 +85,7 @@ class ClusterView:
         return evidence._replace(spending=(*self.watcher.spending(), *theirs))
 
     async def end(self, order: End, grace: float) -> None:
-        hub, heard, evidence = self.link.hub, self._heard(), self.evidence()
+        hub, heard, evidence = self.link.hub, self.heard(), self.evidence()
         if hub:  # Peers that share no fate with us obey this once they begin a rendezvous.
             hub.order(order)
         await self.watcher.end(order.patience, grace)

@@ -1,10 +1,10 @@
 """--dry-run: what was detected, and what would be started."""
 
 import shlex
-from collections.abc import Mapping
 
 from ..base import redact
 from ..base.console import safe
+from ..base.types import Environ, Lines
 from ..base.words import count, some
 from ..config.options import OPTIONS
 from ..plan import Request, Run, announce
@@ -29,29 +29,30 @@ def describe(request: Request) -> str:
     return "\n".join(map(safe, lines))
 
 
-def _commands(request: Request) -> list[str]:
-    plan, starter = request.plan, starter_for(request.plan)
+def _commands(request: Request) -> Lines:
+    starter = starter_for(request.plan)
     found = starter.find_endpoint(request)
     argv, each, notes = starter.invocation(request, Run(endpoint=found))
     lines = [f"note:    {note.text}" for note in (*found.notes, *notes)]
     lines.append(f"command: {shlex.join(redact.words(argv))}")
-    if not plan.is_local:
+    if not request.plan.is_local:
         return [*lines, f"         which runs {shlex.join(redact.words(request.command.argv))}"]
     common = {n: text for n, text in each[0].items() if all(env.get(n) == text for env in each)}
     lines += ["variables:", *(f"  {pair}" for pair in _changes(common, request.environ))]
     lines += [f"  unset {name}" for name in sorted(request.environ) if name not in each[0]]
-    for rank, env in enumerate(each if len(each) > 1 else (), plan.first_rank):
+    for rank, env in enumerate(each if len(each) > 1 else (), request.plan.first_rank):
         lines.append(f"  rank {rank}: {' '.join(_changes(env, common))}")
     return lines
 
 
-def _changes(env: Mapping[str, str], before: Mapping[str, str]) -> list[str]:
+def _changes(env: Environ, before: Environ) -> Lines:
     changed = sorted(name for name in env if before.get(name) != env[name])
     return [f"{name}={shlex.quote(env[name])}" for name in changed]
 
 
-def _settings(request: Request) -> list[str]:
-    given, rows = request.settings.given, []
+def _settings(request: Request) -> Lines:
+    given = request.settings.given
+    rows = []
     for name in (*OPTIONS, *(key for key in given if key.startswith("env "))):
         if name in given:
             text = redact.HIDDEN if name == "notify" else given[name].text

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-import math
+import errno
 import os
 import re
 import time
 from collections.abc import Callable
 from functools import partial
+from math import inf
+from os import getpid
 from signal import SIGKILL
 
 from .. import __version__
-from ..base import console, errors, procfs, timings
+from ..base import console, procfs, timings
+from ..base.console import report_internal_error, say
+from ..base.errors import REFUSED, Killed, Refusal
 from ..base.folders import RUNS
+from ..base.iterables import T
 from ..base.launch import Birth
-from ..base.loop import Callback, Loop, T
+from ..base.loop import Loop
+from ..base.types import Callback, Variables
 from ..base.words import signal as signal_name
 from ..config.cli import Arguments
 from ..config.help import completion, help_text
@@ -22,11 +28,11 @@ from ..doctor import preflight
 from ..plan import LEADER, SOCKET_PREFIX, Endpoint, Request, Run, announce, spares
 from ..plan.resolve import on_site, resolve_request
 from ..process import children
+from ..process.children import kill_all, of_the_job
 from ..process.signals import Signals
 from ..starters import starter_for
 from .dry_run import describe
 
-_VERSION = f"safelaunch {__version__}"
 _ONLY_LINUX = "only Linux shows what ranks do: here exits and signals are handled, stalls are not"
 _FOREIGN_PROC = (
     "/proc belongs to another pid namespace: here exits and signals are handled, stalls are not. "
@@ -35,13 +41,13 @@ _FOREIGN_PROC = (
 
 
 def run(words: list[str], birth: Birth, from_guard: int) -> int:
-    loop, arguments, request, code = Loop(), Arguments(), None, errors.REFUSED
+    loop, arguments, request, code = Loop(), Arguments(), None, REFUSED
     signals = Signals(loop, from_guard, on_orphaned=partial(_abandon, words, birth))
     environ = dict(os.environ)
 
     def unless_stopped(call: Callable[[], T]) -> T | None:
         """A hung mount, scheduler or DNS may hold the call up, and a signal must still end it."""
-        return loop.run(loop.within(math.inf, call, unless=signals.is_stopping))
+        return loop.run(loop.within(inf, call, unless=signals.is_stopping))
 
     try:
         arguments.parse(words)
@@ -55,13 +61,16 @@ def run(words: list[str], birth: Birth, from_guard: int) -> int:
         else:
             children.allow_many_files()
             code = loop.run(_job(loop, request, signals, _new_run(request, birth)))
-    except errors.Refusal as refusal:
+    except Refusal as refusal:
         from .attempts import refuse
 
         code = loop.run(refuse(loop, refusal, request, arguments, environ))
     except Exception as error:
-        console.report_internal_error(error, "the job could not be started")
-    children.kill_all(spared=frozenset(() if code else children.of_the_job()))
+        if getattr(error, "errno", 0) == errno.EMFILE:
+            say("there are too few file descriptors for these ranks; raise `ulimit -n`")
+        else:
+            report_internal_error(error, "the job could not be started")
+    kill_all(spared=frozenset(() if code else of_the_job()))
     loop.run(_flush(loop, signals, has_succeeded=not code))
     return code
 
@@ -69,14 +78,14 @@ def run(words: list[str], birth: Birth, from_guard: int) -> int:
 def _answer(arguments: Arguments) -> str:
     if arguments.asks == "completion":
         return completion(arguments.shell)
-    return help_text() if arguments.asks == "help" else _VERSION
+    return help_text() if arguments.asks == "help" else f"safelaunch {__version__}"
 
 
 def _new_run(request: Request, birth: Birth) -> Run:
     job = re.sub(r"[^\w.]", "", request.job_id)[:40]
     date = time.strftime("%Y%m%d-%H%M%S", time.localtime(birth.time))
     name = "-".join(filter(None, (date, job and f"job{job}", str(birth.pid))))
-    return Run(name, folder=os.path.join(RUNS, name), started=birth.time, supervisor=os.getpid())
+    return Run(name, folder=os.path.join(RUNS, name), started=birth.time, supervisor=getpid())
 
 
 async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
@@ -87,9 +96,10 @@ async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
         notes = [*request.arguments.notes, *request.plan.notes]
         notes += [] if procfs.AVAILABLE else [_FOREIGN_PROC if procfs.IS_FOREIGN else _ONLY_LINUX]
         for line in (announce(request.plan, request.site), *notes):
-            console.say(line)
+            say(line)
     request, fixes = await _preflight(loop, request, signals.is_stopping)
-    run, attempts = run._replace(env_fixes=fixes), None
+    run = run._replace(env_fixes=fixes)
+    attempts = None
     while True:
         starter, link, endpoint = starter_for(request.plan)(loop, request), None, None
         try:
@@ -104,7 +114,7 @@ async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
                 return 128 + signals.stopping
             await starter.start(attempt := _as_this_attempt(run, request, endpoint))
             if request.speaks and request.settings.show_ranks and not attempt.attempt:
-                console.say(f"the ranks that are not shown write to {attempt.folder}/rankN.log")
+                say(f"the ranks that are not shown write to {attempt.folder}/rankN.log")
             # The ranks start first. Then all the rest is loaded, since the package may be upgraded.
             from .attempts import Attempts
 
@@ -126,25 +136,24 @@ async def _with_its_node(loop: Loop, request: Request, stop: Callback) -> Reques
     return request if site == request.site else on_site(request, site)
 
 
-async def _preflight(
-    loop: Loop, request: Request, stop: Callback
-) -> tuple[Request, dict[str, str]]:
+async def _preflight(loop: Loop, request: Request, stop: Callback) -> tuple[Request, Variables]:
     """Gives the request for the nodes that have passed, and the variables that those need."""
     try:
         return request, await loop.in_thread(lambda: preflight.run(request, stop))
-    except errors.Refusal as refusal:
+    except Refusal as refusal:
         may_go_on = request.settings.restarts and set(refusal.hosts) & set(request.site.hosts)
         if not may_go_on or not (narrowed := spares.without(request, refusal.hosts)):
             raise
-        console.say(f"{refusal.problem}; going on without {', '.join(refusal.hosts)}")
+        say(f"{refusal.problem}; going on without {', '.join(refusal.hosts)}")
         return await _preflight(loop, narrowed, stop)
     except Exception as error:
-        console.report_internal_error(error, "the job starts without its preflight")
+        report_internal_error(error, "the job starts without its preflight")
         return request, {}
 
 
 def _as_this_attempt(run: Run, request: Request, endpoint: Endpoint) -> Run:
-    agreed, attempt = run.agreed_id, request.plan.attempt
+    agreed = run.agreed_id
+    attempt = request.plan.attempt
     if LEADER in request.environ:  # The restarts are then the leader's to count, too.
         agreed = agreed or request.environ["SAFELAUNCH_RUN_ID"]
         attempt = int(request.environ["SAFELAUNCH_RESTART_COUNT"])
@@ -175,7 +184,7 @@ async def _flush(loop: Loop, signals: Signals, has_succeeded: bool) -> None:
 def _abandon(words: list[str], birth: Birth) -> None:
     """The guard was killed, so all that is below this process must go at once."""
     try:
-        children.kill_all()
+        kill_all()
         tell_of_a_kill(words, birth, "safelaunch", SIGKILL)
     finally:
         os._exit(128 + SIGKILL)
@@ -189,7 +198,5 @@ def tell_of_a_kill(words: list[str], birth: Birth, victim: str, number: int) -> 
     arguments.parse(words)
     request = resolve_request(words, arguments, environ)
     why = f"{victim} was killed by {signal_name(number)}, so the job was ended"
-    killed = errors.Killed(
-        f"{why}. If nobody sent that, see dmesg for a lack of memory", 128 + number
-    )
+    killed = Killed(f"{why}. If nobody sent that, see dmesg for a lack of memory", 128 + number)
     loop.run(refuse(loop, killed, request, arguments, environ, _new_run(request, birth)))

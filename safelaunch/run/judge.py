@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from math import inf
+from typing import NamedTuple
 
-from ..base import console, errors, timings
+from ..base import timings
+from ..base.console import report_internal_error
+from ..base.errors import REFUSED
+from ..base.iterables import T
 from ..explain import failures, stalls, timeouts, verdicts
 from ..explain.blame import blameless
 from ..explain.speaking import Speaker
 from ..judge import inputs, outcomes, shapes
+from ..judge.outcomes import first_failure
 from ..judge.rule import Limits, Rule
 from ..model import END, NOTE, RECOVERED, WARN, Evidence, Verdict
 
-T = TypeVar("T")
 Explanation = Callable[[Evidence], Verdict]
 
 
 class Ruling(NamedTuple):
     action: str
     explain: Explanation = lambda _: Verdict()  # It is run again once the ranks are described.
-    seconds: float = math.inf  # as in Decision
+    seconds: float = inf  # as in an Event
 
 
 def if_it_can(explain: Callable[[Evidence], T], evidence: Evidence, otherwise: T) -> T:
@@ -30,16 +33,18 @@ def if_it_can(explain: Callable[[Evidence], T], evidence: Evidence, otherwise: T
     try:
         return explain(evidence)
     except Exception as error:
-        console.report_internal_error(error, "the report says less")
+        report_internal_error(error, "the report says less")
         return otherwise
 
 
 class Judge:
-    def __init__(self, limits: Limits, may_end: bool) -> None:
-        self.rule, self.may_end = Rule(limits), may_end
+    def __init__(self, limits: Limits, may_end: bool):
+        self.rule = Rule(limits)
+        self.may_end = may_end
         self.failed_at: float | None = None  # when it first saw that a rank had failed
-        self._speaker, self._long_waits = Speaker(self.rule), timeouts.LongWaits()
-        self._began_at: float | None = None
+        self._speaker = Speaker(self.rule)
+        self.long_waits = timeouts.LongWaits()
+        self._began_at = inf
         self._has_warned_of_misfit = False
         self._explain_stall: Explanation = verdicts.on_stall
 
@@ -50,7 +55,7 @@ class Judge:
             return misfit
         if evidence.shared_fate and outcomes.failed(evidence):
             return self._failure(evidence)
-        if_it_can(self._long_waits.note, evidence, None)
+        if_it_can(self.long_waits.note, evidence, None)
         self._explain_stall = explain = partial(verdicts.on_stall, ending=ending)
         may_end = self.may_end and evidence.launch.probed
         if ending and may_end:
@@ -70,12 +75,16 @@ class Judge:
         return self._explain_stall if is_overdue or quiet >= timings.EXPLAIN_AFTER else None
 
     def _misfit(self, evidence: Evidence) -> Ruling | None:
-        self._began_at = evidence.now if self._began_at is None else self._began_at
+        self._began_at = min(self._began_at, evidence.now)
         if self._has_warned_of_misfit or not (misfit := shapes.misfit(evidence)):
             return None
-        verdict = blameless(misfit.cause, misfit.ranks, misfit.stack)
-        verdict = verdict._replace(
-            detail=misfit.detail, outcome="refused", exit_code=errors.REFUSED
+        verdict = blameless(
+            misfit.cause,
+            misfit.ranks,
+            misfit.stack,
+            detail=misfit.detail,
+            outcome="refused",
+            exit_code=REFUSED,
         )
         if self.may_end and shapes.may_be_refused(evidence, evidence.now - self._began_at):
             return Ruling(END, lambda _: verdict)
@@ -90,7 +99,7 @@ class Judge:
         settles = timings.FAILURE_SETTLES if has_origin else timings.FAILURE_SETTLES_WITHOUT_ORIGIN
         if evidence.live and evidence.now - self.failed_at < settles:
             return None
-        explain = partial(failures.explain, before=self._long_waits.just_before(self.failed_at))
-        code = outcomes.first_failure((r.left_at, r.condition.code or 0) for r in evidence.ranks)
+        explain = partial(failures.explain, before=self.long_waits.just_before(self.failed_at))
+        code = first_failure((r.left_at, r.code or 0) for r in evidence.ranks)
         verdict = if_it_can(explain, evidence, Verdict(outcome="failed", exit_code=code))
         return Ruling(END, partial(timeouts.at_present_line, verdict))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
+from math import inf
 from signal import SIGTERM
 from typing import NamedTuple
 
 from ..base import timings
 from ..explain import failures, hosts, pace, sides, timeouts, verdicts
 from ..judge import outcomes
+from ..judge.outcomes import Interruption, with_parents_code
 from ..judge.rule import Limits
 from ..link.messages import End
-from ..model import DEBUGGER, END, LOST, RECOVERED, SIGNALLED, Decision, Evidence, Verdict
+from ..model import DEBUGGER, END, LOST, RECOVERED, SIGNALLED, Evidence, Verdict
 from ..plan.restarts import Attempt
 from ..process.signals import Signals
 from ..report.events import Event
@@ -27,22 +28,22 @@ from .recovery import Recovery, Sequel
 class Ending(NamedTuple):
     code: int
     verdict: Verdict | None = None  # None leaves the report to another supervisor
-    evidence: Evidence = Evidence(0, ())
+    evidence: Evidence = Evidence()
     sequel: Sequel = Sequel()
 
 
 class Leader:
-    def __init__(
-        self, view: ClusterView, signals: Signals, reporter: Reporter, recovery: Recovery
-    ) -> None:
+    def __init__(self, view: ClusterView, signals: Signals, reporter: Reporter, recovery: Recovery):
         self.view, self.signals, self.reporter, self.recovery = view, signals, reporter, recovery
-        self.watcher, settings = view.watcher, view.watcher.request.settings
-        self.grace, self._watched_from = settings.grace, view.loop.now()
+        self.watcher = view.watcher
+        settings = view.watcher.request.settings
+        self.grace = settings.grace
+        self._watched_from = view.loop.now()
         limits = Limits(settings.stall_timeout, settings.progress_timeout, settings.step_timeout)
         self.judge = Judge(limits, may_end=settings.on_stall == "kill")
-        self._interruption: outcomes.Interruption | None = None
-        self._undisturbed = Evidence(0, ())  # the last from before any signal
-        self._asked_slurm_at = -math.inf
+        self._interruption: Interruption | None = None
+        self._undisturbed = Evidence()  # the last from before any signal
+        self._asked_slurm_at = -inf
         self._has_awaited_signal = False
         self._paced_at = self._watched_from
         self._slow = pace.SlowWatch()
@@ -50,7 +51,7 @@ class Leader:
     async def step(self) -> Ending | None:
         view, signals, evidence = self.view, self.signals, self.view.evidence()
         remark_on(evidence, evidence.now - self._watched_from)
-        if self.judge.rule.limits.step < math.inf:
+        if self.judge.rule.limits.step < inf:
             remark_on_step_timeout(evidence)
         number = next((peer.node.stopping for peer in view.peers if peer.node.stopping), 0)
         if not signals.stopping and await self._has_lost_a_node(evidence, bool(number)):
@@ -67,14 +68,16 @@ class Leader:
             verdict, described = await self._explain(ruling, evidence)
             if ruling.action == END:
                 return await self._end(verdict, described)
-            decision = Decision(ruling.action, hosts.with_hosts(verdict, described), ruling.seconds)
-            await self.reporter.publish(Event(decision, described, leads=not view.link.uplink))
+            verdict = hosts.with_hosts(verdict, described)
+            await self.reporter.publish(
+                Event(ruling.action, verdict, described, ruling.seconds, leads=not view.link.uplink)
+            )
         await self._mind_the_pace(evidence)
         return await self._if_all_have_exited(evidence)
 
     async def _awaits_its_signal(self, evidence: Evidence) -> bool:
         """A scheduler signals one process after another, so ours may follow a rank's SIGTERM."""
-        codes = [rank.condition.code for rank in evidence.ranks]
+        codes = [rank.code for rank in evidence.ranks]
         if self._has_awaited_signal or -SIGTERM not in codes:
             return False
         self._has_awaited_signal = True
@@ -85,10 +88,13 @@ class Leader:
     def _awaits_its_peers(self, evidence: Evidence) -> bool:
         """A job that fails at once has yet to link with its other nodes, which must hear of it."""
         link = self.view.link
-        is_linking = (
-            link.hub or link.uplink
-        ) and evidence.now - link.opened_at < timings.FIRST_PEER_LINKS
-        return bool(is_linking and evidence.is_partial and outcomes.failed(evidence))
+        is_new = evidence.now - link.opened_at < timings.FIRST_PEER_LINKS
+        return bool(
+            (link.hub or link.uplink)
+            and is_new
+            and evidence.is_partial
+            and outcomes.failed(evidence)
+        )
 
     async def _explain(self, ruling: Ruling, evidence: Evidence) -> tuple[Verdict, Evidence]:
         """A first verdict shows which ranks are worth a closer look, and that may better it."""
@@ -98,11 +104,13 @@ class Leader:
         described = await self.view.describe(
             sides.inquiry_for(verdict, evidence, ruling.action == END)
         )
+        self.judge.long_waits.described = described
         verdict = if_it_can(ruling.explain, described, verdict) if described.live else verdict
         return verdict, timeouts.where_they_waited(described, verdict)
 
     async def _if_all_have_exited(self, evidence: Evidence) -> Ending | None:
-        view, is_settling = self.view, self.judge.failed_at is not None and evidence.live
+        view = self.view
+        is_settling = self.judge.failed_at is not None and evidence.live
         if view.own.code is None or is_settling or not self.watcher.peers_are_done():
             return None
         if not view.own.code and (view.link.uplink or self.watcher.vouches_for_peers):
@@ -136,9 +144,8 @@ class Leader:
 
     async def _has_lost_a_node(self, evidence: Evidence, is_signalled: bool) -> bool:
         """Slurm has taken it down. It signals the ranks there, if it can still reach them."""
-        is_silent = evidence.having(LOST) and not any(
-            state.busy for state in self.view.heard_states
-        )
+        is_busy = self.view.own.busy or any(peer.node.busy for peer in self.view.heard())
+        is_silent = evidence.having(LOST) and not is_busy
         is_due = evidence.now - self._asked_slurm_at > timings.SLURM_ASKED_EVERY
         if not (is_signalled or (is_silent and is_due and self.judge.may_end)):
             return False
@@ -153,12 +160,13 @@ class Leader:
         return await self.view.loop.in_thread(partial(down, request.slurm_job, request.site.hosts))
 
     async def _wind_down(self, evidence: Evidence) -> Ending | None:
-        view, signals = self.view, self.signals
+        view = self.view
+        signals = self.signals
         if not signals.undecided and not view.own.ranks and evidence.having(DEBUGGER):
             signals.forgive_interrupt()  # We have no rank, and that rank's own supervisor has.
         may_be_forgiven = signals.undecided and self._undisturbed.having(DEBUGGER)
         if not self._interruption and signals.stopping and not may_be_forgiven:
-            self._interruption = outcomes.Interruption(signals.stopping, self.grace, evidence.now)
+            self._interruption = Interruption(signals.stopping, self.grace, evidence.now)
             if not view.link.uplink:
                 await self.tell_of_signal(self._undisturbed)
         if signals.undecided or not signals.stopping or not self._interruption:
@@ -175,9 +183,7 @@ class Leader:
         if verdicts.at_signal(before, number).cause in ("no-progress", None):
             before = verdicts.with_working_stacks(before, await self.view.describe())
         before = self.view.with_spending(before)
-        await self.reporter.publish(
-            Event(Decision(SIGNALLED, verdicts.at_signal(before, number)), before)
-        )
+        await self.reporter.publish(Event(SIGNALLED, verdicts.at_signal(before, number), before))
 
     async def _end(self, verdict: Verdict, evidence: Evidence) -> Ending:
         view = self.view
@@ -185,7 +191,7 @@ class Leader:
         if taken := view.hosts_named(down):
             verdict, evidence = hosts.taken_down(evidence, taken)
         else:
-            verdict = outcomes.with_parents_code(verdict, evidence, self.watcher.parents_code)
+            verdict = with_parents_code(verdict, evidence, self.watcher.parents_code)
             verdict = hosts.with_hosts(verdict, evidence)
         collectives = max(state.collectives for state in view.states)
         attempt = Attempt(verdict, collectives, any(state.has_saved for state in view.states))

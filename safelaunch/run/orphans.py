@@ -20,16 +20,13 @@ async def gather(link: Link, own: NodeState, launch: Launch) -> Evidence | None:
     try:
         if ours := among.uplink:
             if await loop.wait_for(lambda: ours.is_linked, timings.ORPHANS_GATHER):
-                ours.report(own, request.machine.host)
+                ours.report(own)
                 await ours.leave(gives_up=lambda: True)
             return None
-
-        def all_have_told() -> bool:
-            return (
-                sum(bool(peer.node.ranks) for peer in among.peers) >= request.plan.supervisors - 1
-            )
-
-        await loop.wait_for(all_have_told, timings.ORPHANS_GATHER)
+        others = request.plan.supervisors - 1
+        await loop.wait_for(
+            lambda: sum(bool(p.node.ranks) for p in among.peers) >= others, timings.ORPHANS_GATHER
+        )
         return fate.combine(loop.now(), [own, *(p.node for p in among.peers)], launch, Role.LEADER)
     finally:
         await among.close()

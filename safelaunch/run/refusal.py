@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from functools import partial
+from os.path import abspath
 
 from ..base.console import safe, say
 from ..base.errors import Refusal
 from ..base.loop import Loop
+from ..base.types import Variables
 from ..config.cli import Arguments
 from ..config.settings import load
 from ..plan import LEADER, Request, Run
 from ..report import courier, files, text
 from ..report.notifier import deliver
-from .recovery import Recovery, Sequel
+from .recovery import Recovery
 
 _PLACES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
@@ -24,11 +25,11 @@ async def refuse(
     refusal: Refusal,
     request: Request | None,
     arguments: Arguments,
-    environ: dict[str, str],
+    environ: Variables,
     run: Run | None = None,
 ) -> int:
     """`run` is that of a job which had started, and so is owed a report even with no --run-dir."""
-    settings, sequel = request and request.settings, Sequel()
+    settings = request and request.settings
     with suppress(Refusal):
         settings = settings or await loop.in_thread(
             partial(load, arguments.flags, environ, arguments.script)
@@ -45,16 +46,18 @@ async def refuse(
         folder = await loop.in_thread(partial(files.write, folder, account, environ))
     if not settings or settings.dry_run or not is_first:
         return refusal.code
+    screen = text.screen(account)
+    report = abspath(f"{folder}/report.txt") if folder else ""
+    parcel = courier.Parcel("ended", safe(text.headline(account)), screen, screen, report=report)
     if request and refusal.hosts:
         sequel = await Recovery(loop).around(request, refusal.hosts, (), may_go_on=False)
-    screen, event = text.screen(account), "restarted" if sequel.excluded else "ended"
-    report = os.path.abspath(f"{folder}/report.txt") if folder else ""
-    parcel = courier.Parcel(event, safe(text.headline(account)), screen, screen, report=report)
-    parcels = [parcel._replace(recipient=each) for each in settings.notify]
-    if request and sequel.excluded:
-        parcels.append(
-            courier.Parcel(summary="refused", slurm_job=request.slurm_job, excluded=sequel.excluded)
-        )
-    courier.send(parcels)
+        if sequel.excluded:
+            parcel = parcel._replace(
+                event="restarted",
+                comment="refused",
+                slurm_job=request.slurm_job,
+                excluded=sequel.excluded,
+            )
+    courier.send(parcel, settings.notify)
     await deliver(loop)
     return refusal.code

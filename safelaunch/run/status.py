@@ -9,108 +9,136 @@ import shlex
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from itertools import starmap
+from os import geteuid, uname
+from os.path import basename
+from shutil import which
+from socket import AF_UNIX
+from time import monotonic
 
-from ..base import blocking, console, errors, procfs, timings, wire
+from ..base import blocking, console, procfs, timings, wire
+from ..base.blocking import each_within
+from ..base.console import safe_json, safe_lines
+from ..base.errors import Refusal
+from ..base.iterables import first, without
+from ..base.procfs import abstract_sockets
+from ..base.types import Argv, Json, Lines
+from ..base.wire import Malformed
 from ..base.words import shorten
+from ..observe import foreign
 from ..observe.probes import credentials
 from ..plan import ENTRY, SOCKET_PREFIX
-from ..report import index
+from ..report import index, live
 from ..sites import controller
 
 HELP = """\
-usage: safelaunch status [--json] [--all] [--check] [JOB]
+usage: safelaunch status [--stacks] [--watch] [--json] [--all] [--check] [JOB]
 
 Shows what each rank of a running job does, or the report of a job that has ended. It only reads.
 
-  JOB      a Slurm job's id, from the login node too; or a run's id or pid, on its host
-  --all    also list the recent runs that left a report
-  --check  exit 1 only if the job has shown no sign of life for 30 s
-  --json   print JSON
+  JOB       a Slurm job's id, from the login node too; a run's id; or the pid of any job here,
+            also of one that safelaunch did not start (that needs py-spy)
+  --stacks  also show every thread's whole stack
+  --watch   redraw until Ctrl-C
+  --all     also list the recent runs that left a report
+  --check   exit 1 only if the job has shown no sign of life for 30 s
+  --json    print JSON
 
 examples:
   safelaunch status 1234
   safelaunch status --check 1234; [ $? != 1 ] || scancel 1234"""
+_IS_SILENT = "The job does not answer: it is ending, or its leader is suspended."
+_FLAGS = ("--stacks", "--watch", "--json", "--all", "--check")
 _MOST_LISTED = 20
-Reply = dict[str, Any]
+_CLEAR = "\x1b[H\x1b[2J"
 
 
-def status(words: Sequence[str]) -> int:
-    named = [word for word in words if word not in ("--json", "--all", "--check")]
+def status(words: Argv) -> int:
+    named = [word for word in words if word not in _FLAGS]
     if "--help" in words or "-h" in words:
         return console.show(HELP)
     if len(named) > 1 or any(word.startswith("-") for word in named):
-        raise errors.Refusal(HELP.partition("\n")[0])
-    name = "".join(named)
-    found, lines = _here(name, asks_all="--check" in words)
-    if name and not found["jobs"]:
-        if (code := _through_slurm(name, words)) is not None:
+        raise Refusal(HELP.partition("\n")[0])
+    flags = [word for word in words if word in _FLAGS and word != "--watch"]
+    while True:
+        began = monotonic()
+        text, code = _look("".join(named), flags)
+        console.show(_CLEAR + text if "--watch" in words and os.isatty(1) else text)
+        console.stdout.flush(None)
+        if code or "--watch" not in words or console.stdout.has_lost_its_reader:
             return code
-        found, lines = _afterwards(name, may_refuse="--check" not in words)
+        # A look that takes long, as through Slurm, is taken seldom.
+        time.sleep(timings.TICK + timings.WATCH_RESTS * (monotonic() - began))
+
+
+def _look(name: str, flags: Argv) -> tuple[str, int]:
+    """The text to show, and the exit code."""
+    found, lines = _here(name, flags)
+    if name and not found["jobs"]:
+        if answer := _through_slurm(name, flags):
+            return answer
+        found, lines = _afterwards(name, flags)
     elif not lines:
-        lines = [f"You have no safelaunch job on {os.uname().nodename}.", *_slurm_jobs()]
-    if "--all" in words:
-        found["recent"] = recent = list(map(_listed, index.recent(os.environ).items()))
+        lines = [f"You have no safelaunch job on {uname().nodename}.", *_slurm_jobs()]
+    if "--all" in flags:
+        found["recent"] = recent = list(starmap(_listed, index.recent(os.environ).items()))
         lines += ["", "Recent reports:" if recent else "No run has left a report."]
-        lines += [
-            "{time}  {outcome:11}  {folder}\n  {summary}".format_map(r)
-            for r in recent[:_MOST_LISTED]
-        ]
-    if "--json" in words:
-        console.show(json.dumps(console.safe_json(found), indent=1))
-    else:
-        console.show(console.safe_lines("\n".join(lines)))
-    return int("--check" in words and bool(found.get("stalled")))
+        lines += map(
+            "{time}  {outcome:11}  {folder}\n  {summary}".format_map, recent[:_MOST_LISTED]
+        )
+    code = int("--check" in flags and bool(found.get("stalled")))
+    if "--json" in flags:
+        return json.dumps(safe_json(found), indent=1), code
+    return safe_lines("\n".join(lines)), code
 
 
-def _here(name: str, asks_all: bool) -> tuple[Reply, list[str]]:
-    sockets = procfs.abstract_sockets(f"{SOCKET_PREFIX}{os.getuid()}-")
-    questions = [partial(_ask, each, "identify") for each in sockets]
-    replies = blocking.each_within(timings.JOB_IDENTIFIES, questions)
-    found = [(each, reply) for each, reply in zip(sockets, replies) if reply and reply.get("run")]
+def _here(name: str, flags: Argv) -> tuple[Json, Lines]:
+    sockets = abstract_sockets(f"{SOCKET_PREFIX}{os.getuid()}-")
+    replies = _ask_each(sockets, "identify", timings.JOB_IDENTIFIES)
+    found = {each: reply for each, reply in zip(sockets, replies) if reply and reply.get("run")}
     # The supervisors of one job on one host all speak for the whole of it.
-    jobs = {reply["run"]: (each, reply) for each, reply in _named(name, found)}
-    listed = [reply for _, reply in jobs.values()]
-    asked = [partial(_ask, each, "status") for each, _ in jobs.values()]
-    details = blocking.each_within(
-        timings.JOB_DESCRIBES, asked if asks_all or len(jobs) == 1 else []
-    )
-    lines = [f"{job['run']}  pid {job['pid']}  {shlex.join(job['command'])}" for job in listed]
-    shown: Reply = (
-        {"stalled": any(each and each.get("stalled") for each in details)} if details else {}
-    )
-    if len(jobs) == 1 and details[0]:
-        lines += ["", details[0].pop("text")]
-        shown = details[0]
-    elif len(jobs) == 1:
-        lines.append("The job does not answer: it is ending, or its leader is suspended.")
-    elif jobs:
+    named = {found[each]["run"]: each for each in _named(name, found)}.values()
+    jobs = [found[each] for each in named]
+    lines = [f"{job['run']}  pid {job['pid']}  {shlex.join(job['command'])}" for job in jobs]
+    shown: Json = {}
+    if jobs[1:]:
         lines.append("Name one to see its ranks: safelaunch status RUN")
+        if "--check" in flags:
+            details = _ask_each(named, "status", timings.JOB_DESCRIBES)
+            shown["stalled"] = any(each and each.get("stalled") for each in details)
+    elif jobs:
+        kind = "stacks" if "--stacks" in flags else "status"
+        shown = first(_ask_each(named, kind, timings.JOB_DESCRIBES)) or {"stalled": False}
+        lines += ["", shown.pop("text", _IS_SILENT)]
     if (silent := replies.count(None)) and not name:
         lines.append(f"{silent} more did not answer, and may be suspended.")
-    return {"jobs": listed, **shown}, lines
+    return {"jobs": jobs, **shown}, lines
 
 
-def _named(name: str, found: list[tuple[str, Reply]]) -> list[tuple[str, Reply]]:
+def _ask_each(sockets: Iterable[str], kind: str, seconds: float) -> list[Json | None]:
+    return each_within(seconds, [partial(_ask, each, kind) for each in sockets])
+
+
+def _named(name: str, jobs: dict[str, Json]) -> Lines:
     for key in ("job_id", "run", "pid"):
-        if exact := [pair for pair in found if str(pair[1].get(key)) == name]:
+        if exact := [each for each in jobs if str(jobs[each].get(key)) == name]:
             return exact
     # A run's id begins with the date, which must not be taken for a short job id.
-    is_a_start = not name or not name.isdecimal() or len(name) == len("20260101")
-    return [pair for pair in found if is_a_start and pair[1]["run"].startswith(name)]
+    is_a_start = not name.isdecimal() or len(name) == len("20260101")
+    return [each for each in jobs if is_a_start and jobs[each]["run"].startswith(name)]
 
 
-def _ask(name: str, kind: str) -> Reply | None:
-    with socket.socket(socket.AF_UNIX) as connection:
+def _ask(name: str, kind: str) -> Json | None:
+    with socket.socket(AF_UNIX) as connection:
         connection.connect("\0" + name)
-        if credentials(connection)[1] != os.geteuid():  # Anybody may bind such a name.
+        if credentials(connection)[1] != geteuid():  # Anybody may bind such a name.
             return {}
         connection.sendall(wire.encode({"kind": kind}))
         try:
             return wire.decode(dict, wire.parse(connection.makefile("rb").readline()))
-        except wire.Malformed:
+        except Malformed:
             return {}
 
 
@@ -118,27 +146,30 @@ def _is_a_job_id(name: str) -> bool:
     return bool(re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", name))
 
 
-def _through_slurm(job: str, words: Sequence[str]) -> int | None:
+def _through_slurm(job: str, flags: Argv) -> tuple[str, int] | None:
     """Run this very command in a small step of the job, since firewalls may bar any other way."""
     if not _is_a_job_id(job) or controller.field(job, "State") != "RUNNING":
         return None
-    number, host = controller.field(job, "JobID"), controller.field(job, "BatchHost")
+    number = controller.field(job, "JobID")
+    host = controller.field(job, "BatchHost")
     if "SLURM_STEP_ID" in os.environ and os.environ.get("SLURM_JOB_ID") == number:
         return None  # This is that step.
     step = ["srun", f"--jobid={number}", "--overlap", "--quiet", "-N1", "-n1", "--chdir=/"]
     step += [f"--nodelist={host}"] if host and host != "n/a" else []
-    env = {n: v for n, v in os.environ.items() if not n.startswith("SLURM_") or n == "SLURM_CONF"}
-    argv = [*step, sys.executable, ENTRY, "status", *words]
+    env = without(os.environ, "SLURM_(?!CONF$).*")
+    argv = [*step, sys.executable, ENTRY, "status", *flags, job]
     result = blocking.run(argv, timings.STEP_ANSWERS, env=env)
-    if result.code not in (0, 1) or not result.output:
-        return None
-    return console.show(result.output.rstrip("\n")) or result.code
+    return (
+        (result.output.rstrip("\n"), result.code)
+        if result.code in (0, 1) and result.output
+        else None
+    )
 
 
-def _afterwards(name: str, may_refuse: bool) -> tuple[Reply, list[str]]:
+def _afterwards(name: str, flags: Argv) -> tuple[Json, Lines]:
     state = controller.field(name, "State").lower() if _is_a_job_id(name) else ""
     for folder, report in index.recent(os.environ).items():
-        if name in (report["job_id"], os.path.basename(folder)):
+        if name in (report["job_id"], basename(folder)):
             path = os.path.join(report.pop("folder"), "report.txt")
             lines = [f"Job {name} is {state}. This is its last report.", ""] if state else []
             # The part that fits a screen ends where the facts of the run begin.
@@ -148,23 +179,30 @@ def _afterwards(name: str, may_refuse: bool) -> tuple[Reply, list[str]]:
             stalled = bool(is_over and report["outcome"] == "stalled" and report.get("ended"))
             found = {"jobs": [], "stalled": stalled, "report": report}
             return found, [*lines, text.rstrip(), "", f"Full stacks: {path}"]
-    if not state and not may_refuse and _is_a_job_id(name) and blocking.which("squeue"):
+    if state:
+        why = "No safelaunch answers in it" if state == "running" else "It has left no report"
+        return {"jobs": []}, [f"Job {name} is {state}. {why}."]
+    # One look cannot tell whether a job has stalled, so --check takes no other launcher's.
+    checks = "--check" in flags
+    if checks and _is_a_job_id(name) and which("squeue"):
         return {"jobs": []}, [f"Slurm says nothing of job {name}: it has ended, or Slurm is slow."]
-    if not state:
-        problem = f"you have no job {shorten(name, 60)!r} on this host, and no report of one"
-        raise errors.Refusal(problem, fix="`safelaunch status --all` lists those that are known")
-    why = "No safelaunch answers in it" if state == "running" else "It has left no report"
-    return {"jobs": []}, [f"Job {name} is {state}. {why}."]
+    if not checks and name.isdecimal() and (evidence := foreign.evidence_of(int(name))):
+        reply = live.of_a_foreign_job(evidence, with_stacks="--stacks" in flags)
+        lines = [f"safelaunch did not start pid {name}. At this moment:", "", reply.pop("text")]
+        return {"jobs": [], **reply}, lines
+    raise Refusal(
+        f"you have no job {shorten(name, 60)!r} on this host, and no report of one",
+        fix="`safelaunch status --all` lists those that are known",
+    )
 
 
-def _listed(entry: tuple[str, Reply]) -> Reply:
-    folder, report = entry
+def _listed(folder: str, report: Json) -> Json:
     when = time.strftime("%Y-%m-%d %H:%M", time.localtime(report["written"]))
     told = {key: report.get(key) for key in ("job_id", "outcome", "cause", "summary")}
     return {"folder": folder, "time": when, **told}
 
 
-def _slurm_jobs() -> list[str]:
-    jobs = blocking.ask(["squeue", "-h", "-u", str(os.getuid()), "-o", "  %i  %T  %j"]).splitlines()
+def _slurm_jobs() -> Lines:
+    jobs = blocking.ask("squeue", "-h", "-u", str(os.getuid()), "-o", "  %i  %T  %j").splitlines()
     hint = "Your Slurm jobs; see one with `safelaunch status JOBID`:"
     return [hint, *jobs[:_MOST_LISTED]] if jobs else []

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import random
+from contextlib import suppress
+from os import getppid
 
-from ..base import console, redact, timings
+from ..base import redact, timings
+from ..base.console import report_internal_error, say
 from ..base.procfs import is_alive
 from ..judge import outcomes
+from ..link.messages import Degraded, Spent, Watch
 from ..link.uplink import Uplink
-from ..model import END, GONE, RESTART, Decision, Evidence, NodeState, Role
+from ..model import END, GONE, RESTART, Evidence, Inquiry, NodeState, Role
 from ..plan import LEADER, Request, Run
 from ..process.signals import Arrival, Signals
 from ..report.events import Context, Event
@@ -29,11 +32,11 @@ _ONLY_WAITS = "from now on it only waits, forwards signals, and ends the job if 
 
 
 class Supervisor:
-    def __init__(self, watcher: Watcher, signals: Signals, run: Run, recovery: Recovery) -> None:
+    def __init__(self, watcher: Watcher, signals: Signals, run: Run, recovery: Recovery):
         self.watcher, self.link, self.signals, self.run_id = watcher, watcher.link, signals, run.id
         self.loop, self.request, self.probes = watcher.loop, watcher.request, watcher.roster.probes
         command = redact.words(self.request.command.typed)
-        self.probes.identity = {"run": run.id, "pid": os.getppid(), "command": command}
+        self.probes.identity = {"run": run.id, "pid": getppid(), "command": command}
         if self.request.job_id:
             self.probes.identity["job_id"] = self.request.job_id
         self.reporter = Reporter(
@@ -45,7 +48,8 @@ class Supervisor:
         self._has_taken_over = False  # from a leader that the signal has killed
         self.view = ClusterView(watcher)
         self.leader = Leader(self.view, signals, self.reporter, recovery)
-        signals.on_child, self.probes.on_traceback = watcher.reap, Tracebacks(self.view).ask
+        signals.on_child = watcher.reap
+        self.probes.on_traceback = Tracebacks(self.view).answer
         watcher.reap()  # A short script has come and gone while we were loaded.
 
     async def run(self) -> int | Request:
@@ -58,17 +62,21 @@ class Supervisor:
         again = ending.sequel.request
         try:
             if ending.verdict:
-                leads = not self.link.uplink or self._has_taken_over
-                evidence = self.view.with_spending(ending.evidence)
-                event = Event(Decision(END, ending.verdict), evidence, again and again.plan)
-                event = event._replace(excluded=ending.sequel.excluded, leads=leads)
+                event = Event(
+                    END,
+                    ending.verdict,
+                    self.view.with_spending(ending.evidence),
+                    next_plan=again and again.plan,
+                    excluded=ending.sequel.excluded,
+                    leads=not self.link.uplink or self._has_taken_over,
+                )
                 await self.reporter.publish(event)
         except Exception as error:
-            console.report_internal_error(error, "the report is incomplete")
+            report_internal_error(error, "the report is incomplete")
         if not again or self.signals.stopping:
             await deliver(self.loop)  # Before our peers leave, at which a launcher may kill us.
             return 128 + self.signals.stopping if again else ending.code
-        await self.reporter.publish(Event(Decision(RESTART), next_plan=again.plan))
+        await self.reporter.publish(Event(RESTART, next_plan=again.plan))
         return again
 
     async def _supervise(self) -> Ending:
@@ -77,7 +85,7 @@ class Supervisor:
                 if ending := await self._watch():
                     return ending
         except Exception as error:
-            console.report_internal_error(error, _ONLY_WAITS)
+            report_internal_error(error, _ONLY_WAITS)
         with self.loop.beside(self.signals.relay(self._pass_on_somehow)):
             return await self._only_wait()
 
@@ -89,7 +97,8 @@ class Supervisor:
             await self.loop.tick(self._interval())
             await self._look()
             await self._outlive_the_leader()
-            role, ending = self.view.update_role(self.loop.now() - began), None
+            role = self.view.update_role(self.loop.now() - began)
+            ending = None
             if role is Role.DEGRADED:
                 return None
             if role is Role.FOLLOWER:
@@ -99,16 +108,17 @@ class Supervisor:
                 if ending and (uplink := self.link.uplink):
                     await self._look()
                     is_stalled = bool(ending.verdict and ending.verdict.outcome == "stalled")
-                    await uplink.leave(self.signals.is_stopping if not is_stalled else lambda: True)
+                    await uplink.leave((lambda: True) if is_stalled else self.signals.is_stopping)
             if ending:
                 return ending
 
     async def _outlive_the_leader(self) -> None:
-        own, signals = self.view.own, self.signals
+        signals = self.signals
         if not signals.stopping:
-            self._undisturbed = own
+            self._undisturbed = self.view.own
         elif signals.came_directly and LEADER in self.request.environ and self._undisturbed.ranks:
-            before, self._undisturbed = self._undisturbed, NodeState()
+            before = self._undisturbed
+            self._undisturbed = NodeState()
             if evidence := await orphans.gather(self.link, before, self.watcher.launch):
                 self._has_taken_over = True
                 await self.leader.tell_of_signal(evidence)
@@ -124,10 +134,10 @@ class Supervisor:
         uplink = self.link.uplink
         asked = uplink and uplink.describe
         # For a verdict we take no new sample: the leader needs the states that it has judged.
-        # `status` sends an empty inquiry, and may do so without pause. That must not put off a
+        # `status` inspects no rank, and may ask without pause. That must not put off a
         # sample that is due, or our ranks' states would freeze.
         is_due = self.loop.now() - self._sampled_at > timings.TICK
-        if not asked or (is_due and not any(asked.inquiry)):
+        if not asked or (is_due and not asked.inquiry.inspected and not asked.inquiry.ending):
             await self._sample()
         if uplink and asked:
             await self._describe(uplink)
@@ -137,13 +147,13 @@ class Supervisor:
         view, asked, uplink.describe = self.view, uplink.describe, None
         assert asked
         view.own = await self.watcher.describe(view.own, asked.inquiry)
-        uplink.tell_spending(self.watcher.spending())
-        uplink.report(view.own, self.request.machine.host, asked.serial)
+        uplink.say(Spent(self.watcher.spending()))
+        uplink.report(view.own, asked.serial)
         if asked.inquiry.ending:  # A newer report would replace these stacks before they are used.
             await uplink.wait_for_end()
 
     async def _sample(self) -> None:
-        view, host = self.view, self.request.machine.host
+        view = self.view
         self._sampled_at = self.loop.now()
         state = await self.watcher.look()
         await self.signals.settle()
@@ -151,24 +161,26 @@ class Supervisor:
         if not self.signals.stopping and not self.signals.undecided:
             # Afterwards is too late to ask, since a handler may begin by ignoring its signal.
             self.signals.ignored = view.ignored_signals()
-        if self.link.uplink:  # The look may have opened it.
+        if uplink := self.link.uplink:  # The look may have opened it.
             is_over = self.signals.stopping or any(rank.state == GONE for rank in state.ranks)
             if (is_over, minute := self.loop.now() // timings.PACE_TOLD_EVERY) != self._pace_told:
                 self._pace_told = is_over, minute
-                self.link.uplink.tell_spending(self.watcher.spending(with_lines=bool(is_over)))
-            self.link.uplink.report(view.own, host)
+                uplink.say(Spent(self.watcher.spending(with_lines=bool(is_over))))
+            uplink.report(view.own)
 
     async def _follow(self) -> Ending | None:
         uplink, own, settings = self.link.uplink, self.view.own, self.request.settings
         assert uplink
-        if self.probes.visitors and (reply := uplink.status()):
+        if self.probes.visitors and (
+            reply := uplink.ask_for_status(any(self.probes.visitors.values()))
+        ):
             self.probes.answer_visitors(reply)
         if end := uplink.end:
             await self.watcher.end(end.patience, settings.grace)
             # Under srun or mpirun, the leader's report comes to the same place as our words.
             site = self.request.site
             if end.headline and (site.kind != TASK or site.owns_rendezvous) and not site.local_task:
-                console.say(end.headline)
+                say(end.headline)
             await uplink.confirm_end(settings.grace)
             again = self.request._replace(plan=self.request.plan.again) if end.again else None
             return Ending(end.code, sequel=Sequel(again))
@@ -181,10 +193,12 @@ class Supervisor:
 
     async def _judge(self) -> Ending | None:
         if hub := self.link.hub:
-            hub.watch(self.view.shares_fate)
-        if self.probes.visitors or (hub and hub.askers):
-            evidence, stall = await self.view.describe(), self.leader.judge.stall
-            reply = status(self.run_id, evidence, stall and stall(evidence))
+            hub.order(Watch(self.view.shares_fate))
+        if askers := {**self.probes.visitors, **(hub.askers if hub else {})}:
+            with_stacks = any(askers.values())
+            stall = self.leader.judge.stall
+            evidence = await self.view.describe(Inquiry(with_threads=with_stacks))
+            reply = status(self.run_id, evidence, stall and stall(evidence), with_stacks)
             self.probes.answer_visitors(reply)
             if hub:
                 hub.answer(reply)
@@ -205,18 +219,20 @@ class Supervisor:
     async def _only_wait(self) -> Ending:
         """The role of DEGRADED. Any part may be the broken one, so none is trusted not to raise."""
         roster = self.watcher.roster
-        with contextlib.suppress(Exception):  # The others must not take our silence for a fault.
-            if end := self.link.hub or self.link.uplink:
-                end.degrade()
-        with contextlib.suppress(Exception):
+        with suppress(Exception):  # The others must not take our silence for a fault.
+            if self.link.hub:
+                self.link.hub.order(Degraded())
+            elif self.link.uplink:
+                self.link.uplink.say(Degraded())
+        with suppress(Exception):
             self.probes.close()
         while None in (r.ended_at for r in roster.started) or any(map(is_alive, roster.found)):
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 await self.loop.sleep(timings.FAILURE_TICK)
             if roster.code and not self.signals.stopping:
                 break
-        verdict = outcomes.finished(roster.code, Evidence(0, ()), self.signals.stopping)
+        verdict = outcomes.finished(roster.code, Evidence(), self.signals.stopping)
         if verdict.outcome == "failed":  # Whatever outlives this is killed as the attempt closes.
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 await self.watcher.end(timings.TERM_AFTER_FAILURE, self.request.settings.grace)
         return Ending(verdict.exit_code, verdict)

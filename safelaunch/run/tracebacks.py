@@ -4,6 +4,7 @@ import hashlib
 
 from ..base import timings
 from ..explain import failures
+from ..link.messages import Claim
 from ..observe.probes import NO, YES, Probe
 from .cluster import ClusterView
 
@@ -12,20 +13,18 @@ _OF_TORCHRUN = ("ChildFailedError", "SignalException")
 
 
 class Tracebacks:
-    def __init__(self, view: ClusterView) -> None:
+    def __init__(self, view: ClusterView):
         self.view, self.roster, self.link = view, view.watcher.roster, view.link
         self._first: dict[str, int] = {}  # the rank that has printed each, by its digest
 
-    def ask(self, probe: Probe, text: str) -> None:
-        self.view.loop.start(self._answer(probe, text))
-
-    async def _answer(self, probe: Probe, text: str) -> None:
+    async def answer(self, probe: Probe, text: str) -> None:
         probe.channel.send(NO if await self._is_needless(probe, text) else YES)
 
     async def _is_needless(self, probe: Probe, text: str) -> bool:
-        roster, logs = self.roster, self.view.watcher.starter.logs
+        roster = self.roster
+        logs = roster.probes.logs
         roster.refresh()
-        error = probe.error
+        error = probe.life.leaving and probe.life.leaving.error
         if roster.found and roster.top_is_launcher and error and error.type in _OF_TORCHRUN:
             return True
         number = next((rank.number for rank in roster.ranks if rank.probe is probe), None)
@@ -36,18 +35,16 @@ class Tracebacks:
             or not (roster.top_is_rank or roster.top_is_launcher)
         ):
             return False
-        key = hashlib.sha256(text.encode(errors="replace")).hexdigest()
-        if (
-            not (error and failures.has_lost_its_peer(error))
-            and await self._first_with(key, number) == number
-        ):
+        data = text.encode(errors="replace")
+        key = hashlib.sha256(data).hexdigest()
+        if not failures.has_lost_its_peer(error) and await self._first_with(key, number) == number:
             return False
-        logs.keep(number, text.encode(errors="replace"))
+        logs.keep(number, data)
         return True
 
     async def _first_with(self, key: str, number: int) -> int:
         if (uplink := self.link.uplink) and uplink.is_linked and self.view.shares_fate:
-            uplink.claim(key, number)
+            uplink.say(Claim(key, number))
             await self.view.loop.wait_for(lambda: key in uplink.claims, timings.TICK)
             return uplink.claims.get(key, number)
         return (self.link.hub.claims if self.link.hub else self._first).setdefault(key, number)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
+from ..base.iterables import first
+from ..base.types import Environ
 from . import slurm, table
 from .machine import Machine
-from .site import TASK, Environ, Site
+from .site import TASK, Site
 
 
 def detect(environ: Environ, machine: Machine) -> Site:
@@ -15,11 +17,18 @@ def detect(environ: Environ, machine: Machine) -> Site:
         site = slurm.detect(environ, machine)
         return None if site and site.kind != TASK and "SKYPILOT_NODE_RANK" in environ else site
 
-    in_batch = partial(table.batch_shell, machine=machine)
-    clouds = (table.kubeflow, table.sagemaker, table.skypilot)
-    rest = (table.by_hand, table.unknown_launcher, in_batch, table.one_cloud_host)
-    rows = (*table.LAUNCHERS, in_slurm, *clouds, *rest)
-    site = next(filter(None, (row(environ) for row in rows)), Site())
+    rows = (
+        *table.LAUNCHERS,
+        in_slurm,
+        table.kubeflow,
+        table.sagemaker,
+        table.skypilot,
+        table.by_hand,
+        table.unknown_launcher,
+        partial(table.batch_shell, machine=machine),
+        table.one_cloud_host,
+    )
+    site = first(row(environ) for row in rows) or Site()
     if site.kind == TASK and not site.job:
         name = machine.hydra or (machine.starter if site.nodes == 1 else "")
         return site._replace(job=name and f"{site.name} {name}")

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import resource
-from collections.abc import Mapping
+from os import fsdecode, getpid, uname
+from os.path import basename, expanduser, isfile
+from resource import RLIMIT_NPROC, getrlimit
+from shutil import which
 from typing import NamedTuple
 
 from ..base import procfs
-from ..base.blocking import ask, which
+from ..base.blocking import ask
+from ..base.procfs import ancestors, command_line, cpu_quota, most_tasks
+from ..base.types import Environ, Texts
 from .gpus import CUDA, visible
 
 _MPI_RANKS = ("PMI_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "OMPI_COMM_WORLD_RANK")
@@ -21,87 +25,83 @@ class Machine(NamedTuple):
     host: str = "localhost"
     cpus: int = 1  # that this process may use
     all_cpus: int = 1
-    gpus: tuple[str, ...] = ()  # the visible ones, as the next variable names them
+    gpus: Texts = ()  # the visible ones, as the next variable names them
     gpu_variable: str = CUDA
     has_few_threads: bool = False  # One more in each worker might use up the limit.
     srun: str | None = None
     slurm_task: str = ""  # "batch" or "shell", if that is what Slurm started above us
     slurm_gres: str = ""  # the job's GPUs per node, which no variable tells in an salloc shell
     slurm_details: str = ""  # `scontrol -d show job`, where the nodes' GPUs may be uneven
-    batch_hosts: tuple[str, ...] = ()  # from PBS's or Grid Engine's host file
+    batch_hosts: Texts = ()  # from PBS's or Grid Engine's host file
     has_hydra: bool = False  # the `mpirun` of this batch shell is MPICH's or Intel's
     flux_nodes: int = 0
     hydra: str = ""  # the address of the `mpiexec` above us, which no other running launch has
     starter: str = ""  # the process on this host that has started us and our fellow copies
 
 
-def survey(environ: Mapping[str, str]) -> Machine:
+def survey(environ: Environ) -> Machine:
     all_cpus = os.cpu_count() or 1
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else all_cpus
-    cpus = min(cpus, procfs.cpu_quota() or cpus)
-    machine = Machine(os.uname().nodename, cpus, all_cpus, *visible(environ))
-    limits = (resource.getrlimit(resource.RLIMIT_NPROC)[0], procfs.most_tasks())
-    machine = machine._replace(has_few_threads=any(0 < each < _MANY_THREADS for each in limits))
-    if any(name in environ for name in _MPI_RANKS):
+    cpus = min(cpus, cpu_quota() or cpus)
+    limits = (getrlimit(RLIMIT_NPROC)[0], most_tasks())
+    has_few_threads = any(0 < each < _MANY_THREADS for each in limits)
+    machine = Machine(uname().nodename, cpus, all_cpus, *visible(environ), has_few_threads)
+    if environ.keys() & _MPI_RANKS:
         machine = _under_mpi(machine)
-    elif any(name in environ for name in ("PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")):
-        version = ask(["mpirun", "--version"])
+    elif environ.keys() & {"PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE"}:
+        version = ask("mpirun", "--version")
         machine = machine._replace(has_hydra=bool(re.search("HYDRA|Intel", version)))
     if job := environ.get("SLURM_JOB_ID"):
         return _in_slurm(machine, job, environ)
     if "FLUX_URI" in environ and "FLUX_TASK_RANK" not in environ:
         # A login shell may point at the system's instance, whose depth is 0: that is no job.
-        depth, size = (ask(["flux", "getattr", key]).strip() for key in ("instance-level", "size"))
+        depth, size = (ask("flux", "getattr", key).strip() for key in ("instance-level", "size"))
         return machine._replace(flux_nodes=int(size) if size.isdigit() and depth != "0" else 0)
     host_file = environ.get("PBS_NODEFILE") or environ.get("PE_HOSTFILE", "")
-    if os.path.isfile(host_file) and os.access(host_file, os.R_OK):
-        with open(host_file, errors="replace") as lines:
-            return machine._replace(batch_hosts=tuple(w[0] for w in map(str.split, lines) if w))
-    return machine
+    listed = fsdecode(procfs.read(host_file)) if isfile(host_file) else ""
+    return machine._replace(batch_hosts=tuple(re.findall(r"(?m)^\s*(\S+)", listed)))
 
 
-def cache_folder(environ: Mapping[str, str]) -> str:
-    root = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+def cache_folder(environ: Environ) -> str:
+    root = environ.get("XDG_CACHE_HOME") or expanduser("~/.cache")
     return os.path.join(root, "safelaunch")
 
 
 def _under_mpi(machine: Machine) -> Machine:
     """MPICH's variables do not name the launch, so the processes above us must."""
-    above = procfs.ancestors(os.getpid())
-    lines = (" ".join(procfs.command_line(pid)) for pid in above)
-    pattern = r"hydra_pmi_proxy .*--control-port (\S+)"
-    hydra = next((found[1] for line in lines if (found := re.search(pattern, line))), "")
-    has_a_rank = f"(^|\0)({'|'.join(_MPI_RANKS)})=".encode()
-    outside = (p for p in above if not re.search(has_a_rank, procfs.read(f"/proc/{p}/environ")))
-    pid = next(outside, 0)
+    above = ancestors(getpid())
+    lines = "\n".join(" ".join(command_line(pid)) for pid in above)
+    hydra = "".join(re.findall(r"hydra_pmi_proxy .*--control-port (\S+)", lines)[:1])
+    pid = next((each for each in above if procfs.environ(each).keys().isdisjoint(_MPI_RANKS)), 0)
     starter = f"{machine.host} {pid} {procfs.stat(pid).started}" if pid > 1 else ""
     return machine._replace(hydra=hydra, starter=starter)
 
 
-def _in_slurm(machine: Machine, job: str, environ: Mapping[str, str]) -> Machine:
-    gres = "" if "SLURM_PROCID" in environ else ask(["squeue", "-h", "-j", job, "-o", "%b"])
-    machine = machine._replace(srun=which("srun"), slurm_gres=gres.strip())
-    machine = machine._replace(slurm_task=_slurm_task(environ))
+def _in_slurm(machine: Machine, job: str, environ: Environ) -> Machine:
+    gres = "" if "SLURM_PROCID" in environ else ask("squeue", "-h", "-j", job, "-o", "%b")
+    machine = machine._replace(
+        srun=which("srun"), slurm_gres=gres.strip(), slurm_task=_slurm_task(environ)
+    )
     has_a_total = "SLURM_GPUS" in environ and environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
     # Copies need not ask if our own leader has, or if they are ranks and so start no others.
     are_ranks = environ.get("SLURM_STEP_NUM_TASKS") != environ.get("SLURM_STEP_NUM_NODES")
     if has_a_total and (machine.slurm_task or not (are_ranks or "SAFELAUNCH_LEADER" in environ)):
-        return machine._replace(slurm_details=ask(["scontrol", "-d", "show", "job", job]))
+        return machine._replace(slurm_details=ask("scontrol", "-d", "show", "job", job))
     return machine
 
 
-def _slurm_task(environ: Mapping[str, str]) -> str:
+def _slurm_task(environ: Environ) -> str:
     """Slurm's variables leak into nested jobs and shells; the processes above us do not."""
     pid = environ.get("SLURM_TASK_PID", "")
     task = int(pid) if re.fullmatch("[0-9]{1,9}", pid) else 0
-    if task and "".join(procfs.command_line(procfs.stat(task).parent)).endswith(".batch]"):
+    if task and "".join(command_line(procfs.stat(task).parent)).endswith(".batch]"):
         return "batch"
     # In a container with pids of its own, that number names no process above us.
-    shells = [task, *(procfs.ancestors(os.getpid()) if "SLURM_PTY_PORT" in environ else ())]
+    shells = [task, *(ancestors(getpid()) if "SLURM_PTY_PORT" in environ else ())]
     return "shell" if any(map(_is_an_interactive_shell, filter(None, shells))) else ""
 
 
 def _is_an_interactive_shell(pid: int) -> bool:
-    program, *arguments = procfs.command_line(pid)
+    program, *arguments = command_line(pid)
     has_no_script = all(word.startswith("-") and word != "-c" for word in arguments)
-    return os.path.basename(program).lstrip("-") in _SHELLS and has_no_script
+    return basename(program).lstrip("-") in _SHELLS and has_no_script

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
+from itertools import product
 
-from ..base import errors, words
+from ..base.errors import Refusal
+from ..base.types import Environ, Numbers, Texts
+from ..base.words import shorten
 from ..config.options import MOST_NODES
 from .machine import Machine
-from .site import ALLOCATION, MOST_TASKS, TASK, Environ, Site, joined, number
+from .site import ALLOCATION, MOST_TASKS, TASK, Site, joined, number
 
 NAME = "Slurm"
 SHAPE = "SAFELAUNCH_SHAPE"  # from a leader to the copies under its srun: each node's ranks
@@ -34,22 +36,35 @@ def detect(environ: Environ, machine: Machine) -> Site | None:
     hosts = expand_hosts(nodelist)
     per_node = _tasks_per_node(environ, len(hosts), in_step)
     job = "slurm " + joined(environ, "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
-    site = Site(NAME, ALLOCATION, job=job, nodes=len(hosts), hosts=hosts, master_addr=hosts[0])
-    site = site._replace(tasks=sum(per_node), local_tasks=per_node[0], tasks_per_node=per_node)
+    site = Site(
+        NAME,
+        ALLOCATION,
+        job=job,
+        nodes=len(hosts),
+        hosts=hosts,
+        master_addr=hosts[0],
+        tasks=sum(per_node),
+        local_tasks=per_node[0],
+        tasks_per_node=per_node,
+    )
     site = _with_gpus(site, environ, machine, in_step)
     if not in_step:
         return site._replace(notes=(_HETEROGENEOUS,) if "SLURM_HET_SIZE" in environ else ())
     if machine.slurm_task == "shell" and site.tasks > 1:
         return site._replace(overlap=True)
     node = min(number(environ, "SLURM_NODEID"), len(hosts) - 1)
-    task, local_task = number(environ, "SLURM_PROCID"), number(environ, "SLURM_LOCALID")
+    task = number(environ, "SLURM_PROCID")
+    local_task = number(environ, "SLURM_LOCALID")
     site = site._replace(kind=TASK, task=task, local_task=local_task, node=node)
     shape = expand_counts(environ[SHAPE]) if environ.get(SHAPE) else site.gpus_per_node
-    site = site._replace(ranks_per_node=shape if len(shape) == site.tasks else ())
-    return site._replace(local_tasks=per_node[node], job=f"{job} step {step}")
+    return site._replace(
+        ranks_per_node=shape if len(shape) == site.tasks else (),
+        local_tasks=per_node[node],
+        job=f"{job} step {step}",
+    )
 
 
-def _tasks_per_node(environ: Environ, nodes: int, in_step: bool) -> tuple[int, ...]:
+def _tasks_per_node(environ: Environ, nodes: int, in_step: bool) -> Numbers:
     text = environ.get("SLURM_STEP_TASKS_PER_NODE") if in_step else None
     # With no task count asked for, SLURM_TASKS_PER_NODE is only how many would fit.
     if not text and "SLURM_NTASKS" in environ:
@@ -73,7 +88,8 @@ def _with_gpus(site: Site, environ: Environ, machine: Machine, in_step: bool) ->
     # From 23.11 on, only the second variable tells.
     per_task = _total(environ.get("SLURM_GPUS_PER_TASK", ""))
     per_task = per_task or _total(_gpus_in(environ.get("SLURM_TRES_PER_TASK", "")))
-    here, gres = number(environ, "SLURM_GPUS_ON_NODE"), _gpus_in(machine.slurm_gres)
+    here = number(environ, "SLURM_GPUS_ON_NODE")
+    gres = _gpus_in(machine.slurm_gres)
     each = tuple(per_task * tasks for tasks in site.tasks_per_node)
     if not per_task:
         rows = re.findall(r"(?m)^ +Nodes=(\S+) .*GRES=(\S*)", machine.slurm_details)
@@ -91,7 +107,7 @@ def _with_gpus(site: Site, environ: Environ, machine: Machine, in_step: bool) ->
     )
 
 
-def expand_counts(text: str) -> tuple[int, ...]:
+def expand_counts(text: str) -> Numbers:
     """`2(x3),1` is (2, 2, 2, 1)."""
     counts: list[int] = []
     for part in text.split(","):
@@ -106,7 +122,7 @@ def expand_counts(text: str) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def expand_hosts(text: str) -> tuple[str, ...]:
+def expand_hosts(text: str) -> Texts:
     """`a,n[01-02,7],r[0-1]b[0-1]`, as `scontrol show hostnames` would print it."""
     malformed = _unreadable("host list", text, "one looks like a,n[01-03,7]")
     names = re.findall(r"(?:[^\s,\[\]]|\[[0-9,-]+\])+", text)
@@ -123,17 +139,17 @@ def expand_hosts(text: str) -> tuple[str, ...]:
             raise _unreadable("host list", text, f"the limit is {MOST_NODES} nodes")
         choices = [[piece] for piece in pieces]
         choices[1::2] = [[f"{n:0{width}}" for s, width in spans for n in s] for spans in ranges]
-        hosts += map("".join, itertools.product(*choices))
+        hosts += map("".join, product(*choices))
     return tuple(hosts)
 
 
-def _span(text: str, malformed: errors.Refusal) -> tuple[range, int]:
+def _span(text: str, malformed: Refusal) -> tuple[range, int]:
     found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)
     if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
         raise malformed
     return span, len(found[1])
 
 
-def _unreadable(what: str, text: str, why: str) -> errors.Refusal:
+def _unreadable(what: str, text: str, why: str) -> Refusal:
     fix = "Leave SLURM_* variables as Slurm set them, or use --via local."
-    return errors.Refusal(f"cannot read Slurm's {what} {words.shorten(text, 60)!r}: {why}. {fix}")
+    return Refusal(f"cannot read Slurm's {what} {shorten(text, 60)!r}: {why}. {fix}")

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ..base.addresses import clean, is_loopback
 from ..base.errors import Refusal
+from ..base.types import Environ, Texts
 from .machine import Machine
-from .site import ALLOCATION, NODE, TASK, Environ, Site, joined, number
+from .site import ALLOCATION, NODE, TASK, Site, joined, number
 
 _MASTER = ("MASTER_ADDR", "MASTER_PORT")
 _WITHOUT_A_SIZE = ("PALS_RANKID", "PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK")
@@ -24,19 +25,25 @@ class Launcher(NamedTuple):
     local_tasks: str = ""
     node: str = ""
     nodes: str = ""
-    job: tuple[str, ...] = ()  # Only those that no two launches can share belong here.
-    needs: tuple[str, ...] = ()
+    job: Texts = ()  # Only those that no two launches can share belong here.
+    needs: Texts = ()
 
     def __call__(self, environ: Environ) -> Site | None:
-        if not all(environ.get(n) for n in (self.task, self.tasks, self.local_task, *self.needs)):
+        if not all(map(environ.get, (self.task, self.tasks, self.local_task, *self.needs))):
             return None
-        task, tasks = number(environ, self.task), number(environ, self.tasks)
+        task = number(environ, self.task)
+        tasks = number(environ, self.tasks)
         if task >= tasks:
             raise Refusal(f"{self.task}={task} is not below {self.tasks}={tasks}; correct them")
         nodes = number(environ, self.nodes)
         local_tasks = number(environ, self.local_tasks) or -(-tasks // (nodes or 1))
-        site = Site(self.name, TASK, task, tasks, number(environ, self.local_task), local_tasks)
-        return site._replace(
+        return Site(
+            self.name,
+            TASK,
+            task,
+            tasks,
+            number(environ, self.local_task),
+            local_tasks,
             node=number(environ, self.node, task // local_tasks),
             nodes=nodes or -(-tasks // local_tasks),
             job=f"{self.name} {name}" if (name := joined(environ, *self.job)) else "",
@@ -76,41 +83,64 @@ def kubeflow(environ: Environ) -> Site | None:
         return None
     # torchrun reads PET_* itself, so an elastic range and PET_RDZV_* need no translation.
     most = {"PET_NNODES": environ["PET_NNODES"].rpartition(":")[2]}
-    per_node = environ.get("PET_NPROC_PER_NODE", "")
-    tasks = number(environ, "PET_NPROC_PER_NODE") if per_node.isdigit() else 0
-    site = Site("Kubeflow", NODE, local_tasks=tasks, node=number(environ, "PET_NODE_RANK"))
-    address, port = environ.get("PET_MASTER_ADDR", ""), number(environ, "PET_MASTER_PORT")
-    return site._replace(nodes=number(most, "PET_NNODES"), master_addr=address, master_port=port)
+    is_a_number = environ.get("PET_NPROC_PER_NODE", "").isdigit()
+    return Site(
+        "Kubeflow",
+        NODE,
+        local_tasks=number(environ, "PET_NPROC_PER_NODE") if is_a_number else 0,
+        node=number(environ, "PET_NODE_RANK"),
+        nodes=number(most, "PET_NNODES"),
+        master_addr=environ.get("PET_MASTER_ADDR", ""),
+        master_port=number(environ, "PET_MASTER_PORT"),
+    )
 
 
 def sagemaker(environ: Environ) -> Site | None:
     hosts = tuple(re.findall(r'"([^"]+)"', environ.get("SM_HOSTS", "")))
     if len(hosts) < 2 or environ.get("SM_CURRENT_HOST") not in hosts:
         return None
-    site = _among("SageMaker", hosts, hosts.index(environ["SM_CURRENT_HOST"]))
-    address, port = environ.get("SM_MASTER_ADDR") or hosts[0], number(environ, "SM_MASTER_PORT")
-    gpus = number(environ, "SM_NUM_GPUS")
-    return site._replace(local_tasks=gpus or 1, master_addr=address, master_port=port)
+    return Site(
+        "SageMaker",
+        NODE,
+        local_tasks=number(environ, "SM_NUM_GPUS") or 1,
+        node=hosts.index(environ["SM_CURRENT_HOST"]),
+        nodes=len(hosts),
+        hosts=hosts,
+        master_addr=environ.get("SM_MASTER_ADDR") or hosts[0],
+        master_port=number(environ, "SM_MASTER_PORT"),
+    )
 
 
 def skypilot(environ: Environ) -> Site | None:
     hosts = tuple(environ.get("SKYPILOT_NODE_IPS", "").split())
     if len(hosts) < 2 or "SKYPILOT_NODE_RANK" not in environ:
         return None
-    site = _among("SkyPilot", hosts, number(environ, "SKYPILOT_NODE_RANK"))
-    return site._replace(local_tasks=number(environ, "SKYPILOT_NUM_GPUS_PER_NODE") or 1)
-
-
-def _among(name: str, hosts: tuple[str, ...], node: int) -> Site:
-    return Site(name, NODE, node=node, nodes=len(hosts), hosts=hosts, master_addr=hosts[0])
+    return Site(
+        "SkyPilot",
+        NODE,
+        local_tasks=number(environ, "SKYPILOT_NUM_GPUS_PER_NODE") or 1,
+        node=number(environ, "SKYPILOT_NODE_RANK"),
+        nodes=len(hosts),
+        hosts=hosts,
+        master_addr=hosts[0],
+    )
 
 
 def by_hand(environ: Environ) -> Site | None:
     """All of env://'s variables, from a launcher that we do not know. Fewer are strays."""
-    if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE", *_MASTER)):
+    if not all(map(environ.get, ("RANK", "WORLD_SIZE", *_MASTER))):
         return None
-    row = Launcher("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    row = row._replace(node="NODE_RANK", nodes="AZUREML_NODE_COUNT", job=_MASTER, needs=_MASTER)
+    row = Launcher(
+        "RANK and WORLD_SIZE",
+        "RANK",
+        "WORLD_SIZE",
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+        node="NODE_RANK",
+        nodes="AZUREML_NODE_COUNT",
+        job=_MASTER,
+        needs=_MASTER,
+    )
     if "LOCAL_RANK" not in environ:
         return row({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **environ})
     site = row(environ)
@@ -124,7 +154,7 @@ def by_hand(environ: Environ) -> Site | None:
 
 def unknown_launcher(environ: Environ) -> Site | None:
     """It has told this copy its number, and not enough besides."""
-    name = next((name for name in _WITHOUT_A_SIZE if environ.get(name)), "")
+    name = next(filter(environ.get, _WITHOUT_A_SIZE), "")
     return Site(name, TASK, tasks=0) if name and environ.get("PMI_SIZE") != "1" else None
 
 
@@ -132,10 +162,15 @@ def batch_shell(environ: Environ, machine: Machine) -> Site | None:
     """A job of a scheduler whose tasks we cannot start ourselves."""
     hosts = machine.batch_hosts
     if environ.get("FLUX_URI") and (nodes := machine.flux_nodes):
-        line = f"flux run -N {nodes} -n {nodes} --exclusive -o gpu-affinity=off"
-        return Site("Flux", ALLOCATION, nodes=nodes, launch_with=line)
+        return Site(
+            "Flux",
+            ALLOCATION,
+            nodes=nodes,
+            launch_with=f"flux run -N {nodes} -n {nodes} --exclusive -o gpu-affinity=off",
+        )
     if environ.get("LSB_JOBID"):
-        name, hosts = "LSF", tuple(environ.get("LSB_MCPU_HOSTS", "").split()[::2])
+        name = "LSF"
+        hosts = tuple(environ.get("LSB_MCPU_HOSTS", "").split()[::2])
     elif environ.get("PBS_JOBID"):
         name = "PBS"
     elif environ.get("PE_HOSTFILE"):

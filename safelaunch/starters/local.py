@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from ..base import addresses, console
+from ..base.addresses import is_loopback
+from ..base.console import say
 from ..config.launchers import line_of
 from ..plan import ALONE, Endpoint, Invocation, Request, Run, commands
 from ..rendezvous import endpoints, network
+from ..rendezvous.endpoints import TORCHS_PORT, RequestedEndpoint
 from .starter import Starter
 
 
@@ -31,16 +33,18 @@ class Local(Starter):
         return Invocation(argv, *commands.build(request, run))
 
     async def start(self, run: Run) -> None:
-        request, plan = self.request, self.request.plan
+        request = self.request
+        plan = self.request.plan
         invocation = self.invocation(request, run)
         if not run.attempt and not plan.first_local_rank:  # One supervisor speaks for each node.
             for note in (*run.endpoint.notes, *(() if plan.supervisor else invocation.notes)):
                 if note.variable not in request.settings.env:
-                    console.say(note.text)
+                    say(note.text)
         self.variables = env = invocation.envs[0]
         if plan.launch.world:
-            endpoint = f"{env.get('MASTER_ADDR')}:{env.get('MASTER_PORT')}"
-            self.launch = self.launch._replace(endpoint=endpoint)
+            self.launch = self.launch._replace(
+                endpoint=f"{env.get('MASTER_ADDR')}:{env.get('MASTER_PORT')}"
+            )
         await self.spawn(invocation._replace(envs=[]) if request.fault else invocation, run)
 
     def close(self) -> None:
@@ -61,10 +65,10 @@ def _for_one_process(request: Request) -> Endpoint:
     return found._replace(address=address, port=found.port if wanted.port else 0)
 
 
-def _is_another_host(wanted: endpoints.RequestedEndpoint) -> bool:
-    if not wanted.address or addresses.is_loopback(wanted.address):
+def _is_another_host(wanted: RequestedEndpoint) -> bool:
+    if not wanted.address or is_loopback(wanted.address):
         return False
-    obstacle = network.obstacle(wanted.address, wanted.port or endpoints.TORCHS_PORT)
+    obstacle = network.obstacle(wanted.address, wanted.port or TORCHS_PORT)
     if obstacle and not obstacle.is_refusal:
         return False
     return not network.is_this_host(wanted.address)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
-from collections.abc import Mapping
+from contextlib import ExitStack
+from socket import AF_UNIX
 
 from ..base import procfs
 from ..base.loop import Loop
+from ..base.types import Environ
 from ..plan import PROBE, Endpoint, Invocation, Request, Run
 from ..process import children
 from ..process.keyboard import pump_terminal
@@ -20,17 +21,18 @@ class Starter:
     run_id = ""
     agent_endpoint = ""  # where our torchrun meets the other nodes'
 
-    def __init__(self, loop: Loop, request: Request) -> None:
-        self.loop, self.request = loop, request
+    def __init__(self, loop: Loop, request: Request):
+        self.loop = loop
+        self.request = request
         self.launch = request.plan.launch._replace(
             probed=not request.settings.no_probe,
             port_was_given=bool(request.settings.master_port or request.variable("MASTER_PORT")),
         )
-        self.variables: Mapping[str, str] = request.environ  # for the report
-        self.began, self.listener = loop.now(), socket.socket(socket.AF_UNIX)  # for the probes
+        self.variables: Environ = request.environ  # for the report
+        self.began, self.listener = loop.now(), socket.socket(AF_UNIX)  # for the probes
         self.pids: list[int] = []
         self.logs = Logs(loop, request.settings.log_ranks, request.settings.show_ranks)
-        self._held = contextlib.ExitStack()  # the descriptors that last as long as the attempt
+        self._held = ExitStack()  # the descriptors that last as long as the attempt
 
     @staticmethod
     def find_endpoint(request: Request) -> Endpoint:
@@ -45,14 +47,17 @@ class Starter:
         raise NotImplementedError
 
     async def spawn(self, invocation: Invocation, run: Run) -> None:
-        plan, self.began = self.request.plan, self.loop.now()
+        plan = self.request.plan
+        self.began = self.loop.now()
         self.listener.setblocking(False)
         if procfs.AVAILABLE:  # A probe that finds nobody listening does not try again.
             self.listener.bind("\0" + run.socket)
             self.listener.listen(4096)
-        self.logs.folder, self.run_id = run.folder, run.id
+        self.logs.folder = run.folder
+        self.run_id = run.id
         for number, env in enumerate(invocation.envs, plan.first_rank):
-            given, config = {}, ["terminal=1"] if os.isatty(0) else []
+            given = {}
+            config = ["terminal=1"] if os.isatty(0) else []
             # The ranks below a launcher hand us their own pipes, by their probes.
             is_a_launcher = self.is_launcher or (
                 self.launch.probed and self.request.command.is_launcher
@@ -62,9 +67,8 @@ class Starter:
                 for fd in (1, 2):
                     read_end, given[fd] = os.pipe()
                     self.logs.take(number, fd, read_end)
-            config.append(
-                "streams={},{}".format(*(os.fstat(given.get(fd, fd)).st_ino for fd in (1, 2)))
-            )
+            out, err = (os.fstat(given.get(fd, fd)).st_ino for fd in (1, 2))
+            config.append(f"streams={out},{err}")
             if number > plan.first_rank or (number and plan.launch.ours):
                 given[0] = os.open(os.devnull, os.O_RDONLY)
             elif self.is_launcher and os.isatty(0):

@@ -6,6 +6,7 @@ from ..base.addresses import clean
 from ..base.errors import Refusal
 from ..plan import Endpoint, Invocation, Note, Request, Run, commands
 from ..rendezvous import endpoints, network
+from ..rendezvous.endpoints import TORCHS_PORT, RequestedEndpoint, address_note, open_port
 from ..sites.site import NODE
 from .local import Local
 
@@ -44,7 +45,7 @@ def _for_one_node(request: Request, host: str, port: int | None) -> Endpoint:
     port = port or (_C10DS_PORT if backend == "c10d" else 0)
     if not port or backend not in ("", "static", "c10d") or not network.is_this_host(host):
         return Endpoint()
-    beacon = endpoints.open_port(endpoints.RequestedEndpoint(host, port), [])
+    beacon = open_port(RequestedEndpoint(host, port), [])
     beacon.close()
     if beacon.port == port:
         return Endpoint()
@@ -56,22 +57,25 @@ def _check_node_rank(request: Request, host: str, port: int | None) -> None:
     """Without one, torchrun takes every node for the first."""
     is_static = request.torchrun_value("rdzv_backend") in ("", "static") and not request.is_elastic
     is_told = request.settings.node_rank is not None or request.site.kind == NODE
-    if is_static and not is_told and not endpoints.leads_here(host, port or endpoints.TORCHS_PORT):
+    if is_static and not is_told and not endpoints.leads_here(host, port or TORCHS_PORT):
         nodes = request.plan.launch.nodes
-        fix = f"give --node-rank 0 on {host}, and 1 to {nodes - 1} on the others"
-        raise Refusal(f"this node of the {nodes} does not know its place", fix=fix)
+        raise Refusal(
+            f"this node of the {nodes} does not know its place",
+            fix=f"give --node-rank 0 on {host}, and 1 to {nodes - 1} on the others",
+        )
 
 
 def _as_all_were_told(request: Request) -> Endpoint:
     """Every node has been given the address, so none can change it alone."""
     wanted = endpoints.requested(request)
-    address, port = wanted.address, wanted.port or endpoints.TORCHS_PORT
+    address = wanted.address
+    port = wanted.port or TORCHS_PORT
     if not address:
         return Endpoint()
     _check_node_rank(request, address, port)
-    notes = endpoints.address_note(wanted, address)
+    notes = address_note(wanted, address)
     if request.settings.node_rank == 0 or (request.site.kind == NODE and not request.plan.node):
-        endpoints.open_port(wanted._replace(port=port, port_is_firm=True), notes).close()
+        open_port(wanted._replace(port=port, port_is_firm=True), notes).close()
     elif (why := network.obstacle(address, port)) and not why.is_refusal:
         notes.append(Note(f"{request.machine.host} cannot reach {address}:{port} yet: {why.text}"))
     route = endpoints.toward(address, request)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..base import console, procfs, timings, words
+from ..base import procfs, timings
+from ..base.console import say
+from ..base.procfs import command_of
+from ..base.types import Pids
+from ..base.words import some
 from ..judge.leftovers import Patience
 from ..judge.life import Usage
 from ..observe import sockets, syscalls
 from ..observe.probes import WATCH, Probes
 from ..observe.usage import Tally
 from ..plan import Request
-from ..process import children
+from ..process.children import of_the_job
 from .ending import has_just_written
 
 
 class Leftovers:
-    def __init__(self, probes: Probes, request: Request) -> None:
+    def __init__(self, probes: Probes, request: Request):
         settings = request.settings
         self.loop, self.probes, self._tally = probes.loop, probes, Tally()
         grace = settings.grace if "grace" in settings.given else timings.LEFTOVERS_MAY_IDLE
@@ -25,22 +29,23 @@ class Leftovers:
         self._measured_at, self._is_announced, self._are_left = self.loop.now(), False, False
 
     async def are_done(self) -> bool:
-        now, pids = self.loop.now(), children.of_the_job()
+        now = self.loop.now()
+        pids = of_the_job()
         if self._are_left or now - self._measured_at < timings.SHORTEST_SAMPLE:
             return self._are_left
         self._measured_at = now
         await self.probes.ask(dict.fromkeys(self.probes.by_pid.values(), WATCH))
         facts = await self.loop.within(timings.SOURCE_ANSWERS, partial(self._measure, pids))
-        names = words.some(map(procfs.command_of, pids), 5)
+        names = some(map(command_of, pids), 5)
         if facts and self._patience.is_spent(now, *facts):
             self._are_left = True
-            console.say(f"the script has finished, and has left running: {names}")
+            say(f"the script has finished, and has left running: {names}")
         elif self._patience.has_seen_work and not self._is_announced:
             self._is_announced = True
-            console.say(f"waiting for {names}, still at work")
+            say(f"waiting for {names}, still at work")
         return self._are_left
 
-    def _measure(self, pids: list[int]) -> tuple[Usage, bool]:
+    def _measure(self, pids: Pids) -> tuple[Usage, bool]:
         self._tally.count_traffic(pids, sockets.connections() or {}, store_ports=())
         threads = ((pid, thread) for pid in pids for thread in procfs.threads(pid))
         flushes = any(syscalls.of(*each).name == "sync" for each in threads)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-import signal
+from signal import SIGINT, SIGTERM
 
 from ..base import procfs, timings
+from ..base.types import Numbers, Pids
 from ..link.link import Link
+from ..link.messages import Signal
 from ..model import DEBUGGER, Awaited, Inquiry, NodeState
 from ..observe.gpu_source import GpuSource
 from ..observe.observer import Observer
 from ..observe.roster import LocalRank
 from ..process import children
-from ..process.children import STOPPING
+from ..process.children import STOPPING, of_the_job
 from ..process.signals import EVERYBODY, OUR_GROUP, Arrival
 from ..starters.starter import Starter
 from .ending import end_ranks
@@ -21,10 +23,11 @@ from .watcher import Watcher
 
 
 class LocalWatcher(Watcher):
-    def __init__(self, starter: Starter, link: Link) -> None:
+    def __init__(self, starter: Starter, link: Link):
         super().__init__(starter, link)
         self.restarts_with_peers = starter.is_launcher
-        request, devices = self.request, self.request.settings.devices
+        request = self.request
+        devices = request.settings.devices
         visible = request.gpus if devices and devices.picks else request.machine.gpus
         gpus = GpuSource(self.roster, visible, request.gpus)
         has_chosen = self.launch.devices or request.variable(request.machine.gpu_variable)
@@ -38,6 +41,8 @@ class LocalWatcher(Watcher):
         self.observer = Observer(
             self.roster, gpus, request.machine.host, starter.run_id, starter.agent_endpoint
         )
+        # Signals go past a launcher of our own, so it is neither asked nor waited for.
+        self._parents = [] if starter.is_launcher else self.roster.started
         self._needs_peers = self._is_ending = False
         self._leftovers: Leftovers | None = None
 
@@ -58,23 +63,21 @@ class LocalWatcher(Watcher):
             await self.link.extend(*others)
         if secret := self.roster.probes.secret:
             self.link.take_secret(secret, missing=self._missing(state))
-        if state.code == 0 and children.of_the_job():
+        if state.code == 0 and of_the_job():
             self._leftovers = self._leftovers or Leftovers(self.roster.probes, self.request)
             if not await self._leftovers.are_done():
                 return state._replace(code=None)
         return state._replace(ignored=self._ignored_signals())
 
-    def _ignored_signals(self) -> tuple[int, ...]:
+    def _ignored_signals(self) -> Numbers:
         """By the ranks, and by a parent of theirs that would get the signal too."""
-        parents = (
-            [] if self.starter.is_launcher else [r.top for r in self.roster.started if r.is_alive]
-        )
+        parents = (rank.top for rank in self._parents if rank.is_alive)
         masks = [procfs.stat(pid).ignored for pid in {*parents, *(r.pid for r in self.roster.live)}]
         return tuple(int(n) for n in STOPPING if masks and all(m >> (n - 1) & 1 for m in masks))
 
     def _missing(self, own: NodeState) -> int:
         """How many of the job's ranks have no supervisor that has linked to us."""
-        worlds = (rank.condition.join.world for rank in own.ranks if rank.condition.join)
+        worlds = (rank.join.world for rank in own.ranks if rank.join)
         known = len(own.ranks) + sum(len(peer.node.ranks) for peer in self.link.peers)
         return max(self.launch.world, own.world, *worlds) - known
 
@@ -92,14 +95,16 @@ class LocalWatcher(Watcher):
             pids = [pid for pid in pids if not _is_in_our_group(pid)]
         children.send(pids, number)
         if self.link.hub and number in STOPPING and (self.launch.ours or self._needs_peers):
-            self.link.hub.signal(number)
-        return number == signal.SIGINT and await self.observer.is_being_debugged()
+            self.link.hub.order(Signal(number))
+        return number == SIGINT and await self.observer.is_being_debugged()
 
-    def addressees(self, number: int) -> list[int]:
+    def addressees(self, number: int) -> Pids:
         """The ranks, never their workers. A parent that passes a signal on gets it instead."""
         pids = []
         for started in self.roster.started:
-            top, ranks = self.top_and_ranks(started)
+            top = [started.top] if started.ended_at is None else []
+            below = self.roster.found.values() or [started]
+            ranks = [rank.pid for rank in below if rank.is_alive and rank.pid != started.top]
             if self.starter.is_launcher:  # torchrun would follow it with SIGKILL, however busy.
                 pids += ranks or top
             elif number not in STOPPING:  # It would kill a process that has no handler for it.
@@ -110,12 +115,6 @@ class LocalWatcher(Watcher):
                 pids += ranks + top
         return pids
 
-    def top_and_ranks(self, started: LocalRank) -> tuple[list[int], list[int]]:
-        """Whichever still live of a process that we started, and of the ranks below it."""
-        below = self.roster.found.values() or [started]
-        ranks = [rank.pid for rank in below if rank.is_alive and rank.pid != started.top]
-        return [started.top] if started.ended_at is None else [], ranks
-
     def peers_are_done(self) -> bool:
         peers = self.link.peers
         more_may_come = self.link.hub and len(peers) < self.request.plan.supervisors - 1
@@ -125,26 +124,22 @@ class LocalWatcher(Watcher):
 
     async def end(self, patience: float, grace: float) -> None:
         self._is_ending = True
-        if children.of_the_job():
-            # Signals go past a launcher of our own, so it is not waited for.
-            awaited = [
-                *self.roster.ranks,
-                *(() if self.starter.is_launcher else self.roster.started),
-            ]
-            await end_ranks(self.roster, self.addressees(signal.SIGTERM), awaited, patience, grace)
+        if of_the_job():
+            awaited = self.roster.ranks + self._parents
+            await end_ranks(self.roster, self.addressees(SIGTERM), awaited, patience, grace)
         await self.kill()
 
     async def close(self, has_succeeded: bool) -> None:
         await super().close(has_succeeded)
-        self.observer.close()
+        self.observer.gpus.close()
 
 
 def _passes_on(started: LocalRank, number: int) -> bool:
     """A parent's handler passes the signal on, unless the parent is a rank or a shell."""
     own = started.probe if started.pid == started.top else None
     if own and own.join:  # Of the ranks that start their peers, only a Trainer tells them.
-        return bool(own.shape and own.shape.maker == "Trainer" and number == signal.SIGTERM)
-    return bool(own) or number != signal.SIGINT  # A shell only holds SIGINT back.
+        return bool(own.shape and own.shape.maker == "Trainer" and number == SIGTERM)
+    return bool(own) or number != SIGINT  # A shell only holds SIGINT back.
 
 
 def _is_in_our_group(pid: int) -> bool:

@@ -5,10 +5,16 @@ from __future__ import annotations
 import os
 import socket
 from functools import partial
+from socket import AF_UNIX
 
-from ..base import blocking, errors, procfs, timings, words
+from ..base import blocking, timings
 from ..base.console import say
+from ..base.errors import Refusal
+from ..base.iterables import first
+from ..base.procfs import abstract_sockets
+from ..base.words import duration
 from ..link.link import Link
+from ..link.messages import Signal
 from ..model import LOST, Evidence, NodeState
 from ..plan import Request, commands
 from ..process import children
@@ -22,22 +28,22 @@ from .watcher import Watcher
 class SrunWatcher(Watcher):
     vouches_for_peers = True
 
-    def __init__(self, starter: Starter, link: Link) -> None:
+    def __init__(self, starter: Starter, link: Link):
         super().__init__(starter, link)
         assert link.hub
         self._hub = link.hub
         # The socket's name tells this job's other launches of this one.
         self._marks = f"safelaunch-step-{self.request.environ['SLURM_JOB_ID'][:20]}-"
-        self._mark = socket.socket(socket.AF_UNIX)
+        self._mark = socket.socket(AF_UNIX)
         self._mark.bind(f"\0{self._marks}{os.urandom(8).hex()}")
         self._had_company = self._has_company()
 
     def _has_company(self) -> bool:
-        return len(procfs.abstract_sockets(self._marks)) > 1
+        return len(abstract_sockets(self._marks)) > 1
 
     async def look(self) -> NodeState:
         self.roster.probes.forget_the_dead(except_for=())
-        if peer := next(iter(self._hub.peers.values()), None):  # --srun-args may change the shape.
+        if peer := first(self._hub.peers.values()):  # --srun-args may change the shape.
             theirs = peer.hello.launch
             self.launch = self.launch._replace(world=theirs.world, nodes=theirs.nodes)
         if start := self._hub.start:
@@ -49,7 +55,7 @@ class SrunWatcher(Watcher):
         enough = 1 if arrival.number in STOPPING else self.request.plan.supervisors
         if len(self.link.peers) >= enough:
             only_we_got_it = arrival.reached != EVERYBODY and not arrival.from_leader
-            self._hub.signal(arrival.number, only_we_got_it)
+            self._hub.order(Signal(arrival.number, only_we_got_it))
         elif arrival.reached != EVERYBODY:
             children.send([srun.top for srun in self.roster.live], arrival.number)
         return False
@@ -75,35 +81,39 @@ class SrunWatcher(Watcher):
                 say("Slurm's controller does not answer; the ranks will start once it does")
             return request._replace(plan=plan._replace(queued_for=plan.queued_for or took))
         if took < timings.SRUN_QUEUES and not plan.attempt and not plan.queued_for:
-            fix = "Correct --srun-args, or ask for what the step needs, which is at least"
-            raise self._refusal("srun could not start the ranks; its reason is above", fix)
+            raise self._refusal(
+                "srun could not start the ranks; its reason is above",
+                "Correct --srun-args, or ask for what the step needs, which is at least",
+            )
         if (self._had_company or self._has_company()) and not request.site.overlap:
             say("another safelaunch in this job holds its CPUs and GPUs; sharing them (--overlap)")
             return request._replace(site=request.site._replace(overlap=True))
         # After a restart, the holder may be our own last step, which is still freeing its GPUs.
         if not plan.attempt and await self.loop.in_thread(self._has_other_steps):
-            fix = 'Let it end, share them with --srun-args "--overlap", or ask for more than'
-            raise self._refusal("another step holds this job's resources", fix)
+            raise self._refusal(
+                "another step holds this job's resources",
+                'Let it end, share them with --srun-args "--overlap", or ask for more than',
+            )
         if plan.queued_for + took > timings.SRUN_RETRIES:
-            waited = words.duration(plan.queued_for + took)
+            waited = duration(plan.queued_for + took)
             fix = "see srun's reason above, and whether Slurm's controller answers (scontrol ping)"
-            raise errors.Refusal(f"srun has not started the ranks in {waited}", fix=fix)
+            raise Refusal(f"srun has not started the ranks in {waited}", fix=fix)
         if not plan.queued_for:
-            limit = words.duration(timings.SRUN_RETRIES)
+            limit = duration(timings.SRUN_RETRIES)
             say(f"Slurm is slow to start the ranks; trying again for up to {limit}")
         return request._replace(
             plan=plan._replace(queued_for=plan.queued_for + took + timings.TICK)
         )
 
     def _has_other_steps(self) -> bool:
-        steps = blocking.ask(["squeue", "-hs", "-o%i", "-j", self.request.environ["SLURM_JOB_ID"]])
+        steps = blocking.ask("squeue", "-hs", "-o%i", "-j", self.request.environ["SLURM_JOB_ID"])
         running = {step.rpartition(".")[2] for step in steps.split()}
         return any(map(str.isdecimal, running - {self.request.environ.get("SLURM_STEP_ID", "")}))
 
-    def _refusal(self, problem: str, fix: str) -> errors.Refusal:
-        nodes, tasks = self.launch.nodes, self.launch.devices or 1
-        header = f"  #SBATCH --nodes={nodes}\n  #SBATCH --ntasks-per-node={tasks}"
-        return errors.Refusal(f"{problem}. {fix}:\n{header}")
+    def _refusal(self, problem: str, fix: str) -> Refusal:
+        tasks = self.launch.devices or 1
+        header = f"  #SBATCH --nodes={self.launch.nodes}\n  #SBATCH --ntasks-per-node={tasks}"
+        return Refusal(f"{problem}. {fix}:\n{header}")
 
     async def close(self, has_succeeded: bool) -> None:
         self._mark.close()

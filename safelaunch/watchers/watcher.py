@@ -10,6 +10,7 @@ from ..observe.probes import Probes
 from ..observe.roster import Roster
 from ..plan import Request
 from ..process import children
+from ..process.children import kill_all
 from ..process.signals import Arrival
 from ..starters.starter import Starter
 
@@ -20,8 +21,9 @@ class Watcher:
     vouches_for_peers = False  # If what was started has succeeded, so have all of them.
     restarts_with_peers = False  # Having succeeded, it may yet be told to start again.
 
-    def __init__(self, starter: Starter, link: Link) -> None:
-        self.starter, self.link = starter, link
+    def __init__(self, starter: Starter, link: Link):
+        self.starter = starter
+        self.link = link
         self.loop, self.request, self.launch = starter.loop, starter.request, starter.launch
         multiplies = self.launch.ours and self.launch.world > 1 and not starter.is_launcher
         self.roster = Roster(
@@ -81,12 +83,12 @@ class Watcher:
         for pid, code in children.reap().items():
             roster.ended(pid, code, self.loop.now())
             # Once the job has succeeded, we wait only for what it left behind.
-            if pid in (rank.top for rank in (*roster.started, *roster.ranks)) or self.code == 0:
+            if pid in (rank.top for rank in roster.known) or self.code == 0:
                 self.loop.post(roster.probes.catch_up)
 
     async def kill(self) -> None:
         if children.alive(spared := frozenset(children.couriers)):
-            await self.loop.in_thread(partial(children.kill_all, spared, reaps=False))
+            await self.loop.in_thread(partial(kill_all, spared, reaps=False))
         self.reap()
 
     async def close(self, has_succeeded: bool) -> None:

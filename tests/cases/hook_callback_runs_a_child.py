@@ -26,6 +26,6 @@ def hook(_, bucket):
 
 
 model.register_comm_hook(None, hook)
-for step in range(4):  # noqa: B007
+for step in range(4):
     model(torch.ones(2, 4)).sum().backward()
 print("finished")

@@ -1,0 +1,99 @@
+"""What two sides tell of themselves that sets them apart, and that the hang does not explain."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from itertools import chain
+
+from ..base.types import Texts
+from ..model import Error
+from . import ways
+from .blocks import is_over_data, variables_of
+from .stacks import are_one
+from .ways import Branch, Parting
+
+_ALWAYS_DIFFER = r"(?i)^_$|rank|pid|seed|device|process_index|is_(main|master|global_zero)"
+_STEPS = r"(\w+\.)?((global|train|completed|cur|current)_)?(steps?|iter|iter_num|iteration)"
+_STARTS = r"(\w+\.)?(start|starting|first|resume|initial|begin)_(epoch|step|iter)\w*"
+_STOPS = ("should_stop", "should_training_stop")
+_MOST_VALUES = 6
+_TEXT = "text "  # The probe gives only a digest of a text, after this word.
+
+
+def shown_values(branch: Branch, parting: Parting | None) -> str:
+    """Its counters, and then those of the values that differ that bear on the parting."""
+    counters = map(variables_of, ways.headings(branch.stack))
+    names = ["epoch", "step", *chain(*counters)]
+    names += _telling(parting) if parting else []
+    values = branch.values
+    names = [n for n in names if n in values and not re.search(_ALWAYS_DIFFER, n)]
+    pairs = [f"{n}={values[n]}" for n in dict.fromkeys(names) if not values[n].startswith(_TEXT)]
+    return " ".join(pairs[:_MOST_VALUES])
+
+
+def _differing(parting: Parting) -> list[str]:
+    ours = parting.first.values
+    theirs = parting.second.values
+    return [name for name in ours if ours[name] != theirs.get(name, ours[name])]
+
+
+def _telling(parting: Parting) -> list[str]:
+    """Sizes, between ranks at one place. Else what the test or loop that parted them reads."""
+    if are_one(parting.first.stack, parting.second.stack):
+        return [name for name in _differing(parting) if name.endswith((".shape", ")"))]
+    text = " ".join(each.text for each in (ways.turn(parting), *parting.loop) if each)
+    read = re.findall(r"[\w.]+", text)
+    found = [n for n in _differing(parting) if re.sub(r"^len\(|\)$|\.shape$", "", n) in read]
+    return [*found, stop_flag(parting), head_start(parting)]
+
+
+def stop_flag(parting: Parting) -> str:
+    """A Trainer's, which only one side has at the same step."""
+    differing = _differing(parting)
+    return next((name for name in _STOPS if name in differing and "step" not in differing), "")
+
+
+def head_start(parting: Parting) -> str:
+    """A counter that differs by more than the calls that both sides have made can explain."""
+    loops = ways.headings(parting.first.stack + parting.second.stack)
+    # A loop with a fixed start begins again, so its variable may differ by any amount.
+    fixed = (loop for loop in loops if not re.search(r"range\([^\d,][^,]*,", loop.text))
+    restarted = set(chain(*map(variables_of, fixed)))
+    rounds = max(Counter(parting.shared or ()).values(), default=0)
+    # On NCCL the host runs on beyond the call that is stuck.
+    stand_there = all(are_one(each.stack, each.site.stack) for each in parting[:2])
+    for name in set(_differing(parting)) - restarted:
+        for ours, theirs in ways.counters(parting, [name]):
+            is_far = rounds > 1 and abs(ours - theirs) > 2 + min(ours, theirs) // rounds
+            if re.fullmatch(_STARTS, name) or (
+                re.fullmatch(_STEPS, name) and is_far and stand_there
+            ):
+                return name
+    return ""
+
+
+def items(parting: Parting) -> str:
+    """Whether the sides are at other items of the innermost loop, if that goes over items."""
+    for loop in ways.headings(parting.first.site.stack)[-1:]:
+        if is_over_data(loop) or re.search(r"^while| in (range\(|[(\[])", loop.text):
+            break
+        names = set(variables_of(loop))
+        if names.intersection(_differing(parting)):
+            return "differ"
+        if names.isdisjoint(parting.first.values):
+            return "may differ"
+    return ""
+
+
+def other_modules(parting: Parting) -> Texts:
+    """The first sharded module that each side has run where the other has run another."""
+    pairs = zip(parting.first.inspection.modules, parting.second.inspection.modules)
+    return next(((ours, theirs) for ours, theirs in pairs if ours != theirs), ())
+
+
+def catcher(parting: Parting) -> tuple[Branch, Error] | None:
+    """The side that holds an error, if the other holds none."""
+    held = ((side, side.inspection.caught) for side in (parting.first, parting.second))
+    found = [(side, error) for side, error in held if error and error.is_a_failure]
+    return found[0] if len(found) == 1 else None

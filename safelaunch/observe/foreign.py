@@ -1,0 +1,76 @@
+"""A job that safelaunch did not start: its ranks on this host, as /proc and py-spy show them."""
+
+from __future__ import annotations
+
+from os import uname
+from shutil import which
+
+from ..base import procfs
+from ..base.errors import Refusal
+from ..base.iterables import first
+from ..base.procfs import command_line, descendants
+from ..model import IDLE, SPINNING, WAITING, Condition, Evidence, Inspection, Rank
+from ..model.torch_calls import distributed_call, possible_wait
+from . import py_spy, script_text
+
+_INSTALL = "pip install py-spy, and put it on PATH"
+_TRACE = (
+    'run `sudo env "PATH=$PATH" safelaunch status {}`, or have kernel.yama.ptrace_scope set to 0. '
+    "A Docker container needs --cap-add SYS_PTRACE"
+)
+
+
+def evidence_of(pid: int) -> Evidence | None:
+    """`pid` is the job's launcher or any of its ranks. None if it is neither."""
+    pids = _numbered(pid, "RANK", "LOCAL_RANK") or _spawned(pid) or _numbered(pid, "SLURM_PROCID")
+    if not pids:
+        return None
+    if not which("py-spy"):
+        raise Refusal(
+            f"safelaunch did not start pid {pid}, so its stacks need py-spy", fix=_INSTALL
+        )
+    ranks = tuple(_rank(*each) for each in sorted(pids.items()))
+    if not any(rank.stack for rank in ranks):
+        raise Refusal(f"py-spy could not read the ranks of pid {pid}", fix=_TRACE.format(pid))
+    return Evidence(0, ranks)
+
+
+def _numbered(pid: int, *names: str) -> dict[int, int]:
+    """The pids of the ranks, by the first of those variables that each has.
+
+    A rank's workers have its variables too, but come after it.
+    """
+    while pid > 1 and procfs.environ(pid).keys() & names:
+        pid = procfs.stat(pid).parent
+    found: dict[int, int] = {}
+    for each in descendants(pid):
+        variables = procfs.environ(each)
+        is_python = "python" in command_line(each)[0]
+        number = first(map(variables.get, names)) or ""
+        if number.isdecimal() and is_python and not _is_spawned(each):
+            if not found and variables.get("LOCAL_RANK") == "1":
+                # Under Lightning, the process that has started the others is a rank itself.
+                found[int(number) - 1] = procfs.stat(each).parent
+            found.setdefault(int(number), each)
+    return found
+
+
+def _spawned(pid: int) -> dict[int, int]:
+    """torch.multiprocessing.spawn gives its ranks no variables, and starts them in order."""
+    parent = procfs.stat(pid).parent if _is_spawned(pid) else pid
+    return dict(enumerate(filter(_is_spawned, procfs.children(parent))))
+
+
+def _is_spawned(pid: int) -> bool:
+    return "spawn_main" in " ".join(command_line(pid))
+
+
+def _rank(number: int, pid: int) -> Rank:
+    threads = [each._replace(stack=script_text.written(each.stack)) for each in py_spy.threads(pid)]
+    stack = threads[0].stack if threads else ()
+    inside = distributed_call(stack) or possible_wait(stack)
+    state = WAITING if inside else SPINNING if procfs.stat(pid).status == "R" else IDLE
+    condition = Condition(
+        state, stack=stack, inside=inside, inspection=Inspection(helpers=tuple(threads[1:]))
+    )
+    return Rank(number, condition, uname().nodename, pid)
