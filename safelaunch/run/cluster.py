@@ -70,13 +70,13 @@ class ClusterView:
         launch = launch if self.shares_fate else Launch(probed=launch.probed)
         return fate.combine(now, [self.own, *theirs], launch, self.role)
 
-    async def describe(self, inquiry: Inquiry = _ONLY_STACKS) -> Evidence:
+    async def describe(self, inquiry: Inquiry = _ONLY_STACKS, is_patient: bool = False) -> Evidence:
         """The present evidence, with the stacks that are not taken every second."""
         hub = self.link.hub
         asked = hub.describe(self.heard(), inquiry) if hub else []
         self.own = await self.watcher.describe(self.own, inquiry)
         if hub:
-            seconds = timings.PEERS_DESCRIBE if any(inquiry) else timings.TICK
+            seconds = timings.PEERS_DESCRIBE if is_patient or any(inquiry) else timings.TICK
             await self.loop.wait_for(lambda: hub.have_described(asked), seconds)
         return self.with_spending(self.evidence())
 

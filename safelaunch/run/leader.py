@@ -181,7 +181,9 @@ class Leader:
         """At once, since the scheduler's SIGKILL may come as soon as our own grace ends."""
         number = self.signals.stopping
         if verdicts.at_signal(before, number).cause in ("no-progress", None):
-            before = verdicts.with_working_stacks(before, await self.view.describe())
+            # Our peers answer late, since they first wait to see whether the signal kills us.
+            described = await self.view.describe(is_patient=True)
+            before = verdicts.with_working_stacks(before, described)
         before = self.view.with_spending(before)
         await self.reporter.publish(Event(SIGNALLED, verdicts.at_signal(before, number), before))
 

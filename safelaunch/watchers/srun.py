@@ -80,7 +80,8 @@ class SrunWatcher(Watcher):
             if not plan.queued_for:
                 say("Slurm's controller does not answer; the ranks will start once it does")
             return request._replace(plan=plan._replace(queued_for=plan.queued_for or took))
-        if took < timings.SRUN_QUEUES and not plan.attempt and not plan.queued_for:
+        # srun counts whole seconds, so it may leave the queue up to one early.
+        if took < timings.SRUN_QUEUES - 1 and not (plan.attempt or plan.queued_for):
             raise self._refusal(
                 "srun could not start the ranks; its reason is above",
                 "Correct --srun-args, or ask for what the step needs, which is at least",
