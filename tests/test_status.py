@@ -132,7 +132,9 @@ def test_a_job_that_we_did_not_start_is_read_with_py_spy(launch, script, tmp_pat
         reply = json.loads(launch("status", "--json", job.pid).ends_with(0).out)
         return [r["state"] for r in reply["ranks"]] == ["waiting", "idle", "waiting"] and reply
 
-    a_rank = wait_for(settled)["ranks"][2]["pid"]
+    rank = wait_for(settled)["ranks"][2]
+    assert rank["seconds_since_progress"] is None
+    a_rank = rank["pid"]
     text = launch("status", "--stacks", a_rank).ends_with(0).out
     assert "rank 1 is the odd one out, at train.py:6 in wait" in text
     assert "ranks 0, 2" in text and "wait in barrier" in text and "most recent call last" in text

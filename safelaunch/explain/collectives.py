@@ -28,10 +28,10 @@ def explain(evidence: Evidence) -> Verdict | None:
     waiting = [rank for rank in evidence.having(WAITING, SPINNING) if not has_left(rank)]
     if not waiting:
         return None
-    if stopped := list(filter(ledger.has_a_stopped_gpu, waiting)):
-        return blame("transport-stuck", stopped, detail=Detail.GPU_STOPPED)
     if clash := ledger.clash():
         return mismatch.verdict_on(evidence, [ledger.ranks[number] for number in clash], clash)
+    if stopped := list(filter(ledger.has_a_stopped_gpu, waiting)):
+        return blame("transport-stuck", stopped, detail=Detail.GPU_STOPPED)
     needed = [ledger.ranks[number] for number in sorted(ledger.awaited())]
     if left := list(filter(has_left, needed or evidence.ranks)):
         return ranks_left(left, waiting)

@@ -16,6 +16,7 @@ from .ways import Branch, Parting
 _ALWAYS_DIFFER = r"(?i)^_$|rank|pid|seed|device|process_index|is_(main|master|global_zero)"
 _STEPS = r"(\w+\.)?((global|train|completed|cur|current)_)?(steps?|iter|iter_num|iteration)"
 _STARTS = r"(\w+\.)?(start|starting|first|resume|initial|begin)_(epoch|step|iter)\w*"
+_RANGE = r"range\((?!\w*rank)([\w.]+)(?: \+ 1)?, ([\w.]+)(?: \+ 1)?\)"
 _STOPS = ("should_stop", "should_training_stop")
 _MOST_VALUES = 6
 _TEXT = "text "  # The probe gives only a digest of a text, after this word.
@@ -63,26 +64,31 @@ def head_start(parting: Parting) -> str:
     rounds = max(Counter(parting.shared or ()).values(), default=0)
     # On NCCL the host runs on beyond the call that is stuck.
     stand_there = all(are_one(each.stack, each.site.stack) for each in parting[:2])
-    for name in set(_differing(parting)) - restarted:
+    differing = set(_differing(parting))
+    # A range whose end differs too is a rank's share of the work.
+    ranges = re.findall(_RANGE, " ".join(loop.text for loop in loops))
+    starts = [start for start, end in ranges if end not in differing]
+    for name in differing - restarted:
         for ours, theirs in ways.counters(parting, [name]):
             is_far = rounds > 1 and abs(ours - theirs) > 2 + min(ours, theirs) // rounds
-            if re.fullmatch(_STARTS, name) or (
-                re.fullmatch(_STEPS, name) and is_far and stand_there
-            ):
+            is_a_start = name in starts or re.fullmatch(_STARTS, name)
+            if is_a_start or (re.fullmatch(_STEPS, name) and is_far and stand_there):
                 return name
     return ""
 
 
 def items(parting: Parting) -> str:
     """Whether the sides are at other items of the innermost loop, if that goes over items."""
+    own, theirs = parting.first.counts
     for loop in ways.headings(parting.first.site.stack)[-1:]:
         if is_over_data(loop) or re.search(r"^while| in (range\(|[(\[])", loop.text):
             break
         names = set(variables_of(loop))
+        # A side that has gone on to its next call no longer shows the item that clashed.
+        if own != theirs or names.isdisjoint(parting.first.values):
+            return "may differ"
         if names.intersection(_differing(parting)):
             return "differ"
-        if names.isdisjoint(parting.first.values):
-            return "may differ"
     return ""
 
 

@@ -22,10 +22,20 @@ class Ledger:
 
     def clash(self) -> dict[int, Call]:
         """Each rank's call in a group whose calls cannot pair up."""
-        for (backend, group), pending in self.pending.items():
-            if found := rule.find_clash(backend, group, pending):
+        for key in self.pending:
+            pending = self._from_the_oldest(key)
+            if found := rule.find_clash(*key, pending):
                 return {number: found.get(number, calls[0]) for number, calls in pending.items()}
         return {}
+
+    def _from_the_oldest(self, key: Key) -> rule.Pending:
+        """Where sizes clash, some members may finish the call, and wait in their next."""
+        oldest = self.oldest(key)
+        found = {}
+        for number, calls in self.pending[key].items():
+            last = self.ranks[number].record.last_finished
+            found[number] = [last, *calls] if last and last[:3] == oldest[:3] else calls
+        return found
 
     def _absent(self, key: Key) -> list[int]:
         """The members that keep a group's oldest pending call from finishing."""

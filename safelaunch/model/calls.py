@@ -82,6 +82,7 @@ class Record(NamedTuple):
     made: int = 0  # its calls that make groups, whether or not it is a member
     is_whole: bool = False  # The Flight Recorder is on, so no pending collective is left out.
     last_peer: tuple[int, ...] = ()  # of its last call, if that was a send or a receive
+    last_finished: Optional[Call] = None
 
     def group_of(self, call: Call) -> Group:
         return next((g for g in self.groups if g.name == call.group), Group(call.group, ()))

@@ -45,12 +45,12 @@ def _numbered(pid: int, *names: str) -> dict[int, int]:
     found: dict[int, int] = {}
     for each in descendants(pid):
         variables = procfs.environ(each)
-        is_python = "python" in command_line(each)[0]
         number = first(map(variables.get, names)) or ""
-        if number.isdecimal() and is_python and not _is_spawned(each):
-            if not found and variables.get("LOCAL_RANK") == "1":
+        if number.isdecimal() and _is_python(each) and not _is_spawned(each):
+            parent = procfs.stat(each).parent
+            if not found and variables.get("LOCAL_RANK") == "1" and _is_python(parent):
                 # Under Lightning, the process that has started the others is a rank itself.
-                found[int(number) - 1] = procfs.stat(each).parent
+                found[int(number) - 1] = parent
             found.setdefault(int(number), each)
     return found
 
@@ -59,6 +59,10 @@ def _spawned(pid: int) -> dict[int, int]:
     """torch.multiprocessing.spawn gives its ranks no variables, and starts them in order."""
     parent = procfs.stat(pid).parent if _is_spawned(pid) else pid
     return dict(enumerate(filter(_is_spawned, procfs.children(parent))))
+
+
+def _is_python(pid: int) -> bool:
+    return "python" in command_line(pid)[0]
 
 
 def _is_spawned(pid: int) -> bool:

@@ -1,10 +1,10 @@
 """torch's Flight Recorder dumps, reduced to the calls that are pending."""
 
-import math
 from collections.abc import Iterator, Sequence
-from math import inf
+from math import inf, prod
 from typing import NamedTuple, Optional
 
+from ..base.iterables import first
 from ..base.types import Json, Texts
 from ..model import MOST_PENDING, Call, Group, Record
 
@@ -50,11 +50,16 @@ def read(reply: Reply, joined_ns: int) -> Record:
         names = {group.name for group in reply.groups}
         pending = [call for call in _pending(entries, reply) if call.group in names]
         groups = tuple(_with_issued(group, entries, reply) for group in reply.groups)
+        last_finished = first(map(_with_size, filter(_is_finished, reversed(entries))))
     except UNREADABLE:
         return unrecorded
     peers = tuple(note.peer for note in reply.notes[-1:] if note.peer >= 0)
     return unrecorded._replace(
-        pending=tuple(pending[:MOST_PENDING]), groups=groups, is_whole=True, last_peer=peers
+        pending=tuple(pending[:MOST_PENDING]),
+        groups=groups,
+        is_whole=True,
+        last_peer=peers,
+        last_finished=last_finished,
     )
 
 
@@ -120,7 +125,7 @@ def _pending(entries: list[Entry], reply: Reply) -> Iterator[Call]:
     for entry in _with_parts_settled(entries):
         if _is_finished(entry):
             continue
-        call = call_of(entry)
+        call = _with_size(entry)
         is_message = entry.get("is_p2p")
         if is_message and call.backend != "nccl":
             continue  # Newer torch records gloo's messages, but retires one only at its wait.
@@ -128,7 +133,6 @@ def _pending(entries: list[Entry], reply: Reply) -> Iterator[Call]:
             entry = {**entry, **_end_of_batch(_time(entry), reply.notes)}
         note = _note_at(entry.get("closed_at", _time(entry)), call, reply.notes)
         call = call._replace(
-            size=_size(entry, call),
             record=int(entry["record_id"]),
             in_backward=entry.get("thread_name", "").startswith("pt_autograd"),
             is_awaited=note.is_awaited,
@@ -165,13 +169,16 @@ def _as_message(call: Call, entry: Entry, notes: Sequence[Note]) -> Call:
     )
 
 
-def _size(entry: Entry, call: Call) -> int:
+def _with_size(entry: Entry) -> Call:
     """On NCCL, of the first tensor: the parts of a coalesced call pair up with plain calls too."""
+    call = call_of(entry)
     is_scattered = call.backend == "nccl" and "reduce_scatter" in call.operation
     side = "output" if is_scattered or call.operation.startswith("recv") else "input"
     tensors = list(zip(entry.get(f"{side}_sizes", ()), entry.get(f"{side}_dtypes", ())))
     if call.backend == "nccl":
         if "barrier" in call.operation:
-            return _BARRIERS_BYTES
+            return call._replace(size=_BARRIERS_BYTES)
         del tensors[1:]
-    return sum(int(math.prod(shape)) * _BYTES.get(kind, 0) for shape, kind in tensors)
+    return call._replace(
+        size=sum(int(prod(shape)) * _BYTES.get(kind, 0) for shape, kind in tensors)
+    )

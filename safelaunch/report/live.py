@@ -32,7 +32,11 @@ def of_a_foreign_job(evidence: Evidence, with_stacks: bool) -> Json:
         text.fold(evidence.ranks, text.look),
         key=lambda alike: (len(alike), alike[0].state == WAITING),
     )
-    summary = "its ranks on this host are all at one line" if not others else "no rank stands out"
+    summary = (
+        "its ranks are at different places, and none stands out"
+        if others
+        else "its ranks on this host are all at one line"
+    )
     if not others or (len(odd), odd[0].state) == (len(others[0]), others[0][0].state):
         return _reply(summary, evidence, Verdict(), with_stacks)
     verdict = Verdict(culprits=numbers(odd))
@@ -51,17 +55,18 @@ def _reply(summary: str, evidence: Evidence, verdict: Verdict, with_stacks: bool
         "summary": summary,
         "cause": verdict.cause,
         "proven": verdict.proven,
-        "ranks": [_describe(rank, evidence.age(rank.progressed)) for rank in evidence.ranks],
+        "ranks": [_describe(rank, evidence) for rank in evidence.ranks],
         "text": "\n".join(lines),
     }
 
 
-def _describe(rank: Rank, age: float) -> Json:
+def _describe(rank: Rank, evidence: Evidence) -> Json:
     frame = users_frame(rank.stack)
+    is_timed = evidence.now and rank.state != GONE  # Another launcher's job has no clock of ours.
     return {
         **files.state_of(rank),
         "where": frame and files.place(frame),
-        "seconds_since_progress": None if rank.state == GONE else round(age, 1),
+        "seconds_since_progress": round(evidence.age(rank.progressed), 1) if is_timed else None,
     }
 
 

@@ -29,7 +29,7 @@ def holder(pace: Pace) -> str:
 
 
 def table(pace: Pace) -> Lines:
-    if not pace.shares:
+    if not pace.seconds:
         return []
     rows = [[each] for each in pace.shares]
     if len(rows) > _MOST_ROWS:

@@ -192,7 +192,8 @@ def _afterwards(name: str, flags: Argv) -> tuple[Json, Lines]:
         return {"jobs": [], **reply}, lines
     raise Refusal(
         f"you have no job {shorten(name, 60)!r} on this host, and no report of one",
-        fix="`safelaunch status --all` lists those that are known",
+        fix="`safelaunch status --all` lists those that are known. For another launcher's job, "
+        "give the pid of a rank",
     )
 
 
