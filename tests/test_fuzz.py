@@ -166,7 +166,7 @@ def some_pass_and_some_do_not(read, examples=100):
     assert min(outcomes.count(True), outcomes.count(False)) >= len(outcomes) / 20, outcomes
 
 
-LINK_KINDS = list(dict.fromkeys([*messages.TO_THE_LEADER, *messages.FROM_THE_LEADER]))
+LINK_KINDS = list(messages.KINDS.values())
 PROBE_KINDS = [probe.Greeting, probe.Answer, Join, probe.Leaving, Shape]
 
 

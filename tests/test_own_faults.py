@@ -143,7 +143,7 @@ def test_a_crash_is_reported_after_the_package_has_been_deleted(launch, script, 
     words = "--devices", 2, "--run-dir", "run", "--notify", "touch told", "train.py"
     # With -S, the copy is the only safelaunch that this Python can find.
     job = launch(*words, program=[sys.executable, "-S", package], env={"PYTHONPATH": "installed"})
-    wait_for(lambda: launch("status", job.pid).wait() == 0 or not job.is_running)
+    wait_for(lambda: f"pid {job.pid} " in launch("status").ends_with(0).out or not job.is_running)
     shutil.rmtree(package)
     (tmp_path / "fail").touch()
     assert job.ends_with(1).report["culprits"] == [1] and (tmp_path / "told").exists()

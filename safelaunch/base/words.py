@@ -2,7 +2,7 @@
 
 import pwd
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from signal import Signals
 
 from .iterables import grouped
@@ -32,8 +32,7 @@ def ranks(numbers: Iterable[int]) -> str:
     return shown and f"{noun} {shown}" + (f" and {more} more" if more else "")
 
 
-def ranks_that(numbers: Iterable[int], singular: str, plural: str) -> str:
-    numbers = list(numbers)
+def ranks_that(numbers: Collection[int], singular: str, plural: str) -> str:
     return f"{ranks(numbers)} {singular if len(numbers) == 1 else plural}"
 
 

@@ -181,9 +181,8 @@ class Option(NamedTuple):
             keeps_its_case = self.parse in (name, word_list, variable, recipient)
             return self.parse(text if keeps_its_case else text.strip().lower())
         except ValueError as wanted:
-            shown = (
-                "its value" if self.name in ("notify", "env") else repr(shorten(text, 60))
-            )  # a secret
+            # A value of these two may be a secret.
+            shown = "its value" if self.name in ("notify", "env") else repr(shorten(text, 60))
             raise Refusal(f"{origin}: {shown} is not valid; give {wanted}") from None
 
 

@@ -11,7 +11,7 @@ from ..base.types import Environ
 from ..plan import Request
 from ..rendezvous import endpoints, network
 from ..starters import starter_for
-from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
+from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, warning_if
 
 _LEAD_NOWHERE = ("br-", "veth", "tun", "wg", "tailscale")
 _MENDED = "a job started with plain python may hang or fail; safelaunch mends it"
@@ -22,16 +22,13 @@ def check(request: Request, environ: Environ) -> Iterator[Finding]:
     host = request.machine.host
     ips = blocking.within(timings.CONNECT, lambda: network.resolve(host))
     spread = request.plan.launch.nodes > 1
-    if not ips or (spread and all(map(is_loopback, ips))):
-        yield Finding(
-            "hostname",
-            WARNING,
-            f"{host} resolves to {', '.join(ips or ['nothing'])}",
-            "gloo listens on loopback, where other nodes cannot reach it",
-            "give it its real address in /etc/hosts",
-        )
-    else:
-        yield Finding("hostname", OK, f"{host} resolves to {', '.join(ips)}")
+    yield warning_if(
+        not ips or (spread and all(map(is_loopback, ips))),
+        "hostname",
+        f"{host} resolves to {', '.join(ips or ['nothing'])}",
+        "gloo listens on loopback, where other nodes cannot reach it",
+        "give it its real address in /etc/hosts",
+    )
     proxies = ", ".join(
         f"{name}={environ[name]}"
         for name in environ
@@ -105,12 +102,10 @@ def _nccl(environ: Environ, names: Sequence[str]) -> Finding:
             "NCCL cannot start",
             fix,
         )
-    if not setting and any(name.startswith(_LEAD_NOWHERE) for name in chosen):
-        return Finding(
-            "nccl interface",
-            WARNING,
-            f"NCCL would use {', '.join(chosen)}",
-            "a bridge or VPN may win, and a job of several nodes then hangs",
-            fix,
-        )
-    return Finding("nccl interface", OK, ", ".join(chosen))
+    return warning_if(
+        not setting and any(name.startswith(_LEAD_NOWHERE) for name in chosen),
+        "nccl interface",
+        f"NCCL would use {', '.join(chosen)}",
+        "a bridge or VPN may win, and a job of several nodes then hangs",
+        fix,
+    )

@@ -103,8 +103,12 @@ _RISKY = {
     "LT_DEVICES": "it silently overrides the devices that a Fabric asks for",
     "LT_NUM_NODES": "it silently overrides the nodes that a Fabric asks for",
 }
-_RENAMED = ("BLOCKING_WAIT", "ASYNC_ERROR_HANDLING", "DESYNC_DEBUG", "ENABLE_TIMING")
-
+_RENAMED = {
+    "NCCL_BLOCKING_WAIT",
+    "NCCL_ASYNC_ERROR_HANDLING",
+    "NCCL_DESYNC_DEBUG",
+    "NCCL_ENABLE_TIMING",
+}
 
 _warning = partial(Finding, "variables", WARNING)
 
@@ -119,30 +123,27 @@ def risky(environ: Environ) -> Iterator[Finding]:
             )
 
 
-def check_variables(environ: Environ) -> list[Finding]:
-    found = list(risky(environ))
-    for old in (f"NCCL_{name}" for name in _RENAMED if f"NCCL_{name}" in environ):
-        found.append(
-            _warning(
-                f"{old} has been renamed",
-                "newer torch warns, and may stop reading it",
-                f"set TORCH_{old}",
-            )
+def _unwise(environ: Environ) -> Iterator[Finding]:
+    for old in sorted(_RENAMED & environ.keys()):
+        yield _warning(
+            f"{old} has been renamed",
+            "newer torch warns, and may stop reading it",
+            f"set TORCH_{old}",
         )
     if environ.get("TORCH_NCCL_BLOCKING_WAIT", "0") != "0":
-        found.append(
-            _warning(
-                "TORCH_NCCL_BLOCKING_WAIT is on",
-                "NCCL's recorder cannot be read, so no deadlock can be proven",
-                "unset it",
-            )
+        yield _warning(
+            "TORCH_NCCL_BLOCKING_WAIT is on",
+            "NCCL's recorder cannot be read, so no deadlock can be proven",
+            "unset it",
         )
     if environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
-        found.append(
-            _warning(
-                "TORCH_DISTRIBUTED_DEBUG=DETAIL",
-                "it slows every collective, and crashes DDP on gloo in torch 2.13 and 2.14",
-                "use INFO",
-            )
+        yield _warning(
+            "TORCH_DISTRIBUTED_DEBUG=DETAIL",
+            "it slows every collective, and crashes DDP on gloo in torch 2.13 and 2.14",
+            "use INFO",
         )
+
+
+def check_variables(environ: Environ) -> list[Finding]:
+    found = [*risky(environ), *_unwise(environ)]
     return found or [Finding("variables", OK, "none is risky or renamed")]

@@ -23,3 +23,7 @@ class Finding(NamedTuple):
     @property
     def is_wrong(self) -> bool:
         return self.status in (WARNING, FAILED)
+
+
+def warning_if(is_wrong: object, check: str, saw: str, consequence: str, fix: str) -> Finding:
+    return Finding(check, WARNING, saw, consequence, fix) if is_wrong else Finding(check, OK, saw)

@@ -20,7 +20,7 @@ from ..base import blocking, timings
 from ..base.console import without_colours
 from ..base.procfs import read
 from ..base.words import count, some
-from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
+from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding, warning_if
 
 
 def _ask(*arguments: str) -> str:
@@ -169,13 +169,10 @@ def shared_memory(path: str = "/dev/shm") -> Finding:
     if not isdir(path):
         return Finding("shm", NOT_APPLICABLE, f"there is no {path}")
     size, _, free = shutil.disk_usage(path)
-    saw = f"{path} has {free >> 20} MiB free"
-    if free >= _LEAST_SHM or not size:  # No size means no limit.
-        return Finding("shm", OK, saw)
-    return Finding(
+    return warning_if(
+        size and free < _LEAST_SHM,  # No size means no limit.
         "shm",
-        WARNING,
-        saw,
+        f"{path} has {free >> 20} MiB free",
         "NCCL and DataLoader workers may run out, and fail or hang",
         "start the container with --shm-size=1g or more",
     )
@@ -184,26 +181,21 @@ def shared_memory(path: str = "/dev/shm") -> Finding:
 def limits(root: str = "") -> Iterator[Finding]:
     files = getrlimit(RLIMIT_NOFILE)[0]
     locked = getrlimit(RLIMIT_MEMLOCK)[0]
-    if 0 <= files < _LEAST_FILES:
-        yield Finding(
-            "open files",
-            WARNING,
-            f"the limit is {files}",
-            "loader workers and large groups may run out",
-            "ulimit -n 65536",
-        )
-    else:
-        yield Finding("open files", OK, f"the limit is {files}")
+    yield warning_if(
+        0 <= files < _LEAST_FILES,
+        "open files",
+        f"the limit is {files}",
+        "loader workers and large groups may run out",
+        "ulimit -n 65536",
+    )
     saw = "unlimited" if locked < 0 else f"the limit is {locked >> 10} KiB"
     if not glob(f"{root}/sys/class/infiniband/*"):
         yield Finding("memlock", NOT_APPLICABLE, f"{saw}; there is no InfiniBand")
-    elif 0 <= locked < _LEAST_MEMLOCK:
-        yield Finding(
+    else:
+        yield warning_if(
+            0 <= locked < _LEAST_MEMLOCK,
             "memlock",
-            WARNING,
             saw,
             "NCCL cannot register memory for InfiniBand",
             "ulimit -l unlimited; in Docker, --ulimit memlock=-1",
         )
-    else:
-        yield Finding("memlock", OK, saw)

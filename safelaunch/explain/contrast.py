@@ -15,7 +15,6 @@ from .ways import Branch, Parting
 
 _ALWAYS_DIFFER = r"(?i)^_$|rank|pid|seed|device|process_index|is_(main|master|global_zero)"
 _STEPS = r"(\w+\.)?((global|train|completed|cur|current)_)?(steps?|iter|iter_num|iteration)"
-_STARTS = r"(\w+\.)?(start|starting|first|resume|initial|begin)_(epoch|step|iter)\w*"
 _RANGE = r"range\((?!\w*rank)([\w.]+)(?: \+ 1)?, ([\w.]+)(?: \+ 1)?\)"
 _STOPS = ("should_stop", "should_training_stop")
 _MOST_VALUES = 6
@@ -71,8 +70,7 @@ def head_start(parting: Parting) -> str:
     for name in differing - restarted:
         for ours, theirs in ways.counters(parting, [name]):
             is_far = rounds > 1 and abs(ours - theirs) > 2 + min(ours, theirs) // rounds
-            is_a_start = name in starts or re.fullmatch(_STARTS, name)
-            if is_a_start or (re.fullmatch(_STEPS, name) and is_far and stand_there):
+            if name in starts or (re.fullmatch(_STEPS, name) and is_far and stand_there):
                 return name
     return ""
 

@@ -132,7 +132,6 @@ def _call_of(rank: Rank) -> Stack:
 def _of_the_job(facts: Facts, verdict: Verdict, evidence: Evidence) -> Facts:
     launch = evidence.launch
     live = evidence.live
-
     return _of_the_messages(facts, evidence.waiting)._replace(
         cause=verdict.cause or "",
         detail=verdict.detail.name.lower() if verdict.detail else "",

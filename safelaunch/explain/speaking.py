@@ -34,7 +34,6 @@ class Speaker:
         self._has_moved_on |= not self.fruitless
         action = self._choose(evidence, overdue)
         self._has_moved_on &= not action
-
         self.said = action or self.said
         return action
 

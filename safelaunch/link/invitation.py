@@ -71,7 +71,6 @@ def look_up(environ: Environ, job: str, master: str) -> list[Invitation]:
             status = os.fstat(file.fileno())
             if status.st_uid == geteuid() and not status.st_mode & 0o077:
                 found.append(read(file.read(1 << 16))._replace(job=job))
-
     if environ.get(TOKEN) and master:
         found.append(Invitation((master,), known_ports(job), environ[TOKEN], job))
     return found

@@ -123,11 +123,10 @@ class Degraded(NamedTuple):
     """This goes either way. safelaunch's own code has failed at the sender, which only waits."""
 
 
-TO_THE_LEADER = (Hello, Offer, Tried, Snapshot, Spent, Beat, Ended, Ask, Claim, Degraded)
-FROM_THE_LEADER = (Offer, Start, Layout, Watch, Signal, Describe, Status, End, Claim, Degraded)
 # These hold until another of their kind comes, so they are said again over a new connection.
 STANDING = (Hello, Offer, Tried, Snapshot, Ended, Start, Layout, Watch, End, Degraded)
-_KINDS: Json = {kind.__name__: kind for kind in (*TO_THE_LEADER, *FROM_THE_LEADER)}
+_PASSING = (Spent, Beat, Ask, Signal, Describe, Status, Claim)
+KINDS: Json = {kind.__name__: kind for kind in STANDING + _PASSING}
 
 
 def encode(message: object) -> bytes:
@@ -136,9 +135,9 @@ def encode(message: object) -> bytes:
 
 def decode(line: bytes) -> Any:
     name, fields = wire.decode(tuple[str, list[Any]], wire.parse(line))
-    if name not in _KINDS:
+    if name not in KINDS:
         raise Malformed("no message of ours")
-    return wire.decode(_KINDS[name], fields)
+    return wire.decode(KINDS[name], fields)
 
 
 def fold(state: NodeState, host: str, answers: int) -> Snapshot:

@@ -24,6 +24,7 @@ from .roster import LocalRank, Roster
 _NO_MEMORY = r"^MemoryError|Cannot allocate memory|can't allocate memory"
 _NO_SHARED_MEMORY = r"Bus error|shared memory|/dev/shm"
 _NO_SPACE = r"No space left|quota exceeded|failed writing file|unexpected pos|iostream error"
+_PORT = r"(?:port:? |, (?=[0-9]+\))|:(?=[0-9]+$))([0-9]+)"
 _NEARLY_FULL = 0.01
 _MOST_LARGEST = 4
 
@@ -53,9 +54,7 @@ def _findings(roster: Roster, rank: LocalRank, error: Error | None, run_id: str)
         yield from _full_file_systems()
     if re.search("(?i)address already in use", text):
         endpoint = probe.join.endpoint if probe.join else ""
-        for port in re.findall(
-            r"(?:port:? |, (?=[0-9]+\))|:(?=[0-9]+$))([0-9]+)", f"{text} {endpoint}"
-        )[:1]:
+        for port in re.findall(_PORT, f"{text} {endpoint}")[:1]:
             yield f"port {port} is held by {network.holder(int(port))}"
     if probe.has_no_prompt and (not error or error.type in ("BdbQuit", "SystemExit")):
         yield (

@@ -27,7 +27,7 @@ def evidence_of(pid: int) -> Evidence | None:
         return None
     if not which("py-spy"):
         raise Refusal(
-            f"safelaunch did not start pid {pid}, so its stacks need py-spy", fix=_INSTALL
+            f"no safelaunch answers for pid {pid}, so its stacks need py-spy", fix=_INSTALL
         )
     ranks = tuple(_rank(*each) for each in sorted(pids.items()))
     if not any(rank.stack for rank in ranks):

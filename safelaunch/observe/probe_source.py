@@ -6,26 +6,25 @@ from collections.abc import Sequence
 
 from ..base import timings
 from ..base.iterables import first
-from ..model import Awaited
 from ..model.torch_calls import awaits_an_index, is_loader_worker, waits_for_loader
 from .probes import POLL, RECORDER, WATCH, Probe
 from .roster import LocalRank, Roster
+from .waits import FOR_PROCESSES
 
 _MOST_WORKERS = 4  # that are asked for their line while the job trains
-_WAITS_FOR_PROCESSES = (Awaited.LOADER, Awaited.CHILD, Awaited.PROCESS, Awaited.RESULT)
 
 
 async def poll(roster: Roster, ranks: Sequence[LocalRank]) -> None:
     """A rank's workers and drivers are asked only while what they do could matter."""
     probes = roster.probes
-    now = roster.probes.loop.now()
+    now = probes.loop.now()
     own = {rank.probe: rank for rank in ranks if rank.probe}
     still = {p for p, rank in own.items() if now - rank.activity.stirred >= timings.STILL_FOR_WATCH}
     await probes.ask({probe: WATCH if probe in still else POLL for probe in own})
     questions = {probe: POLL for probe in probes.by_pid.values() if probe.is_watched}
     for probe, rank in own.items():
         probe.take_sample()
-        if probe in still and rank.activity.wait.kind in _WAITS_FOR_PROCESSES:
+        if probe in still and rank.activity.wait.kind in FOR_PROCESSES:
             questions |= dict.fromkeys(probes.below(probe.pid), WATCH)
         elif waits_for_loader(probe.stack or ()):
             questions |= dict.fromkeys(probes.below(probe.pid)[-_MOST_WORKERS:], POLL)

@@ -19,7 +19,6 @@ from .roster import LocalRank, Roster
 from .usage import Tally
 
 _MOST_AWAITED = 64  # Any more count only by what they add to the floors.
-_WAITS_FOR_PROCESSES = (Awaited.CHILD, Awaited.PROCESS, Awaited.RESULT)
 
 
 class Reading(NamedTuple):
@@ -131,7 +130,7 @@ class _Reader:
         elif call.child:
             tops = [call.child]
         else:
-            return others if wait.kind in _WAITS_FOR_PROCESSES else []
+            return others if wait.kind in waits.FOR_PROCESSES else []
         return [each for top in tops for each in (top, *descendants(top))]
 
     def _moved_by_thread(self, thread: int) -> int:

@@ -22,10 +22,8 @@ def threads(pid: int, with_native: bool = False) -> list[Helper]:
     argv = ["py-spy", "dump", "--json", "--full-filenames", "--pid", str(pid)]
     argv.append("--native" if with_native else "--nonblocking")
     try:
-        # Python lists its oldest thread last.
-        return list(
-            map(_thread, reversed(json.loads(blocking.ask(*argv, seconds=timings.STACKS_ARRIVE))))
-        )
+        found = json.loads(blocking.ask(*argv, seconds=timings.STACKS_ARRIVE))
+        return list(map(_thread, reversed(found)))  # Python lists its oldest thread last.
     except (ValueError, LookupError, TypeError, AttributeError):
         return []
 

@@ -32,14 +32,11 @@ class ScriptText:
         self._is_wanted = is_wanted
         self._known: dict[Frame, Frame] = {}
         self._hung_until = 0.0
-        self._last: tuple[object, Any] = None, None  # Ranks are alike, and seldom change.
 
     async def added_to(self, value: T) -> T:
         """A stack, or a record that holds some, with their text. As it is, if that is late."""
         try:
-            if value != self._last[0]:
-                self._last = value, self._annotate(value, self._known.__getitem__)
-            return cast(T, self._last[1])
+            return cast(T, self._annotate(value, self._known.__getitem__))
         except KeyError:
             if self.loop.now() < self._hung_until:
                 return cast(T, self._annotate(value, lambda frame: self._known.get(frame, frame)))

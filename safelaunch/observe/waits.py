@@ -14,6 +14,7 @@ from ..model import Awaited, Stack, Wait
 from ..model.torch_calls import passes, waits_for_loader
 from . import sockets, syscalls
 
+FOR_PROCESSES = (Awaited.LOADER, Awaited.CHILD, Awaited.PROCESS, Awaited.RESULT)
 # By the files of the standard library that the innermost frames are in. The first that fits wins.
 _BY_STACK = {
     r"/subprocess\.py:|/multiprocessing/popen_\w+\.py:": Awaited.CHILD,

@@ -13,7 +13,7 @@ from ..base.types import Environ, Json, Variables
 from ..probe import BOOT_FOLDER
 from ..sites import gpus, slurm
 from ..sites.site import Site, number
-from .plan import ALONE, TORCHRUN, Plan
+from .plan import ALONE, Plan
 from .request import LEADER, Request
 
 SOCKET_PREFIX = "safelaunch-job-"
@@ -74,7 +74,7 @@ def build(request: Request, run: Run) -> tuple[list[Variables], list[Note]]:
         env = without(env, _FOR_OUR_SRUN)
     if not site.owns_rendezvous and not command.is_launcher:
         _drop_strays(env, plan, notes)
-    if "SLURM_NTASKS" in env and (plan.via == TORCHRUN or settings.via == "local"):
+    if "SLURM_NTASKS" in env and (plan.has_agent or settings.via == "local"):
         del env["SLURM_NTASKS"]  # With it, Lightning would wait for Slurm's tasks.
     env.update(SAFELAUNCH_RUN_ID=run.id, SAFELAUNCH_RESTART_COUNT=str(run.attempt))
     if settings.no_probe:  # The probe does better, and keeps lines whole.
@@ -84,7 +84,7 @@ def build(request: Request, run: Run) -> tuple[list[Variables], list[Note]]:
     if site.name == "SageMaker" and (interface := env.get("SM_NETWORK_INTERFACE_NAME")):
         env.setdefault("NCCL_SOCKET_IFNAME", interface)  # AWS's own launcher does so.
     env.update(_DEBUG if settings.debug else {})
-    if plan.via in (ALONE, TORCHRUN):
+    if plan.finds_other_nodes:
         each = [env]
     else:
         each = [_for_a_rank(env, site, plan, run, at) for at in range(plan.processes)]
@@ -99,7 +99,7 @@ def _drop_strays(env: Variables, plan: Plan, notes: list[Note]) -> None:
     if "RANK" in env and "WORLD_SIZE" in env:  # Together they are meant: a shard's number, say.
         if plan.via == ALONE:
             return
-        if plan.launch.ours and plan.via != TORCHRUN:
+        if plan.launch.ours and not plan.has_agent:
             replaced = "RANK={RANK} and WORLD_SIZE={WORLD_SIZE} are replaced".format_map(env)
             notes.append(Note(f"{replaced}, since safelaunch numbers these ranks"))
     if plan.via == ALONE and "NODE_RANK" in env and "WORLD_SIZE" in strays:
@@ -134,7 +134,7 @@ def _share_the_node(env: Variables, request: Request, notes: list[Note]) -> None
         env.update(gpus.choose(request.gpus, variable, env))
         notes.append(Note(f"{variable}={env[variable]}, from --devices", variable))
     if plan.launch.devices > 1:
-        mine = plan.launch.devices if plan.via == TORCHRUN else plan.processes
+        mine = plan.launch.devices if plan.has_agent else plan.processes
         share = min(machine.cpus // mine, machine.all_cpus // plan.launch.devices)
         env.setdefault("OMP_NUM_THREADS", str(max(1, share)))
 
@@ -187,7 +187,7 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
     if settings.no_probe:
         for key, value in shape.items():
             env.setdefault(f"PL_TRAINER_{key.upper()}", str(value))
-        if plan.via != TORCHRUN:
+        if not plan.has_agent:
             env.pop(PROBE, None)
             return
     config: Json = {
@@ -213,9 +213,7 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
 def _may_link_by_store(request: Request) -> bool:
     """It may have peers, and neither our own srun nor the user has given them a token."""
     has_a_token = LEADER in request.environ or request.environ.get(TOKEN)
-    return not has_a_token and (
-        request.plan.via in (ALONE, TORCHRUN) or request.plan.supervisors > 1
-    )
+    return not has_a_token and (request.plan.finds_other_nodes or request.plan.supervisors > 1)
 
 
 SRUN_FAILED = 118  # the exit code that we ask srun to give for a fault of its own

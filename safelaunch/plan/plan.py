@@ -317,7 +317,7 @@ def check_gpus(
     # Many a CPU has an AMD GPU built in, which must not keep a job from running on that CPU.
     may_be_built_in = machine.gpus == ("0",) and machine.gpu_variable == HIP and HIP not in environ
     is_excused = may_be_built_in and not settings.devices.picks
-    if plan.via != SRUN and 0 < len(machine.gpus) < needed and not is_excused:
+    if plan.is_local and 0 < len(machine.gpus) < needed and not is_excused:
         raise Refusal(
             f"--devices needs {needed} GPUs, and {machine.host} shows {len(machine.gpus)}",
             fix=f"lower it, or widen {machine.gpu_variable} (set it empty to run on CPUs)",

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ..sites.site import number
-from .plan import SRUN
 from .request import Request
 from .resolve import on_site
 
@@ -14,7 +13,7 @@ def without(request: Request, hosts: Collection[str]) -> Request | None:
     """The same launch on the job's other nodes, if those are enough."""
     site, plan, wanted = request.site, request.plan, request.settings.nodes
     kept = [at for at, host in enumerate(site.hosts) if host not in hosts]
-    if plan.via != SRUN or len(kept) < (wanted.least if wanted else plan.launch.nodes):
+    if plan.is_local or len(kept) < (wanted.least if wanted else plan.launch.nodes):
         return None
     site = site._replace(
         nodes=len(kept),

@@ -6,7 +6,7 @@ import sys
 
 from . import connection, hooks, imports, streams
 from .hints import Any
-from .hooks import quietly
+from .safely import quietly
 
 _MOST_CHARACTERS = 50_000
 

@@ -9,7 +9,7 @@ from time import sleep
 
 from . import connection, imports, streams
 from .hints import Any
-from .hooks import quietly
+from .safely import quietly
 
 _TURN_ASKED_EVERY = 0.25  # seconds; a rank that only steps is back at its prompt much sooner
 

@@ -162,10 +162,8 @@ def describe(error: Any) -> Json | None:
     found = {"type": class_of(error), "stack": stack, "worker": _relayed(text[-100_000:])}
     if (cause := _field(error, "__cause__")) is not None:
         text += f"\nIt came from {class_of(cause)}: " + _text_of(cause).strip().rpartition("\n")[2]
-    for (
-        name,
-        value,
-    ) in os.environ.copy().items():  # The supervisor knows none that the script has set.
+    # The supervisor knows no secret that the script has set.
+    for name, value in os.environ.copy().items():
         if name.endswith(_SECRETS) and len(value) >= 6:
             text = text.replace(value, "(hidden)")
     if len(text) >= 2000:  # No word is cut in two, or half a secret could not be recognised.

@@ -9,20 +9,13 @@ from time import monotonic_ns, time_ns
 
 from . import answers, calls, connection, frames, groups, imports, nccl, stores, streams, threads
 from .frames import stack_here
-from .hints import Any, Callable, Function, Json, NoReturn
+from .hints import Any, Callable, Json, NoReturn
+from .safely import quietly
 
 _DEBUG = "TORCH_DISTRIBUTED_DEBUG"
 complaint = ""  # with which argparse is about to exit
 _joined_before = False
 _store_host = ""  # of the rendezvous that is under way, if it has other ranks
-
-
-def quietly(action: Function, *arguments: Any) -> Any:
-    """Our own part of a hook: if it fails, the script must not notice."""
-    try:
-        return action(*arguments)
-    except Exception:
-        return None
 
 
 def leaving(how: str, code: object = None) -> None:
@@ -103,7 +96,7 @@ def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     host = _store_host
     _store_host = ""
     if host and len(args) > 4:
-        stores.share_a_secret(args[4], host, readers=args[0])
+        quietly(stores.share_a_secret, args[4], host, readers=args[0])
     if len(args) > 5 and get_ident() == connection.main_thread:
         quietly(groups.begin_making, args[2], args[5], kwargs.get("timeout"))
     try:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 
 from .hints import Any, Function
+from .safely import quietly
 
 _patches: dict[str, list[Function]] = {}
 
 
 def after(name: str, patch: Function) -> None:
     if name in sys.modules:
-        _apply(patch, sys.modules[name])
+        quietly(patch, sys.modules[name])
         return
     if not _patches:
         sys.meta_path.insert(0, _Finder())
@@ -22,13 +23,6 @@ def patch(name: str, attribute: str, around: Function) -> None:
     """Wrap a module's function, or its `Class.method`, once the module is imported."""
     owner, _, function = attribute.rpartition(".")
     after(name, lambda module: wrap(vars(module)[owner] if owner else module, function, around))
-
-
-def _apply(patch: Function, module: Any) -> None:
-    try:
-        patch(module)
-    except Exception:
-        return  # We do not know this version, so the job runs as it would without us.
 
 
 class _Finder:
@@ -51,7 +45,7 @@ class _Finder:
             def exec_module(module: Any) -> None:
                 execute(module)
                 for patch in _patches[name] if module.__name__ == name else ():
-                    _apply(patch, module)
+                    quietly(patch, module)
 
             loader.exec_module = exec_module
         return spec

@@ -12,7 +12,7 @@ from time import monotonic
 from . import connection, imports
 from .frames import stack_here
 from .hints import Any, Json
-from .hooks import quietly
+from .safely import quietly
 
 _PACKAGES = (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric"))
 _TRAIN = ("fit", "setup", "setup_module")

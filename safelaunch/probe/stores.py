@@ -8,6 +8,7 @@ import sys
 
 from . import connection, imports
 from .hints import Any
+from .safely import quietly
 
 _RENDEZVOUS = "torch.distributed.elastic.rendezvous"
 _KEY = "safelaunch/link"
@@ -33,21 +34,18 @@ def share_a_secret(store: Any, host: str, readers: int, is_agents: bool = False)
 
     The last deletes it, since anybody who can reach the store could read it.
     """
-    try:
-        if is_secret_wanted:
-            text = store.compare_set(_KEY, "", os.urandom(16).hex()).decode()
-            message = {"kind": "secret", "text": text, "host": host, "is_agents": is_agents}
-            connection.tell(message, standing=True)
-            if store.add(f"{_KEY} readers", 1) % readers == 0:
-                store.delete_key(_KEY)
-    except Exception:
-        return  # The job will meet the same fault by itself.
+    if is_secret_wanted:
+        text = store.compare_set(_KEY, "", os.urandom(16).hex()).decode()
+        message = {"kind": "secret", "text": text, "host": host, "is_agents": is_agents}
+        connection.tell(message, standing=True)
+        if store.add(f"{_KEY} readers", 1) % readers == 0:
+            store.delete_key(_KEY)
 
 
 def _meet(original: Any, agent: Any, group: Any, /) -> Any:
     result = original(agent, group)
     if (group.group_world_size or 0) > 1 and (host := getattr(group, "master_addr", "")):
-        share_a_secret(group.store, host, group.group_world_size, is_agents=True)
+        quietly(share_a_secret, group.store, host, group.group_world_size, is_agents=True)
     return result
 
 

@@ -18,9 +18,8 @@ def install(launcher: str) -> None:
         if getattr(executor, "python", "") == shlex.quote(sys.executable):  # The user chose none.
             words = os.fsdecode(bytes.fromhex(launcher)).split("\0")
             executor.python = shlex.join([*words, sys.executable])
-        connection.tell(
-            {"kind": "is_safelaunch"}, standing=True
-        )  # To wait for those jobs is no stall.
+        # To wait for those jobs is no stall.
+        connection.tell({"kind": "is_safelaunch"}, standing=True)
 
     imports.patch("submitit.helpers", "TorchDistributedEnvironment.export", _export_ranks)
     if launcher:

@@ -10,7 +10,7 @@ from functools import partial
 from socket import AF_INET, AF_INET6, SHUT_RDWR, SOCK_DGRAM, SOCK_STREAM
 from threading import Thread
 
-from ..base import timings
+from ..base import procfs, timings
 from ..base.addresses import is_loopback
 from ..base.blocking import each_within, within
 from ..base.iterables import first
@@ -148,5 +148,5 @@ def holder(port: int) -> str:
     with suppress(psutil.Error):
         for each in psutil.net_connections("tcp"):
             if each.laddr and each.laddr.port == port and each.pid:
-                return f"{psutil.Process(each.pid).name()} (pid {each.pid})"
+                return procfs.name_of(each.pid)
     return "another job, or another user's process"

@@ -57,8 +57,7 @@ class Keeper:
 
     async def _write(self, event: Event, folder: str) -> Event:
         account = self.context.account(event)
-        context = self.context
-        keep = partial(write, folder, account, context.variables, self.folder)
+        keep = partial(write, folder, account, self.context.variables, self.folder)
         self._kept_in = await self.loop.in_thread(keep)
         report = self._kept_in and os.path.join(self._kept_in, "report.txt")
         return event._replace(report=report, saved_account=account)

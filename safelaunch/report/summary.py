@@ -52,10 +52,9 @@ _TOLD_APART: dict[object, str] = {
 def summarise(verdict: Verdict, evidence: Evidence) -> str:
     if not verdict.cause:
         return _no_fault(verdict)
-    if not evidence.launch.probed and verdict.cause == "unknown":
-        return "no process uses CPU or moves bytes; --no-probe hides why"
     if verdict.cause == "unknown":
-        return "no rank makes progress"
+        hidden = "no process uses CPU or moves bytes; --no-probe hides why"
+        return "no rank makes progress" if evidence.launch.probed else hidden
     if verdict.cause == "collective-mismatch":
         return _aborted(verdict) if verdict.detail is Detail.CALL_ABORTED else _mismatch(verdict)
     if template := _HEADLINES.get(verdict.detail or verdict.cause):

@@ -188,7 +188,7 @@ def _afterwards(name: str, flags: Argv) -> tuple[Json, Lines]:
         return {"jobs": []}, [f"Slurm says nothing of job {name}: it has ended, or Slurm is slow."]
     if not checks and name.isdecimal() and (evidence := foreign.evidence_of(int(name))):
         reply = live.of_a_foreign_job(evidence, with_stacks="--stacks" in flags)
-        lines = [f"safelaunch did not start pid {name}. At this moment:", "", reply.pop("text")]
+        lines = [f"No safelaunch answers for pid {name}. At this moment:", "", reply.pop("text")]
         return {"jobs": [], **reply}, lines
     raise Refusal(
         f"you have no job {shorten(name, 60)!r} on this host, and no report of one",

@@ -1,6 +1,6 @@
 """The three ways to start ranks, behind one interface: by ourselves, by srun, by torchrun."""
 
-from ..plan import SRUN, TORCHRUN, Plan
+from ..plan import Plan
 from .local import Local
 from .srun import Srun
 from .starter import Starter
@@ -8,6 +8,6 @@ from .torchrun import Torchrun
 
 
 def starter_for(plan: Plan) -> type[Starter]:
-    if plan.via not in (SRUN, TORCHRUN):
-        return Local
-    return Srun if plan.via == SRUN else Torchrun
+    if plan.has_agent:
+        return Torchrun
+    return Local if plan.is_local else Srun
