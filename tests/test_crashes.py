@@ -143,6 +143,7 @@ def test_a_killed_loader_worker_has_its_signal(crash, number, seen):
     job = crash(
         f"""
         import torch
+        torch.multiprocessing.set_start_method("fork")
         die = lambda _: os.kill(os.getpid(), {number})
         list(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=die))
     """,
@@ -152,6 +153,20 @@ def test_a_killed_loader_worker_has_its_signal(crash, number, seen):
     assert re.search(
         "killed by (SIG(KILL|BUS)|signal: )", last_screen(job)
     ) and seen in last_screen(job)
+
+
+@pytest.mark.torch
+def test_so_has_a_worker_from_a_forkserver_as_on_python_3_14(launch, script):
+    script("""
+        import os, torch
+        def die(rows):
+            os.kill(os.getpid(), 9)
+        if __name__ == "__main__":
+            torch.multiprocessing.set_start_method("forkserver")
+            list(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=die))
+    """)
+    job = launch("--devices", 1, "train.py").ends_with(1)
+    assert "its worker was killed by SIGKILL" in last_screen(job)
 
 
 def test_sigbus_shows_the_size_of_shared_memory(crash):
@@ -251,7 +266,8 @@ def test_a_key_error_in_a_loaders_worker_has_its_key_and_its_line(launch, script
         import torch
         def collate(rows):
             return {}["label"]
-        list(torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=collate))
+        if __name__ == "__main__":
+            list(torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=collate))
     """)
     report = launch("--devices", 2, "--run-dir", "run", "train.py").ends_with(1).report
     assert "KeyError: 'label'" in report["summary"] and report["where"]["line"] == 3

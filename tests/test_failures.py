@@ -134,7 +134,7 @@ def test_a_workers_error_keeps_its_last_line_and_its_frames(launch, script):
             def __len__(self): return 4
             def __getitem__(self, index): return self.read(30)
             def read(self, depth): return exec("self.read(depth - 1)") if depth else open("lost")
-        list(torch.utils.data.DataLoader(Data(), num_workers=1))
+        list(torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork"))
     """)
     report = launch("--devices", 2, "--run-dir", "run", "train.py").ends_with(1).report
     rank = report["ranks"][report["culprits"][0]]

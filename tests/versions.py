@@ -28,7 +28,9 @@ SETS = {
     ),
     "newest": ("3.14", "torch pytorch-lightning lightning accelerate numpy", ""),
 }
-TOOLS = "pytest pytest-xdist hypothesis hydra-core jsonargparse[signatures]"
+TOOLS = (
+    "pytest pytest-xdist hypothesis hydra-core jsonargparse[signatures] click typer absl-py fire"
+)
 TESTS = ["launch", "lightning", "address", "debug_level", "cases", "failures", "crashes"]
 HAS_RECORDER = "import torch; torch._C._distributed_c10d._dump_fr_trace_json"
 # The `lightning` package of 1.9 does not import beside today's release of its cloud client.

@@ -85,7 +85,8 @@ def _examine_launch(words: Argv, arguments: Arguments) -> Iterator[Finding]:
         plan = "; ".join([announce(request.plan, request.site), *request.plan.notes])
         yield Finding("site", OK, f"{request.site.name}, on {request.machine.host}")
         yield Finding("plan", OK, " ".join(plan.split()))
-    python, chosen = request.command.python, request.settings.given.get("python")
+    python = request.command.python
+    chosen = request.settings.given.get("python")
     whose = f"{python}, which belongs to {user(os.stat(python).st_uid)}"
     yield Finding("python", OK, f"{whose} (from {chosen.origin})" if chosen else whose)
     yield from examine(request)

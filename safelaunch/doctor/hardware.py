@@ -89,7 +89,8 @@ LASTING_FIX = (
 )
 _NVIDIA = b"0x10de"
 _DISPLAY = b"0x03"
-_ACS, _REDIRECTS = 0x000D, 0b1101  # source validation, request and completion redirect
+_ACS = 0x000D
+_REDIRECTS = 0b1101  # source validation, request and completion redirect
 _LEAST_SHM, _LEAST_FILES, _LEAST_MEMLOCK = 1 << 30, 4096, 1 << 30
 
 

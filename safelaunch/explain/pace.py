@@ -77,11 +77,8 @@ class _Periods:
         worst = max(holders, key=self.cost)
         holders = [number for number in holders if self.cost(number) > self.cost(worst) * 0.7]
         held_by = self._held_by(worst)
-        where = (
-            None
-            if held_by == "gpu"
-            else self._line(worst, held_by == "loader", self.periods[self.usual.number])
-        )
+        usual = self.periods[self.usual.number]
+        where = None if held_by == "gpu" else self._line(worst, held_by == "loader", usual)
         return pace._replace(
             held_by=held_by, ranks=tuple(holders), where=where, cost=self.cost(worst)
         )

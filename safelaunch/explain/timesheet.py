@@ -60,7 +60,8 @@ class Timesheet:
         self._messaged_at = -inf
 
     def add(self, moment: Moment) -> None:
-        now, total = moment.now, moment.collectives
+        now = moment.now
+        total = moment.collectives
         line = users_frame(moment.worker) or users_frame(moment.stack)
         self._unconfirmed.append(Entry(now, doing(moment), line))
         by_a_thread = moment.is_waiting and total != self._last.collectives

@@ -35,7 +35,8 @@ from .messages import (
 )
 
 _STRANGERS_MAY_SEND, _PEERS_MAY_SEND = 256, 8_000_000  # bytes in a line
-_MOST_STRANGERS, _STRANGERS_SHARE = 2048, 1 / 8  # of our descriptors
+_MOST_STRANGERS = 2048
+_STRANGERS_SHARE = 1 / 8  # of our descriptors
 _MANY_PEERS = 100
 _BEAT = messages.encode(Beat()).strip()
 

@@ -187,13 +187,13 @@ class Evidence(NamedTuple):
     @property
     def may_be_mended(self) -> bool:
         """A rank has failed, and the script's own launcher may be about to replace it."""
-        return not self.shared_fate and any(rank.condition.code for rank in self.ranks)
+        return not self.shared_fate and any(rank.code for rank in self.ranks)
 
     @property
     def is_partial(self) -> bool:
         """Some ranks have no supervisor that we hear from, and they may be working."""
         known = len(self.ranks)
-        joins = (rank.condition.join for rank in self.ranks)
+        joins = (rank.join for rank in self.ranks)
         if self.launch.ours and self.launch.world > 1:  # Any others are not of our job.
             return known < self.launch.world
         return known < self.launch.world or any(j and j.done and j.world > known for j in joins)

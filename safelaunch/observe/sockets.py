@@ -12,7 +12,8 @@ from ..base import timings
 from ..base.addresses import bracketed
 
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _ERROR = 4, 20, 0x301, 2
-_TCP_INFO, _BYTES_AT = 2, 120  # where it has the bytes sent, and then those received
+_TCP_INFO = 2
+_BYTES_AT = 120  # where that has the bytes sent, and then those received
 _CONNECTED = sum(1 << state for state in (1, 2, 4, 5, 8))  # established, dialling or half closed
 _MESSAGE_SIZE = 72
 

@@ -236,9 +236,8 @@ def unbinds_gpus(request: Request) -> bool:
 def srun(request: Request) -> tuple[list[str], Variables]:
     environ, settings, site, plan = request.environ, request.settings, request.site, request.plan
     # A shell that is itself a step, or that submitted this job, has left its CPU mask behind.
-    env = without(environ, "SLURM_CPU_BIND.*")
-    if not site.overlap and "mask_cpu" not in environ.get("SLURM_CPU_BIND", ""):
-        env = dict(environ)
+    is_stale = site.overlap or "mask_cpu" in environ.get("SLURM_CPU_BIND", "")
+    env = without(environ, "SLURM_CPU_BIND.*") if is_stale else dict(environ)
     nodes = plan.launch.nodes
     argv = ["srun", f"--nodes={nodes}", f"--ntasks={plan.supervisors}"]
     cpus = number(environ, "SRUN_CPUS_PER_TASK") or number(environ, "SLURM_CPUS_PER_TASK")
@@ -259,11 +258,8 @@ def srun(request: Request) -> tuple[list[str], Variables]:
         # With --gpu-bind=none, Slurm 22.05 would unset CUDA_VISIBLE_DEVICES, and show others' GPUs.
         argv.append(gpus_by_node)
         env = without(env, _GPUS_PER_TASK)
-    if (
-        "SLURM_GPUS" in env
-        and nodes < number(env, "SLURM_JOB_NUM_NODES")
-        and gpus_by_node not in argv
-    ):
+    has_spares = nodes < number(env, "SLURM_JOB_NUM_NODES")
+    if "SLURM_GPUS" in env and has_spares and gpus_by_node not in argv:
         argv.append(f"--gpus={uneven or site.gpus * nodes}")  # The step would ask for the job's.
     argv += [f"--cpus-per-task={cpus}"] if cpus else []  # Slurm 22.05 and 23.02 do not inherit it.
     argv += ["--overlap"] if site.overlap else []

@@ -40,7 +40,8 @@ def resolve_request(argv: Argv, arguments: Arguments, environ: Environ) -> Reque
     if settings.via == "local" and arguments.torchrun:  # torchrun would wait for other nodes.
         environ = without(environ, "PET_.*")
     # One of several that refuses by itself would leave the others waiting, so it links first.
-    has_peers, fault = site.kind == TASK and site.tasks > 1, None
+    has_peers = site.kind == TASK and site.tasks > 1
+    fault = None
     try:
         python = settings.python or (environ.get("PYTHON_EXEC") if arguments.pasted else None)
         command = resolve(arguments, python, settings.env.get("PATH") or None)

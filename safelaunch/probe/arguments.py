@@ -39,7 +39,8 @@ def _argparse(original: Any, parser: Any, words: list[str], /, *args: Any, **kwa
     global _withheld
     if _withheld and _find(words) is None and "--devices" in parser._option_string_actions:
         # A second parser, reading what the first left over, does want it.
-        words, _withheld = [*words, *_flag], False
+        words = [*words, *_flag]
+        _withheld = False
     at = _find(words)
     is_wanted = at is None or _argparse_takes_it(parser) or _script_wants_the_rest()
     if not is_wanted and not _falls_in_a_remainder(parser, words[:at]):

@@ -12,7 +12,8 @@ from itertools import chain
 from .hints import Any, Function, Iterable, Json, Place, Stack
 from .objects import class_of
 
-_MOST_FRAMES, _IS_A_FUNCTION = 120, 1
+_MOST_FRAMES = 120
+_IS_A_FUNCTION = 1
 _SEE_THAT_DICTIONARY = frozenset(("locals", "vars", "exec", "eval"))
 _call = methodcaller("__call__")
 _RESTORE = {True: gc.enable, False: bool}
@@ -147,18 +148,21 @@ def describe(error: Any) -> Json | None:
     """Type, text and traceback, through BaseException's own slots: overrides are user code."""
     if not issubclass(type(error), BaseException):
         return None
-    places, shape = [], ""
+    places = []
+    shape = ""
     traceback = _field(error, "__traceback__")
     while traceback:
         places.append((traceback.tb_frame.f_code, traceback.tb_lineno))
         if not shape and places[-1][0].co_filename.endswith("/distributed_c10d.py"):
             shape = _shape_given_to(traceback.tb_frame)
         traceback = traceback.tb_next
-    stack, text = _named(places[::-1]), _text_of(error)
+    stack = _named(places[::-1])
+    text = _text_of(error)
     if issubclass(type(error), SyntaxError):  # Its line has never run, and so has no frame.
         file, line, why = (_field(error, each, SyntaxError) for each in _OF_SYNTAX)
         if (type(file), type(line), type(why)) == (str, int, str):
-            stack, text = [(file, line, "<module>"), *stack], why
+            stack.insert(0, (file, line, "<module>"))
+            text = why
     found = {"type": class_of(error), "stack": stack, "worker": _relayed(text[-100_000:])}
     if (cause := _field(error, "__cause__")) is not None:
         text += f"\nIt came from {class_of(cause)}: " + _text_of(cause).strip().rpartition("\n")[2]

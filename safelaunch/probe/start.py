@@ -32,10 +32,10 @@ def start() -> None:
     config = dict(item.split("=", 1) for item in os.environ["SAFELAUNCH_PROBE"].split())
     connection.address = config.get("socket", "")
     connection.only_below = int(config.get("only_below", 0))
-    # With nobody listening, our variables have leaked out of their job, into sbatch say.
-    if connection.address and not connection.connect(answers.answer):
-        return
     if connection.address:
+        # With nobody listening, our variables have leaked out of their job, into sbatch say.
+        if not connection.connect(answers.answer):
+            return
         os.register_at_fork(after_in_child=_after_fork)
         atexit.register(hooks.leaving, "atexit")
         sys.exit = hooks.Exit(sys.exit)
@@ -44,7 +44,8 @@ def start() -> None:
         if sys.version_info >= (3, 12):
             _hide_fork_warning()
     imports.patch("subprocess", "Popen._handle_exitstatus", hooks.tell_exit_code)
-    imports.patch("multiprocessing.popen_fork", "Popen.poll", hooks.tell_exit_code)
+    for method in ("fork", "forkserver"):
+        imports.patch(f"multiprocessing.popen_{method}", "Popen.poll", hooks.tell_exit_code)
     stores.is_secret_wanted = "secret" in config and bool(connection.address)
     stores.install()
     if "agent" in config:  # With --no-probe, we are only in our own torchrun, and not in the ranks.

@@ -20,7 +20,8 @@ class Notifier:
     def __init__(self, loop: Loop, context: Context):
         self.loop = loop
         self.context = context
-        self._last, self._report = "", ""  # the last event that was told, and the latest report
+        self._last = ""  # event that was told
+        self._report = ""  # the latest
 
     async def take(self, event: Event) -> Event:
         self._report = event.report or self._report

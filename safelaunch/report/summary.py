@@ -64,7 +64,7 @@ def summarise(verdict: Verdict, evidence: Evidence) -> str:
 
 def _terms(verdict: Verdict, evidence: Evidence) -> Json:
     subjects = verdict.subjects
-    first = verdict.subjects[0]
+    first = subjects[0]
     waiting = ranks_that(verdict.waiting, "waits", "wait")
     return {
         **first.condition._asdict(),

@@ -57,8 +57,10 @@ class ClusterView:
     def update_role(self, seconds_watched: float) -> Role:
         states = (self.own, *(peer.node for peer in self.link.peers))
         self.shares_fate |= any(state.needs_peers for state in states)
-        self.shares_fate |= bool(self.link.uplink and self.link.uplink.watch.shares_fate)
-        state = self.link.uplink.state if self.link.uplink else LinkState.NO_LEADER
+        state = LinkState.NO_LEADER
+        if uplink := self.link.uplink:
+            self.shares_fate |= uplink.watch.shares_fate
+            state = uplink.state
         self.role = fate.role_of(state, self.shares_fate, seconds_watched)
         return self.role
 

@@ -29,7 +29,8 @@ class Starter:
             port_was_given=bool(request.settings.master_port or request.variable("MASTER_PORT")),
         )
         self.variables: Environ = request.environ  # for the report
-        self.began, self.listener = loop.now(), socket.socket(AF_UNIX)  # for the probes
+        self.began = loop.now()
+        self.listener = socket.socket(AF_UNIX)  # for the probes
         self.pids: list[int] = []
         self.logs = Logs(loop, request.settings.log_ranks, request.settings.show_ranks)
         self._held = ExitStack()  # the descriptors that last as long as the attempt

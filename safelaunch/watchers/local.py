@@ -31,12 +31,8 @@ class LocalWatcher(Watcher):
         visible = request.gpus if devices and devices.picks else request.machine.gpus
         gpus = GpuSource(self.roster, visible, request.gpus)
         has_chosen = self.launch.devices or request.variable(request.machine.gpu_variable)
-        if (
-            visible
-            and has_chosen
-            and not request.plan.first_local_rank
-            and not request.plan.attempt
-        ):
+        is_first = not (request.plan.first_local_rank or request.plan.attempt)
+        if visible and has_chosen and is_first:
             self.loop.start(gpus.warn_of_holders(starter.run_id))
         self.observer = Observer(
             self.roster, gpus, request.machine.host, starter.run_id, starter.agent_endpoint

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 from functools import partial
 from socket import AF_UNIX
@@ -107,9 +108,10 @@ class SrunWatcher(Watcher):
         )
 
     def _has_other_steps(self) -> bool:
-        steps = blocking.ask("squeue", "-hs", "-o%i", "-j", self.request.environ["SLURM_JOB_ID"])
-        running = {step.rpartition(".")[2] for step in steps.split()}
-        return any(map(str.isdecimal, running - {self.request.environ.get("SLURM_STEP_ID", "")}))
+        environ = self.request.environ
+        steps = blocking.ask("squeue", "-hs", "-o%i", "-j", environ["SLURM_JOB_ID"])
+        running = re.findall(r"(?m)\.([0-9]+)$", steps)
+        return any(step != environ.get("SLURM_STEP_ID") for step in running)
 
     def _refusal(self, problem: str, fix: str) -> Refusal:
         tasks = self.launch.devices or 1
