@@ -62,6 +62,19 @@ def test_what_only_computes_gets_the_stall_timeout(launch, script):
 
 
 @pytest.mark.slow
+def test_a_python_monitor_is_not_taken_for_a_rank_that_never_joined(launch, script):
+    script("""
+        import subprocess, sys
+        waits = [sys.executable, "-c", "import time; print(flush=True); time.sleep(9999)"]
+        subprocess.Popen(waits, stdout=subprocess.PIPE).stdout.readline()
+    """)
+    job = launch("--devices", 2, "--grace", 1, "train.py").ends_with(0)
+    assert "has left running: python" in job.err
+    for left in job.survivors():
+        os.kill(left, signal.SIGKILL)
+
+
+@pytest.mark.slow
 def test_what_is_idle_gets_the_grace_that_the_user_set(launch, script, tmp_path):
     script("import subprocess\nsubprocess.Popen(['sh', '-c', 'sleep 8; touch uploaded'])")
     launch("--grace", 60, "train.py").ends_with(0)

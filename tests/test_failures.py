@@ -141,3 +141,15 @@ def test_a_workers_error_keeps_its_last_line_and_its_frames(launch, script):
     assert "No such file or directory: 'lost'" in report["summary"]
     assert report["where"]["line"] == rank["worker_stack"][0]["line"] == 5
     assert rank["error"]["text"].endswith("'lost'\\n") and rank["error"]["stack"][-1]["line"] == 6
+
+
+@pytest.mark.parametrize("command", [["train.py"], ["sh", "-c", "python train.py; exit $?"]])
+def test_a_child_is_not_taken_for_a_rank_that_fails_before_it_joins(launch, script, command):
+    script("""
+        import subprocess, sys
+        waits = [sys.executable, "-c", "import time; print(flush=True); time.sleep(9999)"]
+        subprocess.Popen(waits, stdout=subprocess.PIPE).stdout.readline()
+        raise KeyError("label")
+    """)
+    report = launch("--devices", 2, "--run-dir", "run", *command).ends_with(1).report
+    assert "KeyError: 'label'" in report["summary"] and report["where"]["line"] == 4

@@ -19,18 +19,18 @@ SETS = {
         "3.9",
         "torch==2.0.1 pytorch-lightning==1.9.5 accelerate==0.20.3 numpy<2 setuptools<80",
         "fsdp spinning_backend fabric_with_defaults lightning_cli finally_never_ends async_spin "
-        "cleans_up_slowly world_size_differs subgroup_order fabric_save_on save_checkpoint_on",
+        "cleans_up_slowly world_size_differs subgroup_order fabric_save_on save_checkpoint_on "
+        "joins_and_trains never_use_their_group",
     ),
     "middle": (
         "3.10",
         "torch==2.4.1 pytorch-lightning==2.4.0 lightning==2.4.0 accelerate numpy<2",
-        "fsdp async_spin second_group",
+        "fsdp async_spin second_group joins_and_trains",
     ),
     "newest": ("3.14", "torch pytorch-lightning lightning accelerate numpy", ""),
 }
-TOOLS = (
-    "pytest pytest-xdist hypothesis hydra-core jsonargparse[signatures] click typer absl-py fire"
-)
+PARSERS = "hydra-core jsonargparse[signatures] click typer absl-py fire"
+TOOLS = f"pytest pytest-xdist hypothesis {PARSERS}"
 TESTS = ["launch", "lightning", "address", "debug_level", "cases", "failures", "crashes"]
 HAS_RECORDER = "import torch; torch._C._distributed_c10d._dump_fr_trace_json"
 # The `lightning` package of 1.9 does not import beside today's release of its cloud client.

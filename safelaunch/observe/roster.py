@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from itertools import filterfalse
 from math import inf
 
 from ..base import procfs, timings
@@ -168,15 +169,16 @@ class Roster:
             rank.own_endpoint = ""
             return rank.follow(own)
         joined = [probe for probe in below if probe.join]
-        live = [probe for probe in below if probe.channel.open]
+        live = [probe for probe in (own, *below) if probe and probe.channel.open]
         would_be_ranks = {p.pid for p in live if p.join or p.spawned_as is not None}
         if joined and joined[0].join and len(would_be_ranks | {joined[-1].pid}) > 1:
             rank.own_group = rank.own_group or joined[0].join.stack
         if joined and joined[-1].join:
             rank.own_endpoint = joined[-1].join.endpoint
         # A live process in a group is best, then any live one, and then one that has ended.
-        best = [p for p in live if p.join] or ([own] if own and own.channel.open else live)
-        if probe := next(iter(best or joined[-1:]), None if rank.probe else own):
+        # An orphan is only what a script has left behind, such as a forkserver or a monitor.
+        best = [p for p in live if p.join] or filterfalse(_is_an_orphan, live)
+        if probe := first([*best, *joined[-1:], rank.probe, own]):
             rank.follow(probe)
 
     def _discover(self) -> None:
@@ -250,6 +252,10 @@ class Roster:
         if probe.join and probe.join.world > len(self.found) and clean(probe.join.endpoint)[1]:
             return probe.join.endpoint, "", min(rank.number for rank in self.found.values())
         return None
+
+
+def _is_an_orphan(probe: Probe) -> bool:
+    return not all(map(is_alive, probe.ancestors))
 
 
 def told(probe: Probe | None, variable: str) -> int | None:
