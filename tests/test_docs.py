@@ -60,8 +60,14 @@ def test_the_settings_example_is_read(launch, script):
     assert "NCCL_P2P_DISABLE=1" in launch("--dry-run", script("")).ends_with(0).out
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text().lower())
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists() and (not anchor or anchor in anchors(linked)), (page, target)
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])

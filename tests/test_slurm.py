@@ -127,7 +127,7 @@ def test_a_slow_controller_is_waited_for(lab, sbatch, script, tmp_path):
     (controller,) = lab.pids("login", "slurmctld")
     os.kill(controller, signal.SIGSTOP)
     (tmp_path / "go").touch()
-    job.prints("Slurm is slow to start the ranks")
+    job.prints("controller does not answer; the ranks will start once it does")
     os.kill(controller, signal.SIGCONT)
     assert is_one_group(places(job.ends_with(0).out), ["n1", "n2"])
 

@@ -9,7 +9,7 @@ from _thread import get_ident
 from _weakref import ref
 from time import time_ns
 
-from . import connection, nccl, sockets, threads
+from . import connection, imports, nccl, sockets, threads
 from .hints import Any, Function, Json
 
 _MESSAGES = ("send", "recv", "recv_anysource")
@@ -39,6 +39,8 @@ def patch_torch(c10d: Any) -> None:
         # Each release has other names for its calls, but all of them give a Work.
         if "-> c10d::Work" in str(getattr(method, "__doc__", "")) or name == _BEGINS_A_BATCH:
             _replace(c10d.ProcessGroup, name, _issuing)
+    # After a graph break, torch.compile would trace our methods, and warn of what they call.
+    imports.after("torch._dynamo.trace_rules", lambda rules: rules.add(__name__))
 
 
 def _replace(owner: Any, name: str, make: Function) -> None:

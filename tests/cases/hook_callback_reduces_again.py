@@ -1,7 +1,5 @@
 """Callbacks that wait for collectives of their own take up all of gloo's threads."""
 
-import time
-
 import torch
 import torch.distributed as dist
 
@@ -13,8 +11,9 @@ def again(future):
     return future.value()
 
 
-time.sleep(0.5 * dist.get_rank())  # A callback on a Future that is complete would run here.
-works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(4)]
+# A callback on a Future that is complete would run here, so these calls must take a while.
+large = torch.zeros(25_000_000)
+works = [dist.all_reduce(large, async_op=True) for _ in range(4)]
 futures = [work.get_future().then(again) for work in works]
 dist.barrier()
 print("finished")
