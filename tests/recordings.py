@@ -25,7 +25,7 @@ from safelaunch.judge.rule import Limits
 from safelaunch.main import main
 from safelaunch.model import END, Evidence, Frame
 from safelaunch.observe import recorder
-from safelaunch.report.files import document
+from safelaunch.report.files import as_json
 from safelaunch.report.text import screen
 from safelaunch.run.cluster import ClusterView
 from safelaunch.run.judge import Judge
@@ -96,7 +96,7 @@ def rulings(steps, **limits):
 
 def report_of(verdict, evidence):
     told = account(verdict, evidence)
-    return {**json.loads(json.dumps(document(told, {}))), "screen": screen(told)}
+    return {**json.loads(as_json(told, {})), "screen": screen(told)}
 
 
 def replay(steps, **limits):

@@ -74,9 +74,11 @@ def keys(value, path=""):
 def test_report_json_keeps_every_key_of_schema_1():
     released = json.loads((Path(__file__).parent / "formats/report-1.json").read_text())
     ranks = CONTRADICTIONS["a barrier in finally"][0]
-    written = files.document(account(ending(ranks)[1], evidence(ranks)), released["variables"])
+    written = json.loads(
+        files.as_json(account(ending(ranks)[1], evidence(ranks)), released["variables"])
+    )
     assert written["schema"] == released["schema"] == 1
-    assert keys(released) <= keys(json.loads(json.dumps(written)))
+    assert keys(released) <= keys(written)
 
 
 def test_explain_is_the_docs_page(launch):

@@ -7,6 +7,7 @@ import os
 import shlex
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -88,7 +89,7 @@ def timestamp(seconds: float | None = None) -> str:
     return datetime.fromtimestamp(seconds or time.time()).astimezone().isoformat(timespec="seconds")
 
 
-def document(account: text.Account, variables: Environ) -> Json:
+def as_json(account: text.Account, variables: Environ) -> str:
     verdict = account.verdict
     where = verdict.where
     advice = [" ".join([f"{label}:", text, *more]) for label, text, more in account.advice]
@@ -109,17 +110,11 @@ def document(account: text.Account, variables: Environ) -> Json:
         **_OF_NO_RUN,
         **account.about,
         "variables": dict(variables),
-        "ranks": list(map(_describe, account.evidence.ranks)),
     }
-    return dict(safe_json(report))
-
-
-def _json(report: Json) -> str:
-    """A line for each rank. Indented in full, a large job's would take minutes."""
-    ranks = ",\n  ".join(map(json.dumps, report["ranks"]))
-    return json.dumps({**report, "ranks": []}, indent=1).replace(
-        '"ranks": []\n}', f'"ranks": [\n  {ranks}\n ]\n}}\n'
-    )
+    head = json.dumps(safe_json(report), indent=1).removesuffix("\n}")
+    # Each rank gets one line. Indented in full, a large job's would take minutes.
+    ranks = ",\n  ".join(json.dumps(safe_json(_describe(rank))) for rank in account.evidence.ranks)
+    return f'{head},\n "ranks": [\n  {ranks}\n ]\n}}\n'
 
 
 def as_text(account: text.Account, variables: Environ) -> str:
@@ -145,16 +140,16 @@ def write(folder: str, account: text.Account, environ: Environ, root: str = "") 
         for name in sorted(environ)
         if name.startswith(tuple(_BEAR_ON_THE_LAUNCH))
     }
-    report = document(account, variables)
+    report = as_json(account, variables)
 
     def write_to(place: str, parent: str | None = None) -> str:
         try:
             if not place:
                 os.makedirs(parent or tempfile.gettempdir(), 0o700, exist_ok=True)
                 place = tempfile.mkdtemp(prefix="safelaunch-report-", dir=parent)
-            _set_aside(root or place, report, environ.get("SLURM_RESTART_COUNT", ""))
+            _set_aside(root or place, account.about, environ.get("SLURM_RESTART_COUNT", ""))
             make_folder(place)
-            blocking.replace(f"{place}/report.json", _json(report))
+            blocking.replace(f"{place}/report.json", report)
             blocking.replace(f"{place}/report.txt", as_text(account, variables))
         except OSError as error:
             say(f"the report could not be written to {place or parent}: {error.strerror}")
@@ -185,12 +180,12 @@ def make_way(folder: str, since: float) -> bool:
     return True
 
 
-def _set_aside(folder: str, report: Json, requeues: str) -> None:
+def _set_aside(folder: str, run: Mapping[str, object], requeues: str) -> None:
     """A job that has been requeued finds its own earlier reports in its --run-dir."""
     if not requeues.isdecimal() or not isdir(folder):
         return
     earlier = index.read(folder)
-    if earlier.get("job_id") == report["job_id"] and earlier["started"] != report["started"]:
+    if earlier.get("job_id") == run["job_id"] and earlier.get("started") != run.get("started"):
         os.makedirs(aside := f"{folder}/before-requeue-{requeues}", exist_ok=True)
         for name in os.listdir(folder):
             if name in (*_FILES, "warning") or name.startswith("attempt-"):

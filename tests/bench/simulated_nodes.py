@@ -34,8 +34,8 @@ def send(lines, texts):
 
 stuck = crowd(NODES * EACH, strays=1).ranks
 working = snapshots([rank(number, "working", len(stuck)) for number in range(len(stuck))])
-waiting = snapshots([each._replace(record=None) for each in stuck])
-answers = {b"[true,": snapshots(stuck, 3), b"Describe": snapshots(stuck, 6, answers=1)}
+waiting = snapshots(stuck, NOTICED_AFTER)
+answers = {b'"Describe",[%d,' % serial: snapshots(stuck, 6, serial) for serial in (1, 2)}
 answers[b'"End"'] = [messages.encode(messages.Ended())] * NODES
 beats = [messages.encode(messages.Beat())] * NODES
 
@@ -53,7 +53,7 @@ for texts in (*[beats] * (NOTICED_AFTER - 1), waiting):
     send(lines, texts)
 lines[0].setblocking(False)
 orders = b""
-while answers:
+while b'"End"' in answers:
     try:
         orders += lines[0].recv(1 << 16)
     except BlockingIOError:
