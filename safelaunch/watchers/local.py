@@ -120,8 +120,9 @@ class LocalWatcher(Watcher):
 
     async def end(self, patience: float, grace: float) -> None:
         self._is_ending = True
-        if of_the_job():
-            awaited = self.roster.ranks + self._parents
+        awaited = self.roster.ranks + self._parents
+        # With its ranks gone, SIGTERM would only make our torchrun print a traceback.
+        if any(rank.is_alive for rank in awaited):
             await end_ranks(self.roster, self.addressees(SIGTERM), awaited, patience, grace)
         await self.kill()
 
