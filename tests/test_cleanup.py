@@ -75,6 +75,19 @@ def test_a_python_monitor_is_not_taken_for_a_rank_that_never_joined(launch, scri
 
 
 @pytest.mark.slow
+def test_a_detached_python_that_works_keeps_its_idle_wrapper_alive(launch, script):
+    script("""
+        import subprocess, sys, time
+        works = "import time; print(flush=True); end = time.time() + 7\\n"
+        works += "while time.time() < end: pass\\nopen('pipe', 'w')"
+        subprocess.Popen([sys.executable, "-c", works], stdout=subprocess.PIPE).stdout.readline()
+        time.sleep(0.3)  # Its child is known as the wrapper's, and it is gone before a sample.
+    """)
+    wrapper = "mkfifo pipe; sleep 0.2; python train.py; cat pipe"  # It misses the first sample.
+    launch("--stall-timeout", 3, "sh", "-c", wrapper).ends_with(0)
+
+
+@pytest.mark.slow
 def test_what_is_idle_gets_the_grace_that_the_user_set(launch, script, tmp_path):
     script("import subprocess\nsubprocess.Popen(['sh', '-c', 'sleep 8; touch uploaded'])")
     launch("--grace", 60, "train.py").ends_with(0)

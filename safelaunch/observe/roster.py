@@ -6,7 +6,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from itertools import filterfalse
 from math import inf
 
 from ..base import procfs, timings
@@ -176,8 +175,10 @@ class Roster:
         if joined and joined[-1].join:
             rank.own_endpoint = joined[-1].join.endpoint
         # A live process in a group is best, then any live one, and then one that has ended.
-        # An orphan is only what a script has left behind, such as a forkserver or a monitor.
-        best = [p for p in live if p.join] or filterfalse(_is_an_orphan, live)
+        # Once the followed process has gone, its orphans are only what it has left behind. While
+        # a wrapper lives and is followed, an orphan may be the one that does the work.
+        heirs = (p for p in live if is_alive(rank.pid) or all(map(is_alive, p.ancestors)))
+        best = [p for p in live if p.join] or heirs
         if probe := first([*best, *joined[-1:], rank.probe, own]):
             rank.follow(probe)
 
@@ -252,10 +253,6 @@ class Roster:
         if probe.join and probe.join.world > len(self.found) and clean(probe.join.endpoint)[1]:
             return probe.join.endpoint, "", min(rank.number for rank in self.found.values())
         return None
-
-
-def _is_an_orphan(probe: Probe) -> bool:
-    return not all(map(is_alive, probe.ancestors))
 
 
 def told(probe: Probe | None, variable: str) -> int | None:
