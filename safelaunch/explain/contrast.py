@@ -15,6 +15,7 @@ from .ways import Branch, Parting
 
 _ALWAYS_DIFFER = r"(?i)^_$|rank|pid|seed|device|process_index|is_(main|master|global_zero)"
 _STEPS = r"(\w+\.)?((global|train|completed|cur|current)_)?(steps?|iter|iter_num|iteration)"
+# This gives the start and the end of `range(start, end)`, unless the start is a rank.
 _RANGE = r"range\((?!\w*rank)([\w.]+)(?: \+ 1)?, ([\w.]+)(?: \+ 1)?\)"
 _STOPS = ("should_stop", "should_training_stop")
 _MOST_VALUES = 6

@@ -28,8 +28,7 @@ def parted(verdict: Verdict, evidence: Evidence) -> Lines:
     if test := ways.turn(found):
         how = "by" if test.kind == "if" else "past"
         who = words.ranks(found.first.ranks)
-        heading = test.text.rstrip(":")
-        lines.append(f"{who} came {how} `{heading}` at {place_of(test)}")
+        lines.append(f"{who} came {how} `{test.text.rstrip(':')}` at {place_of(test)}")
     return lines
 
 

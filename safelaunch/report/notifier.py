@@ -20,8 +20,8 @@ class Notifier:
     def __init__(self, loop: Loop, context: Context):
         self.loop = loop
         self.context = context
-        self._last = ""  # event that was told
-        self._report = ""  # the latest
+        self._last = ""  # the last event that was told
+        self._report = ""  # the path of the latest report
 
     async def take(self, event: Event) -> Event:
         self._report = event.report or self._report
