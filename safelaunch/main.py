@@ -56,9 +56,6 @@ def _run(words: list[str]) -> int:
 
         return job.run(words, birth, from_guard)
 
-    # Inside another safelaunch's job, that one must not take our quiet waiting for a stall.
-    if outer := sys.modules.get("_safelaunch_probe.connection"):
-        outer.tell({"kind": "is_safelaunch"}, standing=True)
     if (code := guard.run(supervise)) < 0:
         from .run import job
 

@@ -61,7 +61,8 @@ def pestered(tmp_path):
             PYTHONPATH=os.pathsep.join([BOOT_FOLDER, *path]),
             SAFELAUNCH_PROBE=f"socket={pester.name}",
         )
-        argv = [sys.executable, *flags, "train.py"]
+        as_a_rank = ["sh", "-c", 'SAFELAUNCH_PROBE_PID=$$ exec "$@"', "sh"]
+        argv = [*as_a_rank, sys.executable, *flags, "train.py"]
         try:
             done = subprocess.run(
                 argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120

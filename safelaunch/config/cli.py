@@ -11,7 +11,7 @@ from ..base import redact
 from ..base.errors import Refusal
 from ..base.types import Argv, Environ
 from ..base.words import shorten
-from .options import OPTIONS, nearest
+from .options import OPTIONS, devices, nearest
 from .settings import Given
 
 AFTER_SCRIPT = "--devices after the script"
@@ -139,7 +139,29 @@ class Arguments:
         return [at for at in places if at < len(self.target)]
 
     def devices_after_script(self) -> list[str]:
-        """The script's last `--devices N`, as typed, if safelaunch is to read it too."""
+        """Return the words of the script's last `--devices`, if safelaunch is to read it too."""
+        words = self._last_devices_flag()
+        try:
+            devices("=".join(words).partition("=")[2].lower())
+        except ValueError:
+            return []
+        return words
+
+    def notes_on_devices(self) -> list[str]:
+        """Say so if a `--devices` after the script has a value that only the script can read."""
+        words = self._last_devices_flag()
+        if not words or self.devices_after_script():
+            return []
+        return [
+            f"note: only the script gets `{shorten(' '.join(words), 60)}`. safelaunch itself "
+            "reads a number above 0, auto, or a list such as 0,1"
+        ]
+
+    def _last_devices_flag(self) -> list[str]:
+        """Return the last `--devices` after the script, with its values.
+
+        The result is empty if safelaunch has its own `--devices` before the script.
+        """
         if any(flag.option == "devices" for flag in self.flags):
             return []
         found: list[str] = []
@@ -148,10 +170,10 @@ class Arguments:
                 break
             if word == "--devices":
                 takes_several = "".join(self.target[at + 2 : at + 3]).isdecimal()
-                found = [] if takes_several else self.target[at : at + 2]
+                found = self.target[at : at + (3 if takes_several else 2)]
             elif word.startswith("--devices="):
                 found = [word]
-        return found if re.fullmatch(r"--devices=0*[1-9][0-9]*", "=".join(found)) else []
+        return found
 
 
 def _is_safelaunch(word: str) -> bool:

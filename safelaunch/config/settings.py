@@ -21,7 +21,8 @@ from .options import OPTIONS, Devices, Nodes, Option, nearest, word_list
 
 MOST_BYTES = 1_000_000
 _TAKE_LISTS = ("env", "devices", "show-ranks", "srun-args", "notify")
-_NOT_OPTIONS = "TOKEN RUN_ID RESTART_COUNT PROBE LEADER SHAPE EVENT SUMMARY REPORT".split()
+_NOT_OPTIONS = """TOKEN RUN_ID RESTART_COUNT PROBE PROBE_PID LEADER SHAPE EVENT SUMMARY
+    REPORT""".split()
 # The parser's memory grows with the square of a key's parts.
 _DEEP_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32}"""
 _OUR_TABLE = r"""(?im)^[ \t\["']*(tool[ "']*\.[ "']*safelaunch|safelaunch[ "']*[.=])"""

@@ -13,6 +13,7 @@ from os.path import abspath
 
 from ..base import timings, wire
 from ..base.console import say
+from ..base.errors import Refusal
 from ..base.loop import Channel
 from ..base.procfs import descriptors
 from ..base.wire import Malformed
@@ -52,7 +53,7 @@ class GpuSource:
     def _start(self) -> Channel:
         ours, theirs = socket.socketpair()
         # If it cannot be started, its socket closes, as it does where there is no NVML.
-        with theirs, suppress(OSError), open(os.devnull, "w") as null:
+        with theirs, suppress(OSError, Refusal), open(os.devnull, "w") as null:
             streams = {0: theirs.fileno(), 1: theirs.fileno(), 2: null.fileno()}
             argv = [sys.executable, "-IS", _READER]
             children.helpers.add(children.spawn(argv, os.environ, streams, launcher=True))

@@ -58,13 +58,13 @@ class Observer:
         readings = await self._proc.read(live)
         if self.gpus.visible or any(rank.told.uses_nccl for rank in live):
             await self.gpus.poll(live)
-        # Inside another safelaunch's job, a process that waits quietly may have ranks that work.
-        is_nested = any(probe.is_safelaunch for probe in self.roster.probes.by_pid.values())
+        # A process that waits quietly may have started another job, whose ranks we cannot see.
+        submits_jobs = any(probe.submits_jobs for probe in self.roster.probes.by_pid.values())
         for rank, (sample, status, wait) in zip(live, readings):
             sample = sample._replace(
                 now=self.loop.now(),
                 gpu_works=rank.gpu_works,
-                is_hidden=sample.is_hidden or is_nested,
+                is_hidden=sample.is_hidden or submits_jobs,
             )
             probe = rank.told
             rank.activity.update(sample, status, wait, probe)

@@ -29,7 +29,7 @@ INSPECT, THREADS, FLUSH = b"v", b"t", b"e"
 YES = b"y"
 NO = b"n"
 # A message of one of these kinds sets the attribute of that name.
-_FLAGS = ("uses_nccl", "uses_rpc", "is_saving", "has_saved", "has_no_prompt", "is_safelaunch")
+_FLAGS = ("uses_nccl", "uses_rpc", "is_saving", "has_saved", "has_no_prompt", "submits_jobs")
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
 
 
@@ -102,7 +102,7 @@ class Probe(Told):
         self.questions = 0  # that are still open
         self.is_watched = False  # It counts the bytes on its sockets, until it is polled plainly.
         self.spawned_as: int | None = None  # its index under torch.multiprocessing.spawn
-        self.is_safelaunch = False
+        self.submits_jobs = False  # to Slurm, through submitit
         self.pickles: Texts = ()
         self.inspection: Inspection | None = None
         self._takes_frames = True  # of the thread that is being dumped

@@ -13,6 +13,7 @@ from ..base.types import Pids
 from ..judge.life import Meter, Sample, Usage
 from ..model import Awaited, Wait
 from ..process import children
+from ..process.guard import SUPERVISOR_NAME
 from . import sockets, syscalls, waits
 from .probes import Probe
 from .roster import LocalRank, Roster
@@ -115,6 +116,8 @@ class _Reader:
         moved += sum(self._moved_by_process(each, probes.get(each)) for each in processes)
         # A flush shows no progress, however well it goes.
         is_hidden = wait.kind is Awaited.UNKNOWN or any(c.name == "sync" for c in calls.values())
+        # Another safelaunch below us watches its own ranks, which may be on other hosts.
+        is_hidden |= any(procfs.stat(each).name == SUPERVISOR_NAME for each in others)
         sample = Sample(
             moved=moved,
             wakeups={key[1]: procfs.wakeups(*key) for key in calls if not calls[key].has_deadline},

@@ -18,6 +18,7 @@ from .request import LEADER, Request
 
 SOCKET_PREFIX = "safelaunch-job-"
 PROBE = "SAFELAUNCH_PROBE"
+PROBE_PID = "SAFELAUNCH_PROBE_PID"  # the process that we started, in which the probe starts at once
 TOKEN = "SAFELAUNCH_TOKEN"
 HOW_TO_LINK = (
     "give all nodes the same secret in SAFELAUNCH_TOKEN, or a home folder that they share, and let "
@@ -200,7 +201,9 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
         "saves": settings.restarts,
         "secret": _may_link_by_store(request),
         "submit": not launch.world and fsencode("\0".join(request.for_another_job)).hex(),
-        "flag": ",".join(request.command.devices_words),
+        "flag": "|".join(request.command.devices_words),
+        "unmasked": _gpus_before_masking(request),
+        "launcher": int(plan.has_agent or request.command.is_launcher),
     }
     if plan.finds_other_nodes and (settings.log_ranks or settings.show_ranks):
         keeps = () if settings.log_ranks else settings.show_ranks or ()
@@ -208,6 +211,21 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
     env[PROBE] = " ".join(f"{name}={value}" for name, value in config.items() if value)
     others = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
     env["PYTHONPATH"] = os.pathsep.join([BOOT_FOLDER, *(p for p in others if p != BOOT_FOLDER)])
+
+
+def _gpus_before_masking(request: Request) -> str:
+    """Describe the GPU variables as the user had them, if a list after the script changed them.
+
+    A script that takes `--devices 2,3` itself counts among all GPUs, so the probe restores them.
+    The result is `NAME=VALUE` or, for an unset variable, `NAME`, with `|` between them.
+    """
+    devices = request.settings.devices
+    if not (request.command.devices_words and devices and devices.picks):
+        return ""
+    environ = request.ranks_environ
+    names = gpus.choose(request.gpus, request.machine.gpu_variable, environ)
+    items = (f"{name}={environ[name]}" if name in environ else name for name in names)
+    return "|".join(items).replace(" ", "")
 
 
 def _may_link_by_store(request: Request) -> bool:

@@ -50,6 +50,8 @@ def resolve_request(argv: Argv, arguments: Arguments, environ: Environ) -> Reque
             raise
         command = Command((), devices_words=tuple(arguments.devices_after_script()))
         fault = refusal
+    if not command.is_launcher:
+        notes += arguments.notes_on_devices()
     if more := _said_elsewhere(settings, command, site, environ):
         settings = load([*arguments.flags, *more], environ, arguments.script)
     request = on_site(

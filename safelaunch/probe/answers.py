@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from time import monotonic_ns, sleep
+from time import monotonic_ns
 
 from . import calls, connection, frames, groups, sockets, threads, values
 from .frames import stack_of
 from .hints import Function, Json
+from .unpatched import sleep
 
 _MOMENT = 0.001  # The probe cannot import base/timings.py.
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 from _collections import deque  # type: ignore[import-not-found]
 from _functools import partial  # type: ignore[import-not-found]
-from _thread import get_ident
 from _weakref import ref
 from time import time_ns
 
 from . import connection, imports, nccl, sockets, threads
 from .hints import Any, Function, Json
+from .unpatched import get_ident
 
 _MESSAGES = ("send", "recv", "recv_anysource")
 _BEGINS_A_BATCH = "_start_coalescing"

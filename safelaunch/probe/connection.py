@@ -8,15 +8,19 @@ import faulthandler
 import os
 import sys
 from _json import encode_basestring_ascii, make_encoder
-
-# Bound now, because gevent and its like replace these in their modules.
-from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from os import close, fstat, getpid, getppid
-from time import sleep
 
 from . import sockets
 from .hints import Function, Json
+from .unpatched import (
+    FIRST_THREAD,
+    allocate_lock,
+    get_ident,
+    get_native_id,
+    sleep,
+    start_new_thread,
+)
 
 STACK_SIGNAL = getattr(_signal, "SIGRTMAX", 0) - 3  # SIGUSR1 and SIGUSR2 belong to the user.
 _MOMENT = 0.005
@@ -29,9 +33,9 @@ _encoder = make_encoder(None, str, encode_basestring_ascii, None, ":", ",", Fals
 
 address = ""
 only_below = 0  # where threads are scarce, the supervisor's pid
-first_thread = get_ident()
+first_thread = FIRST_THREAD  # the one that the process started with
 main_thread = first_thread  # the one that trains
-main_id = get_native_id()  # as the kernel knows that thread
+main_id = getpid()  # as the kernel knows that thread
 is_starting = False  # Our thread has yet to run.
 variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 _standing: dict[str, Json] = {}  # told again over a new connection

@@ -5,11 +5,11 @@ from __future__ import annotations
 import _socket
 import os
 import sys
-from time import sleep
 
 from . import connection, imports, streams
 from .hints import Any
 from .safely import quietly
+from .unpatched import sleep
 
 _TURN_ASKED_EVERY = 0.25  # seconds; a rank that only steps is back at its prompt much sooner
 

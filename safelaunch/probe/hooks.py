@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from _thread import get_ident
 from time import monotonic_ns, time_ns
 
 from . import answers, calls, connection, frames, groups, imports, nccl, stores, streams, threads
 from .frames import stack_here
 from .hints import Any, Callable, Json, NoReturn
 from .safely import quietly
+from .unpatched import get_ident
 
 _DEBUG = "TORCH_DISTRIBUTED_DEBUG"
 complaint = ""  # with which argparse is about to exit

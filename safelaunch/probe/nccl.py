@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from _thread import get_ident
 
 from . import connection, imports
 from .hints import Any
+from .unpatched import get_ident
 
 _SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")

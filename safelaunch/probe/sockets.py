@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import _socket
 import sys
-from _thread import get_native_id
 
 from .hints import Any, Function
+from .unpatched import get_native_id
 
 _NAMES = "recv recv_into recvfrom recvfrom_into recvmsg send sendall sendto sendmsg".split()
 _MOST_THREADS = 4096

@@ -65,7 +65,7 @@ def start() -> None:
     if "saves" in config:
         saves.install()
     if "flag" in config:
-        arguments.install(config["flag"].split(","))
+        arguments.install(config["flag"].split("|"), config.get("unmasked", ""))
 
 
 def _after_fork() -> None:
@@ -74,11 +74,11 @@ def _after_fork() -> None:
     nccl.in_use = False  # A forked child can use none of its parent's groups.
     sockets.watch(False)
     answers.is_answering = connection.is_starting = False
-    # A worker or a rank gets a probe of its own. Any other child, such as one that is about to
-    # exec, stays single-threaded unless it joins a process group.
+    # A DataLoader worker or a forked rank gets its own connection. Any other child, such as one
+    # that is about to exec, stays single-threaded unless it joins a process group.
     caller = sys._getframe().f_back
     if caller and caller.f_code.co_filename.endswith(("popen_fork.py", "forkserver.py")):
-        connection.connect(answers.answer)
+        imports.after("torch", lambda _: connection.connect(answers.answer))
 
 
 class _ForkWarning:

@@ -6,6 +6,8 @@ import os
 import sys
 
 from . import connection
+from .hints import Any
+from .safely import quietly
 
 _LONGEST_LINE = 1 << 20
 
@@ -17,11 +19,9 @@ _keeps: set[int] | None = None  # the ranks that may keep them; None if all do
 
 def install(config: dict[str, str]) -> None:
     global _routed_as, _keeps
-    if hasattr(sys.stdout, "reconfigure") and not sys.stdout.write_through:  # type: ignore[union-attr]
-        # Unbuffered, `print` would write a line and its end apart, and the ranks' lines would mix.
-        sys.stdout.reconfigure(line_buffering=True)
-        sys.stdout._CHUNK_SIZE = _LONGEST_LINE  # type: ignore[union-attr]
     _inodes.update(_numbers(config.get("streams", "")))
+    if is_the_jobs(1):
+        quietly(_write_whole_lines)
     _routed_as = int(config.get("routed_as", -1))
     _keeps = set(_numbers(config["keeps"])) if "keeps" in config else None
     # Lightning tells its own ranks only their place on the node.
@@ -29,6 +29,24 @@ def install(config: dict[str, str]) -> None:
     told = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "") if is_first_node else "")
     if told.isdecimal():
         become(int(told))
+
+
+def _write_whole_lines() -> None:
+    """Make standard output line-buffered, unless the user has asked for none (`python -u`).
+
+    Without a buffer, `print` writes a line and its end apart, and the ranks' lines would mix.
+    """
+    stdout: Any = sys.__stdout__
+    if stdout and not stdout.closed and not stdout.write_through:
+        stdout.reconfigure(line_buffering=True)
+        stdout._CHUNK_SIZE = _LONGEST_LINE
+
+
+def prints_errors_to_the_job() -> bool:
+    """Return whether `sys.stderr` leads to the job's standard error, and nowhere else."""
+    stderr = sys.stderr
+    is_original = stderr is sys.__stderr__ and "write" not in getattr(stderr, "__dict__", ())
+    return is_original and is_the_jobs(2)
 
 
 def _numbers(text: str) -> list[int]:

@@ -19,7 +19,7 @@ def install(launcher: str) -> None:
             words = os.fsdecode(bytes.fromhex(launcher)).split("\0")
             executor.python = shlex.join([*words, sys.executable])
         # To wait for those jobs is no stall.
-        connection.tell({"kind": "is_safelaunch"}, standing=True)
+        connection.tell({"kind": "submits_jobs"}, standing=True)
 
     imports.patch("submitit.helpers", "TorchDistributedEnvironment.export", _export_ranks)
     if launcher:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from _thread import get_ident, get_native_id
 from os import getpid
 from time import clock_gettime
 
@@ -11,6 +10,7 @@ from . import connection, frames
 from .frames import variables_of
 from .hints import Json, Stack
 from .objects import class_of
+from .unpatched import get_ident, get_native_id
 
 # The modules whose threads work for futures: pools, and event loops.
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool", "asyncio.base_events")

@@ -9,12 +9,12 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import sys
 from _collections import deque  # type: ignore[import-not-found]
-from _thread import get_ident
 
 from . import calls, connection, frames, groups, models, threads
 from .frames import stack_of, variables_of
 from .hints import Any, Json
 from .objects import USERS, attributes, class_of, follow, package_of
+from .unpatched import get_ident
 
 _MOST_VALUES = 400
 _MOST_THREADS = 50

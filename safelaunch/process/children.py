@@ -6,8 +6,8 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from os import getpid, getppid
 from resource import RLIMIT_NOFILE, getrlimit, setrlimit
 from signal import (
@@ -19,19 +19,18 @@ from signal import (
     SIGHUP,
     SIGINT,
     SIGKILL,
-    SIGPIPE,
     SIGQUIT,
     SIGTERM,
     SIGTTOU,
     SIGUSR1,
     SIGUSR2,
-    SIGXFSZ,
 )
+from subprocess import Popen
 from typing import Any
 
 from ..base import blocking, console, procfs, timings
 from ..base.console import say
-from ..base.errors import CANNOT_RUN, NOT_FOUND
+from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
 from ..base.procfs import descendants, descriptors, is_alive
 from ..base.types import Argv, Callback, Environ, Pids
 
@@ -71,14 +70,12 @@ def allow_many_files() -> None:
         setrlimit(RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
 
 
-def _fork(be_the_child: Callback) -> int:
-    """Until it has its own handlers, a signal would run ours in the child, and be lost."""
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Block signals around a fork, so that none runs our handler in the child and is lost."""
     mask = signal.pthread_sigmask(SIG_BLOCK, CAUGHT)
     try:
-        if not (pid := os.fork()):
-            signal.set_wakeup_fd(-1)
-            be_the_child()
-        return pid
+        yield
     finally:
         signal.pthread_sigmask(SIG_SETMASK, mask)
 
@@ -88,6 +85,7 @@ def fork_a_courier(deliver: Callback) -> None:
 
     def be_a_courier() -> None:
         try:
+            signal.set_wakeup_fd(-1)
             for number in (*_RELAYED, SIGTTOU):
                 signal.signal(number, SIG_IGN)
             signal.pthread_sigmask(SIG_SETMASK, _MASK)
@@ -98,36 +96,63 @@ def fork_a_courier(deliver: Callback) -> None:
         finally:
             os._exit(0)
 
-    helpers.add(pid := _fork(be_a_courier))
+    with _signals_blocked():
+        if not (pid := os.fork()):
+            be_a_courier()
+    helpers.add(pid)
     couriers.add(pid)
 
 
-def spawn(argv: Argv, env: Environ, streams: Mapping[int, int], launcher: bool) -> int:
-    """srun and torchrun get a process group of their own, so that only we signal them."""
+def spawn(
+    argv: Argv, env: Environ, streams: Mapping[int, int], launcher: bool, pid_variable: str = ""
+) -> int:
+    """Start a program, and return its pid.
+
+    A `launcher`, such as srun or torchrun, gets a process group of its own, so that only we signal
+    it. If `pid_variable` is given, the program finds its own pid in that variable.
+
+    This uses Popen, not fork and exec, because that is how an IDE's debugger follows a child.
+    """
     parent = getpid()
 
-    def become() -> None:
-        code = CANNOT_RUN
-        try:
-            for number in (*CAUGHT, SIGPIPE, SIGXFSZ):  # Python ignores the last two.
-                signal.signal(number, SIG_DFL)
-            prctl(PARENT_DEATH_SIGNAL, SIGTERM if launcher else SIGKILL)
-            if launcher:
-                os.setpgid(0, 0)
-                signal.signal(SIGTTOU, SIG_IGN)  # It writes to our terminal.
-            for fd, source in streams.items():
-                os.dup2(source, fd)
-            setrlimit(RLIMIT_NOFILE, _FILE_LIMIT)
-            signal.pthread_sigmask(SIG_SETMASK, _MASK)
-            if getppid() == parent:
-                os.execvpe(argv[0], list(argv), env)
-        except OSError as error:
-            code = NOT_FOUND if isinstance(error, FileNotFoundError) else code
-            say(f"{argv[0]} cannot be run: {error.strerror}; check its first line (#!)")
-        finally:
-            os._exit(code)
+    def prepare_child() -> None:
+        signal.set_wakeup_fd(-1)
+        for number in CAUGHT:
+            signal.signal(number, SIG_DFL)
+        prctl(PARENT_DEATH_SIGNAL, SIGTERM if launcher else SIGKILL)
+        if getppid() != parent:  # We died before the line above took effect.
+            os._exit(CANNOT_RUN)
+        if launcher:
+            os.setpgid(0, 0)
+            signal.signal(SIGTTOU, SIG_IGN)  # It writes to our terminal.
+        setrlimit(RLIMIT_NOFILE, _FILE_LIMIT)
+        _set_environment({**env, pid_variable: str(getpid())} if pid_variable else env)
+        signal.pthread_sigmask(SIG_SETMASK, _MASK)
 
-    return _fork(become)
+    try:
+        with _signals_blocked():
+            child = Popen(
+                argv,
+                stdin=streams.get(0),
+                stdout=streams.get(1),
+                stderr=streams.get(2),
+                close_fds=False,  # The script may need one that we inherited, as from <(...).
+                preexec_fn=prepare_child,
+            )
+    except OSError as error:
+        if error.filename is None:  # The fork has failed, and not the program.
+            raise
+        code = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
+        problem = f"{argv[0]} cannot be run: {error.strerror}"
+        raise Refusal(problem, code, fix="check its first line (#!)") from None
+    child.returncode = 0  # Only `reap` may wait for it. This keeps Popen from doing so.
+    return child.pid
+
+
+def _set_environment(env: Environ) -> None:
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update({name: text for name, text in env.items() if os.environ.get(name) != text})
 
 
 def reap() -> dict[int, int]:

@@ -20,6 +20,7 @@ from ..base.procfs import ancestors
 from . import children
 from .children import kill_all
 
+SUPERVISOR_NAME = "supervisor"  # as `ps` shows that process
 FROM_SLURM, FROM_THE_JOB = 0x80, 0x40  # flags beside the signal's number
 
 
@@ -39,7 +40,9 @@ def run(supervise: Callable[[int], int]) -> int:
         try:
             os.close(to_supervisor)
             children.prctl(children.SUBREAPER, 1)
-            children.rename(b"supervisor")  # Or `pkill -f safelaunch` would look like a killpg.
+            children.rename(
+                SUPERVISOR_NAME.encode()
+            )  # Or `pkill -f safelaunch` would look like a killpg.
             children.prctl(children.PARENT_DEATH_SIGNAL, SIGCONT)  # It may be stopped.
             code = supervise(from_guard)
         except Exception as error:

@@ -10,7 +10,7 @@ from socket import AF_UNIX
 from ..base import procfs
 from ..base.loop import Loop
 from ..base.types import Environ
-from ..plan import PROBE, Endpoint, Invocation, Request, Run
+from ..plan import PROBE, PROBE_PID, Endpoint, Invocation, Request, Run
 from ..process import children
 from ..process.keyboard import pump_terminal
 from ..process.logs import Logs
@@ -74,9 +74,12 @@ class Starter:
                 given[0] = os.open(os.devnull, os.O_RDONLY)
             elif self.is_launcher and os.isatty(0):
                 given[0] = pump_terminal(self.loop, self._held)
+            pid_variable = ""
             if PROBE in env and plan.is_local:
                 env[PROBE] = " ".join([env[PROBE], *config])
-            self.pids.append(children.spawn(invocation.argv, env, given, self.is_launcher))
+                pid_variable = PROBE_PID
+            pid = children.spawn(invocation.argv, env, given, self.is_launcher, pid_variable)
+            self.pids.append(pid)
             for fd in given.values():
                 os.close(fd)
 
