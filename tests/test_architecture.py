@@ -124,6 +124,7 @@ def test_what_decides_does_not_touch_the_system(folder):
         ("commands.py", "os"),
         ("failures.py", "signal"),
         ("aborts.py", "signal"),
+        ("blame.py", "signal"),
     }
     assert {pair for pair in used if pair[1] in SYSTEM} <= for_paths_and_numbers
 

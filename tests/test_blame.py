@@ -67,9 +67,15 @@ def test_only_a_trainer_that_is_used_can_have_the_wrong_shape_and_warn_covers_it
         assert (decision[1], decision[2].cause) == (action, "wrong-shape")
 
 
-@pytest.mark.parametrize(("ports", "is_refused"), [((7, 7), True), ((7, 8), False)])
-def test_groups_of_their_own_are_refused_only_if_they_collide(ports, is_refused):
-    own = [{"own_group": at(3), "own_endpoint": f"localhost:{port}"} for port in ports]
+@pytest.mark.parametrize(
+    ("ports", "second_numbers", "is_refused"),
+    [((7, 7), (0, 1), True), ((7, 8), (0, 1), False), ((7, 7), (2, 3), False)],
+)
+def test_groups_of_their_own_are_refused_only_if_they_collide(ports, second_numbers, is_refused):
+    own = [
+        {"own_group": at(3), "own_endpoint": f"localhost:{port}", "own_ranks": numbers}
+        for port, numbers in zip(ports, ((0, 1), second_numbers))
+    ]
     assert bool(ending([rank(n, WORKING, 2, **own[n]) for n in range(2)])) is is_refused
 
 
@@ -130,12 +136,17 @@ def test_a_failure_that_the_scripts_launcher_may_mend_is_left_to_it():
     assert replay((29, seen)) == []
 
 
-def test_a_trainer_alone_is_no_fault_beside_a_group_or_under_another_launcher():
+def test_a_trainer_alone_gets_a_warning_but_not_beside_a_group_or_under_another_launcher():
     alone = Shape("Trainer", 1, 1, distributed=False, trains_alone=True)
     ranks = [rank(n, WORKING, shape=alone, join=None) for n in range(2)]
-    assert ending(ranks)[1].cause == "ranks-alone"
-    assert ending(ranks, {"ours": False}) is None
-    assert ending([ranks[0], rank(1, WORKING, shape=alone, join=Join(2))]) is None
+
+    def actions(ranks, **launch):
+        job = evidence(ranks)
+        return [each[1] for each in replay((9, job._replace(launch=job.launch._replace(**launch))))]
+
+    assert actions(ranks) == ["warn"]
+    assert actions(ranks, ours=False) == []
+    assert actions([ranks[0], rank(1, WORKING, shape=alone, join=Join(2))]) == []
 
 
 def test_a_fault_that_strikes_every_host_at_once_blames_none():
@@ -154,10 +165,10 @@ def test_a_fault_that_strikes_every_host_at_once_blames_none():
     ("before", "prepared_for", "action"), [(5, 1, "end"), (5, 25, "warn"), (200, 1, "warn")]
 )
 def test_a_job_is_refused_only_before_any_work_could_be_lost(before, prepared_for, action):
-    alone = Shape("Trainer", 1, 1, False, trains_alone=True, prepared_for=prepared_for)
+    too_wide = Shape("Trainer", 3, 1, is_used=True, prepared_for=prepared_for)
     phases = [
         (seconds, evidence([rank(n, WORKING, shape=shape, join=None) for n in range(2)]))
-        for seconds, shape in ((before, None), (9, alone))
+        for seconds, shape in ((before, None), (9, too_wide))
     ]
     assert [each[1] for each in replay(*phases)] == [action]
 

@@ -143,11 +143,12 @@ def test_a_workers_error_keeps_its_last_line_and_its_frames(launch, script):
     assert rank["error"]["text"].endswith("'lost'\\n") and rank["error"]["stack"][-1]["line"] == 6
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("command", [["train.py"], ["sh", "-c", "python train.py; exit $?"]])
 def test_a_child_is_not_taken_for_a_rank_that_fails_before_it_joins(launch, script, command):
     script("""
-        import subprocess, sys
-        waits = [sys.executable, "-c", "import time; print(flush=True); time.sleep(9999)"]
+        import subprocess, sys, torch
+        waits = [sys.executable, "-c", "import time, torch; print(flush=True); time.sleep(9999)"]
         subprocess.Popen(waits, stdout=subprocess.PIPE).stdout.readline()
         raise KeyError("label")
     """)

@@ -1,8 +1,5 @@
 """Which GPUs there are, and what their readings mean. No real GPU has given any of these."""
 
-import subprocess
-import sys
-
 import pytest
 from histories import account, evidence, gone
 from test_plans import planned
@@ -185,7 +182,8 @@ def test_a_job_ends_in_silence_where_nvml_cannot_be_loaded(launch, script):
 
 
 PROBED = """
-from safelaunch.probe import nccl
+import sys
+nccl = sys.modules["_safelaunch_probe.nccl"]
 for sends in (False, True):
     nccl._begin_capture(bool)
     print(nccl.may_be_dumped())
@@ -195,6 +193,6 @@ for sends in (False, True):
 """
 
 
-def test_the_probe_dumps_nothing_that_a_graph_has_captured():
-    output = subprocess.check_output([sys.executable, "-c", PROBED], text=True)
+def test_the_probe_dumps_nothing_that_a_graph_has_captured(launch):
+    output = launch("-c", PROBED).ends_with(0).out
     assert output.split() == ["False", "True", "False", "False"]

@@ -34,7 +34,7 @@ def test_a_lone_script_sees_what_it_sees_under_python(launch, seen):
     launch("train.py").ends_with(0)
     assert (seen()["path"], seen()["name"]) == (plain["path"], "__main__")
     added = seen()["env"].keys() - plain["env"].keys()
-    ours = {f"SAFELAUNCH_{name}" for name in ("RUN_ID", "RESTART_COUNT", "PROBE")}
+    ours = {f"SAFELAUNCH_{name}" for name in ("RUN_ID", "RESTART_COUNT", "PROBE", "PROBE_PID")}
     assert added - {"PYTHONPATH"} == ours
 
 
@@ -85,10 +85,36 @@ def test_ranks_get_torchruns_variables(launch, seen):
     assert warning.startswith("safelaunch: warning: no rank joined a process group, so all 3")
 
 
-@pytest.mark.parametrize("value", ["0", "0,1", "cuda:0", "auto", "-1"])
-def test_other_devices_values_are_the_scripts_alone(launch, seen, value):
-    launch("train.py", "--devices", value).ends_with(0)
+@pytest.mark.parametrize("value", ["0", "cuda:0", "-1"])
+def test_other_devices_values_are_the_scripts_alone_and_get_a_note(launch, seen, value):
+    job = launch("train.py", "--devices", value).ends_with(0)
     assert seen()["argv"][1:] == ["--devices", value]
+    assert f"only the script gets `--devices {value}`" in job.err
+
+
+@pytest.mark.parametrize(("value", "gpus"), [("auto", "4,5"), ("1,0", "5,4")])
+def test_every_form_of_devices_is_read_after_the_script(launch, seen, value, gpus):
+    launch("train.py", "--devices", value, env={"CUDA_VISIBLE_DEVICES": "4,5"}).ends_with(0)
+    assert (seen(1)["env"]["WORLD_SIZE"], seen(1)["env"]["CUDA_VISIBLE_DEVICES"]) == ("2", gpus)
+
+
+def test_a_script_that_takes_a_list_of_devices_picks_those_gpus_itself(launch, script):
+    script("""
+        import argparse, os
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--devices")
+        print(parser.parse_args().devices, os.environ["CUDA_VISIBLE_DEVICES"])
+    """)
+    job = launch("train.py", "--devices", "1,2", env={"CUDA_VISIBLE_DEVICES": "4,5,7"})
+    assert job.ends_with(0).out == "1,2 4,5,7\n" * 2
+
+
+def test_a_script_that_fails_on_the_flag_with_a_bare_assert_is_told_to_put_it_first(launch, script):
+    script(
+        "import sys\nfor word in sys.argv[1:]:\n    assert not word.startswith('--')", "words.py"
+    )
+    script("exec(open('words.py').read())")
+    assert "safelaunch --devices 2 train.py" in launch("train.py", "--devices", 2).ends_with(1).err
 
 
 def test_a_list_picks_among_the_visible_gpus(launch, seen):
@@ -170,11 +196,12 @@ def test_a_shards_number_is_kept_or_its_loss_is_told(launch, seen):
     assert "RANK=1 and WORLD_SIZE=4 are replaced" in job.err
 
 
+@pytest.mark.torch
 def test_a_pasted_torchrun_line_is_unbuffered_and_obeys_python_exec(launch, script):
     script('#!/bin/sh\necho mine\nexec python "$@"', "mine")
     script("import time\nprint('up')\ntime.sleep(9999)")
     job = launch("--nproc_per_node=1", "train.py", env={"PYTHON_EXEC": "./mine"}).prints("up\n")
-    assert job.out == "mine\nup\n"
+    assert job.out == "mine\nmine\nup\n"  # torchrun runs under that Python too.
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import BIN, ROOT
+from harness import BIN, ROOT, only_in_full
 from programs import lightning, trained_on
 
 pytestmark = pytest.mark.torch
@@ -76,8 +76,6 @@ print("world", LightningCLI(Model).trainer.world_size)
 @pytest.mark.parametrize(
     ("text", "cause", "says"),
     [
-        (lightning("devices=1, accelerator='cpu'"), "ranks-alone", "set devices=2"),
-        (FABRIC.format("devices=1"), "ranks-alone", "a Fabric that trains by itself"),
         (
             lightning("devices=3, accelerator='cpu'"),
             "wrong-shape",
@@ -93,7 +91,7 @@ print("world", LightningCLI(Model).trainer.world_size)
             "supervise them: safelaunch train.py",
         ),
     ],
-    ids=["Trainer alone", "Fabric alone", "other devices", "groups of their own"],
+    ids=["other devices", "groups of their own"],
 )
 def test_a_job_that_cannot_work_is_refused_and_not_retried(launch, script, text, cause, says):
     job = launch("--run-dir", "run", "--restarts", 1, script(text), "--devices", 2).ends_with(125)
@@ -103,6 +101,33 @@ def test_a_job_that_cannot_work_is_refused_and_not_retried(launch, script, text,
     assert " working\n" not in job.err
     assert says in " ".join(job.err.split())
     assert "restart" not in job.err
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (lightning("devices=1, accelerator='cpu'"), "set devices=2"),
+        only_in_full(FABRIC.format("devices=1"), "a Fabric that trains by itself"),
+    ],
+    ids=["Trainer", "Fabric"],
+)
+def test_ranks_that_each_train_alone_get_a_warning_and_finish(launch, script, text, says):
+    job = launch(script(text), "--devices", 2).ends_with(0)
+    assert "warning [ranks-alone]" in job.err and says in " ".join(job.err.split())
+
+
+def test_only_the_first_trainer_and_those_from_its_line_get_the_launched_shape(launch, script):
+    script("""
+        import lightning
+        for fold in range(2):
+            fabric = lightning.Fabric(accelerator="cpu")
+            fabric.launch()
+            print("fold", fabric.world_size)
+        if fabric.global_rank == 0:
+            print("test", lightning.Fabric(accelerator="cpu").world_size)
+    """)
+    lines = launch("--devices", 2, "train.py").ends_with(0).out.splitlines()
+    assert sorted(lines) == ["fold 2"] * 4 + ["test 1"]
 
 
 @pytest.mark.full

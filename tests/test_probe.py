@@ -266,7 +266,8 @@ def test_a_script_that_closes_every_descriptor_keeps_its_own_bytes(pestered):
 
 def test_patched_threading_and_then_a_fork(pestered):
     pester = pestered("""
-        import _thread, multiprocessing, os, threading, time
+        import _thread, multiprocessing, os, sys, threading, time
+        sys.modules["torch"] = type(sys)("torch")  # Only then does a worker get a probe.
         def patched(*_):
             os._exit(9)
         _thread.start_new_thread = _thread.get_native_id = patched

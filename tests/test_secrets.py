@@ -32,6 +32,13 @@ HIDDEN = [
     "https://hooks.slack.com/services/§",
     "Server=db;Uid=me;Pwd=§;",
     "curl -s -u me:§ https://host/a.tar",
+    "sshpass -p § scp a b",
+    "Command '['sshpass', '-p', '§', 'ssh']' failed",
+    "['hf', 'login', '--token', '§']",
+    "[('Authorization', 'Token §')]",
+    "Authorization: Token §",
+    "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.§",
+    "AIzaSyAbCdEfGhIjKlMnOpQr§",
 ]
 NEAR_A_NAME = [
     'os.environ.setdefault("WANDB_API_KEY", "§")',

@@ -73,7 +73,8 @@ def test_idle_connections_take_a_small_share_and_are_turned_away(as_a_user):
 
 def test_more_workers_than_descriptors_only_go_unwatched(as_a_user):
     text = """
-        import multiprocessing, os, time
+        import multiprocessing, os, sys, time
+        sys.modules["torch"] = type(sys)("torch")  # Only then does a worker get a probe.
         with multiprocessing.get_context("fork").Pool(32):
             print("up")
             while not os.path.exists("fail"): sum(range(9999)), time.sleep(0.001)

@@ -79,6 +79,7 @@ WAITS = {
         "waits for yes (pid",
     ),
     "a worker": (
+        "sys.modules['torch'] = type(sys)('torch')  # Only then does a worker get a probe.\n"
         "ours, theirs = multiprocessing.Pipe()\n"
         "multiprocessing.Process(target=lambda: theirs.recv()).start()\nours.recv()",
         "waits for another process\n    its child ",

@@ -24,6 +24,7 @@ class Stream:
         self.fd = fd
         self.backlog = bytearray()
         self.has_lost_its_reader = self.has_ranks_output = False
+        self.write_error = ""  # why some output was lost, if not for want of a reader
         self._lock = threading.Lock()  # Threads speak too.
 
     def write(self, data: bytes) -> None:
@@ -42,6 +43,8 @@ class Stream:
             return
         except OSError as error:  # The pipe is closed, or the disk is full.
             self.has_lost_its_reader = isinstance(error, BrokenPipeError)
+            if not self.has_lost_its_reader:
+                self.write_error = str(error.strerror)
             self.backlog.clear()
 
 

@@ -165,6 +165,13 @@ def handles(pid: int, signal: int) -> bool:
     return any(int(mask, 16) >> (signal - 1) & 1 for mask in masks)
 
 
+def is_python(pid: int) -> bool:
+    try:
+        return basename(os.readlink(f"{_folder(pid)}/exe")).startswith("python")
+    except OSError:
+        return False
+
+
 def name_of(pid: int) -> str:
     return f"{stat(pid).name or 'a process'} (pid {pid})"
 

@@ -24,17 +24,24 @@ _NAME = rf"""(?: (?:secret|passw|passphrase|credential|webhook)[\w-]{{0,30}} | {
 _QUOTED = r"""(?P<secret> (?<=') [^'\n]+ | (?<=") [^"\n]*[^"\n\\] )"""
 _BARE = r"""(?P<secret> [^\s'"&,;)}\]\\(=][^\s'"&,;)}\]\\]* )"""
 _IS_CODE = r"(?: lambda\b | [a-z_][\w.]*[,)(\[] | (?:None|True|False)\b )"
-_NO_PROSE = r"(?= Bearer | Basic | \S*[0-9] | \S{20} ) (?! [0-9]+\.[0-9] )"
+_SCHEME = r"(?: Bearer | Basic | (?-i:Token) ) \s"  # of an Authorization header
+_NO_PROSE = r"(?= Bearer | Basic | (?-i:Token)\s | \S*[0-9] | \S{20} ) (?! [0-9]+\.[0-9] )"
 # Each ends in the text to hide.
 _PATTERNS = (
     rf"""(?: {_NAME} (?:\\?['"]\]?)? \s*[=:] | \bkey= | login\( ) \s* [bfr]?\\?['"] {_QUOTED}""",
     rf"""--?[\w.-]{{0,40}}? {_NAME} \s+ ['"] {_QUOTED}""",
     rf"""(?<![\w-]) --?[\w.-]{{0,40}}? {_NAME} [ ] (?!-) {_BARE}""",
-    rf"""{_NAME} ['"]? (?: = | :[ ]* {_NO_PROSE} | \s*=\s*(?=[0-9]) ) (?:Bearer\s|Basic\s)?
-        (?!{_IS_CODE}) (?! [bfr]['"] | Bearer\s | Basic\s ) {_BARE}""",
+    rf"""{_NAME} ['"]? (?: = | :[ ]* {_NO_PROSE} | \s*=\s*(?=[0-9]) ) (?:{_SCHEME})?
+        (?!{_IS_CODE}) (?! [bfr]['"] | {_SCHEME} ) {_BARE}""",
     rf"passw\w* : [ ]* (?! \w+[ ]=) {_BARE}",
     rf"(?-i:Bearer) [ ] {_NO_PROSE} {_BARE}",
-    rf"(?: curl[^|\n]*[ ]-u[ ][^:\s]+: | mysql[^|\n]*[ ]-p ) {_BARE}",
+    rf"(?: curl[^|\n]*[ ]-u[ ][^:\s]+: | mysql[^|\n]*[ ]-p | sshpass[ ]+-p[ ]* ) {_BARE}",
+    rf"""sshpass (?: ['"], )? [ ]+ ['"]? -p (?: ['"], )? [ ]* ['"] {_QUOTED}""",
+    # A name and its value as neighbours in a list or tuple, and requests' auth=(user, password).
+    rf"""['"] (?: --?[\w.-]{{0,40}}? {_NAME} | authorization | x-api-key ) ['"],
+        [ ]* ['"] {_QUOTED}""",
+    rf"""auth \s*=\s* \w* \( \s* [^,()\n]{{1,80}}, \s* ['"] {_QUOTED}""",
+    r"\b (?P<secret> (?-i: eyJ[\w-]{8,} \. [\w-]{8,} \. [\w-]* | AIza[\w-]{20,} ) )",
     # What looks like a key, not far behind a secret's name.
     rf"""(?: {_NAME} | login | api.keys? ) \b [^\n]{{0,60}}? (?<![\w/.-])
         (?P<secret> (?=[a-z]*[0-9]) (?=[0-9]*[a-z]) [a-z0-9]{{12,}} ) (?![\w/])""",

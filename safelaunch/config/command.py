@@ -50,7 +50,8 @@ def resolve(arguments: Arguments, chosen_python: str | None, path: str | None = 
     flag = {"module": ["-m"], "code": ["-c"]}.get(arguments.form, [])
     name = basename(first)
     if flag or (arguments.form == "script" and _is_script(first, path)):
-        argv = [python, *arguments.python_flags, *flag, *arguments.target]
+        unbuffered = ["-u"] if arguments.pasted else []  # as torchrun runs a script
+        argv = [python, *unbuffered, *arguments.python_flags, *flag, *arguments.target]
         name = first if flag else name if name.endswith(".py") else f"./{name}"
     else:
         argv = [_program(first, path, ""), *rest]

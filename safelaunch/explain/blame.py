@@ -1,9 +1,10 @@
 """What every rule needs in order to state its verdict."""
 
+import signal
 from typing import Any
 
 from ..base.iterables import first
-from ..model import Ranks, Stack, Verdict, numbers
+from ..model import Rank, Ranks, Stack, Verdict, numbers
 from .stacks import users_frame
 
 
@@ -16,3 +17,10 @@ def blameless(cause: str, subjects: Ranks, *stacks: Stack, **fields: Any) -> Ver
 
 def blame(cause: str, culprits: Ranks, *stacks: Stack, **fields: Any) -> Verdict:
     return blameless(cause, culprits, *stacks, culprits=numbers(culprits), **fields)
+
+
+def was_stopped_by_the_script(rank: Rank) -> bool:
+    """Return whether the script's own child died as `terminate()` or `kill()` makes it die."""
+    condition = rank.condition
+    was_signalled = rank.code in (-signal.SIGTERM, -signal.SIGKILL) and not condition.out_of_memory
+    return condition.is_scripts_child and was_signalled

@@ -58,6 +58,7 @@ class Facts(NamedTuple):
     code: int = 0
     error: str = ""  # its type, its text and its sketch
     out_of_memory: bool = False
+    failed_on_our_flag: bool = False
     holds_the_gil: bool = False
     wait: str = ""  # as model.Awaited names it
     holder: int = 0
@@ -194,6 +195,7 @@ def _of_the_culprit(facts: Facts, rank: Rank, evidence: Evidence) -> Facts:
         host=rank.host,
         code=rank.code or 0,
         out_of_memory=condition.out_of_memory,
+        failed_on_our_flag=condition.failed_on_our_flag,
         holds_the_gil=condition.uses_nccl and not condition.fresh,
         wait=condition.wait.kind.value,
         holder=condition.wait.holder,

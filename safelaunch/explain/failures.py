@@ -9,7 +9,7 @@ from ..base import errors, iterables, timings
 from ..judge.outcomes import failed
 from ..model import GONE, NOW, Error, Evidence, Rank, Verdict, numbers
 from . import aborts, stalls, timeouts
-from .blame import blame
+from .blame import blame, was_stopped_by_the_script
 from .collectives import ranks_left
 from .faults import is_hardwares
 
@@ -45,6 +45,8 @@ def _follows_from_a_peer(rank: Rank) -> bool:
 def origins(evidence: Evidence) -> list[Rank]:
     """The ranks that failed by themselves, earliest first; some may still be cleaning up."""
     ranks = [r for r in evidence.ranks if _is_failing(r) and not _follows_from_a_peer(r)]
+    if any(rank.error and not rank.condition.is_scripts_child for rank in ranks):
+        ranks = [rank for rank in ranks if not was_stopped_by_the_script(rank)]
     # One that has only raised may yet go on, so those that are certain to die come first.
     ranks = [r for r in ranks if r.code or r.condition.phase.is_leaving] or ranks
     victims = filter(_follows_from_a_peer, failed(evidence))

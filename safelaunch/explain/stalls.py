@@ -57,7 +57,10 @@ def rank_stopped(evidence: Evidence) -> Verdict | None:
 
 def rank_died(evidence: Evidence) -> Verdict | None:
     """The script's own launcher has seen a rank fail, and has not ended the others."""
-    if not (ranks := [rank for rank in evidence.having(GONE) if rank.code]):
+    ranks = [rank for rank in evidence.having(GONE) if rank.code]
+    if not evidence.waiting:  # Nobody misses them, so the stall has another cause.
+        ranks = [rank for rank in ranks if not rank.condition.is_scripts_child]
+    if not ranks:
         return None
     error = ranks[0].error
     return _holding_up(
@@ -173,7 +176,7 @@ _RULES = (
 
 
 def explain(evidence: Evidence) -> Verdict:
-    if not evidence.launch.probed:
+    if not evidence.launch.probed or any(rank.condition.has_no_probe for rank in evidence.live):
         return Verdict("unknown")
     return first(rule(evidence) for rule in _RULES) or Verdict("unknown")
 

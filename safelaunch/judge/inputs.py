@@ -50,8 +50,9 @@ def _rank_of(rank: Rank, launch: Launch) -> rule.Rank:
 
 
 def _rendezvous_of(join: Join, number: int, launch: Launch) -> rule.Rendezvous:
-    # Others may know a port that the user gave, and may come to fill the world.
-    is_open_to_others = launch.port_was_given and join.world > launch.world
+    # A larger world may be filled by a rank's child, or by outsiders who know the user's port.
+    others_may_come = launch.port_was_given or join.has_spare_process
+    is_open_to_others = others_may_come and join.world > launch.world
     is_ours = bool(launch.endpoint) and meeting(join.endpoint) == meeting(launch.endpoint)
     return rule.Rendezvous(
         number=number + join.offset,

@@ -6,8 +6,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from ..base import timings
-from ..base.addresses import clean
-from ..model import Detail, Evidence, Launch, Ranks, Shape, Stack
+from ..base.addresses import clean, is_loopback
+from ..model import Detail, Evidence, Launch, Rank, Ranks, Shape, Stack
 
 
 class Misfit(NamedTuple):
@@ -15,6 +15,7 @@ class Misfit(NamedTuple):
     ranks: Ranks
     stack: Stack
     detail: Detail | None = None
+    is_certain: bool = True  # If not, the job may be as its owner meant it, and gets a warning.
 
 
 def misfit(evidence: Evidence) -> Misfit | None:
@@ -56,20 +57,37 @@ def _all_ours(evidence: Evidence) -> bool:
 
 
 def _ranks_alone(evidence: Evidence) -> Misfit | None:
-    shapes = [rank.condition.shape for rank in evidence.ranks if not rank.join]
-    alone = [shape for shape in shapes if shape and shape.trains_alone]
+    """Each rank may train a fold or a trial of its own, so this is never refused."""
+    shapes = [(rank.condition.shape, rank.join) for rank in evidence.ranks]
+    # A script that has joined a group before its first Trainer does its own communication.
+    alone = [
+        shape
+        for shape, join in shapes
+        if shape and shape.trains_alone and (shape.follows_ddp or not join)
+    ]
     if not _all_ours(evidence) or len(alone) < len(evidence.ranks):
         return None
-    return Misfit("ranks-alone", evidence.ranks, alone[0].stack)
+    return Misfit("ranks-alone", evidence.ranks, alone[0].stack, is_certain=False)
 
 
 def _groups_of_their_own(evidence: Evidence) -> Misfit | None:
-    starters = [rank.condition for rank in evidence.ranks if rank.condition.own_group]
+    starters = [rank for rank in evidence.ranks if rank.condition.own_group]
     if not starters or not _all_ours(evidence):
         return None
-    # Each may run an engine on a port of its own. On one port, they collide or mix their ranks.
-    ports = Counter(clean(rank.condition.own_endpoint)[1] for rank in evidence.ranks)
-    for each in starters:
-        if (port := clean(each.own_endpoint)[1]) and ports[port] > 1:
-            return Misfit("wrong-shape", evidence.ranks, each.own_group, Detail.OWN_GROUPS)
+    # Each may run an engine on a port of its own, or start its share of one larger group. It is
+    # only certain to go wrong where two processes take the same rank number at the same place.
+    claims = Counter(claim for rank in evidence.ranks for claim in _claims_below(rank))
+    for rank in starters:
+        if any(claims[claim] > 1 for claim in _claims_below(rank)):
+            stack = rank.condition.own_group
+            return Misfit("wrong-shape", evidence.ranks, stack, Detail.OWN_GROUPS)
     return None
+
+
+def _claims_below(rank: Rank) -> set[tuple[str, int, int]]:
+    """Return the host, port and rank number with which each process below a rank has joined."""
+    host, port = clean(rank.condition.own_endpoint)
+    if not port:
+        return set()
+    host = rank.host if is_loopback(host) else host
+    return {(host, port, number) for number in rank.condition.own_ranks}

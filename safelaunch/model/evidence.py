@@ -32,6 +32,7 @@ class Join(NamedTuple):
     obstacle: Optional[Obstacle] = None  # why this node cannot connect to the endpoint
     timeout: float = 0.0  # if the script gave one
     backend: str = "gloo"  # or nccl, whose usual timeout is shorter
+    has_spare_process: bool = False  # The job has a process that is no rank, and may yet join.
     # Only the probe's message has these, so that like ranks' evidence is equal:
     rank: int = 0
     began: int = 0  # in nanoseconds, as the recorder counts
@@ -58,6 +59,7 @@ class Shape(NamedTuple):
     environment: str = ""
     stack: Stack = ()
     trains_alone: bool = False
+    follows_ddp: bool = False  # An earlier Trainer or Fabric has used all the ranks.
     is_used: bool = False
     prepared_for: float = 0.0  # seconds, from the import of Lightning to that use
 
@@ -80,10 +82,14 @@ class Condition(NamedTuple):
     shape: Optional[Shape] = None
     own_group: Stack = ()  # where processes below it joined a group of their own
     own_endpoint: str = ""  # and at which they met
+    own_ranks: Numbers = ()  # and the rank numbers that they took there
     left_from: Stack = ()
     error: Optional[Error] = None  # that it is dying of
     code: Optional[int] = None  # negative for a signal
     out_of_memory: bool = False
+    failed_on_our_flag: bool = False  # A frame of its traceback holds the word `--devices`.
+    is_scripts_child: bool = False  # Another rank started it, and decides what its exit means.
+    has_no_probe: bool = False  # It runs torch, but a wrapper has taken the probe away.
     seen: Texts = ()  # what a look around has shown, when it failed
     uses_nccl: bool = False
     gpu: Gpu = Gpu.UNSEEN
@@ -186,8 +192,12 @@ class Evidence(NamedTuple):
 
     @property
     def may_be_mended(self) -> bool:
-        """A rank has failed, and the script's own launcher may be about to replace it."""
-        return not self.shared_fate and any(rank.code for rank in self.ranks)
+        """Return whether a rank has failed below a script that may be about to replace it.
+
+        A script that is itself a rank cannot do so while it waits in a collective.
+        """
+        failed = (rank for rank in self.ranks if rank.code)
+        return not self.shared_fate and not all(r.condition.is_scripts_child for r in failed)
 
     @property
     def is_partial(self) -> bool:

@@ -16,6 +16,7 @@ class Answer(NamedTuple):
     at: int = 0
     stack: Stack = ()
     sequences: Numbers = ()  # a count of calls for each group that keeps one
+    has_torch: bool = False
     has_groups: bool = False
     status: Optional[str] = None  # the recorder's counters
     handling: Optional[Error] = None

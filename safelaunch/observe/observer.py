@@ -27,6 +27,7 @@ from ..model.torch_calls import AGENT
 from ..rendezvous.network import obstacle
 from . import aftermath, closer_look, phases, probe_source
 from .gpu_source import GpuSource
+from .lost_probes import LostProbes
 from .probes import POLL, Probe
 from .proc_source import ProcSource
 from .roster import LocalRank, Roster, told
@@ -40,6 +41,7 @@ class Observer:
         self.loop, self.roster, self.host = roster.probes.loop, roster, host
         self.agent_endpoint = agent_endpoint  # where our torchrun meets the others
         self.gpus = gpus
+        self.lost_probes = LostProbes(roster)
         self._run_id = run_id
         self._text = ScriptText(self.loop, is_users)
         self._proc = ProcSource(roster, agent_endpoint)
@@ -94,7 +96,7 @@ class Observer:
                 fate.needs_peers(r.condition, len(local), bool(roster.found)) for r in ranks
             ),
             has_saved=roster.probes.has_saved,
-            script_decides=may_go_on and not roster.top_is_rank and not code,
+            script_decides=may_go_on and roster.has_ranks_below_top and not code,
             others_work=self._proc.others_work,
             has_driver=not all_work and roster.has_driver(),
             world=(roster.top_is_launcher and told(probe, "WORLD_SIZE")) or 0,
@@ -140,8 +142,12 @@ class Observer:
             shape=probe.shape and probe.shape._replace(stack=users_part(probe.shape.stack)),
             own_group=rank.own_group,
             own_endpoint=rank.own_endpoint,
+            own_ranks=rank.own_ranks,
+            is_scripts_child=self.roster.is_scripts_child(rank),
+            has_no_probe=not rank.probe and self.lost_probes.is_lost,
             left_from=leaving.stack if leaving else answer.stack if was_killed else (),
             error=phases.dying_of(life, answer),
+            failed_on_our_flag=probe.failed_on_our_flag,
             uses_nccl=probe.uses_nccl,
             gpu_fault=self.gpus.fault_of(rank),
         )
@@ -189,6 +195,7 @@ class Observer:
             offset=join.rank - rank.number,
             stack=() if join.done and rank.activity.state == WORKING else join.stack,
             obstacle=None if join.done else self._obstacle(join.endpoint, rank),
+            has_spare_process=not join.done and self.roster.has_spare_process(),
         )
 
     def _obstacle(self, endpoint: str, rank: LocalRank) -> Obstacle | None:

@@ -29,7 +29,15 @@ INSPECT, THREADS, FLUSH = b"v", b"t", b"e"
 YES = b"y"
 NO = b"n"
 # A message of one of these kinds sets the attribute of that name.
-_FLAGS = ("uses_nccl", "uses_rpc", "is_saving", "has_saved", "has_no_prompt", "submits_jobs")
+_FLAGS = (
+    "failed_on_our_flag",
+    "uses_nccl",
+    "uses_rpc",
+    "is_saving",
+    "has_saved",
+    "has_no_prompt",
+    "submits_jobs",
+)
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
 
 
@@ -44,6 +52,7 @@ class Told:
         self.shape: Shape | None = None
         self.uses_nccl = self.uses_rpc = self.is_saving = False
         self.has_no_prompt = False  # It has entered pdb, in a job that has no terminal.
+        self.failed_on_our_flag = False  # A frame of its traceback holds the word `--devices`.
         self.child_signal = 0  # that last killed a child of its, SIGTERM apart
         self.forget_record()
         self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal

@@ -64,7 +64,7 @@ class ProcSource:
             family = self.roster.family(rank) if rank in still else []
             found.append(self._readers[rank.pid].read(family, probes, connections, ports))
         usage = None
-        if self.roster.found and still == list(ranks):
+        if still == list(ranks):
             tops = frozenset((*(rank.top for rank in ranks), *children.helpers))
             others = descendants(getpid(), tops)
             self._others.count_traffic(others, connections or {}, ports)
@@ -118,9 +118,12 @@ class _Reader:
         is_hidden = wait.kind is Awaited.UNKNOWN or any(c.name == "sync" for c in calls.values())
         # Another safelaunch below us watches its own ranks, which may be on other hosts.
         is_hidden |= any(procfs.stat(each).name == SUPERVISOR_NAME for each in others)
+        # Without a probe, short requests on a socket cannot be told from the end of a sleep.
+        unprobed = {each for each in processes if each not in probes and procfs.is_python(each)}
+        woken = [key for key in calls if not calls[key].has_deadline or key[0] in unprobed]
         sample = Sample(
             moved=moved,
-            wakeups={key[1]: procfs.wakeups(*key) for key in calls if not calls[key].has_deadline},
+            wakeups={key[1]: procfs.wakeups(*key) for key in woken},
             own=own,
             helpers=self.tally.usage(family, probes, rank=pid),
             is_hidden=is_hidden or connections is None or not procfs.io(pid).is_known,

@@ -17,6 +17,7 @@ from ..explain.timesheet import Timesheet
 from ..judge.outcomes import first_failure
 from ..model import Gpu, GpuReading, Stack
 from ..model.torch_calls import is_a_launchers
+from ..process.children import of_the_job
 from .activity import Activity
 from .probes import Probe, Probes, Told
 
@@ -34,6 +35,7 @@ class LocalRank:
         self.oom = False  # the kernel killed it for memory
         self.own_group: Stack = ()
         self.own_endpoint = ""
+        self.own_ranks: tuple[int, ...] = ()
         self.gpu = Gpu.UNSEEN
         self.gpus: list[GpuReading] = []  # the last on which NVML has listed it
         self.resident = 0  # bytes of memory, when it was last sampled
@@ -100,6 +102,21 @@ class Roster:
     def top_is_rank(self) -> bool:
         return not self.found or self.started[0].top in self.found
 
+    @property
+    def has_ranks_below_top(self) -> bool:
+        """Whether the process that we started has started ranks of its own."""
+        return any(pid != self.started[0].top for pid in self.found)
+
+    def is_scripts_child(self, rank: LocalRank) -> bool:
+        """Return whether the script, which is itself a rank, has started this other rank."""
+        return bool(self.found) and self.top_is_rank and rank.top != self.started[0].top
+
+    def has_spare_process(self) -> bool:
+        """Return whether the job has a process that is neither a rank nor a rank's ancestor."""
+        ranks = {rank.pid for rank in self.ranks}
+        wrappers = {pid for rank in self.ranks if rank.probe for pid in rank.probe.ancestors}
+        return bool(set(of_the_job()) - ranks - wrappers)
+
     def family(self, rank: LocalRank) -> Pids:
         """Its processes, without any other rank's."""
         others = frozenset(each.top for each in self.ranks if each is not rank)
@@ -162,25 +179,49 @@ class Roster:
     def _find_its_python(self, rank: LocalRank) -> None:
         """What we started may be a wrapper, with the process that trains somewhere below it."""
         own = self.probes.by_pid.get(rank.top)
-        below = self.probes.below(rank.top)
         if own and (own.join or self.discovers):
             rank.own_group = ()
             rank.own_endpoint = ""
-            return rank.follow(own)
-        joined = [probe for probe in below if probe.join]
+            rank.follow(own)
+            return
+        below = [probe for probe in self.probes.below(rank.top) if not self._is_a_helper(probe)]
+        self._note_own_group(rank, below)
         live = [probe for probe in (own, *below) if probe and probe.channel.open]
-        would_be_ranks = {p.pid for p in live if p.join or p.spawned_as is not None}
-        if joined and joined[0].join and len(would_be_ranks | {joined[-1].pid}) > 1:
-            rank.own_group = rank.own_group or joined[0].join.stack
-        if joined and joined[-1].join:
-            rank.own_endpoint = joined[-1].join.endpoint
-        # A live process in a group is best, then any live one, and then one that has ended.
-        # Once the followed process has gone, its orphans are only what it has left behind. While
-        # a wrapper lives and is followed, an orphan may be the one that does the work.
-        heirs = (p for p in live if is_alive(rank.pid) or all(map(is_alive, p.ancestors)))
-        best = [p for p in live if p.join] or heirs
-        if probe := first([*best, *joined[-1:], rank.probe, own]):
+        candidates = [probe for probe in live if probe.join]
+        if not candidates:
+            # Once the followed process has gone, its orphans are only what it has left behind.
+            # While a wrapper lives and is followed, an orphan may be the one that does the work.
+            candidates = [p for p in live if is_alive(rank.pid) or all(map(is_alive, p.ancestors))]
+        if not candidates:
+            candidates = [probe for probe in reversed(below) if probe.join]
+        if probe := first([*candidates, rank.probe, own]):
             rank.follow(probe)
+
+    def follow_unprobed_pythons(self) -> None:
+        """Take a wrapper script's first Python for its rank, although it has not imported torch.
+
+        Call this before sending a signal. A shell does not pass it on, and that Python must get
+        the signal and the time to act on it.
+        """
+        for rank in self.started if not self.found else ():
+            if not rank.probe and rank.pid == rank.top and not procfs.is_python(rank.top):
+                rank.pid = first(filter(procfs.is_python, descendants(rank.top))) or rank.top
+
+    def _is_a_helper(self, probe: Probe) -> bool:
+        """Return whether a process is below one that has joined a group, as a checkpointer is."""
+        ancestors = map(self.probes.by_pid.get, probe.ancestors)
+        return any(ancestor and ancestor.join for ancestor in ancestors)
+
+    def _note_own_group(self, rank: LocalRank, below: list[Probe]) -> None:
+        """Record it if a launched rank has started several ranks of its own, as by mp.spawn."""
+        joins = [probe.join for probe in below if probe.join]
+        if not joins:
+            return
+        rank.own_endpoint = joins[-1].endpoint
+        live = [probe for probe in below if probe.channel.open]
+        rank.own_ranks = tuple(probe.join.rank for probe in live if probe.join)
+        if sum(bool(probe.join) or probe.spawned_as is not None for probe in live) > 1:
+            rank.own_group = rank.own_group or joins[0].stack
 
     def _discover(self) -> None:
         probes = list(self.probes.by_pid.values())

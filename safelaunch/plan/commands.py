@@ -137,7 +137,9 @@ def _share_the_node(env: Variables, request: Request, notes: list[Note]) -> None
     if plan.launch.devices > 1:
         mine = plan.launch.devices if plan.has_agent else plan.processes
         share = min(machine.cpus // mine, machine.all_cpus // plan.launch.devices)
-        env.setdefault("OMP_NUM_THREADS", str(max(1, share)))
+        # A script written for torchrun may count on its one thread: a fork hangs beside more.
+        threads = 1 if request.arguments.pasted else max(1, share)
+        env.setdefault("OMP_NUM_THREADS", str(threads))
 
 
 def _for_a_rank(env: Environ, site: Site, plan: Plan, run: Run, at: int) -> Variables:

@@ -67,6 +67,7 @@ def decide(
     settings: Settings, arguments: Arguments, command: Command, site: Site, machine: Machine
 ) -> Plan:
     wants_torchrun = settings.via == "torchrun" or bool(arguments.torchrun)
+    has_several_nodes = bool(settings.nodes and settings.nodes.most > 1)
     if settings.via == "srun" and site.name != slurm.NAME:
         raise Refusal("--via srun needs a Slurm job; run this line under sbatch or salloc")
     if command.is_launcher:
@@ -82,10 +83,10 @@ def decide(
             f"Run one copy on each node:\n  {site.launch_with} safelaunch --devices auto "
             f"{' '.join(command.typed)}\nor use this node alone with --via local."
         )
-    elif wants_torchrun or site.kind == NODE or (settings.nodes and settings.nodes.most > 1):
+    elif wants_torchrun or arguments.pasted or site.kind == NODE or has_several_nodes:
         return _torchrun(settings, arguments, site, machine)
     else:
-        return _one_machine(settings, arguments.pasted, site, machine)
+        return _one_machine(settings, site, machine)
     if wants_torchrun:
         plan = plan.noting(f"torchrun and its options are not used: {site.name} starts the ranks")
     if settings.node_rank is not None and (site.nodes > 1 or settings.node_rank):
@@ -176,19 +177,16 @@ def _check_copy(settings: Settings, command: Command, site: Site) -> None:
         )
 
 
-def _one_machine(settings: Settings, pasted: bool, site: Site, machine: Machine) -> Plan:
+def _one_machine(settings: Settings, site: Site, machine: Machine) -> Plan:
     if settings.node_rank:
         raise Refusal(f"--node-rank {settings.node_rank} needs --nodes above it")
-    if not settings.devices and not pasted:
+    if not settings.devices:
         note = (
             f"one process starts on this host's {site.gpus} GPUs; for a rank on each, add "
             "--devices auto"
         )
         return Plan(ALONE, "no --devices", notes=(note,) if site.gpus > 1 else ())
-    ranks = 1
-    reason = "as under torchrun"
-    if settings.devices:
-        ranks, reason = _devices(settings, len(machine.gpus))
+    ranks, reason = _devices(settings, len(machine.gpus))
     return Plan(RANKS, reason, Launch(ranks, ranks, 1, ours=True), processes=ranks)
 
 
@@ -199,6 +197,9 @@ def _torchrun(settings: Settings, arguments: Arguments, site: Site, machine: Mac
         raise Refusal(f"--node-rank {node} must be below --nodes {nodes}; nodes count from 0")
     if settings.devices:
         devices, reason = _devices(settings, len(machine.gpus))
+        is_torchruns_auto = not settings.devices.number and "nproc" in reason
+        if is_torchruns_auto and not machine.gpus:
+            devices, reason = machine.cpus, f"{reason}, so one for each CPU"
     elif site.kind == MACHINE:
         devices, reason = 1, "one on each node; see --devices"
     else:

@@ -48,6 +48,7 @@ def _progress(is_still: bool) -> Json:
         "at": monotonic_ns(),
         "stack": stack,
         "sequences": _last_counts[0],
+        "has_torch": "torch" in sys.modules,
         "has_groups": bool(groups.every()),
         "finished": calls.finished,
         "side_calls": calls.side_calls,

@@ -11,6 +11,7 @@ from itertools import chain
 
 from .hints import Any, Function, Iterable, Json, Place, Stack
 from .objects import class_of
+from .safely import quietly
 
 _MOST_FRAMES = 120
 _IS_A_FUNCTION = 1
@@ -144,8 +145,13 @@ def exception_in(thread: int) -> Any:
     return found[1] if type(found) is tuple else found
 
 
-def describe(error: Any) -> Json | None:
-    """Type, text and traceback, through BaseException's own slots: overrides are user code."""
+def describe(error: Any, is_own_thread: bool = False) -> Json | None:
+    """Return an exception's type, text and traceback, or None if it is no exception.
+
+    A class may define its own `__str__`, which is the user's code. That runs only if
+    `is_own_thread`, that is, in the script's thread as the script fails. Otherwise such an
+    exception has no text.
+    """
     if not issubclass(type(error), BaseException):
         return None
     places = []
@@ -157,7 +163,7 @@ def describe(error: Any) -> Json | None:
             shape = _shape_given_to(traceback.tb_frame)
         traceback = traceback.tb_next
     stack = _named(places[::-1])
-    text = _text_of(error)
+    text = _text_of(error, is_own_thread)
     if issubclass(type(error), SyntaxError):  # Its line has never run, and so has no frame.
         file, line, why = (_field(error, each, SyntaxError) for each in _OF_SYNTAX)
         if (type(file), type(line), type(why)) == (str, int, str):
@@ -165,7 +171,8 @@ def describe(error: Any) -> Json | None:
             text = why
     found = {"type": class_of(error), "stack": stack, "worker": _relayed(text[-100_000:])}
     if (cause := _field(error, "__cause__")) is not None:
-        text += f"\nIt came from {class_of(cause)}: " + _text_of(cause).strip().rpartition("\n")[2]
+        last_line = _text_of(cause, is_own_thread).strip().rpartition("\n")[2]
+        text += f"\nIt came from {class_of(cause)}: {last_line}"
     # The supervisor knows no secret that the script has set.
     for name, value in os.environ.copy().items():
         if name.endswith(_SECRETS) and len(value) >= 6:
@@ -179,13 +186,13 @@ def _field(error: object, name: str, owner: type = BaseException) -> Any:
     return vars(owner)[name].__get__(error)
 
 
-def _text_of(error: object) -> str:
-    arguments = _field(error, "args")
-    lookup = next(vars(c)["__str__"] for c in type.mro(type(error)) if "__str__" in vars(c))
-    if type(lookup) is _SLOT and all(type(each) in (str, int) for each in arguments):
-        return str(error)
-    # A DataLoader passes a KeyError's text on in a subclass of str.
-    return ", ".join(each for each in arguments if issubclass(type(each), str))
+def _text_of(error: object, is_own_thread: bool) -> str:
+    """Return what Python would print. Never the arguments: `__str__` may leave a secret out."""
+    method = next(vars(c)["__str__"] for c in type.mro(type(error)) if "__str__" in vars(c))
+    has_plain_arguments = all(type(each) in (str, int) for each in _field(error, "args"))
+    if is_own_thread or (type(method) is _SLOT and has_plain_arguments):
+        return quietly(str, error) or ""
+    return ""
 
 
 def _shape_given_to(collective: Any) -> str:

@@ -26,13 +26,14 @@ def leaving(how: str, code: object = None) -> None:
 
 def _tell_of_leaving(how: str, code: object) -> None:
     counts = groups.sequences()
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     message = {
         "kind": "leaving",
         "how": how,
         "at": monotonic_ns(),
         "stack": stack_here(),
         "code": code if type(code) is int else None,
-        "error": frames.describe(sys.exc_info()[1] or getattr(sys, "last_value", None)),
+        "error": frames.describe(error, is_own_thread=True),
         "sequences": counts,
         "has_called_nothing": bool(counts) and not (any(counts) or calls.issued),
         "groups": quietly(groups.described) or [],

@@ -11,17 +11,17 @@ from time import monotonic
 
 from . import connection, imports
 from .frames import stack_here
-from .hints import Any, Json
+from .hints import Any, Json, Stack
 from .safely import quietly
 
 _PACKAGES = (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric"))
-_TRAIN = ("fit", "setup", "setup_module")
 _OLDER_NAMES = ("gpus", "num_processes")  # Lightning 1's, for devices
 _OWN_ENVIRONMENTS = ("TorchElasticEnvironment", "SLURMEnvironment", "LightningEnvironment")
 _imported_at = 0.0
 _launched: dict[str, int] = {}
-_shapes: dict[int, Json] = {}  # by the id of a Trainer that has yet to be used
-_first: Json = {}  # that is used. A later one may well run alone, to test on rank 0.
+_shapes: dict[int, Json] = {}  # by the id of each Trainer or Fabric that has been made
+_first_used: Json = {}  # the shape of the first one that is used
+_distributed_at: Stack | None = None  # where the first one that has used several ranks was made
 
 
 def install(config: dict[str, str]) -> None:
@@ -46,8 +46,7 @@ def _patch(cls: Any, *methods: str) -> None:
         try:
             original(self, *args, **kwargs)
         finally:
-            if not _first:
-                quietly(_note_shape, cls.__name__, self, kwargs)
+            quietly(_note_shape, cls.__name__, self, kwargs)
 
     imports.wrap(cls, "__init__", construct)
     for method in methods:
@@ -65,17 +64,26 @@ def _patch_fabric(module: Any) -> None:
             self.launch()
         return original(self)
 
-    _patch(module.Fabric, "setup", "setup_module", "launch")
+    _patch(module.Fabric, "setup", "setup_module", "setup_optimizers", "launch")
     imports.wrap(module.Fabric, "_validate_launched", validate)
 
 
 def _defaults(kind: str, given: Json) -> dict[str, int]:
+    """Return the launched `devices` and `num_nodes`, as far as the script has left them out.
+
+    Once one Trainer has used all the ranks, a later one may be meant for one rank alone, to test.
+    So a later one gets nothing, unless the same line makes it, as in a loop over folds.
+    """
+    if _distributed_at not in (None, stack_here()):
+        return {}
     # LightningCLI passes every argument, also those that the user did not name.
     from_cli = any(frame[2] == "_instantiate_trainer" for frame in stack_here()[:3])
     unnamed = {
         "devices": given.get("devices") in (None, "auto") and not any(map(given.get, _OLDER_NAMES)),
         "num_nodes": "num_nodes" not in given or (from_cli and given["num_nodes"] == 1),
     }
+    if given.get("devices") == 1 and _launched.get("devices") != 1:
+        return {}  # It asks for one device, so it is meant to run by itself on each rank.
     prefix = "PL_TRAINER_" if kind == "Trainer" else "LT_"
     return {
         key: value
@@ -104,7 +112,8 @@ def _note_shape(kind: str, self: Any, given: Json) -> None:
         "stack": stack_here(),
     }
     _shapes[id(self)] = shape
-    _tell(shape)
+    if not _first_used:
+        _tell(shape)
 
 
 def _tell(shape: Json) -> None:
@@ -113,19 +122,26 @@ def _tell(shape: Json) -> None:
 
 
 def _use(self: Any, trains: bool) -> None:
+    """Tell the supervisor the shape of the first Trainer that is used, or that trains alone."""
+    global _distributed_at, _first_used
     if any(file.endswith("/tuner/tuning.py") for file, _, _ in stack_here()):
         return  # lr_find and scale_batch_size only try the model out, and cannot use DDP.
-    if not _first and id(self) in _shapes:
-        _first.update(owner=id(self), shape=_shapes[id(self)])
-        _shapes.clear()
-    if _first.get("owner") == id(self):
-        shape = _first["shape"]
-        shape["trains_alone"] = shape.get("trains_alone") or (trains and not shape["distributed"])
+    shape = _shapes[id(self)]
+    _first_used = _first_used or shape
+    trains_alone = trains and not shape["distributed"]
+    if trains_alone:
+        shape.update(trains_alone=True, follows_ddp=_distributed_at is not None)
+    if shape is _first_used or trains_alone:
         _tell({**shape, "is_used": True, "prepared_for": monotonic() - _imported_at})
+    if shape["distributed"] and _distributed_at is None:
+        _distributed_at = shape["stack"]
 
 
 def _used(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    quietly(_use, self, original.__name__ in _TRAIN)
+    # A Fabric that gets no optimizer may only be for inference.
+    name = original.__name__
+    trains = name in ("fit", "setup_optimizers") or (name == "setup" and len(args) > 1)
+    quietly(_use, self, trains)
     return original(self, *args, **kwargs)
 
 

@@ -45,6 +45,12 @@ def _write_whole_lines() -> None:
 def prints_errors_to_the_job() -> bool:
     """Return whether `sys.stderr` leads to the job's standard error, and nowhere else."""
     stderr = sys.stderr
+    # torch's excepthook collects the text in a buffer, to put `[rank1]:` before each line.
+    frame = sys._getframe().f_back
+    while frame:
+        if frame.f_code.co_name == "_distributed_excepthook":
+            stderr = frame.f_locals["old_stderr"]
+        frame = frame.f_back
     is_original = stderr is sys.__stderr__ and "write" not in getattr(stderr, "__dict__", ())
     return is_original and is_the_jobs(2)
 

@@ -7,6 +7,7 @@ from math import inf
 from ..base.types import Json
 from ..base.words import duration, ranks_that
 from ..explain import pace as paces
+from ..explain.blame import was_stopped_by_the_script
 from ..explain.stacks import name_of, users_frame, users_part
 from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank, Verdict, numbers
 from . import files, pace, text
@@ -71,7 +72,8 @@ def _describe(rank: Rank, evidence: Evidence) -> Json:
 
 
 def _hung_or_slow(evidence: Evidence) -> str:
-    if any(rank.error or rank.code for rank in evidence.ranks):
+    watched = (rank for rank in evidence.ranks if not was_stopped_by_the_script(rank))
+    if any(rank.error or rank.code for rank in watched):
         return "failing: a rank has raised an error or has died"
     gpu_works = any(rank.condition.gpu is Gpu.WORKS for rank in evidence.live)
     if evidence.having(WORKING, SPINNING, UNKNOWN) or gpu_works:

@@ -21,7 +21,7 @@ _HEADLINES: dict[object, str] = {
     Detail.PEERS_STILL_WAIT: "{who} failed{meanwhile}",
     "rank-stopped": "{who:is|are} {stopped}{meanwhile}",
     Detail.GPU_STOPPED: "{who:has|have} a call pending that the peers' GPUs have finished",
-    "rank-blocked": "{who:is|are} idle outside any collective{meanwhile}",
+    "rank-blocked": "{who:is|are} idle{outside}{meanwhile}",
     Detail.IN_CALLBACK: "{who:is|are} held up by a callback{meanwhile}",
     "loader-stuck": "{who:waits|wait} for a stuck DataLoader worker",
     "stuck-exiting": "{who} finished, but Python does not exit{meanwhile}",
@@ -53,13 +53,23 @@ def summarise(verdict: Verdict, evidence: Evidence) -> str:
     if not verdict.cause:
         return _no_fault(verdict)
     if verdict.cause == "unknown":
-        hidden = "no process uses CPU or moves bytes; --no-probe hides why"
-        return "no rank makes progress" if evidence.launch.probed else hidden
+        return _unknown(evidence)
+    if verdict.cause == "no-progress" and any(r.condition.has_no_probe for r in evidence.live):
+        return "safelaunch cannot see whether the job advances, because PYTHONPATH was overwritten"
     if verdict.cause == "collective-mismatch":
         return _aborted(verdict) if verdict.detail is Detail.CALL_ABORTED else _mismatch(verdict)
     if template := _HEADLINES.get(verdict.detail or verdict.cause):
         return words.fill(template, _terms(verdict, evidence))
     return _gpu_fault(verdict) if verdict.cause == "gpu-fault" else _shape(verdict, evidence)
+
+
+def _unknown(evidence: Evidence) -> str:
+    idle = "no process uses CPU or moves bytes"
+    if not evidence.launch.probed:
+        return f"{idle}; --no-probe hides why"
+    if any(rank.condition.has_no_probe for rank in evidence.live):
+        return f"{idle}; safelaunch cannot see why, because PYTHONPATH was overwritten"
+    return "no rank makes progress"
 
 
 def _terms(verdict: Verdict, evidence: Evidence) -> Json:
@@ -79,6 +89,8 @@ def _terms(verdict: Verdict, evidence: Evidence) -> Json:
         "started": f": {evidence.launch.world} started in all"
         if len(evidence.ranks) == evidence.launch.world
         else "",
+        # Only a stack shows that a rank is in no collective.
+        "outside": " outside any collective" if all(rank.stack for rank in subjects) else "",
         "call": call_of(first),
         "does": "do" if subjects[1:] else "does",
         "it": "them" if subjects[1:] else "it",

@@ -86,7 +86,8 @@ class Judge:
             outcome="refused",
             exit_code=REFUSED,
         )
-        if self.may_end and shapes.may_be_refused(evidence, evidence.now - self._began_at):
+        is_early = shapes.may_be_refused(evidence, evidence.now - self._began_at)
+        if self.may_end and misfit.is_certain and is_early:
             return Ruling(END, lambda _: verdict)
         self._has_warned_of_misfit = True
         return Ruling(WARN, lambda _: verdict)

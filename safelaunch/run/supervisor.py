@@ -7,7 +7,7 @@ import random
 from contextlib import suppress
 from os import getppid
 
-from ..base import redact, timings
+from ..base import console, redact, timings
 from ..base.console import report_internal_error, say
 from ..base.procfs import is_alive
 from ..judge import outcomes
@@ -59,6 +59,7 @@ class Supervisor:
             return retry
         # The report must come after all that the ranks wrote.
         await self.watcher.close(has_succeeded=not ending.code)
+        ending = _with_lost_output(ending)
         again = ending.sequel.request
         try:
             if ending.verdict:
@@ -236,3 +237,18 @@ class Supervisor:
             with suppress(Exception):
                 await self.watcher.end(timings.TERM_AFTER_FAILURE, self.request.settings.grace)
         return Ending(verdict.exit_code, verdict)
+
+
+def _with_lost_output(ending: Ending) -> Ending:
+    """Fail a job whose standard output we could not write, as a script's own `print` would."""
+    stdout = console.stdout
+    if not (stdout.has_ranks_output and stdout.write_error):
+        return ending
+    say(
+        f"some of the ranks' output could not be written to standard output: {stdout.write_error}. "
+        "Look for it in rankN.log in the run folder"
+    )
+    if ending.code:
+        return ending
+    verdict = ending.verdict and ending.verdict._replace(outcome="failed", exit_code=1)
+    return ending._replace(code=1, verdict=verdict)

@@ -6,6 +6,8 @@ from ..base import timings
 from ..explain import failures
 from ..link.messages import Claim
 from ..observe.probes import NO, YES, Probe
+from ..observe.roster import LocalRank
+from ..plan import LEADER
 from .cluster import ClusterView
 
 # torchrun's own tracebacks, which only say that a rank has failed or that it was told to stop.
@@ -27,24 +29,39 @@ class Tracebacks:
         error = probe.life.leaving and probe.life.leaving.error
         if roster.found and roster.top_is_launcher and error and error.type in _OF_TORCHRUN:
             return True
-        number = next((rank.number for rank in roster.ranks if rank.probe is probe), None)
-        # A script that has started the ranks may go on after they fail, and then no report follows.
-        if (
-            number is None
-            or logs.is_hidden(number)
-            or not (roster.top_is_rank or roster.top_is_launcher)
-        ):
+        rank = next((rank for rank in roster.ranks if rank.probe is probe), None)
+        if not rank or logs.is_hidden(rank.number):
             return False
         data = text.encode(errors="replace")
-        key = hashlib.sha256(data).hexdigest()
-        if not failures.has_lost_its_peer(error) and await self._first_with(key, number) == number:
-            return False
-        logs.keep(number, data)
+        if not (failures.has_lost_its_peer(error) and self._will_be_reported(rank)):
+            key = hashlib.sha256(data).hexdigest()
+            if await self._first_with(key, rank.number) == rank.number:
+                return False
+        logs.keep(rank.number, data)
         return True
 
+    def _will_be_reported(self, rank: LocalRank) -> bool:
+        """Return whether this rank's failure is certain to end a group, and so to get a report.
+
+        A script that has started the rank may go on after it fails, and then no report follows.
+        """
+        join = rank.told.join
+        is_top = not self.roster.found or rank.top == self.roster.started[0].top
+        return bool(join and join.world > 1) and (is_top or self.roster.top_is_launcher)
+
     async def _first_with(self, key: str, number: int) -> int:
-        if (uplink := self.link.uplink) and uplink.is_linked and self.view.shares_fate:
+        """Return the first rank that has asked to print this traceback to our standard error."""
+        uplink = self.link.uplink
+        if uplink and uplink.is_linked and self._shares_the_leaders_stderr():
             uplink.say(Claim(key, number))
             await self.view.loop.wait_for(lambda: key in uplink.claims, timings.TICK)
             return uplink.claims.get(key, number)
-        return (self.link.hub.claims if self.link.hub else self._first).setdefault(key, number)
+        return self._first.setdefault(key, number)
+
+    def _shares_the_leaders_stderr(self) -> bool:
+        """Our own srun gathers all output. Any other launcher may give each task a file."""
+        request = self.view.watcher.request
+        redirects = ("-o", "-e", "--output", "--error")
+        is_redirected = any(word.startswith(redirects) for word in request.settings.srun_args)
+        is_redirected |= bool({"SLURM_STDOUTMODE", "SLURM_STDERRMODE"} & request.environ.keys())
+        return LEADER in request.environ and not is_redirected

@@ -48,6 +48,8 @@ class LocalWatcher(Watcher):
         self.roster.refresh()
         if self.code is None:
             await self.observer.sample()
+            if self.launch.probed:
+                await self.observer.lost_probes.check()
             if self.code is not None:  # It has ended meanwhile.
                 self.roster.refresh()
         state = await self.observer.state(self.code)
@@ -86,6 +88,7 @@ class LocalWatcher(Watcher):
         if self._is_ending:  # They have had their signal, or were spared it because they save.
             return False
         number = arrival.number
+        self.roster.follow_unprobed_pythons()
         pids = [] if arrival.reached == EVERYBODY else self.addressees(number)
         if arrival.reached == OUR_GROUP:
             pids = [pid for pid in pids if not _is_in_our_group(pid)]
@@ -120,6 +123,7 @@ class LocalWatcher(Watcher):
 
     async def end(self, patience: float, grace: float) -> None:
         self._is_ending = True
+        self.roster.follow_unprobed_pythons()
         awaited = self.roster.ranks + self._parents
         # With its ranks gone, SIGTERM would only make our torchrun print a traceback.
         if any(rank.is_alive for rank in awaited):

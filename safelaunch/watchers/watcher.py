@@ -70,8 +70,9 @@ class Watcher:
 
     @property
     def parents_code(self) -> int | None:
-        """That of a script which has started the ranks, and is none of them."""
-        return None if self.roster.top_is_rank or self.roster.top_is_launcher else self.code
+        """Return the exit code of a script that has started the ranks, once it has ended."""
+        is_a_parent = self.roster.has_ranks_below_top and not self.roster.top_is_launcher
+        return self.code if is_a_parent else None
 
     @property
     def may_outlast_its_ranks(self) -> bool:
