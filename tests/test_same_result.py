@@ -3,6 +3,7 @@
 import os
 import sys
 
+import outside_suites
 import pytest
 from harness import only_in_full
 from ide import Ide
@@ -184,3 +185,19 @@ def test_breakpoints_work_in_every_rank_when_an_ide_starts_safelaunch(launch, sc
         words = "-m", "safelaunch", "--devices", 2, "train.py"
         job = launch(*words, program=[sys.executable, *ide.debugpy_options]).ends_with(0)
     assert len(ide.stopped_pids) == 2 and sorted(job.out.split()) == ["0", "1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "suite",
+    [
+        "argparse in a rank",
+        "atexit in a rank",
+        "cmd_line in a helper",
+        pytest.param("accelerate test_ops", marks=pytest.mark.torch),
+        only_in_full("threading in a rank"),
+        only_in_full("faulthandler in a helper"),
+    ],
+)
+def test_another_projects_suite_has_the_same_outcomes(suite):
+    assert outside_suites.differences(suite) == []

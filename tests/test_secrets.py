@@ -35,10 +35,8 @@ HIDDEN = [
     "sshpass -p § scp a b",
     "Command '['sshpass', '-p', '§', 'ssh']' failed",
     "['hf', 'login', '--token', '§']",
-    "[('Authorization', 'Token §')]",
+    "[('Authorization', '§')]",
     "Authorization: Token §",
-    "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.§",
-    "AIzaSyAbCdEfGhIjKlMnOpQr§",
 ]
 NEAR_A_NAME = [
     'os.environ.setdefault("WANDB_API_KEY", "§")',
@@ -134,3 +132,8 @@ def test_srun_gets_no_value_of_env_on_its_command_line(lab, sbatch, script):
     pids = [*lab.pids("n1", "srun"), *lab.pids("n2", "")]
     lines = [open(f"/proc/{pid}/cmdline").read() for pid in pids]
     assert sum("train.py" in each for each in lines) > 2 and "s3cr3t" not in "".join(lines)
+
+
+@pytest.mark.parametrize("key", ["eyJhbGciOiJub25lIn0.eyJzdWIiOiIxIn0.c2ln", "AIzaSy" + "Ab3" * 11])
+def test_a_json_web_token_and_a_google_key_are_hidden(key):
+    assert redact.text(f"rejected {key} again") == "rejected (hidden) again"

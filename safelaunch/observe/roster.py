@@ -205,7 +205,8 @@ class Roster:
         """
         for rank in self.started if not self.found else ():
             if not rank.probe and rank.pid == rank.top and not procfs.is_python(rank.top):
-                rank.pid = first(filter(procfs.is_python, descendants(rank.top))) or rank.top
+                pythons = (pid for pid in descendants(rank.top) if procfs.is_python(pid))
+                rank.pid = next(pythons, rank.top)
 
     def _is_a_helper(self, probe: Probe) -> bool:
         """Return whether a process is below one that has joined a group, as a checkpointer is."""

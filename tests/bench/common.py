@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from harness import BIN, ROOT, Job, wait_for
 from versions import make_environment
 
-__all__ = ["BIN", "LAUNCHERS", "Job", "folder_with", "installed_from_a_wheel", "wait_for"]
+__all__ = ["BIN", "LAUNCHERS", "ROOT", "Job", "folder_with", "installed_from_a_wheel", "wait_for"]
 
 LAUNCHERS = {
     "safelaunch": "safelaunch --devices 2",

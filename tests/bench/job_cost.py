@@ -7,11 +7,12 @@ speed drifts. The table has the median of each launcher, and the median of the r
 The last lines time the probe's own code inside one process, where noise matters much less.
 """
 
+import compileall
 import json
 import statistics
 import sys
 
-from common import Job, folder_with
+from common import ROOT, Job, folder_with
 
 MEASURES = """
 import json, os, resource, subprocess, sys, time
@@ -62,7 +63,7 @@ found = {
 json.dump(found, open("found.json", "w"))
 """
 ADDED_CODE = """
-import sys, time, torch, torch.distributed as dist
+import os, subprocess, sys, time, torch, torch.distributed as dist
 
 def added(with_probe, without, calls=200):
     "The median difference between neighbouring batches."
@@ -83,8 +84,15 @@ dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
 group, tensors = dist.group.WORLD, [torch.ones(4)]
 issue, wait = dist.ProcessGroup.allreduce, dist.Work.wait
 plain_issue, plain_wait = issue.__wrapped__, wait.__wrapped__
-seconds = added(lambda: wait(issue(group, tensors)), lambda: plain_wait(plain_issue(group, tensors)))
-print(f"the probe's code around one collective: {seconds * 1e6:.1f} µs")
+seconds = added(
+    lambda: wait(issue(group, tensors)), lambda: plain_wait(plain_issue(group, tensors))
+)
+print(f"added to one collective: {seconds * 1e6:.1f} µs")
+
+plain = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+start = lambda env: subprocess.run([sys.executable, "-c", ""], env=env)
+seconds = added(lambda: start(dict(os.environ)), lambda: start(plain), calls=1)
+print(f"added to a child Python's start: {seconds * 1e6:.0f} µs")
 """
 LAUNCHERS = {
     "safelaunch": ["safelaunch", "--devices=1"],
@@ -100,6 +108,7 @@ def measure(launcher):
 
 
 def main(rounds):
+    compileall.compile_dir(ROOT / "safelaunch", quiet=1)  # as pip does when it installs
     runs = {name: [] for name in LAUNCHERS}
     for number in range(rounds):
         for name in sorted(LAUNCHERS, reverse=number % 2 == 1):
