@@ -102,6 +102,27 @@ dist.distributed_c10d._get_default_store().add("count", 1)
     assert launch(*TORCHRUNS_LINE, "train.py").ends_with(0).out == "signalled\nthreads 1 from C"
 
 
+@pytest.mark.torch
+def test_a_pasted_max_restarts_counts_as_torchrun_does(launch, script):
+    script(
+        "import os\nprint(count := os.environ['TORCHELASTIC_RESTART_COUNT'])\nexit(count != '2')"
+    )
+    job = launch("--nproc_per_node=1", "--max-restarts=2", "train.py")
+    assert job.ends_with(0).out == "0\n1\n2\n"
+
+
+@pytest.mark.torch
+def test_a_rank_that_torchrun_ends_while_it_exits_keeps_its_own_code(launch, script):
+    script("""
+        import atexit, os, time
+        is_first = os.environ["RANK"] == "0"
+        atexit.register(time.sleep, 99 * is_first)
+        time.sleep(0 if is_first else 1)
+        raise ValueError
+    """)
+    launch(*TORCHRUNS_LINE, "train.py").ends_with(1)
+
+
 def test_torchruns_auto_means_a_rank_for_each_cpu_where_there_is_no_gpu(launch, script):
     job = launch("--dry-run", "--nproc_per_node=auto", script("")).ends_with(0)
     assert f"--nproc_per_node={len(os.sched_getaffinity(0))} " in job.out

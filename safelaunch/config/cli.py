@@ -160,9 +160,10 @@ class Arguments:
     def _last_devices_flag(self) -> list[str]:
         """Return the last `--devices` after the script, with its values.
 
-        The result is empty if safelaunch has its own `--devices` before the script.
+        The result is empty if safelaunch has its own `--devices` before the script, or if the line
+        is torchrun's, which reads nothing after the script.
         """
-        if any(flag.option == "devices" for flag in self.flags):
+        if self.pasted or any(flag.option == "devices" for flag in self.flags):
             return []
         found: list[str] = []
         for at, word in enumerate(self.target[1:], 1):

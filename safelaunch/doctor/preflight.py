@@ -22,8 +22,9 @@ def run(request: Request, stop: Callback) -> Variables:
         return _full(request, environ, stop)
     if request.speaks:
         versions = environment.installed(request.command.python, may_ask=False)
+        gpus = len(request.machine.gpus)
         # A missing torch is the script's to report: it may need none.
-        _tell(f for f in environment.check(versions, len(request.gpus)) if f.status == WARNING)
+        _tell(f for f in environment.check(versions, gpus) if f.status == WARNING)
         _tell(environment.risky(environ))
     if len(request.gpus) < 2 or not request.plan.is_local:
         return {}

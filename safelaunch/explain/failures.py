@@ -109,7 +109,10 @@ def explain(evidence: Evidence, before: Evidence | None = None) -> Verdict:
 def _code(rank: Rank) -> int:
     """Or the one that it would have had, if it has not finished dying."""
     error = rank.error
-    return errors.exit_code(rank.code or (error and error.code % 256) or 1)
+    # Its launcher may send it SIGTERM while it is still exiting after its own error.
+    was_cut_short = bool(error and error.type) and rank.code == -SIGTERM
+    code = None if was_cut_short else rank.code
+    return errors.exit_code(code or (error and error.code % 256) or 1)
 
 
 def _crashed(ranks: list[Rank]) -> Verdict:

@@ -32,7 +32,8 @@ class LostProbes:
             self.is_lost = True
             say(
                 f"warning: PYTHONPATH was overwritten for {procfs.command_of(pid)}, so safelaunch "
-                "cannot see its lines or its collectives. In the script that sets it, keep the old "
+                "cannot see its lines or its collectives, or give a Lightning Trainer the launched "
+                "number of devices. In the script that sets it, keep the old "
                 "value: export PYTHONPATH=/your/folder:$PYTHONPATH"
             )
 

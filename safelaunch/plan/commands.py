@@ -313,8 +313,8 @@ def torchrun(request: Request, endpoint: Endpoint, folder: str) -> list[str]:
         options.append("--rdzv_backend=c10d")
     if not elastic:
         options.append(f"--node_rank={plan.node}")
-    elif settings.restarts:  # To admit or lose a node, torchrun must restart the ranks.
-        options.append(f"--max_restarts={settings.restarts}")
+    if request.torchrun_restarts:
+        options.append(f"--max_restarts={request.torchrun_restarts}")
     if settings.log_ranks and settings.no_probe and folder:
         options += ["--tee=3", f"--log_dir={folder}"]
     launcher = [

@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     queued_for: float = 0  # seconds in which srun has tried in vain to start its step
     attempt: int = 0
     restarts: int = 0  # the most that this supervisor may make
+    restarts_only_stalls: bool = False  # torchrun has already made the restarts after a crash.
 
     @property
     def again(self) -> "Plan":

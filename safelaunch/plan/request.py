@@ -112,6 +112,19 @@ class Request(NamedTuple):
         return most not in ("", least)
 
     @property
+    def torchrun_restarts(self) -> int:
+        """How many restarts our torchrun may make itself.
+
+        An elastic one must restart the ranks to admit or lose a node. A pasted `--max-restarts`
+        is torchrun's too, because the script may read its count in TORCHELASTIC_RESTART_COUNT.
+        """
+        given = self.settings.given.get("restarts")
+        is_pasted = bool(given and given.origin.startswith("--max"))
+        return (
+            self.settings.restarts if self.plan.has_agent and (self.is_elastic or is_pasted) else 0
+        )
+
+    @property
     def common_id(self) -> str:
         """A run id that all of a job's supervisors work out alike, where they do not confer."""
         settings, plan, name = self.settings, self.plan, ""

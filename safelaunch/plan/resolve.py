@@ -84,8 +84,10 @@ def _with_restarts(request: Request) -> Plan:
     """The plan, with the restarts that are this supervisor's to make."""
     plan, settings, site = request.plan, request.settings, request.site
     if site.kind != TASK:  # An elastic torchrun makes them itself.
-        is_its_matter = plan.has_agent and request.is_elastic
-        return plan if is_its_matter else plan._replace(restarts=settings.restarts)
+        if plan.has_agent and request.is_elastic:
+            return plan
+        only_stalls = bool(request.torchrun_restarts)
+        return plan._replace(restarts=settings.restarts, restarts_only_stalls=only_stalls)
     if LEADER in request.environ or not settings.restarts:
         return plan  # The safelaunch that ran our srun makes them.
     if plan.supervisors == 1 and not site.owns_rendezvous:

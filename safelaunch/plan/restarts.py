@@ -18,7 +18,8 @@ class Attempt(NamedTuple):
 
 def may_restart(plan: Plan, verdict: Verdict) -> bool:
     srun_failed = not verdict.cause and verdict.exit_code == SRUN_FAILED
-    is_a_fault = verdict.outcome in ("failed", "stalled") and not srun_failed
+    outcomes = ("stalled",) if plan.restarts_only_stalls else ("failed", "stalled")
+    is_a_fault = verdict.outcome in outcomes and not srun_failed
     return is_a_fault and plan.attempt < plan.restarts
 
 

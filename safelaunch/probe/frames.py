@@ -207,6 +207,7 @@ def _relayed(text: str) -> Stack:
     for line in lines.split("\n") if found else ():
         file, _, rest = line[len('  File "') :].rpartition('", line ')
         number, _, function = rest.partition(", in ")
-        if line.startswith('  File "') and number.isdecimal() and len(number) < 10:
+        is_a_frame = line.startswith('  File "') and number.isdecimal() and len(number) < 10
+        if is_a_frame and _PROBE_FOLDER not in file:
             stack.append((file, int(number), function))
     return stack[::-1][:_MOST_FRAMES]

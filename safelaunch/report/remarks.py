@@ -24,6 +24,17 @@ def remark_on(evidence: Evidence, seconds: float, has_succeeded: bool = False) -
         _once("alone", _never_met(evidence, has_succeeded))
 
 
+def remark_on_devices_flag(evidence: Evidence, flag: str) -> None:
+    """Warn if the script has used the `--devices` after its name to start ranks of its own."""
+    if len(evidence.ranks) > 1 and all(rank.condition.own_group for rank in evidence.ranks):
+        _once(
+            "flag",
+            f"warning: safelaunch has read `{flag}` too, so the script runs {len(evidence.ranks)} "
+            "times, and each copy has started ranks of its own. To run it once, give the script's "
+            "option another name",
+        )
+
+
 def remark_on_step_timeout(evidence: Evidence) -> None:
     if not all(rank.condition.counts_calls for rank in evidence.ranks):
         _once(
@@ -60,7 +71,11 @@ def _never_met(evidence: Evidence, is_over: bool) -> str:
         did = "the ranks never used their process group"
     elif not is_over:
         did, ran = "no rank has joined a process group yet", "run"
-    alone = "ask for one task (#SBATCH --ntasks=1)" if launch.slurm else "leave --devices out"
+    alone = (
+        "ask for one task (#SBATCH --ntasks=1)"
+        if launch.slurm
+        else "ask for one rank, or leave --devices out"
+    )
     return (
         f"warning: {did}, so all {launch.world} {ran} the script by themselves. Unless it divides "
         "the work by RANK, they repeat it and write over each other's files. To run it once, "

@@ -17,7 +17,12 @@ from ..model import DEBUGGER, END, LOST, RECOVERED, SIGNALLED, Evidence, Verdict
 from ..plan.restarts import Attempt
 from ..process.signals import Signals
 from ..report.events import Event
-from ..report.remarks import remark_on, remark_on_pace, remark_on_step_timeout
+from ..report.remarks import (
+    remark_on,
+    remark_on_devices_flag,
+    remark_on_pace,
+    remark_on_step_timeout,
+)
 from ..report.reporter import Reporter
 from ..sites.controller import down
 from .cluster import ClusterView
@@ -51,6 +56,8 @@ class Leader:
     async def step(self) -> Ending | None:
         view, signals, evidence = self.view, self.signals, self.view.evidence()
         remark_on(evidence, evidence.now - self._watched_from)
+        if flag := " ".join(self.watcher.request.command.devices_words):
+            remark_on_devices_flag(evidence, flag)
         if self.judge.rule.limits.step < inf:
             remark_on_step_timeout(evidence)
         number = next((peer.node.stopping for peer in view.peers if peer.node.stopping), 0)
