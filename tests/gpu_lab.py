@@ -79,7 +79,7 @@ def _run(case, nvml, records):
             library = next(VENV.glob("lib/*/site-packages"))
             version = next(library.glob("torch-*.dist-info")).stem.removeprefix("torch-")
             if version == TESTED_TORCH:
-                recordings.write(path_of(case), case.path, raw, library, FOLDER, folder)
+                recordings.write(path_of(case), case.path, raw, FOLDER, folder)
             if case.name == SHOWS_THE_RECORDER:
                 reply = Path(f"{raw}.reply").read_bytes()
                 _reply_path(version).write_bytes(gzip.compress(reply, mtime=0))

@@ -8,8 +8,8 @@ the wording.
 
 import json
 import lzma
+import re
 import sys
-import sysconfig
 import tempfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -27,8 +27,7 @@ from safelaunch.model import END, Evidence, Frame
 from safelaunch.observe import recorder
 from safelaunch.report.files import as_json
 from safelaunch.report.text import screen
-from safelaunch.run.cluster import ClusterView
-from safelaunch.run.judge import Judge
+from safelaunch.run.judge import Judge, Ruling
 
 FOLDER = Path(__file__).parent / "recorded"
 STALL_TIMEOUT, LULL = 4, 10
@@ -40,6 +39,7 @@ class Step(NamedTuple):
     limits: tuple[Optional[float], float, float]
     may_end: bool
     is_a_description: bool
+    before: Optional[Evidence] = None  # as in a Ruling, and also with the text of its lines
 
 
 def by_name(value):
@@ -66,12 +66,13 @@ def read(path, script):
     return [wire.decode(Step, json.loads(line)) for line in lines]
 
 
-def write(path, script, raw, library, *homes):
-    """With nothing of this machine's paths."""
+def write(path, script, raw, *homes):
+    """Store a recording, with none of this machine's paths."""
     text = f"{zlib.crc32(script.read_bytes())}\n{raw.read_text()}"
-    places = {library: LIBRARY, sysconfig.get_paths()["stdlib"]: "/usr/lib/python3.11"}
-    for real, neutral in {**places, **dict.fromkeys(homes, HOME)}.items():
-        text = text.replace(str(real), str(neutral))
+    text = re.sub(r'/[^"]*/lib/python3[.0-9]*/site-packages', LIBRARY, text)
+    text = re.sub(r'/[^"]*/lib/python3[.0-9]*/(?!site-packages)', "/usr/lib/python3.11/", text)
+    for home in homes:
+        text = text.replace(str(home), str(HOME))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(lzma.compress(text.encode()))
 
@@ -88,6 +89,7 @@ def rulings(steps, **limits):
         if not step.is_a_description and (ruling := judge.consider(step.evidence)):
             seen = (following if following.is_a_description else step).evidence
             judge.long_waits.described = seen
+            ruling = ruling._replace(before=ruling.before and (following.before or ruling.before))
             found.append((ruling.action, ruling.explain(seen), seen))
             if ruling.action == END:
                 break
@@ -110,28 +112,34 @@ class Tap:
 
     def __init__(self, path):
         self.path, self.judge = path, None
-        consider, describe, read = Judge.consider, ClusterView.describe, recorder.read
+        consider, explain, read = Judge.consider, Ruling.explain, recorder.read
 
         def on_consider(judge, evidence):
-            self.judge = judge
+            self.judge, self.judged = judge, evidence
             self.write(evidence, is_a_description=False)
             return consider(judge, evidence)
 
-        async def on_describe(view, *inquiry):
-            self.write(evidence := await describe(view, *inquiry), is_a_description=True)
-            return evidence
+        def on_explain(ruling, evidence):
+            if evidence is not self.judged:  # That one is explained first, and has no details.
+                self.write(evidence, is_a_description=True, before=ruling.before)
+            return explain(ruling, evidence)
 
         def on_read(reply, joined_ns):
             if (record := read(reply, joined_ns)).pending and reply.on_gpu:
                 Path(f"{self.path}.reply").write_bytes(wire.encode(by_name(reply)))
             return record
 
-        Judge.consider, ClusterView.describe, recorder.read = on_consider, on_describe, on_read
+        Judge.consider, Ruling.explain, recorder.read = on_consider, on_explain, on_read
 
-    def write(self, evidence, is_a_description):
-        ranks = tuple(rank._replace(host="n1") for rank in evidence.ranks)
+    def write(self, evidence, is_a_description, before=None):
+        def neutral(evidence):
+            ranks = tuple(rank._replace(host="n1") for rank in evidence.ranks)
+            return evidence._replace(ranks=ranks, spending=())
+
         limits, may_end = tuple(self.judge.rule.limits), self.judge.may_end
-        step = Step(evidence._replace(ranks=ranks, spending=()), limits, may_end, is_a_description)
+        step = Step(
+            neutral(evidence), limits, may_end, is_a_description, before and neutral(before)
+        )
         with open(self.path, "ab") as file:
             file.write(wire.encode(by_name(step)))
 
@@ -142,8 +150,7 @@ def record(case):
         faults, job = faults_of(case, Path(folder), STALL_TIMEOUT, LULL, program=tapped(raw))
         if faults:
             return f"{case['script']} was not recorded: {'; '.join(faults)}{job.err[-1500:]}"
-        script, library = scoring.FOLDER / case["script"], sysconfig.get_paths()["purelib"]
-        write(path_of(case), script, raw, library, scoring.FOLDER, folder)
+        write(path_of(case), scoring.FOLDER / case["script"], raw, scoring.FOLDER, folder)
     return ""
 
 
@@ -151,6 +158,8 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--tap"]:
         Tap(sys.argv[2])
         sys.exit(main(sys.argv[3:]))
-    chosen = [case for case in CASES if case["script"] in sys.argv[1:] or not sys.argv[1:]]
+    chosen = [
+        case for case in CASES if {case["script"], name_of(case)} & {*sys.argv} or not sys.argv[1:]
+    ]
     with ThreadPoolExecutor(5) as pool:
         sys.exit("\n".join(filter(None, pool.map(record, chosen))) or 0)

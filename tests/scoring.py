@@ -15,6 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import newer_python
 from harness import Job, wait_for
 
 if sys.version_info >= (3, 11):
@@ -49,6 +50,7 @@ def faults_of(case, cwd, stall_timeout, lull, provable=True, folder=FOLDER, **ho
         3600 if case.get("proven") and provable else stall_timeout,
     )
     options = ["--devices", case["ranks"]] if case["ranks"] else []
+    options += ["--python", newer_python.PYTHON] if case.get("needs_lines") else []
     words = [
         *options,
         *case.get("options", ["--stall-timeout", timeout]),
@@ -101,6 +103,7 @@ def verdict_faults(case, report, folder=FOLDER, screen=""):
         faults.append(f"the advice lacks the fix: {advice}")
     faults += [f"misleads with {each!r}" for each in case.get("wrong_advice", []) if each in advice]
     faults += [f"did not show {each!r}" for each in case.get("shows", []) if each not in screen]
+    faults += [f"shows {each!r}" for each in case.get("does_not_show", []) if each in screen]
     return faults
 
 

@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "explain": "judge",
     "process": "",
     "rendezvous": "sites plan",
-    "observe": "judge explain process rendezvous",
+    "observe": "judge process rendezvous",
     "link": "sites plan rendezvous",
     "starters": "config sites plan process rendezvous",
     "watchers": "sites plan judge process observe link starters",

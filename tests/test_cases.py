@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import newer_python
 import pytest
 import recordings
 from scoring import CASES, FOLDER, faults_of, is_healthy, name_of, shows_its_line, verdict_faults
@@ -19,6 +20,8 @@ def each(cases, full_only=lambda case: False):
 @pytest.mark.torch
 @each(CASES, full_only=lambda case: not case.get("live"))
 def test_case(case, tmp_path):
+    if case.get("needs_lines"):
+        newer_python.require()
     # tests/versions.py sets this for a torch with no recorder, where the timeout must do.
     provable = not os.environ.get("TESTS_HAVE_NO_RECORDER")
     faults, job = faults_of(case, tmp_path, recordings.STALL_TIMEOUT, recordings.LULL, provable)
@@ -30,12 +33,15 @@ def test_case(case, tmp_path):
 def test_a_recorded_fault_is_named(case):
     report = recordings.replay(recordings.load(case))
     assert report and verdict_faults(case, report, recordings.HOME, report["screen"]) == []
+    assert report["screen"].count("\n") <= 28  # Two more lines say where the report is.
+    assert sum(line.startswith("likely:") for line in report["advice"]) <= 1
 
 
 @each(case for case in CASES if case.get("explained"))
 def test_a_recorded_hang_that_looks_busy_is_explained(case):
     _, verdict, evidence = recordings.rulings(recordings.load(case))[-1]
-    assert shows_its_line(case, recordings.report_of(verdict, evidence)["screen"])
+    screen = recordings.report_of(verdict, evidence)["screen"]
+    assert shows_its_line(case, screen) and all(each in screen for each in case.get("shows", []))
 
 
 def changed(value, change):

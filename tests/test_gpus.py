@@ -5,10 +5,11 @@ from histories import account, evidence, gone
 from test_plans import planned
 
 from safelaunch.base import procfs
-from safelaunch.explain import failures, faults
+from safelaunch.explain import failures
 from safelaunch.explain.hosts import with_hosts
 from safelaunch.judge import gpus as judged
 from safelaunch.model import Gpu, GpuFault, GpuReading
+from safelaunch.model import gpu_faults as faults
 from safelaunch.plan import Run, commands
 from safelaunch.report import text
 from safelaunch.sites import gpus

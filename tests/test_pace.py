@@ -12,8 +12,8 @@ from harness import only_in_full, wait_for
 from histories import LIBRARY, at, inside
 
 from safelaunch.explain import pace
-from safelaunch.explain.timesheet import Moment, Timesheet
 from safelaunch.model import Frame, GpuReading
+from safelaunch.observe.timesheet import Moment, Timesheet
 from safelaunch.report.pace import holder
 
 STACKS = {

@@ -5,8 +5,8 @@ import ast
 import pytest
 from histories import LIBRARY
 
-from safelaunch.explain import blocks, stacks
-from safelaunch.model import Frame
+from safelaunch.explain import blocks
+from safelaunch.model import Frame, stacks
 
 CODE = """
 def main():
@@ -26,18 +26,15 @@ def main():
 
 
 def test_the_blocks_around_a_line():
-    around = {line: blocks.around(ast.parse(CODE), line) for line in range(1, 20)}
+    around = {line: blocks.around(ast.parse(CODE), CODE.split("\n"), line) for line in range(1, 20)}
     kinds = {line: found[0].kind for line, found in around.items() if found}
     assert kinds == {
-        3: "if",
         4: "if",
-        9: "if",
-        10: "if",
         11: "cleanup",
         12: "cleanup",
         14: "cleanup",
     }
-    assert [line for line in kinds if blocks.tests_the_rank(around[line][0])] == [3, 4]
+    assert [line for line in kinds if blocks.tests_the_rank(around[line][0])] == [4]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +49,8 @@ def test_the_blocks_around_a_line():
     ],
 )
 def test_a_test_of_the_rank(test, is_of_the_rank):
-    (block,) = blocks.around(ast.parse(f"if {test}:\n    save()"), 2)
+    lines = [f"if {test}:", "    save()"]
+    (block,) = blocks.around(ast.parse("\n".join(lines)), lines, 2)
     assert blocks.tests_the_rank(block) is is_of_the_rank
 
 

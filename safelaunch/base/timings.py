@@ -9,8 +9,10 @@ SHORTEST_SAMPLE = 0.4  # CPU time is counted too coarsely for less.
 LONGEST_GAP = 3.0  # After a longer one we were stopped or starved, and saw nothing.
 PROBE_ANSWERS, RECORDER_ANSWERS = 0.2, 0.4  # A later answer still counts, at the next sample.
 DEBUGGER_ANSWERS, STACKS_ARRIVE, HISTORY_ARRIVES = 0.3, 2.0, 2.5
+INSPECTION_ANSWERS = 1.0  # A busy rank is watched for a quarter of this.
+SCRIPT_IS_READ = 3.0  # After this, a report goes without the text of its lines.
 SOURCE_ANSWERS = 5.0  # After this, what a source of evidence would have added is unknown.
-FILE_ANSWERS, HUNG_MOUNT_RESTS = 1.0, 60.0  # These are for reads that we can do without.
+FILE_ANSWERS = 1.0  # This is for reads that we can do without.
 CLOCKS_DIFFER = 2.0  # A file server's clock may be this far ahead of ours.
 NVML_ANSWERS, NVML_KNOWN_FOR = 0.3, 5.0  # A later answer still counts, until it is this old.
 STILL_FOR_WATCH = 2.0  # Then a rank's probe counts the bytes on its sockets.
@@ -29,6 +31,7 @@ LONGEST_BACK_OFF, BACK_OFF_SLACK = 90.0, 3.0  # torch naps between its attempts 
 
 # Explaining.
 EXPLAIN_A_CYCLE, EXPLAIN_AFTER, NOTE_AFTER = 5.0, 30.0, 300.0
+NO_PROGRESS = 10.0  # `status` says that a busy rank gets nowhere after this long.
 RECOVERY_HOLDS = 3.0  # A job works for this long before it is said to have recovered.
 FAILURE_SETTLES, FAILURE_SETTLES_WITHOUT_ORIGIN = 0.4, 2.0  # We wait for news of the first to fail.
 EXIT_NOTICED_LATE = 1.0  # News of an exit may trail the connection that it broke.
@@ -74,7 +77,7 @@ FIRST_PEER_NAMES_MASTER = 60.0  # where nothing else can, so that the ranks woul
 PEER_STALE, PEER_LOST, LINK_DEAD = 2.5, 6.0, 10.0  # Each is a length of silence.
 NETWORK_RETURNS = 120.0  # Once its ranks have ended, a supervisor waits so long for a cut link.
 PEERS_DESCRIBE, PEERS_END = 5.0, 10.0  # The second comes on top of what their ranks are given.
-LEADER_DECIDES, LEADER_READS, LEADER_REPORTS = 5.0, 2.0, 15.0  # The last comes on top of --grace.
+LEADER_READS, LEADER_REPORTS = 2.0, 15.0  # The last comes on top of --grace.
 SRUN_QUEUES, SRUN_CANCELS, SRUN_EXITS = 4.0, 2.0, 5.0
 SRUN_RETRIES = 600.0  # A controller that is slow, or is being restarted, is given this long.
 

@@ -7,7 +7,8 @@ import re
 from collections import defaultdict
 from signal import SIGABRT
 
-from ..model import CallSite, Detail, Evidence, Rank, Side, Stack, Verdict, numbers
+from ..model import CallSite, Detail, Evidence, PartedSide, Rank, Side, Stack, Verdict, numbers
+from ..model.stacks import users_frame
 from ..model.torch_calls import (
     DDP,
     FUNCTIONAL,
@@ -16,8 +17,6 @@ from ..model.torch_calls import (
     possible_wait,
 )
 from .blame import blame
-from .stacks import users_frame
-from .ways import Branch
 
 
 def is_aborted_in_a_call(rank: Rank) -> bool:
@@ -69,16 +68,16 @@ def over_a_size(evidence: Evidence) -> Verdict | None:
     return verdict._replace(detail=Detail.CALL_ABORTED, subjects=tuple(aborted))
 
 
-def branches(verdict: Verdict, evidence: Evidence) -> tuple[Branch, Branch]:
+def sides_of(verdict: Verdict, evidence: Evidence) -> tuple[PartedSide, PartedSide]:
     """The ranks are gone, so only the stacks at which they failed can tell their calls apart."""
     errors = {rank.number: error for rank in evidence.ranks if (error := rank.error)}
     ours = errors[verdict.subjects[0].number].stack
     others = (e.stack for e in errors.values() if e.type and not _has_gone_on(e.stack, ours))
     theirs = next((stack for stack in others if stack and _line_of(stack) != _line_of(ours)), ours)
 
-    def branch(stack: Stack) -> Branch:
+    def branch(stack: Stack) -> PartedSide:
         alike = (n for n, error in errors.items() if _line_of(error.stack) == _line_of(stack))
-        return Branch(tuple(alike), CallSite(_call_of(stack), stack))
+        return PartedSide(tuple(alike), CallSite(_call_of(stack), stack))
 
     return branch(ours), branch(theirs)
 

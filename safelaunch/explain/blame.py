@@ -5,7 +5,7 @@ from typing import Any
 
 from ..base.iterables import first
 from ..model import Rank, Ranks, Stack, Verdict, numbers
-from .stacks import users_frame
+from ..model.stacks import users_frame
 
 
 def blameless(cause: str, subjects: Ranks, *stacks: Stack, **fields: Any) -> Verdict:

@@ -1,10 +1,10 @@
-"""The loops and tests around a line. They shape blame and advice, and never end a job."""
+"""The loops, tests and handlers that enclose a line, and what their headings say."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..base import redact
 from ..base.iterables import first
@@ -12,28 +12,34 @@ from ..base.words import shorten
 from ..model import Block, Frame, Stack
 from ..model.torch_calls import passes
 
-TESTS = ("if", "else", "return", "continue")
+TESTS = ("if", "else")
+LOOPS = (ast.For, ast.AsyncFor, ast.While)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # A comparison with -1 or None only asks whether the job is distributed.
 _RANK_TEST = (
-    r"(?i)rank\b(?![^ ]* (is|[!=]=) (not )?(-1|None))|rank_?(0|zero)|is_global_zero|is_main"
-    r"|is_master|master_process|main_process|process_index|process_zero"
+    r"(?i)rank\b(?![^ ]* (is|[!=]=|>=?) (not )?(-1|None))|rank_?(0|zero)|is_global_zero|is_main"
+    r"|is_master|is_primary|master_process|main_process|process_index|process_zero"
 )
 _DATA = r"(?i)batch|loader|data|sample|step|shard|input|image|iter|\bdl\b|_dl\b"
-_LOOPS = (ast.For, ast.While)
-_DEFS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LONGEST_HEADING = 200
 
 
-def around(tree: ast.AST, line: int) -> tuple[Block, ...]:
-    return tuple(block for node in _in_its_function(tree, line) for block in _blocks(node, line))
+def around(tree: ast.AST, lines: Sequence[str], line: int) -> tuple[Block, ...]:
+    """Return the blocks of a function that enclose a line, outermost first."""
+    nodes = in_its_function(tree, line)
+    return tuple(block for node in nodes for block in _blocks_of(node, lines, line))
+
+
+def is_a_rank_test(heading: str) -> bool:
+    return bool(re.search(_RANK_TEST, heading))
 
 
 def tests_the_rank(block: Block) -> bool:
-    return block.kind in TESTS and bool(re.search(_RANK_TEST, block.text))
+    return block.kind in TESTS and is_a_rank_test(block.text)
 
 
 def is_guarded(stack: Stack) -> bool:
-    """Only some ranks come there."""
+    """Return whether a test of the rank encloses some line of the stack."""
     is_decorated = passes(stack, "/rank_zero.py:")
     return is_decorated or any(tests_the_rank(block) for frame in stack for block in frame.blocks)
 
@@ -43,75 +49,84 @@ def is_over_data(loop: Frame) -> bool:
 
 
 def variables_of(loop: Frame) -> list[str]:
-    """Those that a `for` loop sets."""
+    """Return the names that a `for` loop sets."""
     return re.findall(r"\w+", "".join(re.findall(r"^for (.*?) in ", loop.text)))
 
 
-def _blocks(node: ast.AST, line: int) -> Iterator[Block]:
-    if isinstance(node, _LOOPS):
-        yield _block("loop", node)
-        yield from [_block("break", each) for each in _own(node, ast.Break)][:1]
-    elif isinstance(node, ast.If):
-        yield _block("else" if any(_holds(each, line) for each in node.orelse) else "if", node)
-    elif isinstance(node, ast.ExceptHandler):
-        yield _block("cleanup" if _gives_up(node) else "if", node)
-    elif isinstance(node, ast.Try) and any(_holds(each, line) for each in node.finalbody):
-        yield _block("cleanup", node)
-    elif isinstance(node, _DEFS):
-        yield from filter(tests_the_rank, (_block("if", each) for each in node.decorator_list))
-    for way in _ways_out(node, line):
-        kind = "continue" if any(_own(way, ast.Continue)) else "return"
-        yield _block(kind, next(iter(getattr(way, "handlers", ())), way))
+def heading_of(node: ast.stmt | ast.ExceptHandler, lines: Sequence[str]) -> str:
+    """Return a statement's text up to its body, on one line and with any secret hidden."""
+    last_part = getattr(node, "test", None) or getattr(node, "iter", None)
+    last_line = (last_part and last_part.end_lineno) or node.lineno
+    text = " ".join(line.partition("  #")[0].strip() for line in lines[node.lineno - 1 : last_line])
+    return shorten(redact.text(text[:2000]), _LONGEST_HEADING)
 
 
-def _block(kind: str, node: ast.stmt | ast.expr | ast.ExceptHandler) -> Block:
-    heading = redact.text(ast.unparse(node).partition("\n")[0])
-    return Block(kind, node.lineno, shorten(heading, _LONGEST_HEADING))
+def _blocks_of(node: ast.AST, lines: Sequence[str], line: int) -> Iterator[Block]:
+    if isinstance(node, LOOPS):
+        ways_out = own_statements(node, ast.Break, ast.Continue, ast.Return, ast.Try)
+        yield Block("loop", node.lineno, heading_of(node, lines), any(ways_out))
+    elif isinstance(node, ast.If) and line > (node.test.end_lineno or 0):
+        kind = "else" if any(holds(each, line) for each in node.orelse) else "if"
+        yield Block(kind, node.lineno, heading_of(node, lines))
+    elif isinstance(node, ast.ExceptHandler) and _gives_up(node):
+        yield Block("cleanup", node.lineno, heading_of(node, lines))
+    elif isinstance(node, ast.Try) and any(holds(each, line) for each in node.finalbody):
+        yield Block("cleanup", node.lineno, "try:")
+    elif isinstance(node, FUNCTIONS):
+        decorators = (
+            Block("if", d.lineno, lines[d.lineno - 1].strip()) for d in node.decorator_list
+        )
+        yield from filter(tests_the_rank, decorators)
 
 
-def _in_its_function(tree: ast.AST, line: int) -> list[ast.AST]:
-    """From its function inwards: what surrounds a definition does not surround its calls."""
+def in_its_function(tree: ast.AST, line: int) -> list[ast.AST]:
+    """Return the nodes around a line, from its function (or the module) inwards."""
     nodes = [tree, *_enclosing(tree, line)]
-    return nodes[max(at for at, node in enumerate(nodes) if not at or isinstance(node, _DEFS)) :]
+    starts = [at for at, node in enumerate(nodes) if isinstance(node, FUNCTIONS)]
+    return nodes[max(starts, default=0) :]
 
 
-def _ways_out(node: ast.AST, line: int) -> list[ast.stmt]:
-    """The earlier statements of a body by which a rank may pass over the line."""
-    bodies = (getattr(node, name, None) for name in ("body", "orelse"))
-    body = next((b for b in bodies if isinstance(b, list) and any(_holds(n, line) for n in b)), [])
-    tests = (each for each in body if isinstance(each, (ast.If, ast.Try)) and each.lineno < line)
-    return [n for n in tests if not _holds(n, line) and any(_own(n, ast.Return, ast.Continue))]
-
-
-def _own(node: ast.AST, *kinds: type[ast.stmt]) -> Iterator[ast.stmt]:
-    """Those statements inside it, but not in a loop or function of their own."""
+def own_statements(node: ast.AST, *kinds: type[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield the statements of those kinds in a node, but not in its inner loops or functions."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, kinds):
             yield child
-        elif not isinstance(child, (*_LOOPS, *_DEFS)):
-            yield from _own(child, *kinds)
+        if not isinstance(child, (*LOOPS, *FUNCTIONS, ast.expr)):
+            yield from own_statements(child, *kinds)
 
 
 def calls_of(tree: ast.AST, name: str, line: int = 0) -> list[int]:
-    """The lines that call a method of that name: in the function around a line, or anywhere."""
-    calls = (n for n in ast.walk(_in_its_function(tree, line)[0]) if isinstance(n, ast.Call))
-    return [call.lineno for call in calls if ast.unparse(call.func).endswith(name)]
+    """Return the lines that call that name: in the function around `line`, or else anywhere."""
+    nodes = ast.walk(in_its_function(tree, line)[0])
+    return [
+        node.lineno for node in nodes if isinstance(node, ast.Call) and called_name(node) == name
+    ]
+
+
+def called_name(node: ast.AST) -> str:
+    """Return the last part of the name that a call calls, or an empty text for any other node."""
+    if not isinstance(node, ast.Call):
+        return ""
+    return str(getattr(node.func, "attr", None) or getattr(node.func, "id", ""))
 
 
 def function_at(tree: ast.AST, line: int) -> str:
-    return getattr(_in_its_function(tree, line)[0], "name", "<module>")
+    return getattr(in_its_function(tree, line)[0], "name", "<module>")
 
 
-def _holds(node: ast.AST, line: int) -> bool:
-    return getattr(node, "lineno", line + 1) <= line <= (getattr(node, "end_lineno", 0) or 0)
+def holds(node: ast.AST, line: int) -> bool:
+    if isinstance(node, (ast.stmt, ast.ExceptHandler)):
+        return node.lineno <= line <= (node.end_lineno or 0)
+    body = getattr(node, "body", None)  # A `case` has no lines of its own.
+    return isinstance(body, list) and any(holds(each, line) for each in body)
 
 
 def _enclosing(tree: ast.AST, line: int) -> list[ast.AST]:
-    """Outermost first."""
-    inner = first(node for node in ast.iter_child_nodes(tree) if _holds(node, line))
+    """Return the statements around a line, outermost first."""
+    inner = first(node for node in ast.iter_child_nodes(tree) if holds(node, line))
     return [inner, *_enclosing(inner, line)] if inner else []
 
 
 def _gives_up(handler: ast.ExceptHandler) -> bool:
-    exits = re.search(r"\b_?exit\(", ast.unparse(handler))
-    return isinstance(handler.body[-1], ast.Raise) or bool(exits)
+    exits = any(called_name(node) in ("exit", "_exit") for node in ast.walk(handler))
+    return isinstance(handler.body[-1], ast.Raise) or exits

@@ -15,12 +15,12 @@ from ..model import (
     Verdict,
     numbers,
 )
+from ..model.stacks import users_frame
 from ..model.torch_calls import POINT_TO_POINT
 from . import mismatch
 from .blame import blame, blameless
-from .ledger import Ledger, first_calls, has_left
-from .mismatch import oldest_call, path_of
-from .stacks import users_frame
+from .ledger import Ledger, has_left
+from .mismatch import path_of
 
 
 def explain(evidence: Evidence) -> Verdict | None:
@@ -35,7 +35,7 @@ def explain(evidence: Evidence) -> Verdict | None:
     needed = [ledger.ranks[number] for number in sorted(ledger.awaited())]
     if left := list(filter(has_left, needed or evidence.ranks)):
         return ranks_left(left, waiting)
-    oldest = {rank.number: call for rank in waiting if (call := oldest_call(rank))}
+    oldest = {rank.number: call for rank in waiting if (call := rank.oldest_call)}
     if stuck := _in_one_call(ledger, waiting, oldest):
         call = oldest.get(stuck[0].number)
         return blameless(
@@ -60,7 +60,7 @@ def _in_one_call(ledger: Ledger, waiting: list[Rank], oldest: dict[int, Call]) -
         return call.group if call.is_message else (rule.key_of(rank.record, call), call.sequence)
 
     for ranks in grouped(ready, call_in).values():
-        calls = [call for rank in ranks for call in first_calls(rank) if not call.is_message]
+        calls = [call for rank in ranks for call in rank.first_calls if not call.is_message]
         if not rule.differ(calls) and len({call.label == "barrier" for call in calls}) < 2:
             return ranks
     return []

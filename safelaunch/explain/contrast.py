@@ -7,11 +7,10 @@ from collections import Counter
 from itertools import chain
 
 from ..base.types import Texts
-from ..model import Error
+from ..model import Error, Inspection, PartedSide, Parting, Stack, Verdict
+from ..model.stacks import are_one
 from . import ways
 from .blocks import is_over_data, variables_of
-from .stacks import are_one
-from .ways import Branch, Parting
 
 _ALWAYS_DIFFER = r"(?i)^_$|rank|pid|seed|device|process_index|is_(main|master|global_zero)"
 _STEPS = r"(\w+\.)?((global|train|completed|cur|current)_)?(steps?|iter|iter_num|iteration)"
@@ -22,12 +21,12 @@ _MOST_VALUES = 6
 _TEXT = "text "  # The probe gives only a digest of a text, after this word.
 
 
-def shown_values(branch: Branch, parting: Parting | None) -> str:
-    """Its counters, and then those of the values that differ that bear on the parting."""
-    counters = map(variables_of, ways.headings(branch.stack))
+def shown_values(inspection: Inspection, stack: Stack, verdict: Verdict) -> str:
+    """Return one rank's loop counters, and then its values that bear on the verdict."""
+    counters = map(variables_of, ways.headings(stack))
     names = ["epoch", "step", *chain(*counters)]
-    names += _telling(parting) if parting else []
-    values = branch.values
+    names += _telling(verdict.parting, verdict) if verdict.parting else []
+    values = inspection.values_by_name
     names = [n for n in names if n in values and not re.search(_ALWAYS_DIFFER, n)]
     pairs = [f"{n}={values[n]}" for n in dict.fromkeys(names) if not values[n].startswith(_TEXT)]
     return " ".join(pairs[:_MOST_VALUES])
@@ -39,13 +38,21 @@ def _differing(parting: Parting) -> list[str]:
     return [name for name in ours if ours[name] != theirs.get(name, ours[name])]
 
 
-def _telling(parting: Parting) -> list[str]:
-    """Sizes, between ranks at one place. Else what the test or loop that parted them reads."""
+def _telling(parting: Parting, verdict: Verdict) -> list[str]:
+    """Return the names whose values differ between the sides, and bear on how they parted.
+
+    Between ranks at one place those are sizes. Otherwise they are what the enclosing tests read,
+    the tests of the branches that only some ran, and the heading of the loop that one side left.
+    """
+    ours = parting.first.inspection.values_by_name
+    theirs = parting.second.inspection.values_by_name
+    differing = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
     if are_one(parting.first.stack, parting.second.stack):
-        return [name for name in _differing(parting) if name.endswith((".shape", ")"))]
-    text = " ".join(each.text for each in (ways.turn(parting), *parting.loop) if each)
-    read = re.findall(r"[\w.]+", text)
-    found = [n for n in _differing(parting) if re.sub(r"^len\(|\)$|\.shape$", "", n) in read]
+        return [name for name in differing if name.endswith((".shape", ")"))]
+    headings = [*ways.own_tests(parting), *ways.own_tests(parting.turned), *parting.loop]
+    texts = [each.text for each in headings] + [branch.test for branch in verdict.branches]
+    read = [*re.findall(r"[\w.]+", " ".join(texts)), "batches_per_epoch"]
+    found = [name for name in differing if re.sub(r"^len\(|\)$|\.shape$", "", name) in read]
     return [*found, stop_flag(parting), head_start(parting)]
 
 
@@ -63,7 +70,9 @@ def head_start(parting: Parting) -> str:
     restarted = set(chain(*map(variables_of, fixed)))
     rounds = max(Counter(parting.shared or ()).values(), default=0)
     # On NCCL the host runs on beyond the call that is stuck.
-    stand_there = all(are_one(each.stack, each.site.stack) for each in parting[:2])
+    stand_there = all(
+        are_one(each.stack, each.site.stack) for each in (parting.first, parting.second)
+    )
     differing = set(_differing(parting))
     # A range whose end differs too is a rank's share of the work.
     ranges = re.findall(_RANGE, " ".join(loop.text for loop in loops))
@@ -97,7 +106,7 @@ def other_modules(parting: Parting) -> Texts:
     return next(((ours, theirs) for ours, theirs in pairs if ours != theirs), ())
 
 
-def catcher(parting: Parting) -> tuple[Branch, Error] | None:
+def catcher(parting: Parting) -> tuple[PartedSide, Error] | None:
     """The side that holds an error, if the other holds none."""
     held = ((side, side.inspection.caught) for side in (parting.first, parting.second))
     found = [(side, error) for side, error in held if error and error.is_a_failure]

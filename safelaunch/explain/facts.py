@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import NamedTuple
 
 from ..base import words
 from ..base.words import some
 from ..model import (
     Awaited,
+    Bearing,
     Evidence,
     Frame,
+    Parting,
     Rank,
     Stack,
     Verdict,
+    Way,
     numbers,
 )
+from ..model import gpu_faults as faults
+from ..model.stacks import called_part, is_at_backward, is_users, place_of, users_frame, users_part
 from ..model.torch_calls import POINT_TO_POINT, RENDEZVOUS, passes
-from . import blocks, contrast, faults, parting, ways
+from . import blocks, contrast, ways
 from .blocks import is_over_data
-from .ledger import first_calls
 from .mismatch import call_of
-from .stacks import called_part, is_at_backward, is_users, place_of, users_frame, users_part
 from .stalls import callback_of, telling_helpers
-from .ways import Parting, Way
 
 
 class Facts(NamedTuple):
@@ -84,11 +85,11 @@ class Facts(NamedTuple):
     first: str = ""
     second: str = ""
     odd: str = ""  # the smaller side
-    more: str = ""  # "more" or "fewer", as that side has gone round the loop
-    test_at: str = ""
+    usual: str = ""  # the larger side
+    more: str = ""  # "more" or "fewer", as the smaller side has gone round the loop
+    rank_test_at: str = ""  # a test of the rank, in the function where the call chains part
     loop_at: str = ""
-    break_at: str = ""
-    continue_at: str = ""
+    may_have_jumped: bool = False  # That loop has a way out, and no record shows that none ran.
     steps: str = ""  # "equal" or "unequal", in the loop that the second has left
     items: str = ""  # "differ" or "may differ", in the loop that both are in
     head_start: str = ""  # a counter, with each side's value
@@ -98,6 +99,15 @@ class Facts(NamedTuple):
     no_gradient: str = ""
     modules: str = ""
     caught: str = ""
+    # The branch that only some ranks ran, if one explains the fault:
+    stray: str = ""  # those ranks
+    bearing: str = ""  # as model.Bearing names it
+    jump: str = ""  # by which the culprits skipped a collective
+    branch_at: str = ""
+    branch_is_rank_test: bool = False
+    branch_texts: str = ""  # the lines of all the branches that are shown
+    retried: str = ""  # the type of an exception that the culprit keeps catching
+    has_old_store_file: bool = False
 
 
 def of(verdict: Verdict, evidence: Evidence, given: Facts) -> Facts:
@@ -107,8 +117,11 @@ def of(verdict: Verdict, evidence: Evidence, given: Facts) -> Facts:
     facts = _of_the_job(given, verdict, evidence)
     for rank in verdict.subjects[:1]:
         facts = _of_the_culprit(facts, rank, evidence)
-    if found := parting.find(verdict, evidence):
-        return _of_the_sides(_of_the_parting(facts, found), found)
+    facts = _of_the_branches(facts, verdict)
+    if found := verdict.parting:
+        facts = _of_the_sides(_of_the_parting(facts, found, verdict), found)
+        has_records = all(rank.condition.lines_digest for rank in ranks)
+        return facts._replace(may_have_jumped=facts.may_have_jumped and not has_records)
     if verdict.cause == "rank-left":
         left_behind = (rank for rank in ranks if rank.number in verdict.waiting)
         facts = _of_the_call(facts, next(map(_call_of, left_behind), ()))
@@ -145,6 +158,9 @@ def _of_the_job(facts: Facts, verdict: Verdict, evidence: Evidence) -> Facts:
         and not any(r.record.is_whole for r in live),
         all_use_gloo=all(rank.record.is_whole and not rank.condition.uses_nccl for rank in live),
         all_are_joining=all(rank.inside == RENDEZVOUS for rank in live),
+        has_old_store_file=any(
+            r.join and r.join.has_old_file and not r.join.done for r in evidence.ranks
+        ),
         devices=launch.devices,
         nodes=launch.nodes,
         is_even=launch.is_even,
@@ -153,8 +169,23 @@ def _of_the_job(facts: Facts, verdict: Verdict, evidence: Evidence) -> Facts:
     )
 
 
+def _of_the_branches(facts: Facts, verdict: Verdict) -> Facts:
+    texts = (line.text for branch in verdict.branches for line in branch.lines)
+    facts = facts._replace(branch_texts="\n".join(texts))
+    if not verdict.branches or (branch := verdict.branches[0]).bearing is Bearing.UNKNOWN:
+        return facts
+    has_skipped = branch.bearing is Bearing.SKIPS_A_CALL and branch.ranks == verdict.culprits
+    return facts._replace(
+        stray=words.ranks(branch.ranks),
+        bearing=branch.bearing.value,
+        jump=branch.jump if has_skipped else "",
+        branch_at=place_of(branch.shown),
+        branch_is_rank_test=blocks.is_a_rank_test(branch.test),
+    )
+
+
 def _of_the_messages(facts: Facts, waiting: list[Rank]) -> Facts:
-    calls = [(rank.number, call) for rank in waiting for call in first_calls(rank)]
+    calls = [(rank.number, call) for rank in waiting for call in rank.first_calls]
     messages = [(number, call) for number, call in calls if call.is_message]
     sent = {(number, call.peer): call.size for number, call in messages if call.operation == "send"}
     for number, call in messages:
@@ -180,6 +211,8 @@ def _of_the_culprit(facts: Facts, rank: Rank, evidence: Evidence) -> Facts:
             facts = facts._replace(helper="forked")
     if error := rank.error:
         facts = facts._replace(error=f"{error.label}\n{sketch(error.stack)}")
+    if condition.inspection and (retried := condition.inspection.retried):
+        facts = facts._replace(retried=retried.type)
     if fault := condition.gpu_fault:
         facts = facts._replace(
             gpu=fault.uuid, xid=fault.xid, is_hardwares=faults.is_hardwares(fault)
@@ -230,13 +263,16 @@ def _at(statement: Frame | None) -> str:
     return place_of(statement) if statement else ""
 
 
-def _of_the_parting(facts: Facts, found: Parting) -> Facts:
+def _of_the_parting(facts: Facts, found: Parting, verdict: Verdict) -> Facts:
     first, second, way = found.first, found.second, found.way
     facts = _of_the_call(facts, first.site.stack, found.loop)
-    ways_out = defaultdict(str, {each.kind: place_of(each) for each in found.loop})
-    is_fewer = len(second.ranks) < len(first.ranks)
-    # With no sign of which side strays, either call may be the one that only some make.
-    suspects = [first, second] if way is Way.UNKNOWN else [first]
+    loop = found.loop[0] if found.loop else None
+    is_fewer = len(second.ranks) < len(first.ranks) or second.ranks == verdict.culprits
+    # With no sign of which side strays, only the call of the smaller side is suspect.
+    suspects = [first]
+    if way is Way.UNKNOWN:
+        fewest = min(len(first.ranks), len(second.ranks))
+        suspects = [side for side in (first, second) if len(side.ranks) == fewest]
     lone = [b.site.stack for b in suspects if way is Way.MAKES_EXTRA or not _trains(b.site.stack)]
     return facts._replace(
         call=first.site.operation,
@@ -249,17 +285,17 @@ def _of_the_parting(facts: Facts, found: Parting) -> Facts:
         first=words.ranks(first.ranks),
         second=words.ranks(second.ranks),
         odd=words.ranks(second.ranks if is_fewer else first.ranks),
+        usual=words.ranks(first.ranks if is_fewer else second.ranks),
         more="fewer" if is_fewer else "more",
-        test_at=_at(ways.turn(found)),
-        loop_at=ways_out["loop"],
-        break_at=ways_out["break"],
-        continue_at=ways_out["continue"],
+        rank_test_at=_at(ways.rank_test(found)),
+        loop_at=_at(loop),
+        may_have_jumped=bool(loop and loop.blocks[0].can_be_cut_short),
     )
 
 
 def _of_the_sides(facts: Facts, found: Parting) -> Facts:
     for side in found.first, found.second:
-        who = words.ranks(side.ranks)
+        who = words.ranks(side.inspected[:1])
         told = side.inspection
         if told.signal:
             facts = facts._replace(signal=f"{words.signal(told.signal)} on {who}")
@@ -270,17 +306,15 @@ def _of_the_sides(facts: Facts, found: Parting) -> Facts:
     if name := contrast.head_start(found):
         ours = found.first.values[name]
         theirs = found.second.values[name]
-        facts = facts._replace(
-            head_start=f"{name} is {ours} on {facts.first}, and {theirs} on {facts.second}"
-        )
+        first, second = words.ranks(found.first.inspected), words.ranks(found.second.inspected)
+        facts = facts._replace(head_start=f"{name} is {ours} on {first}, and {theirs} on {second}")
     if pair := contrast.other_modules(found):
-        facts = facts._replace(
-            modules=f"{facts.first} ran {pair[0]} where {facts.second} ran {pair[1]}"
-        )
+        one, other = (words.ranks(side.inspected[:1]) for side in (found.first, found.second))
+        facts = facts._replace(modules=f"{one} ran {pair[0]} where {other} ran {pair[1]}")
     if catcher := contrast.catcher(found):
         side, error = catcher
         raised_at = _at(users_frame(error.stack))
         facts = facts._replace(
-            caught=f"{words.ranks(side.ranks)} caught {error.type} from {raised_at}"
+            caught=f"{words.ranks(side.inspected[:1])} caught {error.type} from {raised_at}"
         )
     return facts

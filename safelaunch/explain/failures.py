@@ -8,10 +8,10 @@ from signal import SIGABRT, SIGKILL, SIGSEGV, SIGTERM
 from ..base import errors, iterables, timings
 from ..judge.outcomes import failed
 from ..model import GONE, NOW, Error, Evidence, Rank, Verdict, numbers
+from ..model.gpu_faults import is_hardwares
 from . import aborts, stalls, timeouts
 from .blame import blame, was_stopped_by_the_script
 from .collectives import ranks_left
-from .faults import is_hardwares
 
 _FROM_A_PEER = (
     r"(?is)\A(RuntimeError|Dist(Backend|Network|Store)?Error): .*"

@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from ..judge.fate import UNSEEN_HOSTS
 from ..model import LOST, Condition, Evidence, Rank, Verdict
+from ..model.gpu_faults import is_hardwares
 from .blame import blame
-from .faults import is_hardwares
 
 _HARDWARE = (
     r"(?i)CUDA.*(uncorrectable (ECC|NVLink)|ECC_?Uncorrectable|NVLink_?Uncorrectable"

@@ -24,6 +24,8 @@ def _joining(evidence: Evidence) -> _Joined:
 
 def _minority(joins: _Joined, value: Callable[[Rank, Join], object], usual: object) -> _Joined:
     counts = Counter(value(*pair) for pair in joins)
+    if len(counts) == len(joins) > 2 and usual not in counts:
+        return joins  # Each has a value of its own, so none is the usual one.
     common = max(counts, key=lambda item: (counts[item], item == usual), default=None)
     return [pair for pair in joins if value(*pair) != common]
 

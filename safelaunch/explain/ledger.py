@@ -71,22 +71,22 @@ class Ledger:
         sequence = self.oldest(key).sequence
         theirs = ((n, calls[0]) for n, calls in self.pending[key].items() if key[0] == "nccl")
         issued = ((n, call) for n, call in theirs if call.sequence == sequence)
-        return [n for n, call in issued if call not in first_calls(self.ranks[n])]
+        return [n for n, call in issued if call not in self.ranks[n].first_calls]
 
     def holders(self, rank: Rank) -> Iterator[list[int]]:
         """For each of a rank's first calls, the ranks that are not in it with it."""
         yield list(awaited_peer(rank))
-        for call in first_calls(rank):
+        for call in rank.first_calls:
             if not call.is_message:
                 key = rule.key_of(rank.record, call)
                 yield from (self.absent(key), self._elsewhere(key))
             elif peer := self.ranks.get(call.peer):
-                if not any(_answers(each, call, rank.number) for each in first_calls(peer)):
+                if not any(_answers(each, call, rank.number) for each in peer.first_calls):
                     yield [peer.number]
 
     def has_a_stopped_gpu(self, rank: Rank) -> bool:
         """Its oldest pending call needs every member, and a peer has finished it all the same."""
-        for call in first_calls(rank):
+        for call in rank.first_calls:
             if call.backend != "nccl" or not call.needs_every_member or any(self.holders(rank)):
                 continue
             key = rule.key_of(rank.record, call)
@@ -102,15 +102,6 @@ def awaited_peer(rank: Rank) -> Numbers:
     """Of a send or receive on gloo, which records none. The probe has noted the last."""
     is_in_one = rank.inside in ("send", "recv") and not rank.record.pending
     return rank.record.last_peer if is_in_one else ()
-
-
-def first_calls(rank: Rank) -> list[Call]:
-    """The oldest pending call that the rank has waited for, with any that are batched with it."""
-    pending = rank.record.pending
-    first = next((call for call in pending if call.is_awaited), None)
-    if first and first.batch:
-        return [call for call in pending if call.batch == first.batch]
-    return [first] if first else list(pending[:1])
 
 
 def _answers(theirs: Call, ours: Call, number: int) -> bool:
@@ -129,5 +120,5 @@ def _issued(record: Record, key: Key, if_unknown: int = sys.maxsize) -> int:
 
 def has_left(rank: Rank) -> bool:
     """On NCCL, destroy_process_group also waits for the calls that the rank has queued."""
-    is_in_a_call = any(call.backend == "nccl" for call in first_calls(rank))
+    is_in_a_call = any(call.backend == "nccl" for call in rank.first_calls)
     return rank.state == GONE or (rank.condition.phase is Phase.LEFT_GROUP and not is_in_a_call)

@@ -24,7 +24,7 @@ from ..model import (
 from ..model.torch_calls import POLL
 from .blame import blame
 from .blocks import is_guarded
-from .ledger import awaited_peer, first_calls
+from .ledger import awaited_peer
 
 # The field of a Call in which the sides differ. The operations alone may.
 _DIFFERENCES = {
@@ -35,19 +35,13 @@ _DIFFERENCES = {
 }
 
 
-def oldest_call(rank: Rank) -> Call | None:
-    calls = first_calls(rank)
-    unrecorded = rank.inside in ("send", "recv", "new_group")
-    return calls[0] if calls and (calls[0].backend == "nccl" or not unrecorded) else None
-
-
 def path_of(rank: Rank) -> Stack:
     """A polling loop is sampled now at one of its lines, and now at another."""
     return rank.stack[rank.inside == POLL :]
 
 
 def call_of(rank: Rank) -> str:
-    call = oldest_call(rank)
+    call = rank.oldest_call
     for peer in awaited_peer(rank):
         call = Call("gloo", "", 0, rank.inside, peer=peer)
     return call.label if call else rank.inside or "a collective"
@@ -74,7 +68,7 @@ def _sides(ranks: Ranks, calls: dict[int, Call]) -> tuple[Detail | None, tuple[S
     """The ranks by their call, with no more detail than it takes to show that they differ."""
 
     def side_of(field: str, rank: Rank) -> tuple[str, Any]:
-        call = calls.get(rank.number) or oldest_call(rank)
+        call = calls.get(rank.number) or rank.oldest_call
         return call.label if call else call_of(rank), getattr(call, field, None)
 
     for detail, field in _DIFFERENCES.items():
@@ -93,7 +87,7 @@ def _strays(live: Ranks, suspects: Ranks, calls: dict[int, Call]) -> list[Rank]:
         return call.terms if call else (rank.inside, 0)
 
     def group(rank: Rank) -> object:
-        return (call := oldest_call(rank)) and call.group
+        return (call := rank.oldest_call) and call.group
 
     alike = Counter(map(doing, suspects))
     of_a_kind = Counter(doing(rank)[0] for rank in suspects)

@@ -11,22 +11,25 @@ from ..model import (
     Evidence,
     History,
     Inspection,
+    PartedSide,
+    Parting,
     Rank,
     Stack,
     Verdict,
+    Way,
     numbers,
 )
-from . import aborts, contrast, sides, ways
+from ..model.stacks import are_one, is_a_frameworks, is_at_backward, users_frame
+from . import aborts, contrast, sides, strays, ways
 from .blocks import is_guarded
 from .mismatch import call_of, path_of
-from .stacks import are_one, is_a_frameworks, is_at_backward, users_frame
-from .ways import Branch, Parting, Way
 
 
 def find(verdict: Verdict, evidence: Evidence) -> Parting | None:
-    """Between the culprits and the largest other side, or that which a new group lacks."""
+    """Compare the culprits with the largest other side, or with the one that a new group lacks."""
     if verdict.detail is Detail.CALL_ABORTED:
-        return ways.of(*aborts.branches(verdict, evidence))
+        ours, theirs = aborts.sides_of(verdict, evidence)
+        return ways.of(*_with_branches(ours, theirs, evidence))
     found = [side for side in sides.of(verdict, evidence) if side[0].inside]
     if verdict.cause != "collective-mismatch" or len(found) < 2:
         return None
@@ -37,16 +40,45 @@ def find(verdict: Verdict, evidence: Evidence) -> Parting | None:
         pasts = ours.inspection.groups_made, theirs.inspection.groups_made
     else:
         pasts = ours.inspection.history, theirs.inspection.history
-    return _from_histories(ours, theirs, *pasts) or ways.of(ours, theirs)
+    by_history = _from_histories(ours, theirs, pasts, evidence)
+    return by_history or ways.of(*_with_branches(ours, theirs, evidence))
 
 
-def _as_it_stands(side: list[Rank]) -> Branch:
-    condition = side[0].condition
-    site = CallSite(call_of(side[0]), condition.issued_at or path_of(side[0]))
-    return Branch(numbers(side), site, condition.inspection or Inspection(), condition.stack)
+def _as_it_stands(ranks: list[Rank]) -> PartedSide:
+    inspections = {r.number: r.condition.inspection for r in ranks if r.condition.inspection}
+    # Only a few ranks are asked for their past calls, so one of those stands for the side.
+    example = next((r for r in ranks if r.number in inspections and _has_history(r)), ranks[0])
+    tables = [inspection.values_by_name for inspection in inspections.values()]
+    common = set.intersection(*(set(table.items()) for table in tables)) if tables else set()
+    return PartedSide(
+        ranks=numbers(ranks),
+        site=CallSite(call_of(example), example.condition.issued_at or path_of(example)),
+        inspection=example.condition.inspection or Inspection(),
+        stack=example.stack,
+        inspected=tuple(sorted(inspections, key=lambda number: number != example.number)),
+        values={name: text for name, text in tables[0].items() if (name, text) in common}
+        if tables
+        else {},
+    )
 
 
-def _from_histories(ours: Branch, theirs: Branch, *pasts: History) -> Parting | None:
+def _has_history(rank: Rank) -> bool:
+    return bool(rank.condition.inspection and rank.condition.inspection.history.calls)
+
+
+def _with_branches(
+    ours: PartedSide, theirs: PartedSide, evidence: Evidence
+) -> tuple[PartedSide, PartedSide]:
+    def marked(side: PartedSide, other: PartedSide) -> PartedSide:
+        is_own = strays.is_on_own_branch(side.site.stack, side.ranks[0], other.ranks[0], evidence)
+        return side._replace(is_on_own_branch=is_own)
+
+    return marked(ours, theirs), marked(theirs, ours)
+
+
+def _from_histories(
+    ours: PartedSide, theirs: PartedSide, pasts: Sequence[History], evidence: Evidence
+) -> Parting | None:
     if not any(past.calls for past in pasts):
         return None
     a, b = _in_common(pasts, (ours, theirs))
@@ -57,14 +89,15 @@ def _from_histories(ours: Branch, theirs: Branch, *pasts: History) -> Parting | 
     elif not (a or b or is_whole):
         return None
 
-    def went_on(branch: Branch, own: list[CallSite], others: list[CallSite]) -> Branch:
+    def went_on(branch: PartedSide, own: list[CallSite], others: list[CallSite]) -> PartedSide:
         site = next(iter(own[at:]), branch.site)
         return branch._replace(site=site, counts=(own.count(site) or 1, others.count(site)))
 
-    return ways.of(went_on(ours, a, b), went_on(theirs, b, a), a[:at])._replace(is_whole=is_whole)
+    ours, theirs = _with_branches(went_on(ours, a, b), went_on(theirs, b, a), evidence)
+    return ways.of(ours, theirs, a[:at])._replace(is_whole=is_whole)
 
 
-def _in_common(pasts: Sequence[History], branches: Sequence[Branch]) -> list[list[CallSite]]:
+def _in_common(pasts: Sequence[History], branches: Sequence[PartedSide]) -> list[list[CallSite]]:
     """Each one's calls on the groups that both use, from where both records begin."""
     firsts = [{group: number for group, number, _ in reversed(past.calls)} for past in pasts]
     starts = {g: max(firsts[0][g], firsts[1][g]) for g in firsts[0].keys() & firsts[1].keys()}
@@ -86,7 +119,7 @@ def _lines_of(site: CallSite) -> object:
     return site.operation, *(frame[:2] for frame in site.stack)
 
 
-def _backward_of(*branches: Branch) -> Stack:
+def _backward_of(*branches: PartedSide) -> Stack:
     return next(filter(is_at_backward, (branch.site.stack for branch in branches)), ())
 
 
@@ -104,8 +137,12 @@ def _first_difference(a: list[CallSite], b: list[CallSite]) -> int:
 
 
 def refined(verdict: Verdict, evidence: Evidence) -> Verdict:
-    """It points at the call that is extra or was skipped, and not at the innocent next one."""
+    """Add the parting, and point at the call that is extra or was skipped, not at the next one."""
     found = find(verdict, evidence)
+    return strays.refine(_pointing_at(found, verdict._replace(parting=found), evidence), evidence)
+
+
+def _pointing_at(found: Parting | None, verdict: Verdict, evidence: Evidence) -> Verdict:
     if found and (catcher := contrast.catcher(found)):
         return verdict._replace(where=users_frame(catcher[1].stack) or verdict.where)
     if not found or found.shared is None or found.way in (Way.SAME_LINE, Way.UNKNOWN):
@@ -114,7 +151,7 @@ def refined(verdict: Verdict, evidence: Evidence) -> Verdict:
     if stray and len(verdict.culprits) == len(evidence.live):  # There was no majority to go by.
         verdict = verdict._replace(culprits=stray.ranks)
     where, theirs = (users_frame(each.site.stack) for each in (found.first, found.second))
-    test = ways.turn(found)
+    test = ways.rank_test(found)
     if where == theirs and test and not is_a_frameworks(test):
         where = test  # A line that both sides pass says nothing.
     return verdict._replace(where=where or verdict.where)

@@ -1,12 +1,10 @@
-"""The ranks that do alike, and the few that are inspected for them all."""
+"""The ranks that do alike, grouped into the sides of a stall."""
 
 from __future__ import annotations
 
 from ..base.iterables import grouped
-from ..model import IDLE, WAITING, Evidence, Inquiry, Rank, Verdict, by_condition
-from .mismatch import oldest_call, path_of
-
-_MOST_SIDES = 4
+from ..model import IDLE, WAITING, Evidence, Rank, Verdict, by_condition
+from .mismatch import path_of
 
 
 def of(verdict: Verdict, evidence: Evidence) -> list[list[Rank]]:
@@ -16,12 +14,12 @@ def of(verdict: Verdict, evidence: Evidence) -> list[list[Rank]]:
     path = by_condition(lambda rank: hash(tuple(frame[:2] for frame in path_of(rank))))
 
     def side_of(rank: Rank) -> object:
-        call = oldest_call(rank)
+        call = rank.oldest_call
         return (
             rank.number in culprits,
             rank.number in members,
             path(rank),
-            call and call[3:5],
+            call and (call.operation, call.size, call.sequence),
             rank.record.making,
         )
 
@@ -33,9 +31,3 @@ def awaited_members(evidence: Evidence) -> set[int]:
     """Of the groups that some rank is making."""
     groups = {rank.record.making for rank in evidence.waiting}
     return {number for group in groups if group for number in group.members()}
-
-
-def inquiry_for(verdict: Verdict, evidence: Evidence, ending: bool = False) -> Inquiry:
-    """One rank stands for each side."""
-    inspected = tuple(side[0].number for side in of(verdict, evidence)[:_MOST_SIDES])
-    return Inquiry(inspected, ending or verdict.proven or verdict.is_a_cycle, ending)

@@ -17,13 +17,13 @@ from ..model import (
     Verdict,
     numbers,
 )
+from ..model.gpu_faults import stops_a_job
+from ..model.stacks import shutting_down, users_frame
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
 from ..model.torch_calls import distributed_call
 from . import collectives, joining
 from .blame import blame
-from .faults import stops_a_job
 from .ledger import Ledger, has_left
-from .stacks import shutting_down, users_frame
 
 
 def _holding_up(
@@ -122,7 +122,7 @@ def telling_helpers(rank: Rank) -> list[Helper]:
     condition = rank.condition
     helpers = helpers_of(rank)
     found = [each for each in helpers if each.communicates and each.name]
-    if rank.state != IDLE or condition.worker:
+    if not (rank.state == IDLE or condition.main_is_idle) or condition.worker:
         return found
     users = [each for each in helpers if users_frame(each.stack) and each not in found]
     if condition.wait.kind in (Awaited.CHILD, Awaited.PROCESS, Awaited.RESULT, Awaited.THREAD):
@@ -186,7 +186,9 @@ def no_progress(evidence: Evidence) -> Verdict:
     if paused := evidence.having(DEBUGGER):
         return _holding_up(evidence, "no-progress", paused, detail=Detail.IN_DEBUGGER)
     if not evidence.waiting:
-        return blame("no-progress", evidence.live, detail=Detail.NONE_ADVANCES)
+        all_idle = all(r.state == IDLE or r.condition.main_is_idle for r in evidence.live)
+        detail = Detail.MAIN_THREAD_IDLE if all_idle else Detail.NONE_ADVANCES
+        return blame("no-progress", evidence.live, detail=detail)
     helped = [rank for rank in evidence.ranks if rank.condition.helped]
     busy = (
         evidence.having(WORKING, SPINNING, UNKNOWN)

@@ -7,10 +7,10 @@ from math import inf
 from ..base import timings
 from ..base.iterables import first
 from ..model import Detail, Evidence, Rank, Verdict, numbers
+from ..model.stacks import users_frame
 from ..model.states import GONE, WAITING
 from . import stalls
 from .blame import blame
-from .stacks import users_frame
 
 
 def _timeout_of(rank: Rank) -> float:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from ..base import timings
-from ..judge import inputs, rule
+from ..base.errors import REFUSED
+from ..judge import inputs, rule, shapes
 from ..judge.rule import Ending
 from ..model import IDLE, STOPPED, WAITING, WORKING, Detail, Evidence, Verdict
-from . import collectives, joining, parting, stalls
+from . import collectives, failures, joining, parting, stalls, timeouts
+from .blame import blameless
 
 
 def on_stall(evidence: Evidence, ending: Ending | None = None) -> Verdict:
@@ -17,6 +19,22 @@ def on_stall(evidence: Evidence, ending: Ending | None = None) -> Verdict:
     if ending is Ending.PROGRESS_TIMEOUT and any(r.condition.is_busy for r in evidence.live):
         return stalls.no_progress(evidence)
     return parting.refined(stalls.explain(evidence), evidence)
+
+
+def on_failure(evidence: Evidence, before: Evidence | None = None) -> Verdict:
+    """Explain a job in which a rank has failed. `before` is as in `failures.explain`."""
+    verdict = timeouts.at_present_line(failures.explain(evidence, before), evidence)
+    if verdict.timed_out and before:  # The ranks' calls and stacks have gone with them.
+        return parting.refined(verdict, before._replace(branches=evidence.branches))
+    return parting.refined(verdict, evidence)
+
+
+def on_misfit(evidence: Evidence) -> Verdict:
+    """Explain a job that does not fit the way in which it was launched."""
+    misfit = shapes.misfit(evidence)
+    assert misfit
+    verdict = blameless(misfit.cause, misfit.ranks, misfit.stack, detail=misfit.detail)
+    return verdict._replace(outcome="refused", exit_code=REFUSED)
 
 
 def _on_contradiction(evidence: Evidence, ending: Ending) -> Verdict:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from enum import Enum
-from typing import NamedTuple
 
-from ..base.types import Numbers
-from ..model import Block, CallSite, Frame, Inspection, Stack
+from ..model import Block, CallSite, Frame, PartedSide, Parting, Stack, Way
+from ..model.stacks import are_one, is_users, users_frame
 from ..model.torch_calls import passes
 from . import blocks
 from .blocks import is_guarded, variables_of
-from .stacks import are_one, called_part, is_users, users_frame
 
 # The frames inside a framework's loop over batches or tokens, which stand for a loop of the user's.
 _FRAMEWORK_LOOPS = {
@@ -24,64 +21,20 @@ _FRAMEWORK_LOOPS = {
 Loop = tuple[str, int]  # its file and line
 
 
-class Way(str, Enum):
-    """How the first side differs from the second."""
-
-    GOES_ON = "goes on"  # in a loop that the other has left
-    MAKES_EXTRA = "extra"  # a call that the other has never made
-    WAS_SKIPPED = "skipped"  # The other has left out a call that both made before.
-    SAME_LINE = "same line"
-    UNKNOWN = "unknown"
-
-
-class Branch(NamedTuple):
-    """One side, from the parting on."""
-
-    ranks: Numbers
-    site: CallSite  # its next call
-    inspection: Inspection = Inspection()
-    stack: Stack = ()  # where it stands, which may be far beyond that call
-    counts: tuple[int, int] = (0, 0)  # of calls from that site: its own, and the other side's
-
-    @property
-    def values(self) -> dict[str, str]:
-        """By name. A framework's own counters win, and then the innermost frame's."""
-        return {value.name: value.text for value in reversed(self.inspection.values)}
-
-
-class Parting(NamedTuple):
-    first: Branch
-    second: Branch
-    shared: Sequence[CallSite] | None  # the calls that both have made; None if there is no record
-    way: Way = Way.UNKNOWN
-    is_whole: bool = True  # The counts go back to the start of the job.
-    loop: Stack = ()  # that the second has left, and then the ways out of it
-
-    @property
-    def turned(self) -> Parting:
-        return self._replace(first=self.second, second=self.first)
-
-    def was_made(self, branch: Branch) -> bool:
-        """Both sides have made its next call before."""
-        return branch.site in (self.shared or ())
-
-
-def of(ours: Branch, theirs: Branch, shared: Sequence[CallSite] | None = None) -> Parting:
+def of(ours: PartedSide, theirs: PartedSide, shared: Sequence[CallSite] | None = None) -> Parting:
     """Each way is tried for both sides, from the strongest evidence to the weakest."""
     parting = Parting(ours, theirs, shared)
     if ours.site.stack and are_one(ours.site.stack, theirs.site.stack):
         return parting._replace(way=Way.SAME_LINE)
-    # A side that is behind a test is more likely the one that strays.
-    orders = sorted(
-        (parting, parting.turned), key=lambda p: (not is_guarded(p.first.site.stack), not turn(p))
-    )
+    # A side that has taken a path of its own is more likely the one that strays.
+    orders = sorted((parting, parting.turned), key=lambda each: not is_on_own_path(each))
     for each in orders:
         if loop := _loop_left(each):
             return _by_rounds(each._replace(loop=loop))
     for way, fits in ((Way.MAKES_EXTRA, _is_extra), (Way.WAS_SKIPPED, _is_skipped)):
         for each in filter(fits, orders):
             return each._replace(way=way)
-    return parting if turn(orders[1]) else orders[0]
+    return parting if is_on_own_path(orders[1]) else orders[0]
 
 
 def _by_rounds(parting: Parting) -> Parting:
@@ -90,22 +43,23 @@ def _by_rounds(parting: Parting) -> Parting:
     is_known = parting.was_made(parting.second)
     is_next_round = _is_in_a_later_round(parting)
     if is_next_round is None and not is_known:
-        is_tested = bool(turn(other)) and parting.was_made(parting.first)
-        is_next_round = is_tested or is_guarded(other.first.site.stack)
+        is_next_round = is_on_own_path(other)
     if is_next_round:
         return other._replace(way=Way.WAS_SKIPPED if is_known else Way.MAKES_EXTRA)
     return parting._replace(way=Way.GOES_ON)
 
 
 def _is_extra(parting: Parting) -> bool:
-    """A line of the user's that no test leads to is one that all must reach. A library's is not."""
-    ours = parting.first.site.stack
-    theirs = parting.second.site.stack
+    """Return whether the first side makes a call that the second has passed by and never made."""
     if parting.shared is None:
-        return is_guarded(ours)
-    is_passed = parting.was_made(parting.second) or _comes_before(ours, theirs)
-    is_tested = is_guarded(ours) or bool(turn(parting)) or (is_passed and _is_a_librarys(ours))
-    return is_tested and not parting.was_made(parting.first)
+        return is_on_own_path(parting)
+    ours = parting.first.site.stack
+    has_passed_it = parting.was_made(parting.second) or _comes_before(
+        ours, parting.second.site.stack
+    )
+    # The user's own call may be one that all ranks are still to reach. A library's is not.
+    is_extra = is_on_own_path(parting) or (has_passed_it and _is_a_librarys(ours))
+    return is_extra and not parting.was_made(parting.first)
 
 
 def _is_skipped(parting: Parting) -> bool:
@@ -125,12 +79,11 @@ def _loop_left(parting: Parting) -> Stack:
         # On a GPU, the calls of the backward pass have no line of the user's.
         last = next((s.stack for s in reversed(parting.shared) if users_frame(s.stack)), ())
         left = [loop for loop in left if loop in loops(last)]
-    elif turn(parting) or is_guarded(first) or _comes_before(second, first):
+    elif _is_behind_any_test(parting) or _comes_before(second, first):
         return ()  # The second may never have entered it, or has yet to reach it.
     elif parting.was_made(parting.second) or theirs.keys() - ours.keys():
         return ()
-    breaks = (each for loop in left[:-1] for each in ours[loop] if each.kind == "break")
-    return (*ours[left[-1]], *breaks) if left else ()
+    return (ours[left[-1]],) if left else ()
 
 
 def _comes_before(ours: Stack, theirs: Stack) -> bool:
@@ -156,35 +109,40 @@ def _statements(stack: Stack) -> list[Frame]:
     return found
 
 
-def loops(stack: Stack) -> dict[Loop, Stack]:
-    """Outermost first. Each comes with the statements between it and the call."""
-    found: dict[Loop, Stack] = {}
-    for each in _statements(stack):
-        if each.kind == "loop":
-            found[each.file, each.line] = (each,)
-        elif found:
-            found[list(found)[-1]] += (each,)
-    return found
+def loops(stack: Stack) -> dict[Loop, Frame]:
+    """Return the headings of the loops around a call by their places, outermost first."""
+    return {(each.file, each.line): each for each in headings(stack)}
 
 
 def headings(stack: Stack) -> Stack:
-    """Of the loops around a call, outermost first."""
+    """Return the headings of the loops around a call, outermost first."""
     return tuple(each for each in _statements(stack) if each.kind == "loop")
 
 
-def turn(parting: Parting) -> Frame | None:
-    """A test on the way to the first side's call that is not on the second's.
-
-    One of the rank is best, then one of the user's, and then the innermost.
-    """
-    stack = parting.first.site.stack
+def own_tests(parting: Parting) -> list[Frame]:
+    """Return the tests that enclose the first side's call and not the second's, outermost first."""
     theirs = _statements(parting.second.site.stack)
-    ours = [each for each in _statements(stack) if each not in theirs]
-    tests = [each for each in reversed(ours) if each.kind in blocks.TESTS]
-    # A library that calls the user's code, as pytest does, has many tests that part nobody.
-    called = {frame.file for frame in called_part(stack)}
-    tests = [t for t in tests if is_guarded((t,)) or is_users(t) or t.file in called]
-    return max(tests, key=lambda test: (is_guarded((test,)), is_users(test)), default=None)
+    ours = _statements(parting.first.site.stack)
+    return [each for each in ours if each.kind in blocks.TESTS and each not in theirs]
+
+
+def _is_behind_any_test(parting: Parting) -> bool:
+    return is_on_own_path(parting) or any(map(is_users, own_tests(parting)))
+
+
+def is_on_own_path(parting: Parting) -> bool:
+    """Return whether the first side's call is behind a rank test, or a branch that only it ran."""
+    is_decorated = passes(parting.first.site.stack, "/rank_zero.py:")
+    has_a_test = any(is_guarded((test,)) for test in own_tests(parting))
+    return parting.first.is_on_own_branch or is_decorated or has_a_test
+
+
+def rank_test(parting: Parting) -> Frame | None:
+    """Return a test of the rank that stands in the frame where the two sides' call chains part."""
+    pairs = zip(reversed(parting.first.site.stack), reversed(parting.second.site.stack))
+    fork = next((ours for ours, theirs in pairs if ours[:3] != theirs[:3]), None)
+    tests = (test for test in own_tests(parting) if fork and test.label == fork.label)
+    return next((test for test in tests if is_guarded((test,))), None)
 
 
 def _is_a_librarys(stack: Stack) -> bool:
@@ -222,5 +180,8 @@ def steps(parting: Parting) -> str:
     inner = counters(parting, variables_of(loop))
     if not inner or any(ours != theirs for ours, theirs in _outer_counters(parting)):
         return ""
+    ours, theirs = inner[0]
     # A framework counts the batches that are done, and a loop's variable names the last begun.
-    return "equal" if inner[0][1] - (not loop.line) >= inner[0][0] else "unequal"
+    is_a_frameworks_loop = not loop.line
+    last_begun = theirs - 1 if is_a_frameworks_loop else theirs
+    return "equal" if last_begun >= ours else "unequal"

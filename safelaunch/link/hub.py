@@ -24,6 +24,7 @@ from .messages import (
     Claim,
     Degraded,
     Describe,
+    Description,
     Ended,
     Hello,
     Offer,
@@ -58,7 +59,7 @@ class Peer:
         self.node = NodeState()
         self.spending: tuple[Spending, ...] = ()
         self.heard_at = channel.loop.now()
-        self.described = 0  # the serial of the last Describe that it has answered
+        self.description: NodeState | None = None  # its answer to the latest Describe
 
     @property
     def is_done(self) -> bool:
@@ -161,6 +162,8 @@ class Hub:
         message = None if line == _BEAT else messages.decode(line)
         if isinstance(message, Snapshot):
             self._take_snapshot(peer, message)
+        elif isinstance(message, Description) and message.serial == self._serial:
+            peer.description = messages.unfold(message.snapshot, peer.heard_at)
         elif isinstance(message, (Offer, Tried)):
             self.say(message, peer.hello.supervisor)
         elif isinstance(message, (Degraded, Ended)):
@@ -177,7 +180,6 @@ class Hub:
 
     def _take_snapshot(self, peer: Peer, snapshot: Snapshot) -> None:
         peer.node = node = messages.unfold(snapshot, peer.heard_at)
-        peer.described = snapshot.answers
         if peer.state is PeerState.PREPARING:
             peer.state = PeerState.WATCHING
         if node.code is not None or node.stopping or any(r.code for r in node.ranks):
@@ -207,12 +209,15 @@ class Hub:
     def describe(self, peers: list[Peer], inquiry: Inquiry) -> list[Peer]:
         """Gives those from whom an answer is due."""
         self._serial += 1
+        for peer in self.peers.values():
+            peer.description = None
         if asked := [peer for peer in peers if peer.state is PeerState.WATCHING]:
             self.order(Describe(self._serial, inquiry))
         return asked
 
     def have_described(self, peers: Sequence[Peer]) -> bool:
-        return all(peer.is_done or peer.described == self._serial for peer in peers)
+        """Return whether each has answered or left. One whose ranks have failed still answers."""
+        return all(p.description or p.node.code == 0 or not p.channel.open for p in peers)
 
     def close(self) -> None:
         self.loop.batches = False

@@ -50,7 +50,13 @@ class Snapshot(NamedTuple):
     parts: Texts  # as text, so that the leader reads what many nodes say only once
     rows: tuple[Row, ...]
     state: NodeState  # with its ranks folded into the two above
-    answers: int = 0  # the serial of a Describe
+
+
+class Description(NamedTuple):
+    """The answer to a Describe. It is for one report, and does not replace the last Snapshot."""
+
+    serial: int
+    snapshot: Snapshot
 
 
 class Spent(NamedTuple):
@@ -125,7 +131,7 @@ class Degraded(NamedTuple):
 
 # These hold until another of their kind comes, so they are said again over a new connection.
 STANDING = (Hello, Offer, Tried, Snapshot, Ended, Start, Layout, Watch, End, Degraded)
-_PASSING = (Spent, Beat, Ask, Signal, Describe, Status, Claim)
+_PASSING = (Description, Spent, Beat, Ask, Signal, Describe, Status, Claim)
 KINDS: Json = {kind.__name__: kind for kind in STANDING + _PASSING}
 
 
@@ -140,7 +146,7 @@ def decode(line: bytes) -> Any:
     return wire.decode(KINDS[name], fields)
 
 
-def fold(state: NodeState, host: str, answers: int) -> Snapshot:
+def fold(state: NodeState, host: str) -> Snapshot:
     places: dict[object, int] = {}
 
     def place(part: object) -> int:
@@ -151,7 +157,7 @@ def fold(state: NodeState, host: str, answers: int) -> Snapshot:
 
     rows = tuple(map(row, state.ranks))
     parts = tuple(wire.encode(part).decode() for part in places)
-    return Snapshot(0, host, parts, rows, state._replace(ranks=()), answers)
+    return Snapshot(0, host, parts, rows, state._replace(ranks=()))
 
 
 def unfold(snapshot: Snapshot, now: float) -> NodeState:

@@ -22,6 +22,7 @@ from .messages import (
     Claim,
     Degraded,
     Describe,
+    Description,
     End,
     Ended,
     Hello,
@@ -111,8 +112,12 @@ class Uplink:
         if self._channel:
             self._channel.send(messages.encode(message))
 
-    def report(self, state: NodeState, answers: int = 0) -> None:
-        snapshot = messages.fold(state, self._host, answers)
+    def send_description(self, serial: int, state: NodeState) -> None:
+        snapshot = messages.fold(state, self._host)._replace(now=self.loop.now())
+        self.say(Description(serial, snapshot))
+
+    def report(self, state: NodeState) -> None:
+        snapshot = messages.fold(state, self._host)
         changed = snapshot != self._last
         self._last = snapshot
         self.say(snapshot._replace(now=self.loop.now()) if changed else Beat())
@@ -127,9 +132,6 @@ class Uplink:
             self._is_asking = True
             self.say(Ask(with_stacks))
         return None
-
-    async def wait_for_end(self) -> None:
-        await self.loop.wait_for(lambda: self.end or not self.is_linked, timings.LEADER_DECIDES)
 
     async def confirm_end(self, grace: float) -> None:
         """Our exit may make the launcher kill the leader, so we stay until it has reported."""

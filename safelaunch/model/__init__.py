@@ -5,7 +5,9 @@ from .evidence import *
 from .frames import *
 from .gpus import *
 from .inspection import *
+from .lines import *
 from .pace import *
+from .parting import *
 from .states import *
 from .verdict import *
 from .waits import *

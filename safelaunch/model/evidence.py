@@ -8,10 +8,11 @@ from ..base.iterables import T
 from ..base.launch import Launch as Launch
 from ..base.launch import Obstacle as Obstacle
 from ..base.types import Numbers, Texts
-from .calls import Record
+from .calls import Call, Record
 from .frames import Error, Stack
 from .gpus import Gpu, GpuFault
 from .inspection import Inspection
+from .lines import Branch, LinesRun
 from .pace import Spending
 from .states import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Phase
 from .waits import Wait
@@ -33,10 +34,12 @@ class Join(NamedTuple):
     timeout: float = 0.0  # if the script gave one
     backend: str = "gloo"  # or nccl, whose usual timeout is shorter
     has_spare_process: bool = False  # The job has a process that is no rank, and may yet join.
+    has_old_file: bool = False  # Its file:// rendezvous was last written before the job began.
     # Only the probe's message has these, so that like ranks' evidence is equal:
     rank: int = 0
     began: int = 0  # in nanoseconds, as the recorder counts
     has_failed: bool = False
+    file_written_at: float = 0  # of a file:// rendezvous, when the rank came; 0 if there was none
 
     @property
     def is_cut_off(self) -> bool:
@@ -85,6 +88,7 @@ class Condition(NamedTuple):
     own_ranks: Numbers = ()  # and the rank numbers that they took there
     left_from: Stack = ()
     error: Optional[Error] = None  # that it is dying of
+    handling: Optional[Error] = None  # one that it is handling, and may or may not survive
     code: Optional[int] = None  # negative for a signal
     out_of_memory: bool = False
     failed_on_our_flag: bool = False  # A frame of its traceback holds the word `--devices`.
@@ -97,6 +101,9 @@ class Condition(NamedTuple):
     worker: Stack = ()  # of the DataLoader worker that it waits for
     issued_at: Stack = ()  # of its pending collective
     inspection: Optional[Inspection] = None
+    main_is_idle: bool = False  # Its main thread only waits, although the rank counts as working.
+    lines_digest: int = 0  # equal for ranks that have run the same lines; 0 if not known
+    lines: Optional[LinesRun] = None
 
     @property
     def is_busy(self) -> bool:
@@ -140,6 +147,22 @@ class Rank(NamedTuple):
     def code(self) -> Optional[int]:
         return self.condition.code
 
+    @property
+    def first_calls(self) -> list[Call]:
+        """The oldest pending call that the rank has waited for, and any batched with it."""
+        pending = self.record.pending
+        first = next((call for call in pending if call.is_awaited), None)
+        if first and first.batch:
+            return [call for call in pending if call.batch == first.batch]
+        return [first] if first else list(pending[:1])
+
+    @property
+    def oldest_call(self) -> Optional[Call]:
+        """The pending call that holds the rank up, unless it waits in one that gloo leaves out."""
+        calls = self.first_calls
+        is_unrecorded = self.inside in ("send", "recv", "new_group")
+        return calls[0] if calls and (calls[0].backend == "nccl" or not is_unrecorded) else None
+
     def but(self, **changes: Any) -> "Rank":
         """The same rank, with those changes to its condition."""
         return self._replace(condition=self.condition._replace(**changes))
@@ -173,6 +196,7 @@ class Evidence(NamedTuple):
     others_work: bool = False  # as in NodeState, and so is the next
     has_driver: bool = False
     lag: float = 0.0  # In so many seconds before `now`, some rank may have gone on unseen.
+    branches: tuple[Branch, ...] = ()  # that only some ranks ran. Added only for a report.
 
     def having(self, *states: str) -> list[Rank]:
         return [rank for rank in self.ranks if rank.condition.state in states]

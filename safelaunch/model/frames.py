@@ -4,28 +4,32 @@ from typing import NamedTuple
 
 
 class Block(NamedTuple):
-    """A statement that decides whether, or how often, a line is reached."""
+    """A statement that encloses a line: a loop, a test or an exception handler."""
 
-    kind: str  # loop, if, else or cleanup; or the way out of a test: return, continue or break
+    kind: str  # loop, if, else, or cleanup (a `finally`, or a handler that raises again or exits)
     line: int
     text: str = ""  # its heading, such as `if rank == 0:`
+    can_be_cut_short: bool = False  # It is a loop that has a break, continue, return or except.
 
 
 class Frame(NamedTuple):
+    """A place in the code. Sampling fills three fields, and explain/source.py adds the rest."""
+
     file: str
     line: int
     function: str
     text: str = ""
     blocks: tuple[Block, ...] = ()  # outermost first
+    short_path: str = ""  # from the script's folder
 
     @property
     def label(self) -> str:
-        """What the tables of known places are matched against."""
+        """The file and function, which the tables of known places are matched against."""
         return f"{self.file}:{self.function}"
 
     @property
     def kind(self) -> str:
-        """Of a frame that stands for one block."""
+        """The kind of block, for a frame that stands for one block's heading."""
         return self.blocks[0].kind
 
 

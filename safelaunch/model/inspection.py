@@ -8,8 +8,12 @@ from .waits import Awaited
 
 
 class Inquiry(NamedTuple):
-    inspected: Numbers = ()  # the ranks to look into, which stand for those that do alike
-    with_history: bool = False  # This holds the GIL for seconds.
+    """What the leader wants to know of the ranks, beyond their stacks."""
+
+    inspected: Numbers = ()  # the ranks whose values and threads are to be read
+    with_history: Numbers = ()  # those whose past calls are too, which holds the GIL for seconds
+    with_lines: Numbers = ()  # those whose record of lines is wanted
+    with_digests: bool = False  # of every rank's record of lines
     ending: bool = False  # The job is about to be ended, so it may be disturbed.
     with_threads: bool = False  # of every rank, as `status --stacks` shows them
 
@@ -40,6 +44,7 @@ class History(NamedTuple):
     sites: tuple[CallSite, ...] = ()
     calls: tuple[tuple[str, int, int], ...] = ()  # group, sequence number and site; oldest first
     is_whole: bool = True  # It goes back to the start of the job.
+    times: Numbers = ()  # at which each of the calls was issued, in µs
 
 
 class Inspection(NamedTuple):
@@ -53,3 +58,10 @@ class Inspection(NamedTuple):
     helpers: tuple[Helper, ...] = ()
     groups_made: History = History()
     history: History = History()
+    retried: Optional[Error] = None  # an exception that it, or its awaited worker, keeps catching
+    awaited_worker: int = 0  # the pid of the DataLoader worker whose batch it waits for
+
+    @property
+    def values_by_name(self) -> dict[str, str]:
+        """Where names repeat, a framework's counter wins, and then the innermost frame's."""
+        return {value.name: value.text for value in reversed(self.values)}

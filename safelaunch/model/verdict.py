@@ -9,6 +9,8 @@ from ..base.errors import STALLED
 from ..base.types import Numbers, Texts
 from .evidence import Rank
 from .frames import Frame
+from .lines import Branch
+from .parting import Parting
 
 
 class Detail(Enum):
@@ -31,6 +33,7 @@ class Detail(Enum):
     WHOLE_NODES = auto()  # missing-ranks: torchrun waits for other nodes
     OWN_GROUPS = auto()  # wrong-shape: each rank starts ranks of its own
     NONE_ADVANCES = auto()  # no-progress: and not only the rank for which its peers wait
+    MAIN_THREAD_IDLE = auto()  # and only other threads or processes work
     IN_DEBUGGER = auto()  # whose input is no terminal
     NO_COLLECTIVE = auto()  # by --step-timeout
     GRACE_SPENT = auto()  # interrupted: why ranks that outlived the signal were killed
@@ -60,6 +63,8 @@ class Verdict(NamedTuple):
     is_a_cycle: bool = False  # Every rank waits for another, which only something else could end.
     timed_out: tuple[Rank, ...] = ()  # those that torch's own timeout ended, as they had waited
     hosts: Texts = ()  # at fault, by evidence that is the host's own
+    parting: Parting | None = None
+    branches: tuple[Branch, ...] = ()  # that only some ranks ran; the most telling first
 
 
 END, RESTART, RECOVERED = "end", "restart", "recovered"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ..base import timings
-from ..explain.stacks import debugger_of, own_frames
 from ..judge.life import Pulse, Sample, Signs
 from ..model import NOW, Awaited, Stack, Wait
+from ..model.stacks import debugger_of, own_frames
 from ..model.states import DEBUGGER, IDLE, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING, Phase
 from ..model.torch_calls import (
     AGENT,
@@ -21,6 +21,7 @@ from ..model.torch_calls import (
 from .probes import Told
 
 _MOST_LINES = 500
+_IDLE_SHARE_OF_A_CORE = 0.003  # A loop that polls ten times a second stays below this.
 
 
 class Activity:
@@ -29,6 +30,7 @@ class Activity:
         self.inside = ""  # the call in which it waits for its peers
         self.status = ""  # of its main thread, as /proc has it
         self.is_attended = False
+        self.main_is_idle = False  # It has used next to no CPU time, whatever other threads do.
         self.active = self.progressed = self.advanced = self.stepped = NOW  # as in model.Rank
         self.arrived = NOW  # at the place where its main thread stands
         self.stirred = NOW  # when it last did more than move a few bytes
@@ -45,7 +47,10 @@ class Activity:
     @property
     def shown_wait(self) -> Wait:
         """That of a rank that works changes all the time, and says nothing."""
-        return self.wait if self.state in (IDLE, STOPPED, DEBUGGER) else Wait()
+        stands_still = self.state in (IDLE, STOPPED, DEBUGGER)
+        return (
+            self.wait if stands_still or (self.state == WORKING and self.main_is_idle) else Wait()
+        )
 
     def update(self, sample: Sample, status: str, wait: Wait, probe: Told) -> None:
         self.status, self.wait, stack = status, wait, probe.stack
@@ -62,6 +67,9 @@ class Activity:
         last = self._last
         self._last = sample
         self.signs = signs = self._pulse.signs_in(sample)
+        main_cpu = abs(probe.sampled.cpu - probe.sampled_before.cpu)
+        is_asleep = main_cpu < _IDLE_SHARE_OF_A_CORE * (sample.now - last.now)
+        self.main_is_idle = is_asleep and stack is not None and not probe.has_stepped
         self.state = self._state(call, probe)
         self.inside = call if self.state == WAITING else ""
 
@@ -99,13 +107,13 @@ class Activity:
     def _advances(self, probe: Told) -> bool:
         """It has reached a new line, or works between its collectives.
 
-        A lone script need only work. This bears only on when a job is remarked on.
+        A lone script need only work, in its main thread. This decides only when a note is given.
         """
         line = _place(own_frames(probe.stack or ()))
         signs = self.signs
         self._has_stepped |= probe.has_stepped or not (probe.join and probe.join.world > 1)
         self._has_stepped |= not probe.counts_calls
-        self._has_worked |= signs.computes or signs.is_helped
+        self._has_worked |= (signs.computes or signs.is_helped) and not self.main_is_idle
         if (self._has_stepped and self._has_worked) or len(self._lines) > _MOST_LINES:
             self._lines, self._has_stepped, self._has_worked = {line or 0}, False, False
             return True

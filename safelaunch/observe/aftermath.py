@@ -56,6 +56,9 @@ def _findings(roster: Roster, rank: LocalRank, error: Error | None, run_id: str)
         endpoint = probe.join.endpoint if probe.join else ""
         for port in re.findall(_PORT, f"{text} {endpoint}")[:1]:
             yield f"port {port} is held by {network.holder(int(port))}"
+    if error and probe.failed_read and os.path.isfile(probe.failed_read):
+        length = os.path.getsize(probe.failed_read)
+        yield f"the code that failed was given the file {probe.failed_read} ({length} bytes)"
     if probe.has_no_prompt and (not error or error.type in ("BdbQuit", "SystemExit")):
         yield (
             "it reached a breakpoint, and had no terminal to read from. Run from one (under Slurm, "

@@ -12,12 +12,11 @@ from signal import SIGCONT
 
 from ..base import procfs, timings
 from ..base.types import Texts
-from ..explain.mismatch import oldest_call
-from ..explain.stacks import childs_part, users_frame
 from ..model import (
     GONE,
     IDLE,
     WAITING,
+    Error,
     Helper,
     History,
     Inquiry,
@@ -26,69 +25,95 @@ from ..model import (
     Ranks,
     Stack,
 )
+from ..model.stacks import childs_part, users_frame
 from ..model.torch_calls import BACKWARD, distributed_call, passes
 from ..process import children
-from . import history, py_spy, script_text, syscalls, waits
-from .probes import FRAMES, INSPECT, POLL, THREADS, Probe, Probes
+from . import history, py_spy, syscalls, waits
+from .line_log import LineLog, digest_of
+from .probes import FRAMES, INSPECT, INSPECT_WHILE_BUSY, POLL, THREADS, Probe, Probes
 
 _STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0) - 3  # as in probe/connection.py
 _MOST_SPIED = 2
 _MOST_CHILDREN = 32
 
 
+def with_lines(rank: Rank, log: LineLog | None, inquiry: Inquiry) -> Rank:
+    """Add the lines that a rank has run, or only their digest, as the inquiry asks."""
+    is_wanted = rank.number in inquiry.with_lines
+    lines = log.read() if log and (is_wanted or inquiry.with_digests) else None
+    if not lines:
+        return rank
+    return rank.but(lines_digest=digest_of(lines), lines=lines if is_wanted else None)
+
+
 async def add(probes: Probes, ranks: Ranks, inquiry: Inquiry) -> list[Rank]:
+    """Return the ranks with their values, helpers and past calls, as the inquiry asks."""
     live = {probes.by_pid[r.pid]: r for r in ranks if r.state != GONE and r.pid in probes.by_pid}
-    silent = [probe for probe, rank in live.items() if not rank.condition.fresh]
-    silent += [probe.worker for probe in live if probe.worker and probe.worker.owes_an_answer]
     asked = {
         probe: rank
         for probe, rank in live.items()
         if (inquiry.with_threads or rank.number in inquiry.inspected) and rank.condition.fresh
     }
-    inspections = await _inspect(probes, asked, THREADS if inquiry.with_threads else INSPECT)
-    pasts = await _pasts(probes, asked) if inquiry.with_history else {}
+    inspections = await _inspect(probes, asked, inquiry)
+    workers = {probe: _awaited_worker(probes, probe, inspections.get(probe)) for probe in live}
+    retries = await _retries_of(probes, [workers[probe] for probe in inspections])
+    pasts = await _pasts(
+        probes, {p: r for p, r in asked.items() if r.number in inquiry.with_history}
+    )
+    silent = [probe for probe, rank in live.items() if not rank.condition.fresh]
+    silent += [worker for worker in workers.values() if worker and worker.owes_an_answer]
     spied = await _stacks_of_the_silent(probes, silent, inquiry.ending)
     found = {}
     for probe, rank in live.items():
         past, issued_at = pasts.get(probe, (History(), ()))
-        inspection = inspections.get(probe)
+        worker = workers[probe]
+        if inspection := inspections.get(probe):
+            retried = inspection.retried or retries.get(worker)
+            inspection = inspection._replace(history=past, retried=retried)
         found[rank.pid] = rank.but(
             stack=spied.get(probe) or rank.stack,
-            worker=childs_part(spied.get(probe.worker, ())) or rank.condition.worker,
+            worker=childs_part(spied.get(worker) or worker.answer.stack) if worker else (),
             issued_at=issued_at,
-            inspection=inspection and inspection._replace(history=past),
+            inspection=inspection,
         )
     return [found.get(rank.pid, rank) for rank in ranks]
 
 
+def _awaited_worker(probes: Probes, rank: Probe, inspection: Inspection | None) -> Probe | None:
+    """Return the DataLoader worker whose batch a rank waits for, or else any that is busy."""
+    return (inspection and probes.by_pid.get(inspection.awaited_worker)) or rank.worker
+
+
+async def _retries_of(
+    probes: Probes, workers: Sequence[Probe | None]
+) -> dict[Probe | None, Error | None]:
+    """Return the exception that each of those workers keeps catching, if it does."""
+    asked = list(filter(None, workers))
+    for worker in asked:
+        worker.inspection = None
+    await probes.ask(dict.fromkeys(asked, INSPECT_WHILE_BUSY), timings.INSPECTION_ANSWERS)
+    return {worker: worker.inspection.retried for worker in asked if worker.inspection}
+
+
 async def _inspect(
-    probes: Probes, asked: dict[Probe, Rank], question: bytes
+    probes: Probes, asked: dict[Probe, Rank], inquiry: Inquiry
 ) -> dict[Probe, Inspection]:
-    idle = [probe for probe, rank in asked.items() if rank.state == IDLE]
+    idle = [p for p, rank in asked.items() if rank.state == IDLE or rank.condition.main_is_idle]
     below = {probe: probes.below(probe.pid)[:_MOST_CHILDREN] for probe in idle}
     questions = {child: POLL for each in below.values() for child in each}
-    for probe in asked:
+    for probe, rank in asked.items():
         probe.inspection = None
-        questions[probe] = question
-    await probes.ask(questions, timings.RECORDER_ANSWERS)
+        if rank.number not in inquiry.inspected:
+            questions[probe] = THREADS
+        else:
+            questions[probe] = INSPECT if rank.state in (WAITING, IDLE) else INSPECT_WHILE_BUSY
+    await probes.ask(questions, timings.INSPECTION_ANSWERS)
     found = {}
     for probe in asked:
         if told := probe.inspection:
             processes = [_as_helper(each) for each in below.get(probe, ()) if each.channel.open]
-            read = partial(_with_their_starts, told.helpers, asked[probe].stack)
-            threads = await probes.loop.within(timings.FILE_ANSWERS, read) or told.helpers
-            found[probe] = told._replace(helpers=(*threads, *processes))
+            found[probe] = told._replace(helpers=(*told.helpers, *processes))
     return found
-
-
-def _with_their_starts(threads: Sequence[Helper], main: Stack) -> list[Helper]:
-    """The thread of torch's asynchronous save has no line of the user's."""
-    return [
-        each._replace(stack=each.stack + script_text.call_of("async_save", main))
-        if passes(each.stack, "/torch/distributed/checkpoint/")
-        else each
-        for each in threads
-    ]
 
 
 def _as_helper(child: Probe) -> Helper:
@@ -117,15 +142,12 @@ async def _pasts(probes: Probes, asked: dict[Probe, Rank]) -> dict[Probe, tuple[
 
 
 def _past(probe: Probe, pickles: Texts, rank: Rank) -> tuple[History, Stack]:
-    call = oldest_call(rank)
+    call = rank.oldest_call
     past, issued_at = history.read(pickles, probe.join.began if probe.join else 0, call)
-    is_in_backward = rank.inside == BACKWARD
-    is_in_the_call = is_in_backward or distributed_call(rank.stack)
+    is_in_the_call = rank.inside == BACKWARD or distributed_call(rank.stack)
     if not call or (call.backend != "nccl" and is_in_the_call):
         return past, ()
-    if call.in_backward and not users_frame(issued_at):
-        return past, () if is_in_backward else script_text.call_of("backward", rank.stack)
-    return past, issued_at
+    return past, () if call.in_backward and not users_frame(issued_at) else issued_at
 
 
 async def _stacks_of_the_silent(

@@ -11,7 +11,7 @@ from ..base.iterables import first
 from ..base.procfs import command_line, descendants
 from ..model import IDLE, SPINNING, WAITING, Condition, Evidence, Inspection, Rank
 from ..model.torch_calls import distributed_call, possible_wait
-from . import py_spy, script_text
+from . import py_spy
 
 _INSTALL = "pip install py-spy, and put it on PATH"
 _TRACE = (
@@ -70,7 +70,7 @@ def _is_spawned(pid: int) -> bool:
 
 
 def _rank(number: int, pid: int) -> Rank:
-    threads = [each._replace(stack=script_text.written(each.stack)) for each in py_spy.threads(pid)]
+    threads = py_spy.threads(pid)
     stack = threads[0].stack if threads else ()
     inside = distributed_call(stack) or possible_wait(stack)
     state = WAITING if inside else SPINNING if procfs.stat(pid).status == "R" else IDLE

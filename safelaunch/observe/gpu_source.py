@@ -17,9 +17,9 @@ from ..base.errors import Refusal
 from ..base.loop import Channel
 from ..base.procfs import descriptors
 from ..base.wire import Malformed
-from ..explain import faults
 from ..judge import gpus
 from ..model import Gpu, GpuFault, GpuReading
+from ..model import gpu_faults as faults
 from ..process import children
 from ..process.children import of_the_job
 from . import holders

@@ -52,6 +52,7 @@ def _history(entries: list[recorder.Entry]) -> History:
     sites: dict[CallSite, int] = {}
     known: dict[object, int] = {}  # Entries share their frames, so each stack is read once.
     rows = []
+    times = []
     for call, entry in reversed(kept):
         key = call.operation, *map(id, entry.get("frames", ()))
         if key not in known:
@@ -60,5 +61,6 @@ def _history(entries: list[recorder.Entry]) -> History:
                 break
             known[key] = sites.setdefault(site, len(sites))
         rows.append((call.group, call.sequence, known[key]))
+        times.append(int(entry["time_created_ns"]) // 1000)
     is_whole = len(rows) == len(kept) and bool(kept) and kept[0][0].sequence <= 1
-    return History(tuple(sites), tuple(reversed(rows)), is_whole)
+    return History(tuple(sites), tuple(reversed(rows)), is_whole, tuple(reversed(times)))

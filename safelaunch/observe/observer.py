@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from functools import partial
 
 from ..base import addresses, timings
 from ..base.errors import Refusal
 from ..base.iterables import first
 from ..base.types import Texts
-from ..explain.stacks import childs_part, debugger_of, is_users, users_part
 from ..judge import fate
 from ..model import (
     NOW,
@@ -22,6 +22,7 @@ from ..model import (
     Rank,
     Record,
 )
+from ..model.stacks import childs_part, debugger_of, users_part
 from ..model.states import GONE, STOPPED, WAITING, WORKING, Phase
 from ..model.torch_calls import AGENT
 from ..rendezvous.network import obstacle
@@ -31,7 +32,6 @@ from .lost_probes import LostProbes
 from .probes import POLL, Probe
 from .proc_source import ProcSource
 from .roster import LocalRank, Roster, told
-from .script_text import ScriptText, has_telling_tests
 
 
 class Observer:
@@ -43,9 +43,8 @@ class Observer:
         self.gpus = gpus
         self.lost_probes = LostProbes(roster)
         self._run_id = run_id
-        self._text = ScriptText(self.loop, is_users)
+        self._began_at = time.time()
         self._proc = ProcSource(roster, agent_endpoint)
-        self._all_text = ScriptText(self.loop, has_telling_tests)  # It takes far longer.
         self._sampled_at = roster.probes.opened_at
         self._collectives = 0  # the most that any rank has issued
         self._obstacles: dict[str, Obstacle | None] = {}  # by endpoint
@@ -108,17 +107,15 @@ class Observer:
         return NodeState((Rank(number, condition, self.host, left_at=0),), fault.code)
 
     async def describe(self, inquiry: Inquiry) -> tuple[Rank, ...]:
-        """The ranks as last sampled, with the stacks that are not taken every second."""
+        """Return the ranks as last sampled, with the details that are not taken every second."""
         await self.gpus.read()
         local = self.roster.ranks
-        ranks = [await self._assess(rank, in_detail=True) for rank in local]
-        ranks = await closer_look.add(self.roster.probes, ranks, inquiry)
-        found = []
-        for rank, each in zip(ranks, local):
-            gpu = self.gpus.state_of(each) if each.is_alive else Gpu.UNSEEN
-            rank = await self._text.added_to(rank.but(gpu=gpu))
-            found.append(await self._all_text.added_to(rank) if inquiry.with_history else rank)
-        return tuple(found)
+        ranks = []
+        for each in local:
+            rank = await self._assess(each, in_detail=True)
+            rank = rank.but(gpu=self.gpus.state_of(each) if each.is_alive else Gpu.UNSEEN)
+            ranks.append(closer_look.with_lines(rank, each.told.line_log, inquiry))
+        return tuple(await closer_look.add(self.roster.probes, ranks, inquiry))
 
     async def _assess(self, rank: LocalRank, in_detail: bool) -> Rank:
         """Unless `in_detail`, a working rank's evidence is constant, which keeps the link quiet."""
@@ -126,10 +123,6 @@ class Observer:
         activity = rank.activity
         life = probe.life
         answer = probe.answer
-        if answer.handling:  # Only the code around its line tells whether it will survive that.
-            answer = await self._text.added_to(answer)
-        if rank.is_alive and phases.has_caught_its_exit(life, answer):
-            life = phases.after_join(life.join)
         was_killed = rank.probe and not rank.probe.channel.open and (rank.code or -1) < 0
         leaving = life.leaving
         has_met = life.join or probe.uses_rpc or rank.own_endpoint
@@ -171,7 +164,7 @@ class Observer:
             rank.seen = None
         elif rank.seen is None:
             rank.seen = await self._look_around(rank, condition.error)
-        condition = await self._text.added_to(condition._replace(seen=rank.seen or ()))
+        condition = condition._replace(seen=rank.seen or ())
         return Rank(rank.number, condition, self.host, rank.pid, record, *times)
 
     async def _look_around(self, rank: LocalRank, error: Error | None) -> Texts:
@@ -192,6 +185,8 @@ class Observer:
         return join._replace(
             rank=0,
             began=0,
+            file_written_at=0,
+            has_old_file=0 < join.file_written_at < self._began_at - timings.CLOCKS_DIFFER,
             offset=join.rank - rank.number,
             stack=() if join.done and rank.activity.state == WORKING else join.stack,
             obstacle=None if join.done else self._obstacle(join.endpoint, rank),
@@ -236,6 +231,8 @@ def _as_it_stands(condition: Condition, rank: LocalRank) -> Condition:
         stack=probe.stack or joins_at,  # An old answer may be from a line that it has long left.
         fresh=probe.stack is not None or bool(joins_at),
         inside=activity.inside,
+        handling=probe.answer.handling if probe.stack else None,
+        main_is_idle=activity.state == WORKING and activity.main_is_idle,
         wait=activity.shown_wait,
         helped=activity.signs.is_helped,
         uninterruptible=activity.state == STOPPED and activity.status != "T",

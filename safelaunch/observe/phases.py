@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..explain.stacks import shutting_down, unwinding
 from ..model import NOW, Error, Join, Phase
+from ..model.stacks import shutting_down
 from ..model.torch_calls import BACKWARD, possible_wait
 from .messages import Answer, Leaving
 
@@ -49,16 +49,8 @@ def after_leaving(life: Life, told: Leaving, at: float) -> Life:
     return Life(phase, life.join, leaving, life.left_at if life.leaving else at)
 
 
-def has_caught_its_exit(life: Life, answer: Answer) -> bool:
-    """It is still in the handler, from which it will go on."""
-    if not life.leaving or life.leaving.how != "exit":
-        return False
-    handles_it = bool(answer.handling and answer.handling.type == "SystemExit")
-    return handles_it and not (unwinding(answer.stack) or shutting_down(answer.stack))
-
-
 def dying_of(life: Life, answer: Answer) -> Error | None:
-    """The error that will end the rank, as opposed to one that it handles and survives."""
+    """Return the error with which the rank has begun to exit, if there is one."""
     leaving = life.leaving
     if leaving and leaving.error:
         return leaving.error
@@ -66,8 +58,6 @@ def dying_of(life: Life, answer: Answer) -> Error | None:
         return Error("SystemExit", leaving.message, leaving.stack, code=leaving.code)
     if answer.uncaught and shutting_down(answer.stack):
         return answer.uncaught
-    if answer.handling and answer.handling.is_a_failure:
-        return answer.handling if unwinding(answer.stack) else None
     return None
 
 

@@ -17,15 +17,16 @@ from ..base.loop import Channel, Loop, Task, accept
 from ..base.procfs import ancestors, is_alive
 from ..base.types import Json, Pids, Texts
 from ..base.wire import Malformed
-from ..explain.stacks import childs_part, is_in_threading
-from ..explain.timesheet import Moment
 from ..model import Frame, Inspection, Join, Record, Secret, Shape, Stack
+from ..model.stacks import childs_part, is_in_threading
 from ..process.logs import Logs
 from . import phases, recorder
+from .line_log import LineLog
 from .messages import Answer, Greeting, Leaving, Output, Reaped
+from .timesheet import Moment
 
 POLL, WATCH, RECORDER, FRAMES = b"p", b"s", b"r", b"f"
-INSPECT, THREADS, FLUSH = b"v", b"t", b"e"
+INSPECT, INSPECT_WHILE_BUSY, THREADS, FLUSH = b"v", b"x", b"t", b"e"
 YES = b"y"
 NO = b"n"
 # A message of one of these kinds sets the attribute of that name.
@@ -53,6 +54,8 @@ class Told:
         self.uses_nccl = self.uses_rpc = self.is_saving = False
         self.has_no_prompt = False  # It has entered pdb, in a job that has no terminal.
         self.failed_on_our_flag = False  # A frame of its traceback holds the word `--devices`.
+        self.failed_read = ""  # the path that its frames held when it last failed to read a file
+        self.line_log: LineLog | None = None
         self.child_signal = 0  # that last killed a child of its, SIGTERM apart
         self.forget_record()
         self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal
@@ -235,6 +238,13 @@ class Probes:
             self.loop.start(self.on_traceback(probe, wire.decode(str, message.get("text"))))
         elif kind == "output" and probe.channel.fds:
             self.logs.take(*wire.decode(Output, message), probe.channel.fds.pop(0))
+        elif kind == "line_log" and probe.channel.fds:
+            probe.line_log = LineLog(probe.channel.fds.pop(0))
+        elif kind == "failed_read":
+            path = wire.decode(str, message.get("path"))
+            for each in (probe, self.by_pid.get(probe.greeting.parent)):  # It may be a worker.
+                if each:
+                    each.failed_read = path
         elif kind == "identify":
             probe.channel.send(wire.encode(self.identity))
         elif kind in ("status", "stacks"):

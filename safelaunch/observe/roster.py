@@ -13,13 +13,13 @@ from ..base.addresses import clean
 from ..base.iterables import first
 from ..base.procfs import descendants, is_alive, oom_kills
 from ..base.types import Pids, Texts
-from ..explain.timesheet import Timesheet
 from ..judge.outcomes import first_failure
 from ..model import Gpu, GpuReading, Stack
 from ..model.torch_calls import is_a_launchers
 from ..process.children import of_the_job
 from .activity import Activity
 from .probes import Probe, Probes, Told
+from .timesheet import Timesheet
 
 Tops = Iterable[tuple[int, int]]  # the rank and the pid of each process that we started
 

@@ -9,8 +9,8 @@ from os import getpid
 from ..base import procfs
 from ..base.iterables import first
 from ..base.procfs import descriptors, lock_holder
-from ..explain.stacks import is_standard
 from ..model import Awaited, Stack, Wait
+from ..model.stacks import is_standard
 from ..model.torch_calls import passes, waits_for_loader
 from . import sockets, syscalls
 

@@ -87,5 +87,6 @@ _QUESTIONS: dict[str, tuple[str, Function]] = {
     "f": ("frames", lambda: {"pickles": groups.with_frames()}),
     "v": ("inspection", values.inspect),
     "t": ("inspection", lambda: {"helpers": values.helpers()}),
+    "x": ("inspection", values.inspect_while_busy),
     "e": ("flushed", _flush),
 }

@@ -53,7 +53,7 @@ class _Socket(_socket.socket):
         try:
             low.setblocking(False)  # A supervisor that is stopped must not hold up the script.
             low.connect("\0" + address)
-            super().__init__(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, _high_copy(low.fileno()))
+            super().__init__(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, high_copy(low.fileno()))
         finally:
             low.close()
         self.setblocking(True)
@@ -71,8 +71,8 @@ class _Socket(_socket.socket):
             return False
 
 
-def _high_copy(fd: int) -> int:
-    """Out of the way of the numbers that a script may count on."""
+def high_copy(fd: int) -> int:
+    """Duplicate a descriptor to a high number, away from those that a script may count on."""
     return fcntl(fd, F_DUPFD_CLOEXEC, min(900, os.sysconf("SC_OPEN_MAX") * 3 // 4))
 
 

@@ -156,7 +156,7 @@ def describe(error: Any, is_own_thread: bool = False) -> Json | None:
         return None
     places = []
     shape = ""
-    traceback = _field(error, "__traceback__")
+    traceback = traceback_of(error)
     while traceback:
         places.append((traceback.tb_frame.f_code, traceback.tb_lineno))
         if not shape and places[-1][0].co_filename.endswith("/distributed_c10d.py"):
@@ -180,6 +180,10 @@ def describe(error: Any, is_own_thread: bool = False) -> Json | None:
     if len(text) >= 2000:  # No word is cut in two, or half a secret could not be recognised.
         text = f"{text[:1000].rpartition(' ')[0]}\n...\n{text[-1000:].partition(' ')[2]}"
     return {**found, "shape": shape, "text": text}
+
+
+def traceback_of(error: Any) -> Any:
+    return _field(error, "__traceback__")
 
 
 def _field(error: object, name: str, owner: type = BaseException) -> Any:

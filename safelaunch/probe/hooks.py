@@ -6,7 +6,20 @@ import os
 import sys
 from time import monotonic_ns, time_ns
 
-from . import answers, calls, connection, frames, groups, imports, nccl, stores, streams, threads
+from . import (
+    answers,
+    calls,
+    connection,
+    failed_reads,
+    frames,
+    groups,
+    imports,
+    lines,
+    nccl,
+    stores,
+    streams,
+    threads,
+)
 from .frames import stack_here
 from .hints import Any, Callable, Json, NoReturn
 from .safely import quietly
@@ -42,6 +55,8 @@ def _tell_of_leaving(how: str, code: object) -> None:
         message.update(code=1, message=code[:2000])
     elif message["code"] == 2:
         message["message"] = complaint[:2000]
+    if error is not None:
+        quietly(failed_reads.tell, error)
     connection.tell(message)
 
 
@@ -150,15 +165,25 @@ def _begin_join(arguments: Json) -> Json | None:
         "timeout": groups.seconds(arguments.get("timeout")),
         "backend": "nccl" if "nccl" in str(arguments.get("backend")).lower() else "gloo",
         "stack": stack_here(),
+        "file_written_at": quietly(_time_of_store_file, endpoint) or 0,
         **_settle_debug_level(),
     }
     connection.tell(join, standing=True)
     if join["world"] != 1:
+        quietly(lines.share)
         streams.become(number("rank"))
         _store_host = (
             "" if endpoint.startswith("file:") else endpoint.rpartition(":")[0].strip("[]")
         )
     return join
+
+
+def _time_of_store_file(endpoint: str) -> float:
+    """Return when the file of a `file://` rendezvous was last written, before we write to it."""
+    if not endpoint.startswith("file://"):
+        return 0
+    status = os.stat(endpoint[len("file://") :])
+    return status.st_mtime if status.st_size else 0
 
 
 def _settle_debug_level() -> dict[str, str]:

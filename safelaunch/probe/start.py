@@ -14,9 +14,11 @@ from . import (
     connection,
     crashes,
     debugger,
+    failed_reads,
     hooks,
     imports,
     lightning,
+    lines,
     models,
     nccl,
     saves,
@@ -26,6 +28,7 @@ from . import (
     submitit,
     threads,
 )
+from .safely import quietly
 
 
 def start() -> None:
@@ -60,6 +63,9 @@ def start() -> None:
     )
     imports.patch("torch.distributed.rpc", "init_rpc", hooks.joins_by_rpc)
     imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)
+    if connection.address:
+        imports.after("torch", lambda _: lines.start())
+        failed_reads.install()
     submitit.install(config.get("submit", ""))
     lightning.install(config)
     if "saves" in config:
@@ -71,6 +77,7 @@ def start() -> None:
 def _after_fork() -> None:
     connection.forget()
     calls.forget()
+    quietly(lines.forget_shared_file)
     nccl.in_use = False  # A forked child can use none of its parent's groups.
     sockets.watch(False)
     answers.is_answering = connection.is_starting = False

@@ -10,7 +10,7 @@ import _signal  # type: ignore[import-not-found]
 import sys
 from _collections import deque  # type: ignore[import-not-found]
 
-from . import calls, connection, frames, groups, models, threads
+from . import calls, connection, frames, groups, models, retries, threads
 from .frames import stack_of, variables_of
 from .hints import Any, Json
 from .objects import USERS, attributes, class_of, follow, package_of
@@ -26,6 +26,7 @@ _OF_LIGHTNING = {
     "step": "fit_loop epoch_loop automatic_optimization optim_progress optimizer step total "
     "completed",
     "batches": "fit_loop epoch_loop batch_progress current completed",
+    "batches_per_epoch": "fit_loop max_batches",
     "val_batches": "fit_loop epoch_loop val_loop batch_progress current completed",
     "should_stop": "should_stop",
 }
@@ -48,8 +49,29 @@ def inspect() -> Json:
         "no_gradient": models.without_gradient(),
         "modules": models.sharded_modules([own.get("self") for _, own in main]),
         "helpers": helpers(),
+        "awaited_worker": _awaited_worker(),
         "groups_made": groups.made_so_far(),
     }
+
+
+def inspect_while_busy() -> Json:
+    """Return what can be read safely from a process that may be running."""
+    return {
+        "retried": retries.repeated_exception(),
+        "helpers": helpers(),
+        "awaited_worker": _awaited_worker(),
+    }
+
+
+def _awaited_worker() -> int:
+    """Return the pid of the DataLoader worker whose batch the main thread waits for, or 0."""
+    for frame in frames.of_thread(connection.main_thread):
+        if frame.f_code.co_name == "_try_get_data":
+            loader = attributes((variables_of(frame) or {}).get("self"))
+            task = loader.get("_task_info", {}).get(loader.get("_rcvd_idx"))
+            pid = follow(loader["_workers"][task[0]], "_popen pid") if task else 0
+            return pid if type(pid) is int else 0
+    return 0
 
 
 def _caught(variables: list[Any]) -> Json | None:

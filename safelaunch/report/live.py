@@ -8,8 +8,9 @@ from ..base.types import Json
 from ..base.words import duration, ranks_that
 from ..explain import pace as paces
 from ..explain.blame import was_stopped_by_the_script
-from ..explain.stacks import name_of, users_frame, users_part
+from ..explain.inquiries import busy_without_progress
 from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank, Verdict, numbers
+from ..model.stacks import name_of, users_frame, users_part
 from . import files, pace, text
 from .summary import summarise
 
@@ -77,6 +78,11 @@ def _hung_or_slow(evidence: Evidence) -> str:
         return "failing: a rank has raised an error or has died"
     gpu_works = any(rank.condition.gpu is Gpu.WORKS for rank in evidence.live)
     if evidence.having(WORKING, SPINNING, UNKNOWN) or gpu_works:
+        if stuck := busy_without_progress(evidence):
+            seconds = min(evidence.age(r.advanced) for r in evidence.ranks if r.number in stuck)
+            busy = ranks_that(stuck, "is busy, but has", "are busy, but have")
+            if not any(evidence.age(rank.advanced) < seconds / 2 for rank in evidence.live):
+                return f"{busy} reached no new line for {duration(seconds)}"
         some_wait = evidence.waiting
         return "slow, not hung: some ranks work while others wait" if some_wait else "working"
     if still := evidence.age(max((rank.active for rank in evidence.live), default=inf)):

@@ -8,8 +8,8 @@ from ..base import words
 from ..base.iterables import grouped
 from ..base.types import Lines
 from ..base.words import duration
-from ..explain.stacks import name_of
 from ..model import Pace, Shares
+from ..model.stacks import name_of
 
 _MOST_ROWS = 8
 

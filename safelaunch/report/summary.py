@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from ..base import words
 from ..base.console import safe_lines
+from ..base.iterables import grouped
 from ..base.types import Json
 from ..base.words import count, ranks_that, shorten, some
 from ..explain.mismatch import call_of
-from ..model import GONE, Detail, Evidence, GpuFault, Rank, Verdict, numbers
+from ..model import (
+    GONE,
+    Detail,
+    Evidence,
+    GpuFault,
+    Join,
+    Rank,
+    Ranks,
+    Verdict,
+    by_condition,
+    numbers,
+)
 
 # By a verdict's detail, or else by its cause. words.fill explains the braces.
 _HEADLINES: dict[object, str] = {
@@ -26,9 +39,6 @@ _HEADLINES: dict[object, str] = {
     "loader-stuck": "{who:waits|wait} for a stuck DataLoader worker",
     "stuck-exiting": "{who} finished, but Python does not exit{meanwhile}",
     Detail.RAISED: "{who} raised {error.type} and {does} not exit{meanwhile}",
-    Detail.DEBUG_LEVEL: "{who:uses|use} TORCH_DISTRIBUTED_DEBUG={join.debug}, unlike the others",
-    Detail.WORLD_SIZE: "{who:uses|use} world size {join.world}, unlike the others",
-    Detail.ENDPOINT: "{who:uses|use} the rendezvous at {join.endpoint}, unlike the others",
     Detail.RANK_NUMBER: "{who:uses|use} the number of another rank",
     "unreachable-master": "{hosts} ({who}) cannot reach {join.endpoint}: {join.obstacle.text}",
     "missing-ranks": "the rendezvous expects {join.world} ranks, and {absent:has|have} not "
@@ -39,8 +49,14 @@ _HEADLINES: dict[object, str] = {
     "node-lost": "{hosts} ({who}) stopped answering",
     "no-progress": "{who:is|are} busy{meanwhile}",
     Detail.NONE_ADVANCES: "{busy:is|are} busy, but no rank reaches a new line",
+    Detail.MAIN_THREAD_IDLE: "{who:waits|wait} at one line, while other threads or processes work",
     Detail.NO_COLLECTIVE: "no rank has finished a collective within --step-timeout",
     Detail.IN_DEBUGGER: "{who:sits|sit} in a debugger whose input is no terminal{meanwhile}",
+}
+_SETTINGS: dict[Detail | None, tuple[str, Callable[[Join], object]]] = {
+    Detail.DEBUG_LEVEL: ("TORCH_DISTRIBUTED_DEBUG", lambda join: join.debug),
+    Detail.WORLD_SIZE: ("the world size", lambda join: join.world),
+    Detail.ENDPOINT: ("the address of the rendezvous", lambda join: join.endpoint),
 }
 _TOLD_APART: dict[object, str] = {
     Detail.CALL_SIZE: " of {} bytes",
@@ -58,8 +74,10 @@ def summarise(verdict: Verdict, evidence: Evidence) -> str:
         return "safelaunch cannot see whether the job advances, because PYTHONPATH was overwritten"
     if verdict.cause == "collective-mismatch":
         return _aborted(verdict) if verdict.detail is Detail.CALL_ABORTED else _mismatch(verdict)
+    if verdict.detail in _SETTINGS:
+        return _settings_differ(verdict, evidence)
     if template := _HEADLINES.get(verdict.detail or verdict.cause):
-        return words.fill(template, _terms(verdict, evidence))
+        return _for_each_kind(template, verdict, evidence)
     return _gpu_fault(verdict) if verdict.cause == "gpu-fault" else _shape(verdict, evidence)
 
 
@@ -72,8 +90,37 @@ def _unknown(evidence: Evidence) -> str:
     return "no rank makes progress"
 
 
-def _terms(verdict: Verdict, evidence: Evidence) -> Json:
-    subjects = verdict.subjects
+def _for_each_kind(template: str, verdict: Verdict, evidence: Evidence) -> str:
+    """Fill the template for the subjects. Where it reads differently for some, say each version."""
+    if not re.search(r"{(ended|left|call|stopped|join|error)\b", template):
+        return words.fill(template, _terms(verdict.subjects, verdict, evidence))
+
+    def wording(rank: Rank) -> str:
+        terms = {**_terms((rank,), verdict._replace(waiting=()), evidence), "who": "", "hosts": ""}
+        return words.fill(template, terms)
+
+    kinds = list(grouped(verdict.subjects, by_condition(wording)).values())
+    if verdict.cause == "rank-crashed" and kinds[1:]:  # Several messages would not fit one line.
+        rest = words.ranks(rank.number for ranks in kinds[1:] for rank in ranks)
+        return f"{words.fill(template, _terms(kinds[0], verdict, evidence))}; {rest} failed too"
+    sentences = [words.fill(template, _terms(ranks, verdict, evidence)) for ranks in kinds[:3]]
+    return "; ".join(sentences) + ("; and more" if kinds[3:] else "")
+
+
+def _settings_differ(verdict: Verdict, evidence: Evidence) -> str:
+    """List each value of the setting with the ranks that use it, the culprits' first."""
+    what, value_of = _SETTINGS[verdict.detail]
+    joins = [(rank.number, rank.join) for rank in evidence.live if rank.join]
+    joins.sort(key=lambda pair: pair[0] not in verdict.culprits)
+    by_value = grouped(joins, lambda pair: value_of(pair[1]))
+    parts = [
+        f"{ranks_that([number for number, _ in pairs], 'uses', 'use')} {value}"
+        for value, pairs in by_value.items()
+    ]
+    return f"{what} differs: {', '.join(parts[:4])}" + (", and more" if parts[4:] else "")
+
+
+def _terms(subjects: Ranks, verdict: Verdict, evidence: Evidence) -> Json:
     first = subjects[0]
     waiting = ranks_that(verdict.waiting, "waits", "wait")
     return {
@@ -144,7 +191,11 @@ def _mismatch(verdict: Verdict) -> str:
 
 def _aborted(verdict: Verdict) -> str:
     text = f"gloo aborted {words.ranks(numbers(verdict.subjects))} in {verdict.sides[0].call}"
-    shapes = [f"{words.ranks(s.ranks)} passed {s.value}" for s in verdict.sides[:3] if s.value]
+    shapes = [
+        f"{words.ranks(s.ranks)} passed {s.value}"
+        for s in verdict.sides[:3]
+        if s.value not in (None, "[]")
+    ]
     return f"{text}: {', '.join(shapes)}" if shapes and verdict.sides[1:] else text
 
 

@@ -10,8 +10,8 @@ from ..base.console import say
 from ..base.words import count, duration, some
 from ..config.settings import Settings
 from ..explain import pace, timeouts
-from ..explain.stacks import name_of, users_frame
 from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, Evidence, Phase
+from ..model.stacks import name_of, users_frame
 from ..plan import HOW_TO_LINK
 from .events import Context, Event
 from .text import ranks, screen

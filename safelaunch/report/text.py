@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..base import words
@@ -12,11 +12,11 @@ from ..base.console import safe, safe_lines
 from ..base.iterables import grouped
 from ..base.types import Lines
 from ..base.words import count, duration, shorten, some
-from ..explain import failures, parting
-from ..explain.mismatch import call_of, oldest_call
-from ..explain.stacks import name_of, users_frame, users_part
+from ..explain import failures
+from ..explain.mismatch import call_of
 from ..explain.stalls import callback_of, helpers_of, telling_helpers
 from ..model import (
+    Condition,
     Evidence,
     Gpu,
     Helper,
@@ -28,13 +28,16 @@ from ..model import (
     Verdict,
     by_condition,
 )
+from ..model.stacks import is_users, name_of, place_of, users_frame, users_part
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
 from ..model.torch_calls import distributed_call
 from . import differences, pace, waits
 from .advice import Line
 from .summary import how_it_ended, what_befell
 
-_MOST_LINES = 14  # of ranks, so that the whole report fits one screen
+_SCREEN_HEIGHT = 30
+_MOST_LINES = 18  # for the ranks' rows
+_MOST_CALLERS = 5
 _WIDTH = 100
 _MOST_MESSAGE = 10
 _IN_COLOUR = "\x1b[1;31m{}: \x1b[0m\x1b[1m{}\x1b[0m"  # red, and then bold
@@ -74,12 +77,15 @@ def headline(account: Account) -> str:
 
 def screen(account: Account, foot: str = "", colour: bool = False) -> str:
     head = (_IN_COLOUR if colour else "{}: {}").format(_label(account), safe(account.summary))
-    parts = [_message(account), _scene(account), _explanation(account), foot.splitlines()]
+    message = _message(account)
+    below = [differences.only_some_ran(account.verdict), _explanation(account), foot.splitlines()]
+    room = _SCREEN_HEIGHT - 3 - sum(len(part) + 1 for part in (message, *below) if part)
+    parts = [message, _scene(account, min(room, _MOST_LINES)), *below]
     lines = [safe(line) for part in parts if part for line in ("", *part)]
     return "\n".join([f"safelaunch: {head}", *lines, ""])
 
 
-def _scene(account: Account) -> Lines:
+def _scene(account: Account, most_lines: int) -> Lines:
     """A job is refused for one line of its script, whatever its ranks are doing by then."""
     verdict = account.verdict
     evidence = account.evidence
@@ -92,7 +98,7 @@ def _scene(account: Account) -> Lines:
         return is_a_peer and failures.has_lost_its_peer(rank.error)
 
     parts = grouped(evidence.ranks, is_cut_off)
-    lines = ranks(evidence._replace(ranks=tuple(parts[False])), verdict)
+    lines = ranks(evidence._replace(ranks=tuple(parts[False])), verdict, most_lines - 1)
     if cut_off := parts[True]:
         lines.append(
             f"  {_who_and_where(cut_off):20} only lost "
@@ -123,7 +129,7 @@ def _message(account: Account) -> Lines:
 
 
 def _explanation(account: Account) -> Lines:
-    parted = differences.parted(account.verdict, account.evidence)
+    parted = differences.parted(account.verdict)
     items = [Line("" if at else "parted", line) for at, line in enumerate(parted)]
     subjects = account.verdict.subjects[:1]
     items += [Line("seen", f"{each}.") for rank in subjects for each in rank.condition.seen]
@@ -146,13 +152,14 @@ def fold(every: Ranks, key: Callable[[Rank], Hashable]) -> list[list[Rank]]:
     key = by_condition(key)
 
     def with_its_call(rank: Rank) -> object:
-        call = oldest_call(rank)
+        call = rank.oldest_call
         return key(rank), call and (call.label, call.size, call.is_message or call.sequence)
 
     return list(grouped(every, with_its_call).values())
 
 
-def ranks(evidence: Evidence, verdict: Verdict) -> Lines:
+def ranks(evidence: Evidence, verdict: Verdict, most_lines: int = _MOST_LINES) -> Lines:
+    """Return the rows that say what each group of ranks does, the culprits first."""
     culprits = set(verdict.culprits)
     is_blamed = grouped(evidence.ranks, lambda rank: rank.number in culprits)
     folds = [
@@ -160,11 +167,10 @@ def ranks(evidence: Evidence, verdict: Verdict) -> Lines:
         *sorted(fold(is_blamed[False], look), key=len, reverse=True),
     ]
     lines: Lines = []
-    found = parting.find(verdict, evidence)
     for at, group in enumerate(folds):
         shown = next((rank for rank in group if rank.condition.inspection), group[0])
-        entry = [_header(evidence, group), *_places(shown, differences.told_by(shown, found))]
-        if lines and len(lines) + len(entry) > _MOST_LINES:
+        entry = [_header(evidence, group), *_places(shown, differences.values_of(group, verdict))]
+        if lines and len(lines) + len(entry) > most_lines:
             return [*lines, f"  and {count(sum(map(len, folds[at:])), 'other rank')}"]
         lines += entry
     return lines
@@ -173,7 +179,8 @@ def ranks(evidence: Evidence, verdict: Verdict) -> Lines:
 def look(rank: Rank) -> Hashable:
     """Only a few are inspected, and those are still like the rest."""
     places = "".join(_places(rank.but(inspection=None, issued_at=())))
-    return doing(rank), re.sub("pid [0-9]+", "", places)
+    retried = rank.condition.inspection and rank.condition.inspection.retried
+    return doing(rank), retried and retried.label, re.sub("pid [0-9]+", "", places)
 
 
 def _who_and_where(group: Ranks) -> str:
@@ -197,17 +204,19 @@ def doing(rank: Rank, are_several: bool = False) -> str:
     if state_of(rank) in (GONE, _FAILING):
         return shorten(how_it_ended(rank, are_several), 120)
     if rank.state == WAITING:
-        call = oldest_call(rank)
+        call = rank.oldest_call
         number = f" #{call.sequence}" if call and not call.is_message else ""
         return f"{'wait' if are_several else 'waits'} in {call_of(rank)}{number}"
     if rank.state == STOPPED and rank.condition.uninterruptible:
         return "in uninterruptible sleep"
+    if rank.condition.main_is_idle:
+        return "main thread idle; other threads or processes work"
     if rank.state == IDLE and not rank.condition.fresh and rank.stack:
         return "idle, holding the GIL"
     return _DOING.get(rank.state, rank.state)
 
 
-def _places(rank: Rank, told: str = "") -> Lines:
+def _places(rank: Rank, values: Sequence[str] = ()) -> Lines:
     condition = rank.condition
     error = rank.error
     lines = []
@@ -215,6 +224,7 @@ def _places(rank: Rank, told: str = "") -> Lines:
     if error and not is_over:
         lines.append(f"    {shorten(how_it_ended(rank), 120)}")
     if error:
+        lines += _callers(error.stack) if is_over else []
         lines += _place(error.stack, "" if is_over else "at ")
         lines += _place(error.worker, "its worker: ")
     if is_over:
@@ -224,14 +234,17 @@ def _places(rank: Rank, told: str = "") -> Lines:
         lines.append(f"    its GPU {fault.gpu} {what_befell(fault)}")
     if is_over:
         return lines
+    lines += [] if error else _callers(rank.stack)
     lines += _place(rank.stack, "now at " if error else "")
-    if told:
-        lines.append(shorten(f"      {told}", 140))
+    if phase := differences.phase_of(rank.stack):
+        lines.append(f"      {phase}")
+    lines += [shorten(f"      {each}", 140) for each in values]
     if rank.state != WAITING and rank.stack[:1] != users_part(rank.stack):
         lines.append(f"      inside {name_of(rank.stack[0])}")
     if users_frame(condition.issued_at) != users_frame(rank.stack):
         lines += _place(condition.issued_at, "issued at ")
     lines += _place(condition.worker, "its worker: ")
+    lines += [] if error else _caught(condition)
     lines += _place(callback_of(rank), "its callback: ")
     lines += [f"    {wait}" for wait in waits.of(condition)]
     for helper in list({each.stack: each for each in telling_helpers(rank)}.values())[:2]:
@@ -247,10 +260,39 @@ def _places(rank: Rank, told: str = "") -> Lines:
     return lines
 
 
+def _caught(condition: Condition) -> Lines:
+    """Return the exception that a rank keeps catching, or whose handler it is in."""
+    retried = condition.inspection and condition.inspection.retried
+    handling = condition.handling
+    # A library may wait inside a handler of its own, which says nothing of the job.
+    if not retried and not (handling and handling.stack and is_users(handling.stack[-1])):
+        return []
+    error = retried or handling
+    assert error
+    text = safe_lines(error.text).partition("\n")[0]
+    line = f"    {'keeps catching' if retried else 'is handling'} {error.type}: {text}"
+    return [shorten(line.removesuffix(": "), 140), *_place(error.stack, "  raised at ")]
+
+
 def _who(helper: Helper) -> str:
     if helper.pid:
         return f"its child {helper.name}"
     return f"its thread {helper.name}" if helper.name else "a native thread"
+
+
+def _callers(stack: Stack) -> Lines:
+    """Return the chain of the user's own frames that leads to the innermost one."""
+    innermost = users_frame(stack)
+    own = [frame for frame in reversed(stack) if is_users(frame) and "/bin/" not in frame.file]
+    own = own[:-1] if own and own[-1] == innermost else own
+    if own and own[0].function == "<module>" and re.search(r"main\b.*\(", own[0].text):
+        del own[0]  # Every rank has called main().
+    names = list(dict.fromkeys(f"{place_of(frame)} {frame.function}" for frame in own))
+    if len(names) > _MOST_CALLERS:
+        names[2 : 3 - _MOST_CALLERS] = ["..."]
+    chain = " ".join(f"{name} >".replace(" ", "\0") for name in names)
+    lines = textwrap.wrap(chain, 136, break_on_hyphens=False, break_long_words=False)
+    return [f"    {line}".replace("\0", " ") for line in lines]
 
 
 def _place(stack: Stack, label: str = "") -> Lines:

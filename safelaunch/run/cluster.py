@@ -65,22 +65,26 @@ class ClusterView:
         return self.role
 
     def evidence(self, of_every_copy: bool = False) -> Evidence:
+        peers = self.link.peers if of_every_copy else self.peers
+        return self._combine(self.own, [(peer, peer.node) for peer in peers])
+
+    def _combine(self, own: NodeState, states: list[tuple[Peer, NodeState]]) -> Evidence:
         now = self.loop.now()
         launch = self.watcher.launch
-        peers = self.link.peers if of_every_copy else self.peers
-        theirs = [fate.as_heard(p.node, p.silence(now), p.is_degraded) for p in peers]
+        theirs = [fate.as_heard(state, p.silence(now), p.is_degraded) for p, state in states]
         launch = launch if self.shares_fate else Launch(probed=launch.probed)
-        return fate.combine(now, [self.own, *theirs], launch, self.role)
+        return fate.combine(now, [own, *theirs], launch, self.role)
 
     async def describe(self, inquiry: Inquiry = _ONLY_STACKS, is_patient: bool = False) -> Evidence:
-        """The present evidence, with the stacks that are not taken every second."""
+        """Return a copy of the evidence, with the details that are not taken every second."""
         hub = self.link.hub
         asked = hub.describe(self.heard(), inquiry) if hub else []
-        self.own = await self.watcher.describe(self.own, inquiry)
+        own = await self.watcher.describe(self.own, inquiry)
         if hub:
             seconds = timings.PEERS_DESCRIBE if is_patient or any(inquiry) else timings.TICK
             await self.loop.wait_for(lambda: hub.have_described(asked), seconds)
-        return self.with_spending(self.evidence())
+        states = [(peer, peer.description or peer.node) for peer in self.peers]
+        return self.with_spending(self._combine(own, states))
 
     def with_spending(self, evidence: Evidence) -> Evidence:
         theirs = (each for peer in self.peers for each in peer.spending)

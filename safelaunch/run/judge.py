@@ -12,7 +12,6 @@ from ..base.console import report_internal_error
 from ..base.errors import REFUSED
 from ..base.iterables import T
 from ..explain import failures, stalls, timeouts, verdicts
-from ..explain.blame import blameless
 from ..explain.speaking import Speaker
 from ..judge import inputs, outcomes, shapes
 from ..judge.outcomes import first_failure
@@ -23,13 +22,22 @@ Explanation = Callable[[Evidence], Verdict]
 
 
 class Ruling(NamedTuple):
+    """What the judge wants done, and how to explain it. run/explainer.py does the explaining."""
+
     action: str
-    explain: Explanation = lambda _: Verdict()  # It is run again once the ranks are described.
+    explanation: Callable[..., Verdict] = lambda _: Verdict()
     seconds: float = inf  # as in an Event
+    fallback: Verdict = Verdict("unknown")  # if explaining fails
+    before: Evidence | None = None  # the job as it stood before torch's timeout ended a rank
+
+    def explain(self, evidence: Evidence) -> Verdict:
+        return (
+            self.explanation(evidence, self.before) if self.before else self.explanation(evidence)
+        )
 
 
 def if_it_can(explain: Callable[[Evidence], T], evidence: Evidence, otherwise: T) -> T:
-    """A fault in what explains is to cost only words."""
+    """Call a function that bears only on what is said. If it raises, return `otherwise`."""
     try:
         return explain(evidence)
     except Exception as error:
@@ -78,19 +86,11 @@ class Judge:
         self._began_at = min(self._began_at, evidence.now)
         if self._has_warned_of_misfit or not (misfit := shapes.misfit(evidence)):
             return None
-        verdict = blameless(
-            misfit.cause,
-            misfit.ranks,
-            misfit.stack,
-            detail=misfit.detail,
-            outcome="refused",
-            exit_code=REFUSED,
-        )
         is_early = shapes.may_be_refused(evidence, evidence.now - self._began_at)
-        if self.may_end and misfit.is_certain and is_early:
-            return Ruling(END, lambda _: verdict)
-        self._has_warned_of_misfit = True
-        return Ruling(WARN, lambda _: verdict)
+        is_refused = self.may_end and misfit.is_certain and is_early
+        self._has_warned_of_misfit = not is_refused
+        fallback = Verdict(outcome="refused", exit_code=REFUSED)
+        return Ruling(END if is_refused else WARN, verdicts.on_misfit, fallback=fallback)
 
     def _failure(self, evidence: Evidence) -> Ruling | None:
         """The group is ended once there has been time for news of the first rank to fail."""
@@ -100,7 +100,10 @@ class Judge:
         settles = timings.FAILURE_SETTLES if has_origin else timings.FAILURE_SETTLES_WITHOUT_ORIGIN
         if evidence.live and evidence.now - self.failed_at < settles:
             return None
-        explain = partial(failures.explain, before=self.long_waits.just_before(self.failed_at))
         code = first_failure((r.left_at, r.code or 0) for r in evidence.ranks)
-        verdict = if_it_can(explain, evidence, Verdict(outcome="failed", exit_code=code))
-        return Ruling(END, partial(timeouts.at_present_line, verdict))
+        return Ruling(
+            END,
+            verdicts.on_failure,
+            fallback=Verdict(outcome="failed", exit_code=code),
+            before=self.long_waits.just_before(self.failed_at),
+        )

@@ -8,7 +8,7 @@ from signal import SIGTERM
 from typing import NamedTuple
 
 from ..base import timings
-from ..explain import failures, hosts, pace, sides, timeouts, verdicts
+from ..explain import hosts, pace, verdicts
 from ..judge import outcomes
 from ..judge.outcomes import Interruption, with_parents_code
 from ..judge.rule import Limits
@@ -26,6 +26,7 @@ from ..report.remarks import (
 from ..report.reporter import Reporter
 from ..sites.controller import down
 from .cluster import ClusterView
+from .explainer import Explainer, guarded
 from .judge import Judge, Ruling, if_it_can
 from .recovery import Recovery, Sequel
 
@@ -46,6 +47,7 @@ class Leader:
         self._watched_from = view.loop.now()
         limits = Limits(settings.stall_timeout, settings.progress_timeout, settings.step_timeout)
         self.judge = Judge(limits, may_end=settings.on_stall == "kill")
+        self.explainer = Explainer(view)
         self._interruption: Interruption | None = None
         self._undisturbed = Evidence()  # the last from before any signal
         self._asked_slurm_at = -inf
@@ -76,7 +78,7 @@ class Leader:
             if ruling.action == END:
                 return await self._end(verdict, described)
             verdict = hosts.with_hosts(verdict, described)
-            await self.reporter.publish(
+            await self._publish(
                 Event(ruling.action, verdict, described, ruling.seconds, leads=not view.link.uplink)
             )
         await self._mind_the_pace(evidence)
@@ -104,16 +106,15 @@ class Leader:
         )
 
     async def _explain(self, ruling: Ruling, evidence: Evidence) -> tuple[Verdict, Evidence]:
-        """A first verdict shows which ranks are worth a closer look, and that may better it."""
-        verdict = if_it_can(ruling.explain, evidence, Verdict("unknown"))
-        if ruling.action == RECOVERED or (verdict.outcome != "stalled" and not verdict.timed_out):
-            return verdict, evidence
-        described = await self.view.describe(
-            sides.inquiry_for(verdict, evidence, ruling.action == END)
-        )
+        if ruling.action == RECOVERED:
+            return Verdict(), evidence
+        verdict, described = await self.explainer.explain(ruling, evidence)
         self.judge.long_waits.described = described
-        verdict = if_it_can(ruling.explain, described, verdict) if described.live else verdict
-        return verdict, timeouts.where_they_waited(described, verdict)
+        return verdict, described
+
+    async def _publish(self, event: Event) -> None:
+        """Report on a job that goes on. A fault in the wording must not stop its supervision."""
+        await guarded(self.reporter.publish(event), None)
 
     async def _if_all_have_exited(self, evidence: Evidence) -> Ending | None:
         view = self.view
@@ -128,8 +129,10 @@ class Leader:
         remark_on(evidence, evidence.now - self._watched_from, has_succeeded=True)
         if not view.shares_fate:  # Each copy keeps its own exit code, but the report is of all.
             evidence = view.evidence(of_every_copy=True)
-            has_failed = outcomes.failed(evidence)
-            verdict = failures.explain(evidence) if has_failed else outcomes.finished(0, evidence)
+            verdict = outcomes.finished(0, evidence)
+            if outcomes.failed(evidence):
+                explain = self.explainer.explain_as_it_is
+                verdict, evidence = await explain(verdicts.on_failure, evidence, verdict)
         return Ending(0, verdict, evidence)
 
     def _remember(self, evidence: Evidence) -> None:
@@ -147,7 +150,8 @@ class Leader:
         is_due = self._slow.is_due(self.view.with_spending(evidence).spending)
         if is_due and not self.view.link.uplink:
             # Only a description brings the lines of other nodes' ranks.
-            remark_on_pace(pace.in_the_long_run((await self.view.describe()).spending))
+            described = await guarded(self.view.describe(), evidence)
+            remark_on_pace(pace.in_the_long_run(described.spending))
 
     async def _has_lost_a_node(self, evidence: Evidence, is_signalled: bool) -> bool:
         """Slurm has taken it down. It signals the ranks there, if it can still reach them."""
@@ -186,12 +190,15 @@ class Leader:
 
     async def tell_of_signal(self, before: Evidence) -> None:
         """At once, since the scheduler's SIGKILL may come as soon as our own grace ends."""
+        await guarded(self._tell_of_signal(before), None)
+
+    async def _tell_of_signal(self, before: Evidence) -> None:
         number = self.signals.stopping
         if verdicts.at_signal(before, number).cause in ("no-progress", None):
             # Our peers answer late, since they first wait to see whether the signal kills us.
             described = await self.view.describe(is_patient=True)
             before = verdicts.with_working_stacks(before, described)
-        before = self.view.with_spending(before)
+        before = await self.explainer.with_source(self.view.with_spending(before))
         await self.reporter.publish(Event(SIGNALLED, verdicts.at_signal(before, number), before))
 
     async def _end(self, verdict: Verdict, evidence: Evidence) -> Ending:

@@ -27,11 +27,14 @@ from ..base.procfs import abstract_sockets
 from ..base.types import Argv, Json, Lines
 from ..base.wire import Malformed
 from ..base.words import shorten
+from ..explain import enrich
+from ..explain.source import Source
 from ..observe import foreign
 from ..observe.probes import credentials
 from ..plan import ENTRY, SOCKET_PREFIX
 from ..report import index, live
 from ..sites import controller
+from . import source_files
 
 HELP = """\
 usage: safelaunch status [--stacks] [--watch] [--json] [--all] [--check] [JOB]
@@ -187,6 +190,8 @@ def _afterwards(name: str, flags: Argv) -> tuple[Json, Lines]:
     if checks and _is_a_job_id(name) and which("squeue"):
         return {"jobs": []}, [f"Slurm says nothing of job {name}: it has ended, or Slurm is slow."]
     if not checks and name.isdecimal() and (evidence := foreign.evidence_of(int(name))):
+        source = Source(source_files.read(enrich.files_needed(evidence), time.time()))
+        evidence = enrich.with_source(evidence, source)
         reply = live.of_a_foreign_job(evidence, with_stacks="--stacks" in flags)
         lines = [f"No safelaunch answers for pid {name}. At this moment:", "", reply.pop("text")]
         return {"jobs": [], **reply}, lines

@@ -13,11 +13,10 @@ from ..base.procfs import is_alive
 from ..judge import outcomes
 from ..link.messages import Degraded, Spent, Watch
 from ..link.uplink import Uplink
-from ..model import END, GONE, RESTART, Evidence, Inquiry, NodeState, Role
+from ..model import END, GONE, RESTART, Evidence, NodeState, Role
 from ..plan import LEADER, Request, Run
 from ..process.signals import Arrival, Signals
 from ..report.events import Context, Event
-from ..report.live import status
 from ..report.notifier import deliver
 from ..report.reporter import Reporter
 from ..sites.site import TASK
@@ -66,7 +65,9 @@ class Supervisor:
                 event = Event(
                     END,
                     ending.verdict,
-                    self.view.with_spending(ending.evidence),
+                    await self.leader.explainer.with_source(
+                        self.view.with_spending(ending.evidence)
+                    ),
                     next_plan=again and again.plan,
                     excluded=ending.sequel.excluded,
                     leads=not self.link.uplink or self._has_taken_over,
@@ -134,24 +135,23 @@ class Supervisor:
     async def _look(self) -> None:
         uplink = self.link.uplink
         asked = uplink and uplink.describe
-        # For a verdict we take no new sample: the leader needs the states that it has judged.
-        # `status` inspects no rank, and may ask without pause. That must not put off a
-        # sample that is due, or our ranks' states would freeze.
-        is_due = self.loop.now() - self._sampled_at > timings.TICK
-        if not asked or (is_due and not asked.inquiry.inspected and not asked.inquiry.ending):
+        # `status` may ask without pause. That must not put off a sample that is due.
+        if not asked or self.loop.now() - self._sampled_at > timings.TICK:
             await self._sample()
-        if uplink and asked:
+        if uplink and uplink.describe:
             await self._describe(uplink)
 
     async def _describe(self, uplink: Uplink) -> None:
-        """Answer the leader's latest request, which may have come while we took a sample."""
-        view, asked, uplink.describe = self.view, uplink.describe, None
+        """Answer the leader's latest request. If that fails, it gets the plain state."""
+        asked, uplink.describe = uplink.describe, None
         assert asked
-        view.own = await self.watcher.describe(view.own, asked.inquiry)
-        uplink.say(Spent(self.watcher.spending()))
-        uplink.report(view.own, asked.serial)
-        if asked.inquiry.ending:  # A newer report would replace these stacks before they are used.
-            await uplink.wait_for_end()
+        state = self.view.own
+        try:
+            state = await self.watcher.describe(state, asked.inquiry)
+            uplink.say(Spent(self.watcher.spending()))
+        except Exception as error:
+            report_internal_error(error, "the report says less")
+        uplink.send_description(asked.serial, state)
 
     async def _sample(self) -> None:
         view = self.view
@@ -197,9 +197,9 @@ class Supervisor:
             hub.order(Watch(self.view.shares_fate))
         if askers := {**self.probes.visitors, **(hub.askers if hub else {})}:
             with_stacks = any(askers.values())
-            stall = self.leader.judge.stall
-            evidence = await self.view.describe(Inquiry(with_threads=with_stacks))
-            reply = status(self.run_id, evidence, stall and stall(evidence), with_stacks)
+            reply = await self.leader.explainer.status(
+                self.run_id, self.leader.judge.stall, with_stacks
+            )
             self.probes.answer_visitors(reply)
             if hub:
                 hub.answer(reply)

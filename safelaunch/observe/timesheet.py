@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ..base import timings
 from ..model import Counts, Frame, GpuLoad, GpuReading, Period, Spending, Stack
+from ..model.stacks import users_frame
 from ..model.torch_calls import distributed_call, passes, possible_wait
-from .stacks import users_frame
 
 _MOST_SAMPLES = 1000
 _MOST_LINES = 3

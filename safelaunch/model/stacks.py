@@ -7,8 +7,8 @@ from functools import lru_cache
 from itertools import takewhile
 
 from ..base.iterables import first
-from ..model import Frame, Stack
-from ..model.torch_calls import passes
+from .frames import Frame, Stack
+from .torch_calls import passes
 
 _STANDARD = r"^<|/lib(64)?/python3[.0-9]*t?/(?!site-packages|dist-packages)"
 _FRAMEWORK = (
@@ -63,7 +63,7 @@ def place_of(frame: Frame) -> str:
     """Its file and line. Installed code is named by its package."""
     _, is_installed, path = frame.file.rpartition("-packages/")
     line = f":{frame.line}" if frame.line else ""
-    return (path if is_installed else path.rpartition("/")[2]) + line
+    return (path if is_installed else frame.short_path or path.rpartition("/")[2]) + line
 
 
 def name_of(frame: Frame) -> str:

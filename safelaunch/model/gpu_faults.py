@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..model import GpuFault, GpuReading
+from .gpus import GpuFault, GpuReading
 
 # By NVIDIA's Xid catalogue of October 2025. Any other Xid is mentioned, and explains nothing.
 _HOSTS_XIDS = (46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)

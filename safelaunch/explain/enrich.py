@@ -1,0 +1,132 @@
+"""Add what the source code says to a copy of the evidence. Sampling itself reads no source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from os.path import basename, dirname, normpath
+from typing import Any
+
+from ..model import GONE, Condition, Evidence, Frame, LinesRun, Phase, Rank
+from ..model.stacks import is_standard, is_users, shutting_down, unwinding, users_frame
+from ..model.torch_calls import BACKWARD, passes
+from . import branches
+from .source import Source
+
+
+def files_needed(evidence: Evidence) -> set[str]:
+    """Return the paths whose text `with_source` can use."""
+    # Libraries take long to parse, and their tests matter only where past calls are compared.
+    has_history = any(
+        rank.condition.inspection and rank.condition.inspection.history.calls
+        for rank in evidence.ranks
+    )
+    paths = branches.files_that_differ(evidence)
+    for condition in _distinct_conditions(evidence):
+        for stack in _stacks_in(condition):
+            paths.update(frame.file for frame in stack[:2])
+            paths.update(frame.file for frame in stack if is_users(frame))
+            if has_history:
+                paths.update(frame.file for frame in stack if not is_standard(frame))
+    return paths
+
+
+def with_source(evidence: Evidence, source: Source) -> Evidence:
+    """Return the evidence with the text of its lines, and the branches that only some ranks ran."""
+    root = _script_folder(evidence)
+    known: dict[Frame, Frame] = {}
+
+    def annotate(frame: Frame) -> Frame:
+        if frame not in known:
+            known[frame] = source.annotate(frame)._replace(short_path=_short_path(frame, root))
+        return known[frame]
+
+    enriched: dict[tuple[int, bool], Condition] = {}  # Thousands of ranks may share a condition.
+
+    def enrich(rank: Rank) -> Rank:
+        call = rank.oldest_call
+        is_backwards_call = bool(call and call.in_backward)
+        key = id(rank.condition), is_backwards_call
+        if key not in enriched:
+            condition = _with_thread_origins(rank.condition, source, is_backwards_call)
+            enriched[key] = _with_true_error(_map_frames(condition, annotate))
+        return rank._replace(condition=enriched[key])
+
+    found = evidence.branches or tuple(branches.find(evidence, source))
+    return evidence._replace(
+        ranks=tuple(map(enrich, evidence.ranks)), branches=_map_frames(found, annotate)
+    )
+
+
+def _with_thread_origins(
+    condition: Condition, source: Source, is_backwards_call: bool
+) -> Condition:
+    """Add the script's line to calls that come from a thread with no frame of the user's."""
+    inspection = condition.inspection
+    if not inspection:
+        return condition
+    if is_backwards_call and condition.inside != BACKWARD and not condition.issued_at:
+        condition = condition._replace(issued_at=source.only_call_of("backward", condition.stack))
+    helpers = []
+    for helper in inspection.helpers:
+        if passes(helper.stack, "/torch/distributed/checkpoint/") and not users_frame(helper.stack):
+            origin = source.only_call_of("async_save", condition.stack)
+            helper = helper._replace(stack=helper.stack + origin)
+        helpers.append(helper)
+    return condition._replace(inspection=inspection._replace(helpers=tuple(helpers)))
+
+
+def _with_true_error(condition: Condition) -> Condition:
+    """Decide from the code around a rank's line whether it survives the exception in hand."""
+    handling = condition.handling
+    if not handling or condition.state == GONE:
+        return condition
+    goes_on_raising = unwinding(condition.stack)
+    if handling.is_a_failure and goes_on_raising and not condition.error:
+        return condition._replace(error=handling)
+    has_caught_exit = handling.type == "SystemExit" and condition.phase is Phase.EXITING
+    if has_caught_exit and not goes_on_raising and not shutting_down(condition.stack):
+        phase = Phase.JOINED if condition.join else Phase.STARTED
+        return condition._replace(phase=phase, error=None, left_from=(), seen=())
+    return condition
+
+
+def _script_folder(evidence: Evidence) -> str:
+    """Return the folder of the outermost frame of the user's, on any rank."""
+    for condition in _distinct_conditions(evidence):
+        for stack in _stacks_in(condition):
+            for frame in reversed(stack):
+                if is_users(frame):
+                    return dirname(normpath(frame.file)) + "/"
+    return "/"
+
+
+def _short_path(frame: Frame, root: str) -> str:
+    path = normpath(frame.file)
+    if root != "/" and path.startswith(root):
+        return path.removeprefix(root)
+    return basename(path)
+
+
+def _distinct_conditions(evidence: Evidence) -> list[Condition]:
+    return list({id(rank.condition): rank.condition for rank in evidence.ranks}.values())
+
+
+def _stacks_in(value: Any) -> Iterator[tuple[Frame, ...]]:
+    """Yield every stack in a record, however deep."""
+    if not isinstance(value, tuple) or not value or isinstance(value, LinesRun):
+        return
+    if isinstance(value[0], Frame):
+        yield value
+        return
+    for part in value:
+        yield from _stacks_in(part)
+
+
+def _map_frames(value: Any, change: Callable[[Frame], Frame]) -> Any:
+    """Return a copy of a record in which every frame has been changed."""
+    if isinstance(value, Frame):
+        return change(value)
+    if not isinstance(value, tuple) or isinstance(value, LinesRun):
+        return value
+    parts = [_map_frames(part, change) for part in value]
+    return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)

@@ -1,0 +1,72 @@
+"""The text of the job's source files, and what it adds to a frame."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Mapping
+
+from ..base import redact
+from ..model import Frame, Stack
+from ..model.stacks import is_a_frameworks, is_standard, is_users
+from . import blocks
+
+_MOST_READ = 2000  # characters of a line that are searched for secrets
+_MOST_SHOWN = 200
+
+
+class Source:
+    """Source files that have been read already. A file is parsed when it is first needed."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._lines = {path: text.split("\n") for path, text in texts.items()}
+        self._trees: dict[str, ast.AST | None] = {}
+
+    def lines_of(self, path: str) -> list[str]:
+        return self._lines.get(path, [])
+
+    def text_at(self, path: str, line: int) -> str:
+        """Return one line, with any secret hidden."""
+        text = "".join(self.lines_of(path)[line - 1 : line]).strip()
+        return redact.text(text[:_MOST_READ])[:_MOST_SHOWN]
+
+    def tree_of(self, path: str) -> ast.AST | None:
+        """Return None if the file was not read, or is written for a newer Python than ours."""
+        if path not in self._trees and path in self._lines:
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    self._trees[path] = ast.parse("\n".join(self._lines[path]))
+            except (SyntaxError, ValueError, RecursionError):
+                self._trees[path] = None
+        return self._trees.get(path)
+
+    def annotate(self, frame: Frame) -> Frame:
+        """Return the frame with its line's text and the blocks around it.
+
+        Of installed code only the tests are kept, and of a framework's only tests of the rank.
+        """
+        if frame.file not in self._lines:
+            return frame
+        is_parsed = not is_standard(frame) and "-packages/torch/" not in frame.file
+        tree = self.tree_of(frame.file) if is_parsed else None
+        found = blocks.around(tree, self._lines[frame.file], frame.line) if tree else ()
+        if is_a_frameworks(frame):
+            found = tuple(filter(blocks.tests_the_rank, found))
+        elif not is_users(frame):
+            found = tuple(block for block in found if block.kind in blocks.TESTS)
+        return frame._replace(text=self.text_at(frame.file, frame.line), blocks=found)
+
+    def only_call_of(self, name: str, stack: Stack) -> Stack:
+        """Return the line that calls that name, if the code on the stack has exactly one.
+
+        This finds where the script started something that another thread now does.
+        """
+        for is_in_the_same_function in (True, False):
+            for frame in filter(is_users, stack):
+                tree = self.tree_of(frame.file)
+                near = frame.line if is_in_the_same_function else 0
+                lines = blocks.calls_of(tree, name, near) if tree else []
+                if tree and len(lines) == 1:
+                    return (Frame(frame.file, lines[0], blocks.function_at(tree, lines[0])),)
+        return ()
