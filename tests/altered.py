@@ -8,6 +8,7 @@ from pathlib import Path
 from safelaunch.base import procfs, timings
 from safelaunch.doctor import environment
 from safelaunch.explain import stalls
+from safelaunch.explain.source import Source
 from safelaunch.judge.rule import Rule
 from safelaunch.main import main
 from safelaunch.observe.probes import Probes
@@ -19,6 +20,7 @@ BREAKABLE = {
     "/proc": procfs.io,
     "the judge": Rule.consider,
     "the explanation": stalls.explain,
+    "the source": Source.annotate,
     "a probe's message": Probes._take,
     "the choice of addressees": LocalWatcher.addressees,
     "the report": text.screen,

@@ -80,8 +80,12 @@ def faults_of(case, cwd, stall_timeout, lull, provable=True, folder=FOLDER, **ho
         faults += (
             ["a false alarm"] if case.get("quiet") and job.err.count("safelaunch: ") > 1 else []
         )
+    elif code == 0:
+        faults.append("exit 0")
+    elif not (cwd / "run" / "report.json").exists():
+        faults.append(f"exit {code} with no report")
     else:
-        faults += ["exit 0"] if code == 0 else verdict_faults(case, job.report, screen=job.err)
+        faults += verdict_faults(case, job.report, screen=job.err)
     return faults, job
 
 

@@ -126,9 +126,10 @@ def test_after_a_fault_it_still_ends_the_group_when_a_rank_fails(launch, script,
     assert not job.ends_with(7).survivors()
 
 
-def test_a_fault_in_the_explanation_costs_only_words(launch, script):
+@pytest.mark.parametrize("part", ["the explanation", "the source"])
+def test_a_fault_in_the_explanation_costs_only_words(launch, script, part):
     words = "--stall-timeout", 2, "--run-dir", "run", script("import time\ntime.sleep(999)")
-    job = launch(*words, program=altered.program("the explanation"), breaks=True).ends_with(124)
+    job = launch(*words, program=altered.program(part), breaks=True).ends_with(124)
     assert "the report says less" in job.err and job.report["cause"] == "unknown"
 
 

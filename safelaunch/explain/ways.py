@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from ..model import Block, CallSite, Frame, PartedSide, Parting, Stack, Way
 from ..model.stacks import are_one, is_users, users_frame
@@ -58,8 +59,24 @@ def _is_extra(parting: Parting) -> bool:
         ours, parting.second.site.stack
     )
     # The user's own call may be one that all ranks are still to reach. A library's is not.
-    is_extra = is_on_own_path(parting) or (has_passed_it and _is_a_librarys(ours))
+    is_optional = _is_a_librarys(ours) or _is_behind_any_test(parting)
+    is_extra = is_on_own_path(parting) or (
+        has_passed_it and is_optional and not _is_ahead_in_its_round(parting)
+    )
     return is_extra and not parting.was_made(parting.first)
+
+
+def _is_ahead_in_its_round(parting: Parting) -> bool:
+    """Return whether both sides are in the same round of a loop, and the first is further down."""
+    ours, theirs = parting.first.site.stack, parting.second.site.stack
+    if not all(are_one(side.stack, side.site.stack) for side in (parting.first, parting.second)):
+        return False  # They have gone on since, so their counters say nothing of the parting.
+    shared = [heading for place, heading in loops(ours).items() if place in loops(theirs)]
+    rounds = counters(parting, [name for loop in shared for name in variables_of(loop)])
+    if not rounds or any(own != other for own, other in rounds):
+        return False
+    a, b = _fork(parting)
+    return bool(a and b and a.label == b.label and a.line > b.line)
 
 
 def _is_skipped(parting: Parting) -> bool:
@@ -137,12 +154,26 @@ def is_on_own_path(parting: Parting) -> bool:
     return parting.first.is_on_own_branch or is_decorated or has_a_test
 
 
+def _fork(parting: Parting) -> tuple[Frame | None, Frame | None]:
+    """Return each side's frame where their call chains part, in the user's code if they do."""
+    stacks = parting.first.site.stack, parting.second.site.stack
+    users_frames = [tuple(filter(is_users, stack)) for stack in stacks]
+    for first, second in (users_frames, stacks):
+        for ours, theirs in zip_longest(reversed(first), reversed(second)):
+            if not ours or not theirs or ours[:3] != theirs[:3]:
+                return ours, theirs
+    return None, None
+
+
+def tests_at_the_fork(parting: Parting) -> list[Frame]:
+    """Return the first side's own tests, of the frame in which the two call chains part."""
+    fork, _ = _fork(parting)
+    return [test for test in own_tests(parting) if fork and test.label == fork.label]
+
+
 def rank_test(parting: Parting) -> Frame | None:
-    """Return a test of the rank that stands in the frame where the two sides' call chains part."""
-    pairs = zip(reversed(parting.first.site.stack), reversed(parting.second.site.stack))
-    fork = next((ours for ours, theirs in pairs if ours[:3] != theirs[:3]), None)
-    tests = (test for test in own_tests(parting) if fork and test.label == fork.label)
-    return next((test for test in tests if is_guarded((test,))), None)
+    """Return a test of the rank that stands in the frame where the two call chains part."""
+    return next((test for test in tests_at_the_fork(parting) if is_guarded((test,))), None)
 
 
 def _is_a_librarys(stack: Stack) -> bool:

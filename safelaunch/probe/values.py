@@ -66,6 +66,8 @@ def inspect_while_busy() -> Json:
 def _awaited_worker() -> int:
     """Return the pid of the DataLoader worker whose batch the main thread waits for, or 0."""
     for frame in frames.of_thread(connection.main_thread):
+        if frame.f_code.co_name == "rebuild_storage_fd":
+            return 0  # It is fetching a batch that has been sent, which may be any worker's.
         if frame.f_code.co_name == "_try_get_data":
             loader = attributes((variables_of(frame) or {}).get("self"))
             task = loader.get("_task_info", {}).get(loader.get("_rcvd_idx"))

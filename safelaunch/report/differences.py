@@ -51,7 +51,9 @@ def parted(verdict: Verdict) -> list[str]:
             lines += (
                 [f"{left} left `{loop.text.rstrip(':')}` at {place_of(loop)}"] if loop.line else []
             )
-    if (test := ways.rank_test(found)) and not verdict.branches:
+    tests = ways.tests_at_the_fork(found) if found.way is Way.MAKES_EXTRA else []
+    test = ways.rank_test(found) or next(reversed(tests), None)
+    if test and not verdict.branches:
         inside = "the `else` of " if test.kind == "else" else ""
         who = words.ranks_that(found.first.ranks, "is", "are")
         lines.append(f"{who} inside {inside}`{test.text.rstrip(':')}` at {place_of(test)}")

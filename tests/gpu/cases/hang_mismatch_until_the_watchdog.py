@@ -3,7 +3,7 @@
 Expect: collective-mismatch
 With: TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=100
 Timeout: off
-Says: took
+Says: torch's own timeout
 """
 
 import datetime
