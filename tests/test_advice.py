@@ -43,7 +43,8 @@ def test_an_entry_is_given_for_its_examples_and_not_for_its_counterexamples(entr
 
 def test_a_verb_agrees_with_its_ranks():
     def likely(odd):
-        return advice.advise(Facts(way="goes on", loop="batches", odd=odd, more="fewer"))[0].text
+        facts = Facts(way="goes on", loop="batches", steps="unequal", odd=odd, more="fewer")
+        return advice.advise(facts)[0].text
 
     assert likely("rank 1").startswith("rank 1 has fewer")
     assert likely("ranks 0, 2").startswith("ranks 0, 2 have fewer")

@@ -85,16 +85,14 @@ def test_a_failed_read_names_its_file(launch, script, tmp_path, reads):
 @pytest.mark.torch
 def test_a_rendezvous_file_that_is_older_than_the_job_is_named(launch, script, tmp_path):
     (store := tmp_path / "store").write_bytes(b"")
-    joins = f"""
-        import os, torch.distributed as dist
-        rank = int(os.environ["RANK"])
-        dist.init_process_group("gloo", "file://{store}", rank=rank, world_size=2)
-        dist.barrier()
-        os._exit(0)
-    """
-    launch("--devices", 2, script(joins)).ends_with(0)
     os.utime(store, (time.time() - 600,) * 2)
-    job = launch("--devices", 2, *QUICK_NOTE, "--progress-timeout", 15, "train.py")
+    joins = f"""
+        import os, time, torch.distributed as dist
+        if os.environ["RANK"] == "1":
+            dist.FileStore("{store}.other", 2).get("never set")
+        dist.init_process_group("gloo", "file://{store}", rank=0, world_size=2)
+    """
+    job = launch("--devices", 2, "--stall-timeout", 3, script(joins))
     assert job.wait() and "is older than this job" in " ".join(job.err.split()), job
 
 

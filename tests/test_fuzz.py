@@ -103,7 +103,7 @@ def test_a_huge_range_costs_no_memory(parse, text):
 
 
 def test_evidence_survives_the_link_and_is_folded():
-    snapshot = messages.decode(messages.encode(messages.fold(STATE, "n1", 0)))
+    snapshot = messages.decode(messages.encode(messages.fold(STATE, "n1")))
     assert messages.unfold(snapshot, 0) == STATE and len(snapshot.parts) == 6
 
 
@@ -190,7 +190,7 @@ def test_link_messages_with_any_part_replaced():
 
 def test_snapshots_with_any_part_replaced():
     def read(data):
-        snapshot = messages.fold(STATE, "n1", 0)
+        snapshot = messages.fold(STATE, "n1")
         parts = list(map(json.loads, snapshot.parts))
         if in_a_part := data.draw(st.booleans()):
             at = data.draw(st.sampled_from(range(len(parts))))

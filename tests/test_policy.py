@@ -4,12 +4,14 @@ import math
 import signal
 
 import pytest
-from histories import CLEANS, at, evidence, gone, idle, rank
+from histories import at, evidence, gone, idle, rank
 
+from safelaunch.explain import enrich
+from safelaunch.explain.source import Source
 from safelaunch.judge import fate, outcomes
 from safelaunch.judge.leftovers import Patience
 from safelaunch.judge.life import Usage
-from safelaunch.model import Condition, Error, Join, Launch, NodeState, Shape
+from safelaunch.model import Condition, Error, Frame, Join, Launch, NodeState, Shape
 from safelaunch.model.states import GONE, LOST, UNKNOWN, WORKING, LinkState, Phase, Role
 from safelaunch.model.verdict import Detail, Verdict
 from safelaunch.observe import phases
@@ -192,9 +194,6 @@ def test_a_rank_that_is_back_in_its_script_has_caught_its_exit():
     back = Answer(1, at(9), (5,))
     assert phases.after_answer(life, back).phase is Phase.STARTED
     assert phases.after_answer(life, back._replace(stack=at(9)[:1])).phase is Phase.EXITING
-    for blocks, is_dying in (((), False), ((CLEANS,), True)):
-        answer = Answer(0, at(9, "", *blocks), (5,), handling=Error("SystemExit", "2"))
-        assert phases.has_caught_its_exit(life, answer) is not is_dying
 
 
 @pytest.mark.parametrize(
@@ -228,12 +227,25 @@ def test_how_long_what_the_script_left_is_waited_for(facts_at, wanted):
     assert next((t for t in range(1000) if patience.is_spent(t, *facts_at(t))), None) == wanted
 
 
-@pytest.mark.parametrize(
-    ("stack", "dying"), [(at(5, "close()", CLEANS), True), (at(5, "retry()"), False)]
-)
-def test_an_error_that_a_rank_handles_is_fatal_only_where_it_cleans_up(stack, dying):
-    answer = Answer(0, stack, (), handling=Error("OSError", "x"))
-    assert bool(phases.dying_of(Life(), answer)) is dying
+def explained_while_handling(error, tmp_path, clause, **more):
+    """Return the condition of a rank that is inside `clause` with that error in hand."""
+    text = f"try:\n    train()\n{clause}:\n    close()\n"
+    stack = (Frame(str(tmp_path / "train.py"), 4, "<module>"),)
+    seen = evidence([idle(0, stack=stack, handling=error, **more)])
+    return enrich.with_source(seen, Source({stack[0].file: text})).ranks[0].condition
+
+
+@pytest.mark.parametrize(("clause", "phase"), [("finally", "exiting"), ("except", "joined")])
+def test_a_rank_that_handles_its_exit_is_exiting_only_where_it_cleans_up(tmp_path, clause, phase):
+    leaving = Error("SystemExit", "2")
+    condition = explained_while_handling(leaving, tmp_path, clause, phase=Phase.EXITING)
+    assert condition.phase.value == phase
+
+
+@pytest.mark.parametrize(("clause", "dying"), [("finally", True), ("except OSError", False)])
+def test_an_error_that_a_rank_handles_is_fatal_only_where_it_cleans_up(tmp_path, clause, dying):
+    condition = explained_while_handling(Error("OSError", "x"), tmp_path, clause)
+    assert bool(condition.error) is dying
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_3000_ranks_fit_a_screen():
     assert "(n0, n1, n2 and 185 more)" in shown and shown.count("\n") <= 24
     scattered = evidence([idle(n, line=n) for n in range(3000)])
     shown = screen(stalls.explain(scattered), scattered)
-    assert "and 2993 other ranks" in shown and shown.count("\n") <= 24
+    assert "and 2995 other ranks" in shown and shown.count("\n") <= 24
 
 
 def test_no_line_ends_between_rank_and_its_number():

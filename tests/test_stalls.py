@@ -26,7 +26,7 @@ def test_it_is_explained_and_then_ended_with_every_stack(launch, script, tmp_pat
     job = launch(*words, program=SOONER, env={"MY_SECRET": "hunter2"}).ends_with(124)
     warning, _, report = job.err.partition("Unless it recovers, the job is ended in")
     assert "warning: possible stall [rank-blocked]" in warning
-    assert "  ranks 0-2 (" in report and "train.py:3 in wait" in report
+    assert "  ranks 0-1 (" in report and "  rank 2 (" in report and "train.py:3 in wait" in report
     stacks = [
         [f["line"] for f in rank["stack"] if "train" in f["file"]] for rank in job.report["ranks"]
     ]

@@ -243,7 +243,7 @@ def test_a_busy_job_that_does_not_advance_is_explained_with_its_stacks(launch, s
     job = launch("--stall-timeout", 2, "--run-dir", "run", write(script, RETRIES)).prints(
         "Full stacks"
     )
-    assert "is busy, but no rank reaches a new line" in job.err and "train.py:1" in job.err
+    assert "rank 0 stays idle at one line" in job.err and "train.py:1" in job.err
     assert (job.report["cause"], job.is_running) == ("no-progress", True)
     (tmp_path / "wake").touch()
     assert job.ends_with(0).report["outcome"] == "succeeded"

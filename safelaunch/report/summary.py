@@ -49,7 +49,7 @@ _HEADLINES: dict[object, str] = {
     "node-lost": "{hosts} ({who}) stopped answering",
     "no-progress": "{who:is|are} busy{meanwhile}",
     Detail.NONE_ADVANCES: "{busy:is|are} busy, but no rank reaches a new line",
-    Detail.MAIN_THREAD_IDLE: "{who:waits|wait} at one line, while other threads or processes work",
+    Detail.MAIN_THREAD_IDLE: "{who:stays|stay} idle at one line, although the job shows activity",
     Detail.NO_COLLECTIVE: "no rank has finished a collective within --step-timeout",
     Detail.IN_DEBUGGER: "{who:sits|sit} in a debugger whose input is no terminal{meanwhile}",
 }

@@ -210,7 +210,7 @@ def doing(rank: Rank, are_several: bool = False) -> str:
     if rank.state == STOPPED and rank.condition.uninterruptible:
         return "in uninterruptible sleep"
     if rank.condition.main_is_idle:
-        return "main thread idle; other threads or processes work"
+        return "main thread idle, but shows other activity"
     if rank.state == IDLE and not rank.condition.fresh and rank.stack:
         return "idle, holding the GIL"
     return _DOING.get(rank.state, rank.state)
