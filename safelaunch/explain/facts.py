@@ -124,7 +124,7 @@ def of(verdict: Verdict, evidence: Evidence, given: Facts) -> Facts:
         return facts._replace(may_have_jumped=facts.may_have_jumped and not has_records)
     if verdict.cause == "rank-left":
         left_behind = (rank for rank in ranks if rank.number in verdict.waiting)
-        facts = _of_the_call(facts, next(map(_call_of, left_behind), ()))
+        facts = _of_the_call(facts, next(map(ways.call_stack, left_behind), ()))
         return facts._replace(lone_call=facts.ours if facts.is_guarded or not facts.loop else "")
     return facts
 
@@ -137,10 +137,6 @@ def sketch(stack: Stack) -> str:
     lines = [frame.label for frame in stack if not is_users(frame)]
     called = [f"called {line}" for line in lines[: len(called_part(stack))][-2:]]
     return "\n".join([*lines, *called, *(frame.text for frame in users_part(stack))])
-
-
-def _call_of(rank: Rank) -> Stack:
-    return rank.condition.issued_at or (rank.error.stack if rank.error else rank.stack)
 
 
 def _of_the_job(facts: Facts, verdict: Verdict, evidence: Evidence) -> Facts:

@@ -148,6 +148,8 @@ def _pointing_at(found: Parting | None, verdict: Verdict, evidence: Evidence) ->
     if not found or found.shared is None or found.way in (Way.SAME_LINE, Way.UNKNOWN):
         return verdict
     stray = {Way.MAKES_EXTRA: found.first, Way.WAS_SKIPPED: found.second}.get(found.way)
+    if found.way is Way.GOES_ON:
+        stray = ways.breaks_its_pattern(found)
     if stray and len(verdict.culprits) == len(evidence.live):  # There was no majority to go by.
         verdict = verdict._replace(culprits=stray.ranks)
     where, theirs = (users_frame(each.site.stack) for each in (found.first, found.second))

@@ -11,12 +11,14 @@ import re
 from collections.abc import Iterable, Iterator
 from os.path import normpath
 
-from ..model import Bearing, Branch, Evidence, Frame, Rank, Stack, Verdict, Way
+from ..model import Bearing, Branch, Evidence, Frame, Stack, Verdict, Way
 from ..model.stacks import is_users
+from . import ways
 from .blocks import is_a_rank_test
 
 _MOST_SHOWN = 3
 _MOST_UNEXPLAINED = 2
+_LOOP_WORDS = {"for", "in", "while", "not", "range", "enumerate", "self", "args", "epoch", "step"}
 _ONLY_REPORTS = (
     r"(?!.*sync_dist)(pass$|[)\]}'\"]|f['\"]|(\w+\.)*(print|_?log\w*|info|debug|warning|write|flush"
     r"|add_scalars?|set_postfix|set_description|makedirs|mkdir|dump)\()"
@@ -96,17 +98,13 @@ def _with_the_odd_call(verdict: Verdict, evidence: Evidence) -> Iterator[Branch]
         calls = [(side.site.stack, side.ranks[0]) for side in (parting.first, parting.second)]
     else:
         waiting = [rank for rank in evidence.ranks if rank.number in verdict.waiting]
-        calls = [(_call_stack(rank), rank.number) for rank in waiting[:1]]
+        calls = [(ways.call_stack(rank), rank.number) for rank in waiting[:1]]
     for stack, number in calls:
         for branch in _leading_to(stack, number, evidence)[:1]:
             # Ranks that have left a loop sooner come first to whatever follows it.
             is_only_ahead = parting and parting.way is Way.GOES_ON
             if not is_only_ahead or is_a_rank_test(branch.test):
                 yield branch._replace(bearing=Bearing.LEADS_TO_THE_CALL)
-
-
-def _call_stack(rank: Rank) -> Stack:
-    return rank.condition.issued_at or (rank.error.stack if rank.error else rank.stack)
 
 
 def _leading_to(stack: Stack, rank: int, evidence: Evidence) -> list[Branch]:
@@ -132,6 +130,13 @@ def _with_unexplained(verdict: Verdict, evidence: Evidence) -> Verdict:
         if (set(branch.ranks) in sides or set(branch.others) in sides or branch.jump)
         and not _only_reports(branch)
     ]
+    # Where the sides differ in how long a loop ran, only what can bear on that loop is shown.
+    loops = [heading for heading, _ in ways.loops_still_open(verdict, evidence)]
+    if verdict.parting and verdict.parting.way is Way.GOES_ON:
+        loops += verdict.parting.loop
+    if loops:
+        names = set(re.findall(r"\w+", " ".join(loop.text for loop in loops))) - _LOOP_WORDS
+        telling = [each for each in telling if each.jump or _line_that_names(names, each.lines)]
     telling.sort(key=lambda branch: (bool(branch.jump), branch.first_run_at), reverse=True)
     return verdict._replace(branches=tuple(telling[:_MOST_UNEXPLAINED]))
 

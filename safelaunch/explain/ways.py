@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from ..model import Block, CallSite, Frame, PartedSide, Parting, Stack, Way
+from ..base.iterables import grouped
+from ..model import Block, CallSite, Evidence, Frame, PartedSide, Parting, Rank, Stack, Verdict, Way
 from ..model.stacks import are_one, is_users, users_frame
 from ..model.torch_calls import passes
 from . import blocks
@@ -216,3 +217,51 @@ def steps(parting: Parting) -> str:
     is_a_frameworks_loop = not loop.line
     last_begun = theirs - 1 if is_a_frameworks_loop else theirs
     return "equal" if last_begun >= ours else "unequal"
+
+
+def loops_still_open(verdict: Verdict, evidence: Evidence) -> list[tuple[Frame, list[int]]]:
+    """Return the user's loops that the culprit has left, each with the ranks that are still in it.
+
+    This is for a rank that has exited while others need it. One of these loops was shorter there.
+    """
+    if verdict.cause != "rank-left" or not verdict.subjects:
+        return []
+    leavers_loops = loops(verdict.subjects[0].condition.left_from)
+    waiting = set(verdict.waiting)
+    ranks_in: dict[Frame, list[int]] = {}
+    by_stack = grouped((rank for rank in evidence.ranks if rank.number in waiting), call_stack)
+    for stack, ranks in by_stack.items():
+        for place, heading in loops(stack).items():
+            if is_users(heading) and heading.line and place not in leavers_loops:
+                ranks_in.setdefault(heading, []).extend(rank.number for rank in ranks)
+    return list(ranks_in.items())
+
+
+def call_stack(rank: Rank) -> Stack:
+    """Return the stack of the call in which a rank waits, or in which it lost its peer."""
+    return rank.condition.issued_at or (rank.error.stack if rank.error else rank.stack)
+
+
+def breaks_its_pattern(parting: Parting) -> PartedSide | None:
+    """Return the side whose next call departs sooner from the order of the calls so far.
+
+    A training loop repeats itself. If both next calls have been made before, the side that goes on
+    as usual has a longer run of calls in common with the past.
+    """
+    shared = parting.shared or ()
+    letters = {site: chr(number) for number, site in enumerate(dict.fromkeys(shared))}
+    past = "".join(letters[site] for site in shared)
+
+    def longest_precedent(side: PartedSide) -> int:
+        run = past + letters[side.site]
+        length = 1
+        while length < len(past) and run[-length - 1 :] in past:
+            length += 1
+        return length
+
+    if not (parting.was_made(parting.first) and parting.was_made(parting.second)):
+        return None
+    ours, theirs = longest_precedent(parting.first), longest_precedent(parting.second)
+    if ours == theirs:
+        return None
+    return parting.first if ours < theirs else parting.second

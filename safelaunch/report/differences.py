@@ -9,11 +9,12 @@ from ..base.iterables import grouped
 from ..base.types import Json
 from ..base.words import count, shorten
 from ..explain import contrast, ways
-from ..model import Bearing, Branch, CallSite, Parting, Rank, Ranks, Stack, Verdict, Way
+from ..model import Bearing, Branch, CallSite, Evidence, Parting, Rank, Ranks, Stack, Verdict, Way
 from ..model.stacks import place_of, users_frame
 from ..model.torch_calls import passes
 
 _MOST_VALUE_LINES = 4
+_MOST_LOOPS = 3
 _WIDTH = 130
 # What a framework is doing, by a frame of the stack. The first that fits is used.
 _PHASES = {
@@ -58,6 +59,15 @@ def parted(verdict: Verdict) -> list[str]:
         who = words.ranks_that(found.first.ranks, "is", "are")
         lines.append(f"{who} inside {inside}`{test.text.rstrip(':')}` at {place_of(test)}")
     return lines
+
+
+def still_in(verdict: Verdict, evidence: Evidence) -> list[str]:
+    """Return the loops that other ranks are still in, when a rank has exited too early."""
+    return [
+        f"{words.ranks_that(ranks, 'is', 'are')} still in `{loop.text.rstrip(':')}` at "
+        f"{place_of(loop)}"
+        for loop, ranks in ways.loops_still_open(verdict, evidence)[:_MOST_LOOPS]
+    ]
 
 
 def _went_on(found: Parting, with_count: bool) -> str:

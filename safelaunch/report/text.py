@@ -130,6 +130,7 @@ def _message(account: Account) -> Lines:
 
 def _explanation(account: Account) -> Lines:
     parted = differences.parted(account.verdict)
+    parted += differences.still_in(account.verdict, account.evidence)
     items = [Line("" if at else "parted", line) for at, line in enumerate(parted)]
     subjects = account.verdict.subjects[:1]
     items += [Line("seen", f"{each}.") for rank in subjects for each in rank.condition.seen]
