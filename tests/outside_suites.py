@@ -4,7 +4,7 @@
 
 The suites are those that come installed with CPython, accelerate and torch. CPython's modules run
 twice under safelaunch: as the rank, and in a helper process below it. It prints each test whose
-outcome differs, and exits 1 unless all of those are in KNOWN_DIFFERENCES.
+outcome differs, and exits 1 if there is any.
 """
 
 import re
@@ -47,7 +47,6 @@ if __name__ == "__main__":
     unittest.main()
 """
 # Each of these is listed in docs/moving.md. All are in a rank: a helper may have none.
-KNOWN_DIFFERENCES = {}
 
 
 class Suite(NamedTuple):
@@ -110,15 +109,14 @@ def differences(name, known_references=None):
 
 
 def main(names):
-    references, is_unexpected = {}, False
+    references, has_differences = {}, False
     for name in all_suites():
         if names and not any(each in name for each in names):
             continue
         for difference in differences(name, references):
-            reason = KNOWN_DIFFERENCES.get((name, difference))
-            is_unexpected |= not reason
-            print(f"  {difference}: {reason or 'UNEXPECTED'}", flush=True)
-    return is_unexpected
+            has_differences = True
+            print(f"  {difference}", flush=True)
+    return has_differences
 
 
 if __name__ == "__main__":

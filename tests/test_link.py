@@ -10,6 +10,7 @@ import threading
 import pytest
 from harness import wait_for
 
+from safelaunch.base import procfs
 from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation
 from safelaunch.link.uplink import introduce
@@ -25,16 +26,17 @@ WAITS = (
 def copies(launch, script):
     """As Open MPI would start them, one rank on each of two nodes."""
 
-    def start(job, text, *options, devices=("--devices", 2), **env):
+    def start(job, text, *options, devices=("--devices", 2), nodes=2, **env):
         name = script(text, f"{job}.py")
         env.update(
             PMIX_NAMESPACE=job,
-            OMPI_COMM_WORLD_SIZE=2,
+            OMPI_COMM_WORLD_SIZE=nodes,
             OMPI_COMM_WORLD_LOCAL_SIZE=1,
             OMPI_COMM_WORLD_LOCAL_RANK=0,
         )
         return [
-            launch(*devices, *options, name, env={**env, "OMPI_COMM_WORLD_RANK": n}) for n in (0, 1)
+            launch(*devices, *options, name, env={**env, "OMPI_COMM_WORLD_RANK": n})
+            for n in range(nodes)
         ]
 
     return start
@@ -187,3 +189,22 @@ def test_one_status_after_another_does_not_freeze_the_states_of_other_nodes(copi
     wait_for(lambda: their_ranks_are("idle"))
     (tmp_path / "go").touch()
     wait_for(lambda: their_ranks_are("working"))
+
+
+@pytest.mark.slow
+def test_one_slow_supervisor_does_not_discard_the_answers_of_the_others(copies):
+    leader, _, slow = (job.prints("up") for job in copies("a", WAITS, nodes=3))
+
+    def ranks_with_a_line():
+        reply = status._here(str(leader.pid), ())[0]
+        return [rank["rank"] for rank in reply.get("ranks", []) if rank["where"]]
+
+    wait_for(lambda: len(ranks_with_a_line()) == 6)
+    (supervisor,) = procfs.children(slow.pid)
+    os.kill(supervisor, signal.SIGSTOP)
+    resumes = threading.Timer(1.5, os.kill, (supervisor, signal.SIGCONT))
+    resumes.start()
+    try:
+        assert ranks_with_a_line()[:4] == [0, 1, 2, 3]
+    finally:
+        resumes.join()
