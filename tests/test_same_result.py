@@ -222,3 +222,25 @@ def test_breakpoints_work_in_every_rank_when_an_ide_starts_safelaunch(launch, sc
 )
 def test_another_projects_suite_has_the_same_outcomes(suite):
     assert outside_suites.differences(suite) == []
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("how", ["torch", "multiprocessing"])
+def test_ranks_that_a_nodes_only_process_spawns_get_no_local_rank_of_ours(launch, script, how):
+    """From torch 2.15, NCCL takes a rank's GPU from LOCAL_RANK while the group is made."""
+    script("""
+        import os, sys, torch.distributed as dist, torch.multiprocessing as mp
+        def work(index):
+            def backend(store, rank, size, timeout):
+                print("saw", os.environ.get("LOCAL_RANK"), flush=True)
+                return dist.ProcessGroupGloo(store, rank, size, timeout)
+            dist.Backend.register_backend("watched", backend, devices=["cpu"])
+            dist.init_process_group("watched", rank=index, world_size=2)
+            dist.barrier()
+        if __name__ == "__main__" and sys.argv[1] == "torch":
+            mp.start_processes(work, nprocs=2, start_method="fork")
+        elif __name__ == "__main__":
+            ranks = [mp.get_context("fork").Process(target=work, args=(n,)) for n in (0, 1)]
+            [rank.start() for rank in ranks], [rank.join() for rank in ranks]
+    """)
+    assert launch("--devices", 1, "train.py", how).ends_with(0).out == "saw None\n" * 2

@@ -205,6 +205,7 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
         "submit": not launch.world and fsencode("\0".join(request.for_another_job)).hex(),
         "flag": "|".join(request.command.devices_words),
         "unmasked": _gpus_before_masking(request),
+        "made_up_local_rank": int(_makes_up_local_rank(request)),
         "launcher": int(plan.has_agent or request.command.is_launcher),
     }
     if plan.finds_other_nodes and (settings.log_ranks or settings.show_ranks):
@@ -213,6 +214,13 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
     env[PROBE] = " ".join(f"{name}={value}" for name, value in config.items() if value)
     others = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
     env["PYTHONPATH"] = os.pathsep.join([BOOT_FOLDER, *(p for p in others if p != BOOT_FOLDER)])
+
+
+def _makes_up_local_rank(request: Request) -> bool:
+    """Return whether we set LOCAL_RANK=0 for a node's only process, which may spawn the ranks."""
+    is_alone_on_its_node = request.plan.launch.devices == 1 and not request.plan.has_agent
+    is_given = "LOCAL_RANK" in request.ranks_environ or request.arguments.pasted
+    return is_alone_on_its_node and not is_given
 
 
 def _gpus_before_masking(request: Request) -> str:

@@ -15,6 +15,7 @@ from . import (
     groups,
     imports,
     lines,
+    local_rank,
     nccl,
     stores,
     streams,
@@ -91,6 +92,7 @@ def tell_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> A
 def spawned(original: Any, function: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
     quietly(connection.tell, {"kind": "spawned", "index": index}, True)
     quietly(streams.become, index)
+    local_rank.drop()
     return original(function, index, *args, **kwargs)
 
 
@@ -116,7 +118,7 @@ def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 5 and get_ident() == connection.main_thread:
         quietly(groups.begin_making, args[2], args[5], kwargs.get("timeout"))
     try:
-        result = original(*args, **kwargs)
+        result = local_rank.hidden_during(original, *args, **kwargs)
     finally:
         groups.making = None
     quietly(nccl.notice, groups.world())

@@ -19,6 +19,7 @@ from . import (
     imports,
     lightning,
     lines,
+    local_rank,
     models,
     nccl,
     saves,
@@ -55,6 +56,7 @@ def start() -> None:
         del os.environ["SAFELAUNCH_PROBE"]
         return
     streams.install(config)
+    local_rank.install(config)
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
     imports.patch(
         "torch.nn.parallel.distributed",
