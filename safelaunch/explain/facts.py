@@ -252,7 +252,9 @@ def _of_the_call(facts: Facts, stack: Stack, left: Stack = ()) -> Facts:
 def _trains(stack: Stack) -> bool:
     """On a GPU, the backward pass issues its calls from a thread that has no frames."""
     is_ddps = passes(stack, "/torch/autograd/|/parallel/distributed.py:_(pre_forward|sync_buffers)")
-    return not stack or (not passes(stack, "/fsdp/") and (is_ddps or is_at_backward(stack)))
+    return not stack or (
+        not passes(stack, "/fsdp/|/distributed/tensor/") and (is_ddps or is_at_backward(stack))
+    )
 
 
 def _at(statement: Frame | None) -> str:

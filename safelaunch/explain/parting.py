@@ -138,8 +138,37 @@ def _first_difference(a: list[CallSite], b: list[CallSite]) -> int:
 
 def refined(verdict: Verdict, evidence: Evidence) -> Verdict:
     """Add the parting, and point at the call that is extra or was skipped, not at the next one."""
+    verdict = _blaming_the_odd_history(verdict, evidence)
     found = find(verdict, evidence)
     return strays.refine(_pointing_at(found, verdict._replace(parting=found), evidence), evidence)
+
+
+def _blaming_the_odd_history(verdict: Verdict, evidence: Evidence) -> Verdict:
+    """Blame the side whose past calls agree with those of the fewest ranks.
+
+    Ranks that make the same calls may wait at different ones, as when a broadcast has reached only
+    some of them. Counted by where they wait, they would look like separate minorities.
+    """
+    groups = [side for side in sides.of(verdict, evidence) if any(map(_has_history, side))]
+    if verdict.cause != "collective-mismatch" or len(groups) < 3:
+        return verdict
+    found = list(map(_as_it_stands, groups))
+
+    def support(side: PartedSide) -> int:
+        return sum(len(other.ranks) for other in found if _have_the_same_past(side, other))
+
+    weakest, second, *_ = sorted(found, key=support)
+    if support(weakest) == support(second) or set(weakest.ranks) <= set(verdict.culprits):
+        return verdict
+    ranks = tuple(groups[found.index(weakest)])
+    where = users_frame(weakest.site.stack) or verdict.where
+    return verdict._replace(culprits=weakest.ranks, subjects=ranks, where=where)
+
+
+def _have_the_same_past(ours: PartedSide, theirs: PartedSide) -> bool:
+    """Return whether one side's calls are the start of the other's."""
+    a, b = _in_common((ours.inspection.history, theirs.inspection.history), (ours, theirs))
+    return bool(a and b) and _first_difference(a, b) == min(len(a), len(b))
 
 
 def _pointing_at(found: Parting | None, verdict: Verdict, evidence: Evidence) -> Verdict:

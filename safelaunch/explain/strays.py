@@ -129,16 +129,34 @@ def _with_unexplained(verdict: Verdict, evidence: Evidence) -> Verdict:
         for branch in evidence.branches
         if (set(branch.ranks) in sides or set(branch.others) in sides or branch.jump)
         and not _only_reports(branch)
+        and not _is_a_finished_chore(branch, evidence)
     ]
     # Where the sides differ in how long a loop ran, only what can bear on that loop is shown.
     loops = [heading for heading, _ in ways.loops_still_open(verdict, evidence)]
     if verdict.parting and verdict.parting.way is Way.GOES_ON:
         loops += verdict.parting.loop
     if loops:
-        names = set(re.findall(r"\w+", " ".join(loop.text for loop in loops))) - _LOOP_WORDS
-        telling = [each for each in telling if each.jump or _line_that_names(names, each.lines)]
+        looped_over = " ".join(re.sub(r"^for .*? in ", "", loop.text) for loop in loops)
+        names = set(re.findall(r"\w+", looped_over)) - _LOOP_WORDS
+        functions = {loop.function for loop in loops}
+        telling = [
+            each
+            for each in telling
+            if (each.jump and each.heading.function in functions)
+            or _line_that_names(names, each.lines)
+        ]
     telling.sort(key=lambda branch: (bool(branch.jump), branch.first_run_at), reverse=True)
     return verdict._replace(branches=tuple(telling[:_MOST_UNEXPLAINED]))
+
+
+def _is_a_finished_chore(branch: Branch, evidence: Evidence) -> bool:
+    """Return whether a branch for one rank, such as saving, is over and has set no attribute."""
+    sets_an_attribute = any(re.match(r"\w+\.[\w.]+ \S?= ", line.text) for line in branch.lines)
+    if branch.jump or sets_an_attribute or not is_a_rank_test(branch.test):
+        return False
+    stacks = {id(rank.condition): ways.call_stack(rank) for rank in evidence.ranks}.values()
+    running = {(normpath(frame.file), frame.function) for stack in stacks for frame in stack}
+    return (branch.heading.file, branch.heading.function) not in running
 
 
 def _only_reports(branch: Branch) -> bool:
