@@ -11,6 +11,7 @@ from test_plans import planned
 
 from safelaunch.config.command import Command
 from safelaunch.doctor import connections, environment, hardware, risk, trials
+from safelaunch.doctor.finding import Finding
 
 TOPOLOGY = """\t\x1b[4mGPU0\tGPU1\tGPU2\tNIC0\tCPU Affinity\tNUMA Affinity\x1b[0m
 GPU0\t X \tNV4\tSYS\tPXB\t0-31\t0
@@ -47,7 +48,9 @@ if manner == "pcie" and not is_off and "NCCL_P2P_LEVEL" not in os.environ:
 if manner == "full":
     exit(3 if tries > 2 else tries % 2)
 if manner == "broken" or (manner in ("hangs", "corrupts") and not is_off):
-    time.sleep(9999) if manner == "hangs" else exit(1)
+    time.sleep(9999) if manner == "hangs" else exit(4)
+if manner == "raises":
+    raise RuntimeError("NCCL error 2\\nLast error:\\nError while creating shared memory segment")
 """
 
 
@@ -180,8 +183,29 @@ def test_peer_to_peer_is_tried_and_then_tried_again(with_gpus, timings, manner, 
     assert finding.cure == (cure if status == "warning" else "")
 
 
-def assessed(python, words, root):
-    variables = f"MANNER=corrupts XDG_CACHE_HOME={root}"
+def test_an_error_in_the_trial_is_shown_blames_no_host_and_is_not_repeated(with_gpus, tmp_path):
+    root = machine(tmp_path / "root")
+    finding = assessed(with_gpus, "--devices 1,2", root, "raises")
+    assert "NCCL error 2 Error while creating shared memory segment" in finding.saw
+    assert not finding.hosts and "faulty" not in finding.fix
+    tries = (tmp_path / "tries").read_text()
+    assert assessed(with_gpus, "--devices 1,2", root, "raises") == finding
+    assert (tmp_path / "tries").read_text() == tries
+
+
+def test_a_torchvision_whose_version_fits_must_still_import(script, tmp_path):
+    script("raise RuntimeError('operator torchvision::nms does not exist')", "torchvision.py")
+    fits = Finding("torchvision", "ok", "0.28.0")
+    finding = environment.check_import(fits, sys.executable, {"PYTHONPATH": str(tmp_path)}, bool)
+    assert finding.status == "warning" and "torchvision::nms does not exist" in finding.saw
+    script("", "torchvision.py")
+    assert (
+        environment.check_import(fits, sys.executable, {"PYTHONPATH": str(tmp_path)}, bool) == fits
+    )
+
+
+def assessed(python, words, root, manner="corrupts"):
+    variables = f"MANNER={manner} XDG_CACHE_HOME={root}"
     return risk.assess(
         planned(variables, words, Command((), python), gpus=tuple("012")), bool, root
     )

@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from os.path import exists
+from queue import SimpleQueue
 from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
 from time import monotonic
 from typing import Generic, NamedTuple
@@ -15,6 +18,9 @@ from typing import Generic, NamedTuple
 from . import timings
 from .iterables import T
 from .types import Argv, Callback, Environ
+
+_reaping = threading.Lock()
+_reaped: deque[tuple[int, int, float]] = deque(maxlen=1000)  # pid, exit code and time
 
 
 class Background(threading.Thread, Generic[T]):
@@ -91,6 +97,7 @@ def run(
 ) -> Result:
     """With `between_lines`, the time limit starts anew with that whenever the program prints."""
     errors = STDOUT if with_errors else DEVNULL
+    started_at = monotonic()
     child = Popen(argv, env=env, stdin=DEVNULL, stdout=PIPE, stderr=errors)
     output = b""
     deadline = monotonic() + seconds
@@ -102,9 +109,31 @@ def run(
                 if between_lines and (so_far.output or b"") != output:
                     deadline = monotonic() + between_lines
                 output = so_far.output or b""
-        return Result(child.returncode, output.decode(errors="replace"))
+        return Result(_exit_code(child, started_at), output.decode(errors="replace"))
     finally:
         child.kill()  # We do not wait for it: inside a wedged driver it will not die.
+
+
+def _exit_code(child: Popen[bytes], started_at: float) -> int | None:
+    """Return a child's exit code. If `reap_any` took its status first, Popen reports 0."""
+    if child.returncode != 0:
+        return child.returncode
+    with _reaping:
+        taken = (code for pid, code, at in _reaped if pid == child.pid and at >= started_at)
+        return next(taken, 0)
+
+
+def reap_any() -> tuple[int, int] | None:
+    """Reap one child that has ended. Return its pid and exit code, which is negative for a signal.
+
+    The supervisor adopts orphans, so it must wait for any child, and may take one of `run`'s.
+    """
+    with _reaping, suppress(ChildProcessError):
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid:
+            _reaped.append((pid, os.waitstatus_to_exitcode(status), monotonic()))
+            return _reaped[-1][:2]
+    return None
 
 
 def replace(path: str, text: str, mode: int = 0o666) -> None:
@@ -118,3 +147,34 @@ def replace(path: str, text: str, mode: int = 0o666) -> None:
     finally:
         if exists(draft):
             os.unlink(draft)
+
+
+class Worker:
+    """A thread that makes calls in order, so that a hung mount holds up only those calls."""
+
+    def __init__(self) -> None:
+        self.calls_left = 0
+        self._calls: SimpleQueue[Callback | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def submit(self, call: Callback) -> None:
+        """Queue a call. It must handle its own errors."""
+        with self._lock:
+            self.calls_left += 1
+        self._calls.put(call)
+        if not self._thread:
+            self._thread = threading.Thread(target=self._run, daemon=True)
+            self._thread.start()
+
+    def close(self) -> None:
+        """Let the thread end once it has made the calls that are queued."""
+        self._calls.put(None)
+
+    def _run(self) -> None:
+        while call := self._calls.get():
+            try:
+                call()
+            finally:
+                with self._lock:
+                    self.calls_left -= 1

@@ -6,9 +6,8 @@ import os
 import re
 import select
 import threading
-import traceback
+from collections.abc import Callable
 from functools import lru_cache
-from os.path import basename
 from stat import S_ISREG
 from typing import Any
 
@@ -50,6 +49,7 @@ class Stream:
 
 stdout = Stream(1)
 stderr = Stream(2)
+on_message: Callable[[str], None] | None = None  # Under --debug, it logs what `say` prints.
 
 
 def without_colours(text: str) -> str:
@@ -77,12 +77,8 @@ def safe_json(value: Any) -> Any:
 
 def say(message: str) -> None:
     stderr.write(f"safelaunch: {safe_lines(message)}\n".encode())
-
-
-def report_internal_error(error: Exception, consequence: str) -> None:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"{basename(place.filename)}:{place.lineno}"
-    say(f"internal error ({type(error).__name__}: {error}, at {where}); {consequence}")
+    if on_message:
+        on_message(message)
 
 
 def wants_colour(fd: int) -> bool:

@@ -47,6 +47,7 @@ class Loop:
         self._queue: deque[Callback] = deque()
         self._timers: dict[Callback, float] = {}
         self._tasks: dict[Task, float] = {}  # each with its deadline; the main one is first
+        self._owners: dict[Task, object] = {}
         self._is_urgent = False
         self._clock = 0.0
         self._read_at = monotonic()
@@ -80,26 +81,37 @@ class Loop:
         with suppress(BlockingIOError):  # A full pipe wakes the loop as well.
             os.write(self._waker, b".")
 
-    def start(self, task: Task) -> None:
-        """Run a coroutine beside the main one, until it returns or is cancelled."""
-        self._tasks[task] = 0
+    def wake(self) -> None:
+        """Have every waiting task check its condition again. Any thread may call this."""
+        self.post(lambda: None)
 
-    def cancel(self, task: Task) -> None:
+    def start(self, task: Task, owner: object) -> None:
+        """Run a coroutine beside the main one. Its owner must call `cancel_tasks_of` on closing."""
+        self._tasks[task] = 0
+        self._owners[task] = owner
+
+    def cancel_tasks_of(self, owner: object) -> None:
+        for task in [task for task, its_owner in self._owners.items() if its_owner is owner]:
+            self._cancel(task)
+
+    def _cancel(self, task: Task) -> None:
         self._tasks.pop(task, None)
+        self._owners.pop(task, None)
         task.close()
 
     @contextmanager
     def beside(self, task: Task) -> Iterator[None]:
-        self.start(task)
+        """Run a coroutine beside the main one, until the `with` block ends."""
+        self.start(task, owner=task)
         try:
             yield
         finally:
-            self.cancel(task)
+            self._cancel(task)
 
     def run(self, main: Coroutine[Any, Any, T]) -> T:
         """An error in a callback or in another task is raised in `main`, where it waits."""
         assert not self._tasks, "nothing may run the loop from inside it"
-        self.start(main)
+        self.start(main, owner=self)
         try:
             while True:
                 try:
@@ -112,7 +124,7 @@ class Loop:
             return cast(T, end.value)
         finally:
             for task in list(self._tasks):
-                self.cancel(task)
+                self._cancel(task)
 
     def _handle_events(self) -> None:
         if not self._queue:
@@ -120,9 +132,15 @@ class Loop:
         while self._queue:
             self._queue.popleft()()
         for task in list(self._tasks)[1:]:
-            del self._tasks[task]
-            with suppress(StopIteration):
-                self._tasks[task] = task.send(None)
+            if task in self._tasks:  # An earlier one may have cancelled it.
+                self._resume(task)
+
+    def _resume(self, task: Task) -> None:
+        del self._tasks[task]
+        owner = self._owners.pop(task)
+        with suppress(StopIteration):
+            self._tasks[task] = task.send(None)
+            self._owners[task] = owner
 
     def _wait_for_events(self) -> None:
         streams = [stream for stream in (console.stdout, console.stderr) if stream.backlog]
@@ -180,7 +198,7 @@ class Loop:
         self, seconds: float, call: Callable[[], T], unless: Callback = lambda: False
     ) -> T | None:
         """As `in_thread`, but a call that is late or no longer wanted is left, and gives None."""
-        thread = Background(call, then=partial(self.post, bool))  # Any callback wakes the loop.
+        thread = Background(call, then=self.wake)
         await self.wait_for(lambda: thread.is_done or unless(), seconds)
         if thread.error:
             raise thread.error

@@ -255,3 +255,11 @@ def _oom_counter() -> str:
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory, in our cgroup."""
     return _number_after(b"oom_kill ", read(_oom_counter()))
+
+
+def has_the_hosts_pids() -> bool:
+    """Return whether we are in the first pid namespace, whose inode number the kernel fixes."""
+    try:
+        return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"
+    except OSError:
+        return False

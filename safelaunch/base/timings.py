@@ -13,10 +13,12 @@ INSPECTION_ANSWERS = 1.0  # A busy rank is watched for a quarter of this.
 SCRIPT_IS_READ = 3.0  # After this, a report goes without the text of its lines.
 SOURCE_ANSWERS = 5.0  # After this, what a source of evidence would have added is unknown.
 FILE_ANSWERS = 1.0  # This is for reads that we can do without.
+LOG_OPENS = 3.0  # Then safelaunch.log goes into a temporary folder.
 CLOCKS_DIFFER = 2.0  # A file server's clock may be this far ahead of ours.
 NVML_ANSWERS, NVML_KNOWN_FOR = 0.3, 5.0  # A later answer still counts, until it is this old.
 STILL_FOR_WATCH = 2.0  # Then a rank's probe counts the bytes on its sockets.
 STILL_FOR_DUMP = 1.2  # A rank stands in one place for this long before its recorder is read.
+STILL_FOR_DUMP_BESIDE_WORK = 5.0  # The same, if its GPU shows work.
 LONGEST_BETWEEN_DUMPS = 30.0
 POLL = 0.02  # What no event announces is checked this often.
 
@@ -50,12 +52,14 @@ TICKS_VARY_BY = 0.3  # Even ones could fall on the same part of every step.
 # Signals and endings.
 WITNESS_HEARS, GUARD_TELLS = 0.15, 1.0  # Each is awaited once the other has had a signal.
 SIGNAL_ECHOES = 4.0  # The leader's word of Slurm's signal may come this long after the signal.
+CTRL_C_IS_PASSED_ON = 0.5  # A wrapper may take this long to repeat a Ctrl-C that we also got.
 SECOND_CTRL_C_ACTS = 1.0
 TERM_AFTER_FAILURE, TERM_AFTER_STALL = 5.0, 1.0  # Then SIGKILL follows.
 JUST_WRITTEN = 3.0  # A file this new is still being saved.
 LEFTOVERS_MAY_IDLE = 5.0
 LEFTOVERS_MAY_COMPUTE = 300.0
-UNKILLABLE_AFTER = 3.0
+KILLED_EXITS = 3.0  # A process is usually gone this soon after SIGKILL.
+MEMORY_IS_RELEASED = 60.0  # Pinned memory can take far longer, and a restart needs it.
 SLOW_READER = 5.0  # After a failure, a reader of our output may take nothing for this long.
 LINE_COMPLETES = 0.1  # Then a prompt or a progress bar is shown without its newline.
 STILL_AT_SIGNAL = 2.0  # A signal that finds a rank still for this long has its stacks kept.
@@ -87,3 +91,6 @@ WATCH_RESTS = 2  # times as long as its last look took
 JOB_IDENTIFIES, JOB_DESCRIBES, STEP_ANSWERS = 0.6, 3.0, 30.0
 TRIAL_STARTS, TRIAL_STEPS, TRIAL_JOB = 90.0, 20.0, 120.0  # A step is the time between two lines.
 OTHERS_TRIAL = 400.0  # We wait this long while another supervisor tests this node's GPUs.
+TRIALS_ERROR_HOLDS = (
+    86400.0  # A trial that ended in an error is not repeated at launch for this long.
+)

@@ -96,7 +96,8 @@ def examine(request: Request, stop: Callback = lambda: False) -> Iterator[Findin
     visible, environ = trials.own_gpus(request)
     yield from connections.check(request, environ)
     versions = environment.installed(request.command.python, may_ask=True)
-    yield from environment.check(versions, len(visible))
+    for finding in environment.check(versions, len(visible)):
+        yield environment.check_import(finding, request.command.python, environ, stop)
     yield from environment.check_variables(environ)
     yield from (drivers := list(hardware.check_driver()))
     is_wedged = drivers[0].status == FAILED

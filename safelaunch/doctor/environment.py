@@ -1,6 +1,6 @@
 """The training environment: packages that must match, and variables that are risky.
 
-Packages are judged from their metadata, and nothing is imported.
+At a launch, packages are judged from their metadata. Only `doctor` tries to import them.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from glob import escape, glob
 from os.path import dirname
 
 from ..base import blocking, timings
-from ..base.types import Environ, Numbers
+from ..base.types import Callback, Environ, Numbers
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
 _METADATA = r"(?m)/(torch|torchvision|torchaudio|(?:pytorch_)?lightning)-([^-/]+)[^/]*\.\w+-info$"
+_COMPANIONS = ("torchvision", "torchaudio")
 _LAST_PAIRED_AUDIO = (2, 10)  # Later torchaudio releases are not tied to one torch.
 
 
@@ -51,7 +52,7 @@ def check(versions: Environ, gpus: int) -> Iterator[Finding]:
             )
         else:
             yield Finding("torch", OK, torch)
-        for name in ("torchvision", "torchaudio"):
+        for name in _COMPANIONS:
             yield _companion(name, versions.get(name), torch)
     else:
         yield Finding(
@@ -74,6 +75,25 @@ def check(versions: Environ, gpus: int) -> Iterator[Finding]:
     else:
         version = new or old
         yield Finding("lightning", OK if version else NOT_APPLICABLE, version or "not installed")
+
+
+def check_import(finding: Finding, python: str, env: Environ, stop: Callback) -> Finding:
+    """Import torchvision or torchaudio in a child process. Matching versions may still not load."""
+    name = finding.check
+    if name not in _COMPANIONS or finding.saw == "not installed":
+        return finding
+    argv = [python, "-c", f"import sys; del sys.path[0]; import {name}"]
+    result = blocking.run(argv, timings.TRIAL_STARTS, env=env, stop=stop, with_errors=True)
+    if result.code == 0 or stop():
+        return finding
+    reason = "it hung" if result.code is None else result.last_line or f"exit status {result.code}"
+    return Finding(
+        name,
+        WARNING,
+        f"{name} cannot be imported: {reason}",
+        "a script that imports it fails, as may a library such as transformers or timm",
+        finding.fix or f"install torch and {name} together, from the same index",
+    )
 
 
 def _companion(name: str, version: str | None, torch: str) -> Finding:

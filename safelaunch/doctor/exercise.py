@@ -10,7 +10,9 @@ import os
 import sys
 from typing import Any
 
-CANNOT_TEST = 3
+CANNOT_TEST = 3  # These two are exit codes.
+WRONG_DATA = 4
+STEP = "(?:a copy from|an NCCL all-reduce) .*"  # matches the line that announces each step
 _SIZE = 1 << 20
 
 
@@ -46,12 +48,12 @@ def pairs(torch: Any) -> None:
         data = (pattern + source).to(f"cuda:{source}")
         copy = (data.cpu() if by_host else data).to(f"cuda:{target}")
         if not torch.equal(copy.cpu(), pattern + source):
-            sys.exit(1)
+            sys.exit(WRONG_DATA)
     print("an NCCL all-reduce across the GPUs", flush=True)
     parts = [pattern.to(f"cuda:{gpu}") for gpu in gpus]
     importlib.import_module("torch.cuda.nccl").all_reduce(parts)
     if not all(torch.equal(part.cpu(), pattern * len(gpus)) for part in parts):
-        sys.exit(1)
+        sys.exit(WRONG_DATA)
 
 
 if __name__ == "__main__":

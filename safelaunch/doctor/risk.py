@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import fcntl
 import os
+import time
 from binascii import crc32
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from os import fsencode, uname
 from typing import IO
 
@@ -16,7 +18,7 @@ from ..base.wire import Malformed
 from ..plan import Request
 from ..sites.machine import cache_folder
 from . import hardware
-from .finding import OK, WARNING, Finding
+from .finding import FAILED, OK, WARNING, Finding
 from .trials import own_gpus, peer_to_peer
 
 _SAFE = Finding("peer-to-peer", OK, "the host is not at risk")
@@ -47,19 +49,32 @@ def assess(request: Request, stop: Callback, root: str = "") -> Finding:
 
 
 def _cached(file: IO[bytes], epoch: str, test: Callable[[], Finding], stop: Callback) -> Finding:
+    """Return the result that is kept in the file, or else test and keep that.
+
+    A pass or a cure holds until `epoch` changes. Any other result is kept only for a while, since
+    its cause may be mended without a reboot.
+    """
     # Another of this node's supervisors may be testing.
     blocking.wait_for(lambda: _lock(file) or stop(), timings.OTHERS_TRIAL)
     with suppress(OSError, Malformed):
         file.seek(0)
         then, finding = wire.decode(tuple[str, Finding], wire.parse(file.read(1 << 16)))
-        if then == epoch:
+        age = time.time() - os.fstat(file.fileno()).st_mtime
+        if then == epoch and age < _lifetime_of(finding):
             return finding
     finding = test()
     with suppress(OSError):
-        if finding.status in (OK, WARNING):  # What nothing cures may be gone next time.
+        if not stop():
             file.truncate(0)
             file.write(wire.encode([epoch, finding]))
     return finding
+
+
+def _lifetime_of(finding: Finding) -> float:
+    if finding.status in (OK, WARNING):
+        return inf
+    is_an_error = finding.status == FAILED and not finding.hosts
+    return timings.TRIALS_ERROR_HOLDS if is_an_error else timings.OTHERS_TRIAL
 
 
 def _lock(file: IO[bytes]) -> bool:

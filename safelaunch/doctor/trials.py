@@ -1,6 +1,7 @@
 """Checks that move real data. Each runs in child processes, under a time limit."""
 
 import json
+import re
 import shlex
 import sys
 import tempfile
@@ -13,11 +14,11 @@ from ..base import blocking, procfs, timings
 from ..base.console import say
 from ..base.iterables import without
 from ..base.types import Callback, Environ, Variables
-from ..base.words import count, duration, some
+from ..base.words import count, duration, shorten, some
 from ..plan import ENTRY, Request
 from ..sites import gpus
 from ..sites.site import TASK
-from .exercise import CANNOT_TEST
+from .exercise import CANNOT_TEST, STEP, WRONG_DATA
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 from .hardware import LASTING_FIX, gpus_in_use
 
@@ -44,22 +45,31 @@ def own_gpus(request: Request) -> tuple[Sequence[str], Variables]:
 
 
 def peer_to_peer(python: str, env: Environ, stop: Callback) -> Finding:
-    """A warning has a cure. It takes two failures without that, and a success with it between."""
+    """Test copies between the GPUs. If they fail, look for a setting that cures that.
+
+    A cure counts only if the plain test fails both before and after it. The host is blamed only for
+    a hang or for wrong data, since an error may come from the software or its settings.
+    """
     usual = without(env, "NCCL_P2P_LEVEL")
 
     def trial(setting: str = "NCCL_P2P_DISABLE=0") -> blocking.Result:
-        argv = [python, EXERCISE, "pairs"]
-        steps = timings.TRIAL_STEPS
-        given = {**usual, "NCCL_P2P_DISABLE": "0", **dict([setting.partition("=")[::2]])}
-        return blocking.run(argv, timings.TRIAL_STARTS, between_lines=steps, env=given, stop=stop)
+        name, _, value = setting.partition("=")
+        return blocking.run(
+            [python, EXERCISE, "pairs"],
+            timings.TRIAL_STARTS,
+            between_lines=timings.TRIAL_STEPS,
+            env={**usual, "NCCL_P2P_DISABLE": "0", name: value},
+            stop=stop,
+            with_errors=True,
+        )
 
     finding = partial(Finding, "peer-to-peer")
     say("testing copies between the GPUs")
     if (first := trial()).code == 0:
         return finding(OK, "every pair of GPUs copies correctly")
-    if first.code == CANNOT_TEST or not first.last_line or stop():
+    if first.code == CANNOT_TEST or not _last_step(first) or stop():
         return finding(NOT_APPLICABLE, first.last_line or "torch did not start")
-    saw = f"{first.last_line} {'hung' if first.code is None else 'failed or gave wrong data'}"
+    saw = _what_went_wrong(first)
     say(f"{saw}; trying again with less peer-to-peer")
     cure = next((each for each in _CURES if not stop() and trial(each).code == 0), "")
     again = trial() if cure and not stop() else first  # The first may only have started cold.
@@ -75,14 +85,39 @@ def peer_to_peer(python: str, env: Environ, stop: Callback) -> Finding:
             LASTING_FIX,
             cure,
         )
-    here = uname().nodename
+    if first.code not in (None, WRONG_DATA):
+        return finding(
+            FAILED,
+            saw,
+            "turning peer-to-peer off does not help, and a job may meet the same error",
+            "mend that error, and run `safelaunch doctor` to test again",
+        )
     return finding(
         FAILED,
         f"{saw}, also with peer-to-peer off",
         "that is not the cure",
         "see dmesg and `nvidia-smi -q` for a faulty GPU or driver",
-        hosts=(here,),
+        hosts=(uname().nodename,),
     )
+
+
+def _last_step(trial: blocking.Result) -> str:
+    steps = re.findall(f"(?m)^{STEP}", trial.output)
+    return steps[-1] if steps else ""
+
+
+def _what_went_wrong(trial: blocking.Result) -> str:
+    step = _last_step(trial)
+    if trial.code is None:
+        return f"{step} hung"
+    if trial.code == WRONG_DATA:
+        return f"{step} gave wrong data"
+    after_it = trial.output.rpartition(f"{step}\n")[2]
+    # torch's message may run over several lines, and NCCL's reason is in the last of them.
+    messages = re.findall(r"(?ms)^[\w.]*(?:Error|Exception): .*", after_it)
+    lines = (messages[-1] if messages else after_it).strip().splitlines()
+    ends = dict.fromkeys(lines[:1] + lines[-1:] if messages else lines[-1:])
+    return f"{step} failed: {shorten(' '.join(ends), 400) or f'exit status {trial.code}'}"
 
 
 def all_reduce(request: Request, backend: str, env_fixes: Environ, stop: Callback) -> Finding:

@@ -1,0 +1,95 @@
+"""safelaunch.log, which says what safelaunch did and why.
+
+With --debug it gets every event. Without that it is created only for an internal error, whose whole
+traceback goes there. A thread writes it, so a hung mount does not hold up the supervisor.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import traceback
+from functools import partial
+from os.path import abspath, basename
+from typing import TYPE_CHECKING
+
+from . import blocking, console, timings
+
+if TYPE_CHECKING:
+    from .log_file import LogFile
+
+_wanted_path = ""  # in the run folder, once that is known
+_is_debugging = False
+_file: LogFile | None = None
+
+
+def configure(folder: str, name: str, is_debugging: bool) -> None:
+    """Say where the log belongs, and whether it gets every event. This creates no file."""
+    global _wanted_path, _is_debugging, _file
+    path = os.path.join(folder, name)
+    if _file and path != _wanted_path:
+        flush()
+        _file = None
+    _wanted_path = path
+    _is_debugging = is_debugging
+    console.on_message = partial(log, "said: %s") if is_debugging else None
+
+
+def log(message: str, *values: object) -> None:
+    """Record an event, under --debug. The arguments are as for `logging`."""
+    if _is_debugging and (file := _opened()):
+        file.logger.debug(message, *values)
+
+
+def report_internal_error(error: Exception, consequence: str) -> None:
+    """Tell the user of a bug in safelaunch, and save its traceback."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{basename(place.filename)}:{place.lineno}"
+    message = f"internal error ({type(error).__name__}: {error}, at {where}); {consequence}"
+    if file := _opened():
+        file.logger.error("internal error; %s", consequence, exc_info=error)
+        flush()
+        console.say(f"{message}. The traceback is in {abspath(file.path)}")
+    else:
+        lines = traceback.format_exception(type(error), error, error.__traceback__)
+        console.say(f"{message}\n{''.join(lines).rstrip()}")
+
+
+def flush() -> None:
+    """Give the thread a moment to write what is queued."""
+    if _file:
+        blocking.wait_for(_file.is_written, timings.FILE_ANSWERS)
+
+
+def _opened() -> LogFile | None:
+    """Return the log. If the run folder cannot be written, it goes into a temporary one."""
+    global _file, _is_debugging
+    if _file:
+        return _file
+    try:
+        # Importing `logging` takes time that every job would otherwise pay before its ranks start.
+        from .log_file import LogFile
+    except ImportError:  # safelaunch has been uninstalled meanwhile.
+        return None
+
+    def open_temporary() -> LogFile:
+        return LogFile(os.path.join(tempfile.mkdtemp(prefix="safelaunch-"), "safelaunch.log"))
+
+    if _wanted_path:
+        _file = blocking.within(timings.LOG_OPENS, partial(LogFile, _wanted_path))
+    if not _file:
+        _file = blocking.within(timings.LOG_OPENS, open_temporary)
+        _is_debugging &= bool(_file)
+        if _file and _is_debugging:
+            console.say(f"{_wanted_path} cannot be written, so the log is {_file.path}")
+    return _file
+
+
+def _forget_in_child() -> None:
+    """A forked child has neither the thread that writes the log, nor any events for it."""
+    global _file, _is_debugging
+    _file = None
+    _is_debugging = False
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
