@@ -9,7 +9,8 @@ import time
 from os import getpid
 
 from .base import console, timings
-from .base.console import report_internal_error, say
+from .base.console import say
+from .base.debug_log import report_internal_error
 from .base.errors import REFUSED, Refusal, exit_code
 from .base.launch import Birth
 from .base.types import Argv

@@ -11,6 +11,7 @@ from safelaunch.explain import stalls
 from safelaunch.explain.source import Source
 from safelaunch.judge.rule import Rule
 from safelaunch.main import main
+from safelaunch.observe import gpu_source
 from safelaunch.observe.probes import Probes
 from safelaunch.observe.proc_source import ProcSource
 from safelaunch.report import text
@@ -56,6 +57,9 @@ if __name__ == "__main__":
         timings.RECENT_PACE, timings.LONG_PACE, timings.PACE_TOLD_EVERY = 10, 30, 3
     elif change == "a read comes late":
         ProcSource._read = read_late_once
+    elif change == "pretend NVML":
+        gpu_source._READER = str(Path(__file__).parent / "pretend_nvml.py")
+        gpu_source._may_have_a_context = lambda pids: Path("cuda-initialised").exists()
     elif change == "short trials":
         timings.TRIAL_STEPS = 4
     elif change == "five times as fast":

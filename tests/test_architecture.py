@@ -84,7 +84,7 @@ def test_imports_stand_at_the_top_but_for_those_that_let_the_ranks_start_first()
         (file, ast.unparse(n)) for file, n in inner if isinstance(n, (ast.Import, ast.ImportFrom))
     }
     ours = {file for file, text in late if text != "import psutil"}
-    assert ours == {"main.py", "run/job.py", "doctor/preflight.py"}
+    assert ours == {"main.py", "run/job.py", "doctor/preflight.py", "base/debug_log.py"}
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)

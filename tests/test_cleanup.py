@@ -115,5 +115,5 @@ def test_a_process_that_cannot_be_killed_is_named_and_left(launch, script, froze
         "import os, time\nopen('mount/x', 'w') if os.environ['RANK'] == '1' else time.sleep(999)"
     )
     job = launch("--devices", 2, "--stall-timeout", 2, "--run-dir", "run", "train.py")
-    assert "cannot be killed, and is left" in job.ends_with(124).err
+    assert job.ends_with(124).err.count("did not exit at SIGKILL") == 1
     assert job.report["summary"] == "rank 1 is in uninterruptible sleep"

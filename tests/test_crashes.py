@@ -271,3 +271,40 @@ def test_a_key_error_in_a_loaders_worker_has_its_key_and_its_line(launch, script
     """)
     report = launch("--devices", 2, "--run-dir", "run", "train.py").ends_with(1).report
     assert "KeyError: 'label'" in report["summary"] and report["where"]["line"] == 3
+
+
+CUDA_ERROR = "CUDA error: device-side assert triggered"
+WATCHDOG = f"""
+    import atexit, os, time
+    def abort():
+        stack = "frame #0: c10::Error::Error + 0x80\\n" * 100
+        os.write(2, f"  what():  [PG ID 0 Rank 1] {CUDA_ERROR}\\n{{stack}}".encode()), os.abort()
+    if os.environ["RANK"] == "0":
+        time.sleep(9999)
+"""
+
+
+def test_an_error_stands_although_the_watchdog_then_aborts_the_rank(launch, script):
+    script(f"{WATCHDOG}    atexit.register(abort)\n    raise RuntimeError('{CUDA_ERROR}')")
+    report = launch("--devices", 2, "--run-dir", "run", "train.py").ends_with(134).report
+    assert report["summary"] == f"rank 1 raised RuntimeError: {CUDA_ERROR}"
+    assert report["where"]["line"] == 8 and "CUDA_LAUNCH_BLOCKING" in report["fix"]
+
+
+@pytest.mark.parametrize("options", [[], ["--show-ranks=0"]])
+def test_an_abort_that_comes_first_has_the_watchdogs_message(launch, script, options):
+    job = launch("--devices", 2, "--run-dir", "run", *options, script(f"{WATCHDOG}    abort()"))
+    assert CUDA_ERROR in job.ends_with(134).report["ranks"][1]["seen"][0]
+
+
+@pytest.mark.parametrize(
+    ("error", "seen"),
+    [
+        ("out of resource: shared memory, Required: 131072, Hardware limit: 101376", []),
+        ("Call to ibv_reg_mr failed with error Cannot allocate memory", ["InfiniBand"]),
+        ("Error while creating shared memory segment /dev/shm/nccl-x", ["/dev/shm"]),
+    ],
+)
+def test_each_kind_of_memory_is_told_from_the_others(launch, script, error, seen):
+    job = launch("--run-dir", "run", script(f"raise RuntimeError({error!r})")).ends_with(1)
+    assert [each.split()[0] for each in job.report["ranks"][0]["seen"]] == seen

@@ -111,6 +111,11 @@ def host(root, nvidia=0, amd=0, given=None):
     return str(root)
 
 
+def test_visible_devices_end_at_the_first_gpu_that_does_not_exist(tmp_path):
+    given = {"CUDA_VISIBLE_DEVICES": "0,2,7,1"}
+    assert gpus.visible(given, host(tmp_path, nvidia=3))[0] == ("0", "2")
+
+
 def variables(given):
     pairs = (each.split("=") for each in given.split())
     return {f"{name}_VISIBLE_DEVICES": value for name, value in pairs}

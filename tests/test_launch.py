@@ -236,7 +236,7 @@ def test_it_exits_in_a_pid_namespace_with_the_hosts_proc(launch, script):
     )
     before = ["unshare", "--pid", "--fork", "sh", "-c", '"$@"; exit $?', "sh"]
     job = launch("--devices", 2, "train.py", before=before).ends_with(7)
-    assert "--mount-proc" in job.err and "cannot be killed" not in job.err
+    assert "--mount-proc" in job.err and "did not exit at SIGKILL" not in job.err
 
 
 @pytest.mark.parametrize(

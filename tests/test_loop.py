@@ -1,11 +1,13 @@
 """The one queue of events."""
 
+import os
 import threading
 
 import pytest
 
-from safelaunch.base import console
+from safelaunch.base import blocking, console
 from safelaunch.base.loop import Loop
+from safelaunch.process import children
 
 
 def test_it_cannot_be_run_from_inside():
@@ -31,7 +33,7 @@ def test_events_and_other_tasks_go_on_while_a_call_blocks():
         released.set()
 
     async def main():
-        loop.start(releases())
+        loop.start(releases(), owner=None)
         loop.later(0, lambda: order.append("timer"))
         return await loop.in_thread(released.wait), order
 
@@ -75,8 +77,34 @@ def test_an_error_is_raised_where_the_main_task_waits(place):
         with pytest.raises(ZeroDivisionError):
             if place == "thread":
                 await loop.in_thread(lambda: 1 / 0)
-            loop.post(lambda: 1 / 0) if place == "callback" else loop.start(fails())
+            loop.post(lambda: 1 / 0) if place == "callback" else loop.start(fails(), owner=None)
             await loop.sleep(60)
         return await loop.in_thread(lambda: "it goes on")
 
     assert loop.run(main()) == "it goes on"
+
+
+def test_closing_an_owner_cancels_its_tasks():
+    loop, owner, events = Loop(), object(), []
+
+    async def waits():
+        try:
+            await loop.wait_for(lambda: False)
+        finally:
+            events.append("cancelled")
+
+    async def main():
+        loop.start(waits(), owner)
+        await loop.sleep(0)
+        loop.cancel_tasks_of(owner)
+        return list(events)
+
+    assert loop.run(main()) == ["cancelled"]
+
+
+def test_a_program_keeps_its_exit_code_although_the_supervisor_has_reaped_it():
+    def reap_it_first():
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+        children.reap()
+
+    assert blocking.run(["sh", "-c", "exit 3"], 60, stop=reap_it_first).code == 3

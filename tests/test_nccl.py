@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import sys
 from pathlib import Path
 
@@ -138,9 +139,26 @@ def test_the_command_for_real_gpus(launch, gpus):
         row[0]: row[1:] for row in re.findall(r"(?m)^\| (.*?) \| (.*?) \|.*? (\S*) \|$", job.out)
     }
     assert rows["multiplies large matrices"][-1] == "works", job
+    assert rows["What does an all_reduce cost the host?"][0].endswith(" µs")
+    # The lab has no CUDA graphs, so this shows that a step may fail.
+    assert rows["Does a CUDA graph give the same weights?"][0].startswith("FAILED")
+    assert "The last screen after a GPU's memory ran out" in job.out
     assert rows["waits in an all_reduce"][-1] == "spins"
     results = [rows[name][0].partition(":")[0] for name in names]
     assert results == ["ok", "ok", "not run", "ok" if gpus > 1 else "not run"]
+
+
+@on_a_lab
+@pytest.mark.full
+def test_a_copy_on_each_node_may_spawn_its_ranks(launch):
+    """On torch 2.15 and later, this fails if those ranks inherit a LOCAL_RANK of ours."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        pod = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+    copy = f"safelaunch {HERE}/spawns_on_each_node.py"
+    first = f"RANK=0 CUDA_VISIBLE_DEVICES=0,1 {copy}"
+    both = f"{first} & RANK=1 CUDA_VISIBLE_DEVICES=2,3 {copy} && wait $!"
+    job = launch("-c", both, program=["sh"], **on_the_lab(4, **pod))
+    assert job.ends_with(0, 300).out.count("finished") == 4
 
 
 def test_that_command_says_when_it_sees_no_gpu(launch):

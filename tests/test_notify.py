@@ -137,6 +137,15 @@ def test_discord_gets_what_it_needs_and_no_service_gets_too_much(server):
     assert post["content"].endswith("```") and post["text"].endswith("```")
 
 
+def test_teams_gets_a_card(server, monkeypatch):
+    url, posts = server
+    webhook.post(url, "ended", "rank 1 raised", {})
+    monkeypatch.setattr(webhook, "_TEAMS_HOSTS", "")  # Now every host counts as one of Teams'.
+    webhook.post(url, "ended", "rank 1 raised", {})
+    assert "attachments" not in posts[0]
+    assert "rank 1 raised" in str(posts[1]["attachments"][0]["content"]["body"])
+
+
 @pytest.mark.parametrize("victim", ["supervisor", "pid"])
 def test_a_kill_leaves_a_report_and_is_told(launch, script, told, tmp_path, victim):
     words = ["--on-stall", "warn", "--stall-timeout", 1, "--notify", "./tell", script(PAUSES)]

@@ -50,6 +50,16 @@ def test_a_report_that_cannot_be_written_holds_up_no_signal(launch, script, froz
     assert "could not be written" not in job.err
 
 
+@pytest.mark.cluster
+@pytest.mark.parametrize("option", ["--log-ranks", "--show-ranks=0", "--debug"])
+def test_a_log_that_cannot_be_written_holds_up_no_signal(launch, script, frozen_mount, option):
+    job = launch("--run-dir", frozen_mount / "run", "--devices", 2, option, script(WAITS), 0)
+    job.prints("up")
+    ranks = set(job.survivors()) - {job.pid, job.supervisor}
+    job.send(signal.SIGTERM)
+    wait_for(lambda: not ranks & set(job.survivors()))
+
+
 def test_a_fault_in_the_report_keeps_the_exit_code(launch, script):
     program = altered.program("the report")
     job = launch("--devices", 2, script("exit(6)"), program=program, breaks=True).ends_with(6)

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import subprocess
 
 import pytest
 from harness import ROOT
@@ -101,3 +102,19 @@ def test_progress_is_what_the_ranks_wrote(launch, script, tmp_path, writes, runs
     (tmp_path / "project/checkpoints").symlink_to("../scratch")
     job = launch("--restarts", 3, "train.py", cwd=tmp_path / "project")
     assert job.ends_with(1).out == "ran\n" * runs
+
+
+@pytest.mark.cluster
+def test_a_restart_waits_for_a_rank_that_is_slow_to_exit(launch, script, frozen_mount):
+    """Rank 1's lock stands for its GPU memory, and the frozen mount keeps it from exiting."""
+    script("""
+        import fcntl, os, time
+        held = open(f"gpu{os.environ['RANK']}", "w")
+        fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.environ["SAFELAUNCH_RESTART_COUNT"] == "0":
+            open("mount/x", "w") if os.environ["RANK"] == "1" else time.sleep(9999)
+    """)
+    job = launch("--devices", 2, "--restarts", 1, "--stall-timeout", 2, "train.py")
+    job.prints("for the killed processes to exit")
+    subprocess.run(["fsfreeze", "--unfreeze", frozen_mount], check=True)
+    assert job.ends_with(0).err.count("did not exit at SIGKILL") == 1

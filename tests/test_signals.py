@@ -197,3 +197,26 @@ def test_a_signal_that_every_rank_ignores_asks_nothing(launch, script, tmp_path)
     wait_for(lambda: time.monotonic() > until or not job.is_running)
     (tmp_path / "go").touch()
     job.ends_with(0)
+
+
+@pytest.mark.slow
+def test_ctrl_cs_that_were_ignored_do_not_cut_a_later_save_short(launch, script, tmp_path):
+    script("""
+        import signal, sys, time
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        def save(*_):
+            with open("model.ckpt", "wb", buffering=0) as file:
+                for _ in range(30):
+                    file.write(bytes(100_000)), time.sleep(0.1)
+            print("saved"), sys.exit()
+        signal.signal(signal.SIGTERM, save)
+        time.sleep(9999)
+    """)
+    job = launch("--debug", "--run-dir", "run", "train.py")
+    log = tmp_path / "run/safelaunch.log"
+    wait_for(lambda: log.exists() and "rank 0: idle" in log.read_text())
+    for count in (1, 2):
+        job.send(signal.SIGINT)
+        wait_for(lambda count=count: log.read_text().count("passing on SIGINT") == count)
+    job.send(signal.SIGTERM)
+    assert "saved" in job.ends_with(143).out

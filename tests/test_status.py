@@ -122,11 +122,13 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("how", ["torchrun", "fabric", only_in_full("spawn")])
+@pytest.mark.parametrize("how", ["torchrun in a pod", "fabric", only_in_full("spawn")])
 def test_a_job_that_we_did_not_start_is_read_with_py_spy(launch, script, tmp_path, how):
     script(FOREIGN)
-    python = [sys.executable, *(TORCHRUN if how == "torchrun" else ())]
-    job = launch("train.py", how, program=python).prints("up", 3)
+    is_a_pod = how == "torchrun in a pod"  # There torchrun itself has a RANK.
+    python = [sys.executable, *(TORCHRUN if is_a_pod else ())]
+    job = launch("train.py", how, program=python, env={"RANK": 0} if is_a_pod else {})
+    job.prints("up", 3)
 
     def settled():
         reply = json.loads(launch("status", "--json", job.pid).ends_with(0).out)
@@ -143,3 +145,13 @@ def test_a_job_that_we_did_not_start_is_read_with_py_spy(launch, script, tmp_pat
     script("#!/bin/sh\necho Permission Denied >&2; exit 1", "bin/py-spy")
     refused = launch("status", job.pid, env={"PATH": f"{tmp_path}/bin"}).ends_with(125)
     assert "ptrace_scope" in refused.err and job.is_running
+
+
+def test_py_spys_own_message_is_shown_when_it_fails(launch, script, tmp_path):
+    script("#!/bin/sh\necho 'Error: Unsupported version of Python: 3.99' >&2; exit 1", "bin/py-spy")
+    starts = "import subprocess, sys; subprocess.run(['env', 'RANK=0', sys.executable, 'train.py'])"
+    script("import time\nprint('up', flush=True)\ntime.sleep(9999)")
+    job = launch("-c", starts, program=[sys.executable]).prints("up")
+    path = f"{tmp_path}/bin:{os.environ['PATH']}"
+    message = launch("status", job.pid, env={"PATH": path}).ends_with(125).err
+    assert "Unsupported version of Python" in message and "sudo" not in message

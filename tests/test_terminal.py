@@ -39,6 +39,23 @@ def test_a_second_ctrl_c_cuts_the_grace_short(terminal, script):
     terminal.until_ctrl_c_is_taken().type("\x03").shows("a second Ctrl-C").exit_code_is(130)
 
 
+@pytest.mark.slow
+def test_one_ctrl_c_under_timeout_counts_once(terminal, script):
+    script("""
+        import time
+        try:
+            print("up", flush=True)
+            time.sleep(9999)
+        except KeyboardInterrupt:
+            until = time.monotonic() + 3
+            while time.monotonic() < until:
+                pass
+            print("saved")
+    """)
+    terminal.type("timeout --foreground 99 safelaunch train.py\n").shows("up").type("\x03")
+    terminal.shows("saved").exit_code_is(130)
+
+
 def test_ctrl_z_and_fg(terminal, script):
     script("print('up', flush=True)\nprint('hello', input())")
     terminal.type("safelaunch train.py\n").shows("up").type("\x1a").shows("Stopped")
@@ -123,3 +140,18 @@ def test_a_shown_rank_keeps_its_terminal_and_a_hidden_ones_prompt_is_shown(termi
     script("import os\nprint(f'tty {os.isatty(1)}' if int(os.environ['RANK']) else input('key? '))")
     terminal.type("safelaunch --devices 2 --show-ranks 1 train.py\n").shows("tty True")
     terminal.shows("key? ").type("abc\n").shows("abc\r\nabc").exit_code_is(0)
+
+
+def test_pudb_gets_the_terminal_on_any_rank(terminal, script):
+    """This stands in for pudb, whose urwid cannot wait on the /dev/null that rank 1 is given."""
+    script("", "pudb/__init__.py")
+    interacts = "class Debugger:\n    def interaction(self): print('read', input())"
+    script(interacts, "pudb/debugger.py")
+    script("""
+        import os
+        if os.environ["RANK"] == "1":
+            from pudb.debugger import Debugger
+            print("up", flush=True), Debugger().interaction()
+    """)
+    terminal.type("safelaunch --devices 2 train.py\n").shows("up").type("next\n")
+    terminal.shows("read next").exit_code_is(0)

@@ -6,8 +6,9 @@ from collections import defaultdict
 from math import inf
 
 from ..base import timings
-from ..judge.rule import Ending, Rule
-from ..model import EXPLAIN, LOST, NOTE, RECOVERED, SPINNING, WARN, WORKING, Evidence
+from ..judge import inputs
+from ..judge.rule import Ending, Rule, contradiction
+from ..model import EXPLAIN, LOST, NOTE, RECOVERED, SPINNING, WARN, WORKING, Evidence, Gpu
 from . import stalls
 
 
@@ -48,6 +49,9 @@ class Speaker:
             limit = timings.EXPLAIN_A_CYCLE if self._is_a_cycle(evidence) else limit
             if self._is_due(EXPLAIN, self.still, limit):
                 return EXPLAIN
+        if self._is_a_mismatch_beside_gpu_work(evidence):
+            is_new = self.said != EXPLAIN and self._is_due(EXPLAIN, self.rule.waited, 0)
+            return EXPLAIN if is_new else None
         is_busy = not self.still or (evidence.others_work and self.said == RECOVERED)
         if (self.said in (RECOVERED, EXPLAIN) or self._has_moved_on) and is_busy:
             limit = min(timings.NOTE_AFTER, self.rule.stall_limit)
@@ -67,6 +71,17 @@ class Speaker:
         is_the_time = due <= self.still < due + timings.EXPLAIN_A_CYCLE
         all_wait = len(evidence.waiting) == len(evidence.live)
         return is_the_time and all_wait and stalls.explain(evidence).is_a_cycle
+
+    def _is_a_mismatch_beside_gpu_work(self, evidence: Evidence) -> bool:
+        """Return whether the ranks' calls cannot pair up, although some GPU shows work.
+
+        That work may be a neighbour's or a desktop's. It keeps the job alive, but not unexplained.
+        """
+        is_due = self.rule.waited >= min(timings.EXPLAIN_AFTER, self.rule.stall_limit)
+        all_wait = len(evidence.waiting) == len(evidence.live)
+        if not (is_due and all_wait and any(r.condition.gpu is Gpu.WORKS for r in evidence.live)):
+            return False
+        return bool(contradiction(inputs.job_of(evidence))) or stalls.explain(evidence).is_a_cycle
 
     def _is_due(self, action: str, seconds: float, limit: float) -> bool:
         """A job that pauses every epoch hears of it again only when a pause is twice as long."""

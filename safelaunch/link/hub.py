@@ -120,6 +120,7 @@ class Hub:
             )
             self._strangers[channel] = self.loop.now()
             channel.send(challenge + b"\n")
+            self.loop.later(timings.STRANGER_MAY_STAY, self._turn_strangers_away)
 
     def _turn_strangers_away(self) -> None:
         """The oldest go first. A peer that is turned away among them dials again."""
@@ -130,7 +131,8 @@ class Hub:
                 break
             del self._strangers[channel]
             channel.close()
-        self.loop.later(timings.STRANGER_MAY_STAY, self._turn_strangers_away)
+        if self._strangers:
+            self.loop.later(timings.STRANGER_MAY_STAY, self._turn_strangers_away)
 
     def _challenge(
         self, channel: Channel, invitation: Invitation, ours: bytes, line: bytes
@@ -191,7 +193,7 @@ class Hub:
             self.offered = message
         else:
             self.tried[supervisor] = message
-        self.loop.post(lambda: None)  # The task that negotiates must see it.
+        self.loop.wake()  # The task that negotiates must see it.
 
     def order(self, message: object) -> None:
         if isinstance(message, messages.STANDING):
@@ -221,6 +223,7 @@ class Hub:
 
     def close(self) -> None:
         self.loop.batches = False
+        self.loop.cancel_tasks_of(self)
         for listener in self._invitations:
             self.loop.forget(listener.fileno())
             listener.close()

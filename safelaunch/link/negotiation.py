@@ -142,7 +142,7 @@ async def meet(link: Link, run: Run, stop: Callback) -> tuple[Run, Endpoint | No
     plan = request.plan
     if plan.via == SRUN:
         hub = link.lead(request.site.job)
-        link.loop.start(Negotiator(hub, run.id, request).run())
+        link.loop.start(Negotiator(hub, run.id, request).run(), owner=hub)
         return run._replace(invitation=wire.encode(hub.invitation).decode().strip()), None
     await link.open()
     end = link.hub or link.uplink
@@ -150,6 +150,6 @@ async def meet(link: Link, run: Run, stop: Callback) -> tuple[Run, Endpoint | No
     if not end or is_told or request.site.owns_rendezvous:
         return run, None
     if link.hub:
-        link.loop.start(Negotiator(link.hub, run.id, request).run())
+        link.loop.start(Negotiator(link.hub, run.id, request).run(), owner=link.hub)
     endpoint, agreed = await _attend(link.loop, request, end, stop)
     return run._replace(agreed_id=agreed), endpoint

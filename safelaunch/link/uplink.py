@@ -59,8 +59,7 @@ class Uplink:
         self._channel: Channel | None = None
         self._standing: dict[type, object] = {Hello: hello}  # said again over a new connection
         self._last: Snapshot | None = None
-        self._task = self._keep_linked()
-        loop.start(self._task)
+        loop.start(self._keep_linked(), owner=self)
 
     @property
     def is_linked(self) -> bool:
@@ -136,7 +135,10 @@ class Uplink:
     async def confirm_end(self, grace: float) -> None:
         """Our exit may make the launcher kill the leader, so we stay until it has reported."""
         self.say(Ended())
-        await self.loop.wait_for(lambda: not self.is_linked, grace + timings.LEADER_REPORTS)
+        seconds = grace + timings.LEADER_REPORTS
+        if self.end and self.end.again:  # The leader may be waiting for another node's ranks.
+            seconds += timings.MEMORY_IS_RELEASED
+        await self.loop.wait_for(lambda: not self.is_linked, seconds)
 
     async def leave(self, gives_up: Callback) -> None:
         """Returns once the leader has read all that we sent. A link that is cut may come back."""
@@ -147,14 +149,14 @@ class Uplink:
             return not may_hear or gives_up()
 
         await self.loop.poll(is_told, timings.NETWORK_RETURNS)
-        self.loop.cancel(self._task)
+        self.loop.cancel_tasks_of(self)
         if channel := self._channel:
             with suppress(OSError):
                 channel.socket.shutdown(SHUT_WR)
                 await self.loop.wait_for(lambda: not channel.open, timings.LEADER_READS)
 
     def close(self) -> None:
-        self.loop.cancel(self._task)
+        self.loop.cancel_tasks_of(self)
         if self._channel:
             self._channel.close()
 

@@ -35,4 +35,5 @@ class GpuReading(NamedTuple):
     is_lost: bool = False
     is_throttled: bool = False  # by heat or by the hardware; a power cap is usual
     megahertz: int = 0
+    is_idling: bool = False  # The driver has lowered its clocks for lack of work.
     held: Numbers = ()  # bytes of memory, by each of those pids

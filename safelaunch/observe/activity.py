@@ -52,6 +52,24 @@ class Activity:
             self.wait if stands_still or (self.state == WORKING and self.main_is_idle) else Wait()
         )
 
+    @property
+    def summary(self) -> str:
+        """The state and the strongest sign of life, in words for the debug log."""
+        if not self._last.now:
+            return "starting"
+        signs = self.signs
+        in_order = {
+            "it has finished a collective or reached a new line": signs.goes_on,
+            "it has moved a byte or been woken": signs.is_fed,
+            "its GPU works": self._last.gpu_works,
+            "its other threads or its children work": signs.is_helped,
+            "it uses the CPU": signs.computes,
+            "/proc hides what it does": signs.is_hidden,
+        }
+        shown = (text for text, is_shown in in_order.items() if is_shown)
+        sign = next(shown, "it is in a debugger") if self.active == NOW else "none"
+        return f"{self.state}{self.inside and f' in {self.inside}'}; sign of life: {sign}"
+
     def update(self, sample: Sample, status: str, wait: Wait, probe: Told) -> None:
         self.status, self.wait, stack = status, wait, probe.stack
         call = _certain_wait(probe)

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from os import fsdecode
-from signal import SIGBUS, SIGKILL
+from resource import RLIM_INFINITY, RLIMIT_MEMLOCK, getrlimit
+from signal import SIGABRT, SIGBUS, SIGKILL
+from stat import S_ISREG
 
 from ..base import procfs, timings, words
 from ..base.blocking import each_within
@@ -22,17 +24,41 @@ from . import holders
 from .roster import LocalRank, Roster
 
 _NO_MEMORY = r"^MemoryError|Cannot allocate memory|can't allocate memory"
-_NO_SHARED_MEMORY = r"Bus error|shared memory|/dev/shm"
+_NO_LOCKED_MEMORY = r"ibv_(reg_mr|create_[cq][qp])"
+# Triton and CUDA also speak of "shared memory", and mean the GPU's.
+_NO_SHARED_MEMORY = r"Bus error|/dev/shm|\(shm\)|shared memory (object|segment)|file </torch_"
 _NO_SPACE = r"No space left|quota exceeded|failed writing file|unexpected pos|iostream error"
 _PORT = r"(?:port:? |, (?=[0-9]+\))|:(?=[0-9]+$))([0-9]+)"
 _NEARLY_FULL = 0.01
 _MOST_LARGEST = 4
+_SHARED_OUTPUT_READ = 1 << 20  # bytes
+ABORTED = "it was aborted by a C++ exception:"
 
 
-def look(roster: Roster, rank: LocalRank, error: Error | None, run_id: str) -> Texts:
+def look(roster: Roster, rank: LocalRank, error: Error | None, run_id: str, output: bytes) -> Texts:
+    """Return sentences on why the rank failed. `output` is the end of its log, if we keep one."""
     with suppress(OSError):
-        return tuple(_findings(roster, rank, error, run_id))
+        found = list(_findings(roster, rank, error, run_id))
+        has_only_aborted = rank.code == -SIGABRT and not (error and error.type)
+        if has_only_aborted and (reason := _reason_for_abort(rank.number, output)):
+            found.append(f"{ABORTED} {reason}")
+        return tuple(found)
     return ()
+
+
+def _reason_for_abort(rank: int, output: bytes) -> str:
+    """Return the message of the C++ exception that aborted a rank, as the C++ runtime printed it.
+
+    With no log of the rank's own, the job's standard error is read if it is a file. Other ranks
+    write there too, so the message must then name this rank, as those of NCCL's watchdog do.
+    """
+    message = rb"(?m)^ *what\(\): +(.*)" if output else rb"what\(\): +(\[[^]]*Rank %d\].*)" % rank
+    if not output and S_ISREG(os.fstat(2).st_mode):
+        with open("/proc/self/fd/2", "rb") as file:
+            file.seek(max(0, os.fstat(2).st_size - _SHARED_OUTPUT_READ))
+            output = file.read(_SHARED_OUTPUT_READ)
+    found = re.findall(message, output)
+    return words.shorten(found[-1].decode(errors="replace"), 300) if found else ""
 
 
 def _findings(roster: Roster, rank: LocalRank, error: Error | None, run_id: str) -> Iterator[str]:
@@ -45,7 +71,11 @@ def _findings(roster: Roster, rank: LocalRank, error: Error | None, run_id: str)
         pids = {each.pid: each.number for each in roster.ranks}
         for gpu in rank.gpus:
             yield from holders.of(gpu, pids, run_id)
-    if rank.oom or child_signal == SIGKILL or re.search(f"{_NO_MEMORY}|signal: Killed", text):
+    if re.search(_NO_LOCKED_MEMORY, text):
+        limit = getrlimit(RLIMIT_MEMLOCK)[0]
+        shown = "unlimited" if limit == RLIM_INFINITY else words.size(limit)
+        yield f"InfiniBand needs locked memory, and the limit on that (ulimit -l) is {shown}"
+    elif rank.oom or child_signal == SIGKILL or re.search(f"{_NO_MEMORY}|signal: Killed", text):
         yield _memory(roster)
     if SIGBUS in (child_signal, -(rank.code or 0)) or re.search(_NO_SHARED_MEMORY, text):
         size, _, free = map(words.size, shutil.disk_usage("/dev/shm"))

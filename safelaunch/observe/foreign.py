@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from os import uname
 from shutil import which
 
@@ -31,7 +32,10 @@ def evidence_of(pid: int) -> Evidence | None:
         )
     ranks = tuple(_rank(*each) for each in sorted(pids.items()))
     if not any(rank.stack for rank in ranks):
-        raise Refusal(f"py-spy could not read the ranks of pid {pid}", fix=_TRACE.format(pid))
+        reason = py_spy.reason_for_failure(ranks[0].pid)
+        is_forbidden = re.search("(?i)permission|not permitted", reason)
+        fix = _TRACE.format(pid) if is_forbidden else "try the newest py-spy: pip install -U py-spy"
+        raise Refusal(f"py-spy could not read the ranks of pid {pid}: {reason}", fix=fix)
     return Evidence(0, ranks)
 
 
@@ -46,13 +50,21 @@ def _numbered(pid: int, *names: str) -> dict[int, int]:
     for each in descendants(pid):
         variables = procfs.environ(each)
         number = first(map(variables.get, names)) or ""
-        if number.isdecimal() and _is_python(each) and not _is_spawned(each):
+        is_a_rank = _is_python(each) and not _is_spawned(each) and not _is_a_launcher(each)
+        if number.isdecimal() and is_a_rank:
             parent = procfs.stat(each).parent
             if not found and variables.get("LOCAL_RANK") == "1" and _is_python(parent):
                 # Under Lightning, the process that has started the others is a rank itself.
                 found[int(number) - 1] = parent
             found.setdefault(int(number), each)
     return found
+
+
+def _is_a_launcher(pid: int) -> bool:
+    """Return whether a process only starts ranks. In a pod, torchrun has a RANK of its own."""
+    own = procfs.environ(pid)
+    theirs = map(procfs.environ, procfs.children(pid))
+    return "LOCAL_RANK" not in own and any(each.get("LOCAL_RANK") == "0" for each in theirs)
 
 
 def _spawned(pid: int) -> dict[int, int]:

@@ -11,11 +11,10 @@ from functools import partial
 from math import inf
 from os.path import abspath
 
-from ..base import timings, wire
+from ..base import procfs, timings, wire
 from ..base.console import say
 from ..base.errors import Refusal
 from ..base.loop import Channel
-from ..base.procfs import descriptors
 from ..base.wire import Malformed
 from ..judge import gpus
 from ..model import Gpu, GpuFault, GpuReading
@@ -31,7 +30,7 @@ _MOST_BYTES = 1_000_000
 
 class GpuSource:
     def __init__(self, roster: Roster, visible: Sequence[str], chosen: Sequence[str]):
-        """Work counts on any visible GPU, and a fault only on one that the job has chosen."""
+        """`chosen` names those of the visible GPUs that the ranks were launched for."""
         self.roster = roster
         self.loop = roster.probes.loop
         self.visible = visible
@@ -39,11 +38,12 @@ class GpuSource:
         self._readings: tuple[GpuReading, ...] = ()
         self._read_at = -inf
         self._owes_an_answer = False
+        self._at_launch: dict[str, GpuReading] | None = None  # by UUID
         self._channel = self._start() if visible else None
+        self._ask()
 
     async def warn_of_holders(self, run_id: str) -> None:
         """Before the ranks have taken any memory, since in a container their pids are not ours."""
-        self._ask()
         await self.loop.wait_for(lambda: self._readings, timings.SOURCE_ANSWERS)
         chosen = gpus.unclaimed(self._readings, self._chosen, ours=())
         ranks = {rank.pid: rank.number for rank in self.roster.ranks}
@@ -68,6 +68,9 @@ class GpuSource:
             return  # The library has printed something of its own.
         self._read_at = self.loop.now()
         self._owes_an_answer = False
+        if self._at_launch is None:  # A late reading may show the job's own processes already.
+            is_late = _may_have_a_context(of_the_job())
+            self._at_launch = {} if is_late else {each.uuid: each for each in self._readings}
         for rank in self.roster.live:
             # Every rank may also have a context on GPU 0, so its own is the least shared.
             own = gpus.used_by(self._readings, [rank.pid])
@@ -91,7 +94,8 @@ class GpuSource:
 
     async def poll(self, ranks: Sequence[LocalRank]) -> None:
         self._channel = self._channel or self._start()
-        if not (trains := all(rank.told.has_stepped for rank in ranks)):
+        trains = all(rank.told.has_stepped for rank in ranks)
+        if not trains:
             await self.read()
         elif self.loop.now() - self._read_at >= timings.NVML_WHILE_TRAINING:
             self._ask({gpu.number for rank in ranks for gpu in rank.gpus})  # for the pace
@@ -105,8 +109,16 @@ class GpuSource:
         if own := gpus.used_by(self._readings, family):
             return gpus.state_of(own)
         # A rank that has no CUDA context must not be credited with a stranger's work.
-        has_context = any("/dev/nvidia-uvm" in descriptors(pid).values() for pid in family)
-        return gpus.state_of(self._unclaimed(self.visible) if has_context else ())
+        if not _may_have_a_context(family):
+            return Gpu.UNSEEN
+        candidates = self._unclaimed(self.visible)
+        return gpus.state_of([each for each in candidates if not self._is_a_neighbours(each)])
+
+    def _is_a_neighbours(self, reading: GpuReading) -> bool:
+        can_match_pids = procfs.has_the_hosts_pids() or any(r.gpus for r in self.roster.ranks)
+        at_launch = (self._at_launch or {}).get(reading.uuid)
+        is_chosen = not self._chosen or gpus.is_named(reading, self._chosen)
+        return gpus.is_a_neighbours(reading, at_launch, is_chosen, can_match_pids)
 
     def fault_of(self, rank: LocalRank) -> GpuFault | None:
         if not faults.fault_of(self._readings, inf):
@@ -123,5 +135,11 @@ class GpuSource:
         return gpus.unclaimed(self._readings, among, of_the_job())
 
     def close(self) -> None:
+        self.loop.cancel_tasks_of(self)
         if self._channel:
             self._channel.close()
+
+
+def _may_have_a_context(pids: Iterable[int]) -> bool:
+    """Return whether any has initialised CUDA. Even `torch.cuda.is_available()` does that."""
+    return any("/dev/nvidia-uvm" in procfs.descriptors(pid).values() for pid in pids)

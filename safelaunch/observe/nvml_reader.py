@@ -18,6 +18,7 @@ _TIMEOUT, _GPU_IS_LOST = 10, 15  # NVML's codes; 0 is success
 _XID_EVENTS, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 8, 1, 0
 _SM_CLOCK = 1
 _NOT_AVAILABLE = 2**64 - 1
+_IDLE = 0x01  # This and the next are reasons for a lower clock.
 _SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80  # by the hardware, for heat (two), and by the power brake
 _MOST_PROCESSES, _MOST_XIDS, _WAIT_MS, _REST = 1024, 16, 60_000, 1.0
 
@@ -67,7 +68,8 @@ class Device:
         rates = (c_uint * 2)()
         count = c_uint(_MOST_PROCESSES)
         processes = (_Process * _MOST_PROCESSES)()
-        names = ("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2")
+        # In early R535 drivers, the entries of _v3 have another size. Those of _v2 never change.
+        names = ("ComputeRunningProcesses_v2", "ComputeRunningProcesses_v3")
         is_listed = any(self._get(name, byref(count), processes) for name in names)
         listed = processes[: count.value] if is_listed else []
         reasons = c_ulonglong()
@@ -91,6 +93,7 @@ class Device:
             "ecc_age": monotonic() - self._ecc_rise[1],
             "is_lost": self.is_lost,
             "is_throttled": bool(reasons.value & _SLOWDOWNS),
+            "is_idling": bool(reasons.value & _IDLE),
             "megahertz": clock.value,
         }
 

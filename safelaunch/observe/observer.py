@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from functools import partial
 
-from ..base import addresses, timings
+from ..base import addresses, debug_log, timings
 from ..base.errors import Refusal
 from ..base.iterables import first
 from ..base.types import Texts
@@ -22,7 +22,7 @@ from ..model import (
     Rank,
     Record,
 )
-from ..model.stacks import childs_part, debugger_of, users_part
+from ..model.stacks import childs_part, debugger_of, users_frame, users_part
 from ..model.states import GONE, STOPPED, WAITING, WORKING, Phase
 from ..model.torch_calls import AGENT
 from ..rendezvous.network import obstacle
@@ -68,7 +68,12 @@ class Observer:
                 is_hidden=sample.is_hidden or submits_jobs,
             )
             probe = rank.told
+            before = rank.activity.summary
             rank.activity.update(sample, status, wait, probe)
+            if rank.activity.summary != before:
+                line = users_frame(probe.stack or ())
+                place = f", at {line.file}:{line.line}" if line else ""
+                debug_log.log("rank %d: %s%s", rank.number, rank.activity.summary, place)
             self._collectives = max(self._collectives, sum(probe.answer.sequences))
             if probe.join:
                 rank.timesheet.add(probe.moment(sample.now, status))
@@ -169,10 +174,13 @@ class Observer:
 
     async def _look_around(self, rank: LocalRank, error: Error | None) -> Texts:
         await self.gpus.read()
-        look = partial(aftermath.look, self.roster, rank, error, self._run_id)
+        logs = self.roster.probes.logs
+        said = b" ".join(map(bytes.strip, logs.last_lines(rank.number)))
+        output = logs.tail_of(rank.number)
+        look = partial(aftermath.look, self.roster, rank, error, self._run_id, output)
         found = await self.loop.within(timings.SOURCE_ANSWERS, look) or ()
-        said = b" ".join(map(bytes.strip, self.roster.probes.logs.last_lines(rank.number)))
-        if said and not (error and error.text):
+        is_explained = (error and error.text) or any(aftermath.ABORTED in each for each in found)
+        if said and not is_explained:
             return (*found, f"its output ends with: {said.decode(errors='replace')}")
         return found
 
@@ -201,13 +209,17 @@ class Observer:
             return None
         if now >= max(activity.progressed + timings.DIAL_AFTER, self._dial_at.get(endpoint, 0)):
             self._dial_at[endpoint] = now + timings.DIAL_EVERY
-            self.loop.start(self._dial(endpoint))
+            self.loop.start(self._dial(endpoint), owner=self)
         return self._obstacles.get(endpoint)
 
     async def _dial(self, endpoint: str) -> None:
         host, port = addresses.clean(endpoint)
         if host and port:
             self._obstacles[endpoint] = await self.loop.in_thread(lambda: obstacle(host, port))
+
+    def close(self) -> None:
+        self.loop.cancel_tasks_of(self)
+        self.gpus.close()
 
     async def is_being_debugged(self) -> bool:
         """Or at Python's own prompt, where no frame is running."""
@@ -246,7 +258,9 @@ def _as_gone(condition: Condition, rank: LocalRank) -> Condition:
     probe, code, error = rank.told, rank.code, condition.error
     if code is None and error and probe.life.leaving:  # A process with no probe has reaped it.
         code = probe.life.leaving.code or 1
-    if code and probe.dumped:
+    # After a CUDA error, NCCL's watchdog aborts the rank. The error says more than that abort.
+    has_raised = error and error.type != "SystemExit"
+    if code and probe.dumped and not has_raised:
         error = Error("", "", probe.dumped, is_elsewhere=probe.crashed_elsewhere)
     if not code or (error and error.type == "SystemExit" and not error.text):
         error = None

@@ -57,7 +57,9 @@ async def read_recorders(roster: Roster, ranks: Sequence[LocalRank]) -> None:
         # On NCCL, only its record tells a rank that waits from one that computes.
         works = activity.signs.computes and not (activity.inside or probe.uses_nccl)
         stood_for = now - activity.arrived
-        if stood_for >= timings.STILL_FOR_DUMP and not works and not rank.gpu_works:
+        # The work on its GPU may be a neighbour's, so that only delays the dump.
+        delay = timings.STILL_FOR_DUMP_BESIDE_WORK if rank.gpu_works else timings.STILL_FOR_DUMP
+        if stood_for >= delay and not works:
             due.append(probe)
             # Calls may finish, and other threads may issue more, while the main one stands.
             probe.record_holds_until = now + min(stood_for / 2, timings.LONGEST_BETWEEN_DUMPS)

@@ -235,7 +235,8 @@ class Probes:
             if secret.is_agents or not (self.secret and self.secret.is_agents):
                 self.secret = secret
         elif kind == "traceback":
-            self.loop.start(self.on_traceback(probe, wire.decode(str, message.get("text"))))
+            text = wire.decode(str, message.get("text"))
+            self.loop.start(self.on_traceback(probe, text), owner=self)
         elif kind == "output" and probe.channel.fds:
             self.logs.take(*wire.decode(Output, message), probe.channel.fds.pop(0))
         elif kind == "line_log" and probe.channel.fds:
@@ -284,6 +285,7 @@ class Probes:
         self.reaped = {pid: news for pid, news in self.reaped.items() if pid in self.by_pid}
 
     def close(self) -> None:
+        self.loop.cancel_tasks_of(self)
         self.loop.forget(self._listener.fileno())
         for channel in self._channels:
             channel.close()

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from ..base import blocking, procfs, timings
 from ..base.types import Json
+from ..base.words import shorten
 from ..model import Frame, Helper
 
 _NOT_THE_JOBS = "^<native|/safelaunch/probe/"
@@ -26,6 +27,13 @@ def threads(pid: int, with_native: bool = False) -> list[Helper]:
         return list(map(_thread, reversed(found)))  # Python lists its oldest thread last.
     except (ValueError, LookupError, TypeError, AttributeError):
         return []
+
+
+def reason_for_failure(pid: int) -> str:
+    """Run py-spy on a process that it could not read, and return its message."""
+    argv = ["py-spy", "dump", "--nonblocking", "--pid", str(pid)]
+    result = blocking.run(argv, timings.STACKS_ARRIVE, with_errors=True)
+    return shorten(" ".join(result.output.split()), 300) or "it gave no answer in time"
 
 
 def _thread(thread: Json) -> Helper:

@@ -20,6 +20,7 @@ def install(config: dict[str, str]) -> None:
     global _has_a_terminal
     _has_a_terminal = "terminal" in config
     imports.patch("pdb", "Pdb.interaction", _interact)
+    imports.patch("pudb.debugger", "Debugger.interaction", _interact)
 
 
 def _interact(original: Any, debugger: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +29,10 @@ def _interact(original: Any, debugger: Any, /, *args: Any, **kwargs: Any) -> Any
         connection.tell({"kind": "has_no_prompt"})
     if not _has_a_terminal or streams.rank is None or _has_the_turn:
         return original(debugger, *args, **kwargs)
-    turn, prompt, stdin, own_input = _take_the_turn(), debugger.prompt, sys.stdin, os.dup(0)
+    turn = _take_the_turn()
+    prompt = getattr(debugger, "prompt", "")  # pudb has none.
+    stdin = sys.stdin
+    own_input = os.dup(0)
     try:
         _has_the_turn = True
         debugger.prompt = f"[rank {streams.rank}] {prompt}"

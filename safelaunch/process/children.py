@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,7 +29,7 @@ from signal import (
 from subprocess import Popen
 from typing import Any
 
-from ..base import blocking, console, procfs, timings
+from ..base import blocking, console, debug_log, procfs, redact, timings, words
 from ..base.console import say
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
 from ..base.procfs import descendants, descriptors, is_alive
@@ -42,6 +43,9 @@ CAUGHT = {SIGCHLD, *(n for n in _RELAYED if signal.getsignal(n) != SIG_IGN)}
 
 helpers: set[int] = set()  # children of our own, which are no part of the job
 couriers: set[int] = set()  # those of them that outlast an attempt
+_slow_to_exit: set[int] = (
+    set()
+)  # They have had SIGKILL, and we have said that they are still there.
 
 # What a child of the user's own shell would have had.
 _MASK = signal.pthread_sigmask(SIG_BLOCK, ())
@@ -145,6 +149,8 @@ def spawn(
         code = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
         problem = f"{argv[0]} cannot be run: {error.strerror}"
         raise Refusal(problem, code, fix="check its first line (#!)") from None
+    rank = f" as rank {env['RANK']}" if "RANK" in env and not launcher else ""
+    debug_log.log("started pid %d%s: %s", child.pid, rank, shlex.join(redact.words(argv)))
     child.returncode = 0  # Only `reap` may wait for it. This keeps Popen from doing so.
     return child.pid
 
@@ -157,12 +163,11 @@ def _set_environment(env: Environ) -> None:
 
 def reap() -> dict[int, int]:
     """The exit code of each child that has ended; negative for a signal."""
-    codes = {}
-    with suppress(ChildProcessError):
-        while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            helpers.discard(found[0])
-            couriers.discard(found[0])
-            codes[found[0]] = os.waitstatus_to_exitcode(found[1])
+    codes = dict(iter(blocking.reap_any, None))
+    for pid, code in codes.items():
+        debug_log.log("pid %d has ended with status %d", pid, code)
+    helpers.difference_update(codes)
+    couriers.difference_update(codes)
     return codes
 
 
@@ -178,6 +183,8 @@ def send(pids: Iterable[int], number: int) -> None:
     """Only to processes that are below us now: a remembered pid may have been reused."""
     ours = set(descendants(getpid()))
     for pid in (pid for pid in pids if pid in ours):
+        if number != SIGKILL:  # That is repeated until the process has gone; see kill_all.
+            debug_log.log("sending %s to pid %d", words.signal(number), pid)
         with suppress(OSError):
             os.kill(pid, number)
 
@@ -197,12 +204,20 @@ def kill_all(spared: frozenset[int] = frozenset(), reaps: bool = True) -> None:
     send([pid for pid in sruns if procfs.stat(pid).parent not in sruns], SIGTERM)
     blocking.wait_for(lambda: not any(map(is_alive, sruns)), timings.SRUN_CANCELS)
 
+    if doomed := alive(spared):
+        debug_log.log("sending SIGKILL to pids %s", doomed)
+
     def all_dead() -> bool:
         send(left := alive(spared), SIGKILL)
         if reaps:
             reap()
         return not left and not alive(spared)
 
-    if not blocking.wait_for(all_dead, timings.UNKILLABLE_AFTER):
-        for name in map(procfs.name_of, alive(spared)):
-            say(f"{name} cannot be killed, and is left: it is stuck in a driver or a mount")
+    if set(alive(spared)) <= _slow_to_exit:
+        all_dead()
+    elif not blocking.wait_for(all_dead, timings.KILLED_EXITS):
+        _slow_to_exit.update(left := alive(spared))
+        say(
+            f"{words.some(map(procfs.name_of, left))} did not exit at SIGKILL. It may be releasing "
+            "much memory, or be stuck in a driver or a mount"
+        )

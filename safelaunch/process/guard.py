@@ -9,12 +9,14 @@ from __future__ import annotations
 import gc
 import os
 import signal
+import time
 from collections.abc import Callable
+from math import inf
 from os import getpid
 from signal import SIG_BLOCK, SIGCHLD, SIGCONT
 
-from ..base import procfs
-from ..base.console import report_internal_error
+from ..base import procfs, timings
+from ..base.debug_log import report_internal_error
 from ..base.errors import REFUSED
 from ..base.procfs import ancestors
 from . import children
@@ -49,8 +51,9 @@ def run(supervise: Callable[[int], int]) -> int:
             report_internal_error(error, "the job could not be started")
         finally:
             os._exit(code)
+    ctrl_c = _CtrlC()
     while True:
-        if (number := _next_signal()) % FROM_THE_JOB != SIGCHLD:
+        if (number := _next_signal(ctrl_c)) % FROM_THE_JOB != SIGCHLD:
             os.write(to_supervisor, bytes([number]))  # We hold both ends, so this cannot fail.
         elif (status := children.reap().get(supervisor)) is not None:
             break
@@ -59,11 +62,31 @@ def run(supervise: Callable[[int], int]) -> int:
     return status
 
 
-def _next_signal() -> int:
+class _CtrlC:
+    """Tells a second Ctrl-C from a copy of the first that a wrapper such as `timeout` sends."""
+
+    def __init__(self) -> None:
+        self._sender = 0
+        self._sent_at = -inf
+
+    def is_a_copy(self, sender: int) -> bool:
+        now = time.monotonic()
+        if sender != self._sender and now - self._sent_at < timings.CTRL_C_IS_PASSED_ON:
+            return True
+        self._sender = sender
+        self._sent_at = now
+        return False
+
+
+def _next_signal(ctrl_c: _CtrlC) -> int:
     if not hasattr(signal, "sigwaitinfo"):
         return signal.sigwait(children.CAUGHT)
     info = signal.sigwaitinfo(children.CAUGHT)
     if info.si_pid and procfs.stat(info.si_pid).name == "slurmstepd":
         return info.si_signo | FROM_SLURM
     is_the_jobs = info.si_pid and getpid() in ancestors(info.si_pid)
-    return info.si_signo | (FROM_THE_JOB if is_the_jobs else 0)
+    if is_the_jobs:
+        return info.si_signo | FROM_THE_JOB
+    if info.si_signo == signal.SIGINT and ctrl_c.is_a_copy(info.si_pid):
+        return _next_signal(ctrl_c)
+    return info.si_signo

@@ -4,87 +4,70 @@ from __future__ import annotations
 
 import os
 import re
-import stat
 from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
-from os import geteuid
-from subprocess import DEVNULL, Popen
 
 from ..base import console, timings
 from ..base.console import say
-from ..base.folders import make_folder
 from ..base.loop import Loop
+from .log_files import LogFiles
 
-_MOST_BACKLOG = 64_000_000  # Beyond it the ranks wait for the reader, as they would without us.
-_MOST_LINE, _MOST_PROMPT, _TAIL = 1 << 20, 1000, 2000  # bytes
+# These are in bytes. Beyond the backlog, the ranks wait for the reader, as they would without us.
+_MOST_BACKLOG = 64_000_000
+_MOST_LINE = 1 << 20
+_MOST_PROMPT = 1000
+_TAIL = 16_000  # The message of a C++ exception comes before a long native stack.
+_LAST_LINES = 2000
 
 
 class Logs:
-    """Of one attempt."""
+    """The output that the supervisor takes from the ranks, for one attempt."""
 
-    def __init__(self, loop: Loop, prefixes: bool, shown: Collection[int] | None):
-        self.loop, self.folder, self.prefixes, self._shown = loop, "", prefixes, shown
+    def __init__(self, loop: Loop, prefixes: bool, shown: Collection[int] | None) -> None:
+        self.loop = loop
+        self.prefixes = prefixes
+        self.files = LogFiles()
         self.open_line: tuple[Output, bool] | None = None  # whose it is, and if it is a bar
-        self._files: dict[int, int | None] = {}
+        self._shown = shown
         self._tails: dict[int, bytes] = {}
         self._revealed: set[int] = set()
         self._outputs: list[Output] = []
 
     def is_hidden(self, rank: int) -> bool:
-        return self._shown is not None and rank not in self._shown and rank not in self._revealed
+        if rank in self._revealed or rank in self.files.failed:
+            return False
+        return self._shown is not None and rank not in self._shown
 
     def carries(self, rank: int) -> bool:
-        """Any other rank writes straight to the screen."""
+        """Return whether we take a rank's output. Any other rank writes straight to the screen."""
         return self.prefixes or self.is_hidden(rank)
 
     def take(self, rank: int, fd: int, pipe: int) -> None:
-        """The pipe brings what the rank writes to that descriptor."""
+        """Start reading a pipe that brings what the rank writes to descriptor `fd`."""
         os.set_inheritable(pipe, False)
-        self._outputs.append(
-            Output(self, rank, console.stdout if fd == 1 else console.stderr, pipe)
-        )
-        if rank not in self._files:
-            self._files[rank] = self._open(rank)
+        stream = console.stdout if fd == 1 else console.stderr
+        self.files.open(rank)
+        self._outputs.append(Output(self, rank, stream, pipe))
 
-    def _open(self, rank: int) -> int | None:
-        path = f"{self.folder}/rank{rank}.log"
-        try:
-            make_folder(self.folder)
-            with suppress(FileExistsError):
-                return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
-            # In a shared folder, anybody may have left a link or a file under that name.
-            fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
-            found = os.fstat(fd)
-            if stat.S_ISREG(found.st_mode) and (found.st_uid, found.st_nlink) == (geteuid(), 1):
-                return fd
-            os.close(fd)
-            why = "it is no plain file of yours"
-        except OSError as error:
-            why = str(error.strerror)
-        say(f"rank {rank}'s output is not kept in {path}: {why}")
-        self._revealed.add(rank)
-        return None
-
-    def keep(self, rank: int, data: bytes) -> None:
+    def keep(self, rank: int, data: bytes, fallback: console.Stream | None) -> None:
         self._tails[rank] = (self._tails.get(rank, b"") + data[-_TAIL:])[-_TAIL:]
-        try:
-            while data and (file := self._files.get(rank)) is not None:
-                data = data[os.write(file, data) :]
-        except OSError as error:
-            self._files[rank] = None
-            self._revealed.add(rank)
-            say(f"rank {rank}'s log is no longer written: {error.strerror}")
+        if data:
+            self.files.write(rank, data, fallback)
 
-    def last_lines(self, rank: int) -> list[bytes]:
-        """Of a rank that is hidden."""
+    def tail_of(self, rank: int) -> bytes:
+        """Return the end of a rank's output, or nothing if we do not take its output."""
         for output in self._outputs:
             if output.rank == rank:
                 output.drain()
-        return self._tails.get(rank, b"").splitlines(True)[-3:] if self.is_hidden(rank) else []
+        return self._tails.get(rank, b"")
+
+    def last_lines(self, rank: int) -> list[bytes]:
+        """Return a rank's last lines, unless they were on the screen."""
+        tail = self.tail_of(rank)[-_LAST_LINES:]
+        return tail.splitlines(True)[-3:] if self.is_hidden(rank) else []
 
     def reveal(self, rank: int) -> None:
-        """It is at a prompt, so it is shown from now on."""
+        """Show a rank's output from now on, because it is at a prompt."""
         if self.is_hidden(rank):
             say(f"rank {rank} waits for input, so its output is shown from now on")
             console.stderr.write(b"".join(self.last_lines(rank)))
@@ -92,11 +75,8 @@ class Logs:
 
     def close(self) -> None:
         while self._outputs:
-            output = self._outputs.pop(0)
-            output.close(self._files.get(output.rank))
-        for file in filter(None, self._files.values()):
-            os.close(file)
-        self._files.clear()
+            self._outputs.pop(0).close()
+        self.files.close()
 
 
 class Output:
@@ -110,8 +90,12 @@ class Output:
         os.set_blocking(pipe, False)
         self.resume()
 
+    @property
+    def _is_behind(self) -> bool:
+        return max(len(self.stream.backlog), self.logs.files.backlog) > _MOST_BACKLOG
+
     def resume(self) -> None:
-        if len(self.stream.backlog) > _MOST_BACKLOG:
+        if self._is_behind and self.fd >= 0:
             self.loop.forget(self.fd)
             self.loop.later(timings.LINE_COMPLETES, self.resume)
         elif self.fd >= 0:
@@ -122,8 +106,9 @@ class Output:
             data = os.read(self.fd, _MOST_LINE) if self.fd >= 0 else b""
         except BlockingIOError:
             return False
-        self.logs.keep(self.rank, data)
-        text = b"" if self.logs.is_hidden(self.rank) else self._held + data
+        is_hidden = self.logs.is_hidden(self.rank)
+        self.logs.keep(self.rank, data, fallback=self.stream if is_hidden else None)
+        text = b"" if is_hidden else self._held + data
         cut = text.rfind(b"\n") + 1 if data and len(text) < _MOST_LINE else len(text)
         self._held = text[cut:]
         self._lines += cut > 0
@@ -132,7 +117,7 @@ class Output:
             self.loop.later(timings.LINE_COMPLETES, partial(self._show_held, self._lines))
         if not data or self.stream.has_lost_its_reader:  # Its next write fails, as under python.
             self._shut()
-        elif len(self.stream.backlog) > _MOST_BACKLOG:
+        elif self._is_behind:
             self.resume()
         return bool(data)
 
@@ -166,19 +151,12 @@ class Output:
             if not self._read():
                 break
 
-    def close(self, file: int | None) -> None:
+    def close(self) -> None:
         self.drain()
         self._show(self._held)
-        if self.fd >= 0:  # The job has left a process behind, which a closed pipe would kill.
+        if self.fd >= 0:
             os.set_blocking(self.fd, True)
-            with suppress(OSError):
-                Popen(
-                    ["cat"],
-                    stdin=self.fd,
-                    stdout=file or DEVNULL,
-                    stderr=DEVNULL,
-                    start_new_session=True,
-                )
+            self.logs.files.keep_copying(self.rank, os.dup(self.fd))
         self._shut()
 
     def _shut(self) -> None:

@@ -14,7 +14,7 @@ from math import inf
 from signal import SIG_UNBLOCK, SIGCHLD, SIGINT
 from typing import NamedTuple
 
-from ..base import timings
+from ..base import debug_log, timings, words
 from ..base.loop import Loop, pipe
 from ..base.types import Callback
 from .children import CAUGHT, STOPPING
@@ -95,7 +95,7 @@ class Signals:
         for byte in data:
             number = byte % FROM_THE_JOB
             self._hear(number, JOB if byte & FROM_THE_JOB else GUARD)
-            if byte == SIGINT:
+            if byte == SIGINT and self.stopping:  # One that every rank ignores does not count.
                 self._interrupts.append(self._loop.now())
             if byte & FROM_SLURM:
                 self._hear(number, SLURM)
@@ -106,6 +106,7 @@ class Signals:
             self._hear(number, NO_OTHER)
 
     def _hear(self, number: int, source: str) -> None:
+        debug_log.log("heard of %s from: %s", words.signal(number), source)
         self._arrivals.hear(number, source, self._loop.now())
         if source in (GUARD, LEADER):  # Only the guard can tell who has sent it.
             self._stop(number)
@@ -114,6 +115,7 @@ class Signals:
 
     def _stop(self, number: int) -> None:
         if number in STOPPING and number not in self.ignored and not self.stopping:
+            debug_log.log("decision: %s stops the job", words.signal(number))
             self.stopping = number
 
     async def settle(self) -> None:
@@ -146,6 +148,8 @@ class Signals:
         while await self._loop.wait_for(lambda: self.undecided):
             self._due += self._arrivals.take(self._loop.now())
             for arrival in self._due:
+                name = words.signal(arrival.number)
+                debug_log.log("passing on %s, which has also reached %s", name, arrival.reached)
                 self._stop(arrival.number)
             while self._due:
                 await pass_on(self._due[0])

@@ -5,16 +5,16 @@ from __future__ import annotations
 from math import inf
 from signal import SIGTERM
 
-from ..base import console, timings
+from ..base import console, debug_log, timings
 from ..base.console import say
 from ..base.words import count, duration, some
 from ..config.settings import Settings
 from ..explain import pace, timeouts
-from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, Evidence, Phase
+from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, Evidence, Gpu, Phase
 from ..model.stacks import name_of, users_frame
 from ..plan import HOW_TO_LINK
 from .events import Context, Event
-from .text import ranks, screen
+from .text import headline, ranks, screen
 
 
 class Terminal:
@@ -58,7 +58,9 @@ class Terminal:
             foot = f"Ended {count(ended, 'rank')}."
         if event.report:
             foot = f"{foot} Full stacks: {event.report}".strip()
-        text = screen(self.context.account(event), foot, console.wants_colour(2))
+        account = self.context.account(event)
+        debug_log.log("reported: %s", headline(account))
+        text = screen(account, foot, console.wants_colour(2))
         console.stderr.write(b"\n" + text.encode())
 
 
@@ -101,4 +103,6 @@ def _what_next(event: Event, settings: Settings) -> str:
             "The job is left running: some ranks' supervisors never linked with this one. "
             f"To mend that, {HOW_TO_LINK}."
         )
+    if any(rank.condition.gpu is Gpu.WORKS for rank in event.evidence.live):
+        return "The job is left running, since a GPU shows work. That may be another job's."
     return "The job is left running."

@@ -210,8 +210,8 @@ def doing(rank: Rank, are_several: bool = False) -> str:
         return f"{'wait' if are_several else 'waits'} in {call_of(rank)}{number}"
     if rank.state == STOPPED and rank.condition.uninterruptible:
         return "in uninterruptible sleep"
-    if rank.condition.main_is_idle:
-        return "main thread idle, but shows other activity"
+    if rank.condition.main_is_idle and rank.condition.helped:
+        return "main thread idle, while other threads or processes work"
     if rank.state == IDLE and not rank.condition.fresh and rank.stack:
         return "idle, holding the GIL"
     return _DOING.get(rank.state, rank.state)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..base import timings
-from ..base.types import Variables
+from ..base import debug_log, timings
+from ..base.types import Callback, Variables
 from ..judge import fate
 from ..link.hub import Peer
 from ..link.messages import End
@@ -61,7 +61,10 @@ class ClusterView:
         if uplink := self.link.uplink:
             self.shares_fate |= uplink.watch.shares_fate
             state = uplink.state
-        self.role = fate.role_of(state, self.shares_fate, seconds_watched)
+        role = fate.role_of(state, self.shares_fate, seconds_watched)
+        if role is not self.role:
+            debug_log.log("this supervisor's role is now: %s", role.name.lower())
+        self.role = role
         return self.role
 
     def evidence(self, of_every_copy: bool = False) -> Evidence:
@@ -90,11 +93,19 @@ class ClusterView:
         theirs = (each for peer in self.peers for each in peer.spending)
         return evidence._replace(spending=(*self.watcher.spending(), *theirs))
 
-    async def end(self, order: End, grace: float) -> None:
+    async def end(self, order: End, grace: float, is_stopping: Callback) -> None:
         hub, heard, evidence = self.link.hub, self.heard(), self.evidence()
         if hub:  # Peers that share no fate with us obey this once they begin a rendezvous.
             hub.order(order)
         await self.watcher.end(order.patience, grace)
         seconds = order.patience + grace + timings.PEERS_END
-        await self.loop.wait_for(lambda: all(peer.has_ended for peer in heard), seconds)
+
+        def all_have_ended() -> bool:
+            return all(peer.has_ended for peer in heard)
+
+        if order.again:
+            await self.watcher.await_killed_ranks(is_stopping)
+        if not await self.loop.wait_for(all_have_ended, seconds) and order.again:
+            limit = timings.MEMORY_IS_RELEASED
+            await self.loop.wait_for(lambda: all_have_ended() or is_stopping(), limit)
         await self.watcher.after_peers_have_ended(evidence)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from ..base import timings
-from ..base.console import report_internal_error
+from ..base.debug_log import report_internal_error
 from ..base.iterables import T
 from ..base.types import Json
 from ..explain import enrich, inquiries, timeouts

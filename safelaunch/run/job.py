@@ -13,8 +13,9 @@ from os import getpid
 from signal import SIGKILL
 
 from .. import __version__
-from ..base import console, procfs, timings
-from ..base.console import report_internal_error, say
+from ..base import console, debug_log, procfs, timings
+from ..base.console import say
+from ..base.debug_log import report_internal_error
 from ..base.errors import REFUSED, Killed, Refusal
 from ..base.folders import RUNS
 from ..base.iterables import T
@@ -71,6 +72,8 @@ def run(words: list[str], birth: Birth, from_guard: int) -> int:
         else:
             report_internal_error(error, "the job could not be started")
     kill_all(spared=frozenset(() if code else of_the_job()))
+    debug_log.log("exiting with code %d", code)
+    debug_log.flush()
     loop.run(_flush(loop, signals, has_succeeded=not code))
     return code
 
@@ -90,6 +93,8 @@ def _new_run(request: Request, birth: Birth) -> Run:
 
 async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
     site = request.site
+    if not request.has_peers:  # Otherwise the supervisors have yet to agree on the run folder.
+        _configure_log(request, request.settings.run_dir or run.folder)
     if site.guessed_local_tasks or (site.guessed_nodes and site.nodes > 1):
         request = await _with_its_node(loop, request, signals.is_stopping)
     if request.speaks:
@@ -112,7 +117,10 @@ async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
             endpoint = endpoint or await loop.in_thread(partial(starter.find_endpoint, request))
             if signals.stopping:
                 return 128 + signals.stopping
-            await starter.start(attempt := _as_this_attempt(run, request, endpoint))
+            attempt = _as_this_attempt(run, request, endpoint)
+            _configure_log(request, attempt.folder)
+            _log_start(request, attempt)
+            await starter.start(attempt)
             if request.speaks and request.settings.show_ranks and not attempt.attempt:
                 say(f"the ranks that are not shown write to {attempt.folder}/rankN.log")
             # The ranks start first. Then all the rest is loaded, since the package may be upgraded.
@@ -122,11 +130,34 @@ async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
             outcome = await attempts.watch(starter, link, attempt)
         finally:
             starter.close()
+            await starter.logs.files.flush(loop, signals.is_stopping())
             if link:
                 await link.close()
         if isinstance(outcome, int):
             return outcome
         request = outcome
+
+
+def _configure_log(request: Request, folder: str) -> None:
+    """Give each supervisor a log of its own, since appends from several nodes can be lost."""
+    number = request.plan.supervisor or request.plan.node
+    is_leader = not number and LEADER not in request.environ
+    name = "safelaunch.log" if is_leader else f"safelaunch-{number}.log"
+    debug_log.configure(folder, name, request.settings.debug)
+
+
+def _log_start(request: Request, run: Run) -> None:
+    settings = request.settings
+    debug_log.log("safelaunch %s on %s, pid %d", __version__, request.machine.host, getpid())
+    debug_log.log("attempt %d: %s", run.attempt, announce(request.plan, request.site))
+    debug_log.log("the ranks meet at %s:%s", run.endpoint.address or "?", run.endpoint.port or "?")
+    debug_log.log(
+        "stall timeout %s, progress timeout %s, step timeout %s, on a stall %s",
+        settings.stall_timeout or "auto",
+        settings.progress_timeout,
+        settings.step_timeout,
+        settings.on_stall,
+    )
 
 
 async def _with_its_node(loop: Loop, request: Request, stop: Callback) -> Request:

@@ -7,15 +7,15 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from ..base import timings
-from ..base.console import report_internal_error
+from ..base import debug_log, timings
+from ..base.debug_log import report_internal_error
 from ..base.errors import REFUSED
 from ..base.iterables import T
 from ..explain import failures, stalls, timeouts, verdicts
 from ..explain.speaking import Speaker
 from ..judge import inputs, outcomes, shapes
 from ..judge.outcomes import first_failure
-from ..judge.rule import Limits, Rule
+from ..judge.rule import Ending, Job, Limits, Rule
 from ..model import END, NOTE, RECOVERED, WARN, Evidence, Verdict
 
 Explanation = Callable[[Evidence], Verdict]
@@ -54,11 +54,13 @@ class Judge:
         self.long_waits = timeouts.LongWaits()
         self._began_at = inf
         self._has_warned_of_misfit = False
+        self._logged_state = ""
         self._explain_stall: Explanation = verdicts.on_stall
 
     def consider(self, evidence: Evidence) -> Ruling | None:
         job = inputs.job_of(evidence)
         ending = self.rule.consider(job)
+        self._log_clock(job, ending)
         if misfit := self._misfit(evidence):
             return misfit
         if evidence.shared_fate and outcomes.failed(evidence):
@@ -71,9 +73,29 @@ class Judge:
         action = if_it_can(partial(self._speaker.consider, overdue=ending), evidence, None)
         if action == NOTE:
             return Ruling(NOTE, stalls.no_progress, self._speaker.fruitless)
-        if action and action != RECOVERED and may_end and not job.has_other_life:
+        if action and action != RECOVERED and may_end and self.rule.quiet:
             return Ruling(action, explain, self.rule.stall_limit - self.rule.quiet)
         return Ruling(action, explain) if action else None
+
+    def _log_clock(self, job: Job, ending: Ending | None) -> None:
+        """Log what the rule makes of the job, whenever that changes."""
+        rule = self.rule
+        if ending:
+            state = f"the rule would end the job: {ending.name.lower().replace('_', ' ')}"
+            state += "" if self.may_end else ", but --on-stall is warn"
+        elif job.is_held:
+            state = "no clock runs, since the job is suspended or at a prompt"
+        elif rule.quiet:
+            state = (
+                f"no rank shows life, and the job is ended after {rule.stall_limit:.0f} s of that"
+            )
+        elif job.has_other_life:
+            state = "the job counts as alive: another of its processes works, or some are unseen"
+        else:
+            state = "the job is alive"
+        if state != self._logged_state:
+            self._logged_state = state
+            debug_log.log("decision: %s (quiet for %.0f s)", state, rule.quiet)
 
     @property
     def stall(self) -> Explanation | None:

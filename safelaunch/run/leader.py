@@ -7,7 +7,7 @@ from math import inf
 from signal import SIGTERM
 from typing import NamedTuple
 
-from ..base import timings
+from ..base import debug_log, timings
 from ..explain import hosts, pace, verdicts
 from ..judge import outcomes
 from ..judge.outcomes import Interruption, with_parents_code
@@ -54,6 +54,7 @@ class Leader:
         self._has_awaited_signal = False
         self._paced_at = self._watched_from
         self._slow = pace.SlowWatch()
+        self._logged_states: dict[int, str] = {}
 
     async def step(self) -> Ending | None:
         view, signals, evidence = self.view, self.signals, self.view.evidence()
@@ -73,6 +74,7 @@ class Leader:
         if await self._awaits_its_signal(evidence) or self._awaits_its_peers(evidence):
             return None
         self._remember(evidence)
+        self._log_remote_ranks(evidence)
         if ruling := self.judge.consider(evidence):
             verdict, described = await self._explain(ruling, evidence)
             if ruling.action == END:
@@ -83,6 +85,19 @@ class Leader:
             )
         await self._mind_the_pace(evidence)
         return await self._if_all_have_exited(evidence)
+
+    def _log_remote_ranks(self, evidence: Evidence) -> None:
+        """Log the changes of state of other supervisors' ranks. Their own logs have more."""
+        if not self.watcher.request.settings.debug:
+            return
+        own = {rank.number for rank in self.view.own.ranks}
+        for rank in evidence.ranks:
+            if rank.number not in own and self._logged_states.get(rank.number) != rank.state:
+                self._logged_states[rank.number] = rank.state
+                message = "rank %d on %s: %s; last sign of life %.0f s ago"
+                debug_log.log(
+                    message, rank.number, rank.host, rank.state, evidence.age(rank.active)
+                )
 
     async def _awaits_its_signal(self, evidence: Evidence) -> bool:
         """A scheduler signals one process after another, so ours may follow a rank's SIGTERM."""
@@ -215,5 +230,13 @@ class Leader:
         sequel = await self.recovery.after(self.watcher.request, attempt, faulty, down)
         headline = if_it_can(partial(self.reporter.headline_for_peers, verdict), evidence, "")
         order = End(verdict.exit_code, outcomes.patience(verdict), bool(sequel.request), headline)
-        await view.end(order, self.grace)
+        debug_log.log(
+            "decision: end the ranks; %s, cause %s, culprits %s, exit code %d, restart: %s",
+            verdict.outcome,
+            verdict.cause,
+            list(verdict.culprits),
+            verdict.exit_code,
+            "yes" if sequel.request else "no",
+        )
+        await view.end(order, self.grace, self.signals.is_stopping)
         return Ending(verdict.exit_code, verdict, evidence, sequel)

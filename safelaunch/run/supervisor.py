@@ -7,8 +7,9 @@ import random
 from contextlib import suppress
 from os import getppid
 
-from ..base import console, redact, timings
-from ..base.console import report_internal_error, say
+from ..base import console, debug_log, redact, timings
+from ..base.console import say
+from ..base.debug_log import report_internal_error
 from ..base.procfs import is_alive
 from ..judge import outcomes
 from ..link.messages import Degraded, Spent, Watch
@@ -177,7 +178,10 @@ class Supervisor:
         ):
             self.probes.answer_visitors(reply)
         if end := uplink.end:
+            debug_log.log("the leader ends the job with code %d: %s", end.code, end.headline)
             await self.watcher.end(end.patience, settings.grace)
+            if end.again:
+                await self.watcher.await_killed_ranks(self.signals.is_stopping)
             # Under srun or mpirun, the leader's report comes to the same place as our words.
             site = self.request.site
             if end.headline and (site.kind != TASK or site.owns_rendezvous) and not site.local_task:

@@ -37,7 +37,7 @@ class Tracebacks:
             key = hashlib.sha256(data).hexdigest()
             if await self._first_with(key, rank.number) == rank.number:
                 return False
-        logs.keep(rank.number, data)
+        logs.keep(rank.number, data, fallback=None)
         return True
 
     def _will_be_reported(self, rank: LocalRank) -> bool:

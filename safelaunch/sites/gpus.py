@@ -24,11 +24,14 @@ def visible(environ: Environ, root: str = "") -> tuple[Texts, str]:
         return _names(environ[HIP]), HIP
     if not nvidias and ROCR in environ and (amds or CUDA not in environ):
         return _names(environ[ROCR]), ROCR
-    if CUDA in environ:
-        return _names(environ[CUDA]), CUDA
     # nvidia-smi takes seconds on a large node, so it is asked only where there are no devices.
-    if not nvidias:
+    if not nvidias and environ.get(CUDA) != "":
         nvidias = len(re.findall(r"(?m)^GPU [0-9]+:", ask("nvidia-smi", "-L")))
+    if CUDA in environ:
+        # torch stops at the first number that is too high. With no devices, we cannot tell.
+        names = _names(environ[CUDA])
+        exist = takewhile(lambda name: not name.isdecimal() or int(name) < nvidias, names)
+        return tuple(exist) if nvidias else names, CUDA
     return tuple(map(str, range(nvidias or amds))), HIP if amds and not nvidias else CUDA
 
 

@@ -54,7 +54,7 @@ class Starter:
         if procfs.AVAILABLE:  # A probe that finds nobody listening does not try again.
             self.listener.bind("\0" + run.socket)
             self.listener.listen(4096)
-        self.logs.folder = run.folder
+        self.logs.files.folder = run.folder
         self.run_id = run.id
         for number, env in enumerate(invocation.envs, plan.first_rank):
             given = {}

@@ -33,7 +33,7 @@ class LocalWatcher(Watcher):
         has_chosen = self.launch.devices or request.variable(request.machine.gpu_variable)
         is_first = not (request.plan.first_local_rank or request.plan.attempt)
         if visible and has_chosen and is_first:
-            self.loop.start(gpus.warn_of_holders(starter.run_id))
+            self.loop.start(gpus.warn_of_holders(starter.run_id), owner=gpus)
         self.observer = Observer(
             self.roster, gpus, request.machine.host, starter.run_id, starter.agent_endpoint
         )
@@ -132,7 +132,7 @@ class LocalWatcher(Watcher):
 
     async def close(self, has_succeeded: bool) -> None:
         await super().close(has_succeeded)
-        self.observer.gpus.close()
+        self.observer.close()
 
 
 def _passes_on(started: LocalRank, number: int) -> bool:

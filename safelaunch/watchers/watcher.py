@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
+from ..base import timings
+from ..base.console import say
+from ..base.types import Callback
+from ..base.words import duration
 from ..link.link import Link
 from ..model import Evidence, Inquiry, NodeState, Spending
 from ..observe.probes import Probes
@@ -91,6 +95,17 @@ class Watcher:
         if children.alive(spared := frozenset(children.couriers)):
             await self.loop.in_thread(partial(kill_all, spared, reaps=False))
         self.reap()
+
+    async def await_killed_ranks(self, is_stopping: Callback) -> None:
+        """Before a restart, wait for killed processes to exit. They may still hold GPU memory."""
+
+        def are_gone() -> bool:
+            return not children.of_the_job()
+
+        if self.request.plan.is_local and not are_gone():
+            limit = timings.MEMORY_IS_RELEASED
+            say(f"waiting up to {duration(limit)} for the killed processes to exit, to restart")
+            await self.loop.poll(lambda: are_gone() or is_stopping(), limit)
 
     async def close(self, has_succeeded: bool) -> None:
         """Nothing is killed that a successful job has left behind."""
