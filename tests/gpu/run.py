@@ -1,10 +1,10 @@
-"""Run the NCCL cases on this machine's GPUs, and print a table for a bug report.
+"""Try safelaunch on this machine's GPUs, and print what is learned for a bug report.
 
     python tests/gpu/run.py [CASE...]
 
 Use a Python that has a CUDA build of torch. It needs no network and installs nothing: safelaunch
 runs from this clone. Where a case has more ranks than there are GPUs, they share. A case that would
-start after nine minutes is left out.
+start after nine minutes is left out. A step that fails is reported, and the rest still run.
 """
 
 import json
@@ -21,6 +21,15 @@ HERE = Path(__file__).resolve().parent
 FOLDER = HERE / "cases"
 STALL_TIMEOUT, LULL = 4, 9
 LAST_START, LIMIT = 540, 50  # seconds: for all the cases, and for one
+LAST_QUESTION, QUESTION_LIMIT = 300, 75  # the same for the programs in questions.py
+SAFELAUNCH = ["-m", "safelaunch", "--grace=1"]
+CRASHES = {"device_side_assert": "a device-side assert", "out_of_memory": "a GPU's memory ran out"}
+QUESTIONS = {
+    "context_after_a_dump": "Does a dump of the recorder make a context on GPU 0?",
+    "cost_of_a_collective": "What does an all_reduce cost the host?",
+    "cuda_graph": "Does a CUDA graph give the same weights?",
+    "compiled": "Does torch.compile give the same weights and graphs?",
+}
 # The time may not do for all, so these come first. Then come the jobs that must not be ended.
 FIRST = """healthy_training healthy_long_kernel_on_one healthy_polled_event hang_asleep
     hang_uneven_batches hang_both_receive_first hang_in_torch_save hang_rank_left hang_recorder_off
@@ -95,24 +104,66 @@ class Case(NamedTuple):
 CASES = [Case(path) for path in sorted(FOLDER.glob("h*.py"))]
 
 
-def launch(case, gpus):
-    """Gives the report, if there is one, and the output."""
+def run(words, variables, limit=LIMIT):
+    """Run Python in a new folder. Return the report, if there is one, and the output."""
     paths = filter(None, [str(HERE.parent.parent), str(FOLDER), os.environ.get("PYTHONPATH")])
-    env = {**os.environ, **case.variables, "PYTHONPATH": os.pathsep.join(paths)}
-    if case.ranks > gpus:  # safelaunch refuses more ranks than it sees GPUs.
-        visible = env.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
-        env.update(CUDA_VISIBLE_DEVICES="", SHARED_GPUS=visible)
-    argv = [sys.executable, "-m", "safelaunch", "--grace=1", *case.words]
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
+    env = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(paths)}
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        with subprocess.Popen(argv, cwd=folder, env=env, **streams) as job:
-            try:
-                job.wait(LIMIT)
-            except subprocess.TimeoutExpired:
-                job.kill()  # Its supervisor then ends the ranks.
+        job = subprocess.Popen([sys.executable, *words], cwd=folder, env=env, **streams)
+        try:
+            job.wait(limit)
+            ending = ""
+        except subprocess.TimeoutExpired:
+            job.kill()  # Its supervisor then ends the ranks.
+            ending = f"\nit did not end in {limit} s"
         output.seek(0)
+        text = output.read().decode(errors="replace") + ending
         report = Path(folder, "run/report.json")
-        return json.loads(report.read_text()) if report.exists() else {}, output.read()
+        return json.loads(report.read_text()) if report.exists() else {}, text
+
+
+def launch(case, gpus):
+    variables = case.variables
+    if case.ranks > gpus:  # safelaunch refuses more ranks than it sees GPUs.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
+        variables.update(CUDA_VISIBLE_DEVICES="", SHARED_GPUS=visible)
+    return run([*SAFELAUNCH, *case.words], variables)
+
+
+def last_line(output):
+    return "".join(output.strip().splitlines()[-1:])[:200] or "it printed nothing"
+
+
+def ask(name, launcher):
+    """Return what one of the programs in questions.py answers, or else how it failed."""
+    output = run([*launcher, HERE / "questions.py", name], {}, QUESTION_LIMIT)[1]
+    answers = re.findall(r"(?m)^ANSWER (.*)", output)
+    errors = re.findall(r"(?m)^(?:\[rank0\]: )?([\w.]*(?:Error|Exception|Failed)\b.*)", output)
+    failures = [f"FAILED: {errors[-1][:200]}"] if errors else []
+    return "; ".join(answers + failures) or f"FAILED: {last_line(output)}"
+
+
+def show_answers(seconds_left):
+    print("| Question | Under python | Under safelaunch |\n|---|---|---|", flush=True)
+    for name, question in QUESTIONS.items():
+        launchers = [], SAFELAUNCH
+        answers = [ask(name, each) if seconds_left() > 0 else "out of time" for each in launchers]
+        print(f"| {question} | {' | '.join(answers)} |", flush=True)
+
+
+def show_last_screens(seconds_left):
+    for name, title in CRASHES.items():
+        if seconds_left() > 0:
+            report, output = run([*SAFELAUNCH, "--run-dir=run", HERE / "questions.py", name], {})
+            screen = output[output.rfind("safelaunch: ") :].strip()[-3000:]
+            shown = screen if report.get("cause") else f"FAILED: no crash ({last_line(output)})"
+            print(f"\nThe last screen after {title}:\n```\n{shown}\n```", flush=True)
+
+
+def show_readings(gpus):
+    output = launch(Case(HERE / "readings.py"), gpus)[1]
+    print("", *re.findall(r"(?m)^\|.*", output) or [output[-2000:]], sep="\n", flush=True)
 
 
 def why_not(case, gpus, seconds_spent):
@@ -133,8 +184,14 @@ def main(names):
         return f"{sys.executable} has no torch that sees a GPU: run this with one that has"
     models = ", ".join(sorted(set(gpus)))
     print(f"torch {version}, NCCL {'.'.join(map(str, nccl))}, {len(gpus)} x {models}\n")
-    output = launch(Case(HERE / "readings.py"), len(gpus))[1]
-    print(*re.findall(r"(?m)^\|.*", output) or [output[-2000:]], sep="\n")
+
+    def seconds_left():
+        return LAST_QUESTION - (time.monotonic() - began)
+
+    show_last_screens(seconds_left)
+    print()
+    show_answers(seconds_left)
+    show_readings(len(gpus))
     print("\n| Case | Result | Verdict | Seconds |\n|---|---|---|---|", flush=True)
     for case in sorted(CASES, key=lambda case: (case.name not in FIRST, not case.is_healthy)):
         if names and case.name not in names:
@@ -147,7 +204,7 @@ def main(names):
         results.append(not (faults := case.faults(report)))
         verdict = report.get("cause") or report.get("outcome") or "no verdict"
         if faults:
-            verdict += f": {report.get('summary') or output.strip().splitlines()[-1]}"
+            verdict += f": {report.get('summary') or last_line(output)}"
         result = f"WRONG: {'; '.join(faults)}" if faults else "ok"
         print(
             f"| {case.name} | {result} | {verdict} | {time.monotonic() - start:.0f} |", flush=True
