@@ -125,6 +125,7 @@ def out_of_memory():
 
 if __name__ == "__main__":
     torch.cuda.set_device(torch.cuda.device_count() - 1)
+    os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())  # torch 2.15 goes by this.
     store = f"file://{os.path.abspath('store')}"
     dist.init_process_group("nccl", store, rank=0, world_size=1)
     dist.all_reduce(torch.ones(1, device="cuda"))
