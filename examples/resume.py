@@ -35,11 +35,9 @@ def main():
     trainer = L.Trainer(
         max_epochs=4, logger=False, callbacks=[checkpoints, HangOnce(args.hang_in_epoch)]
     )
-    restarted = os.environ.get("SAFELAUNCH_RESTART_COUNT", "0") != "0"
+    # Resume whenever there is a checkpoint: after a restart, a requeue, or a new submission.
     latest = os.path.join(args.folder, "latest.ckpt")
-    trainer.fit(
-        model, loaders()[0], ckpt_path=latest if restarted and os.path.exists(latest) else None
-    )
+    trainer.fit(model, loaders()[0], ckpt_path=latest if os.path.exists(latest) else None)
     if trainer.is_global_zero:
         weights = str([parameter.tolist() for parameter in model.parameters()])
         print("weights:", hashlib.sha256(weights.encode()).hexdigest()[:16])
