@@ -72,6 +72,8 @@ def test_the_example_resumes_and_ends_with_the_weights_of_an_unbroken_run(launch
     assert "[collective-mismatch]" in broken.err and "Restoring states" in broken.err
     weights = [re.search("weights: .*", job.out)[0] for job in (unbroken, broken)]
     assert weights[0] == weights[1]
+    submitted_again = launch(*words, "--folder", "b").ends_with(0)
+    assert "Restoring states" in submitted_again.err and weights[0] in submitted_again.out
 
 
 def test_restarts_leak_no_descriptor(launch, script):
@@ -118,3 +120,40 @@ def test_a_restart_waits_for_a_rank_that_is_slow_to_exit(launch, script, frozen_
     job.prints("for the killed processes to exit")
     subprocess.run(["fsfreeze", "--unfreeze", frozen_mount], check=True)
     assert job.ends_with(0).err.count("did not exit at SIGKILL") == 1
+
+
+def test_resume_args_are_added_on_each_restart_only(launch, script):
+    script(
+        "import os, sys\nprint(sys.argv[1:])\nexit(2 - int(os.environ['SAFELAUNCH_RESTART_COUNT']))"
+    )
+    job = launch("--restarts", 2, "--resume-args", "--from 'last one'", "train.py", "-x")
+    assert job.ends_with(0).out == "['-x']\n" + "['-x', '--from', 'last one']\n" * 2
+
+
+def test_resume_args_are_refused_where_torchrun_would_leave_them_out(launch, script):
+    words = ["--nodes", "1:2", "--master-addr", "localhost", "--resume-args=--resume", script("")]
+    assert "does not work with a range of nodes" in launch(*words).ends_with(125).err
+
+
+CRASHES_AFTER_FIVE_STEPS = """
+    import os, sys, torch
+    optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=0.1)
+    done = torch.load("last.pt") if sys.argv[1:] and os.path.exists("last.pt") else 0
+    print("from", done)
+    for step in range(done, 12):
+        assert step < done + 5
+        optimizer.step()
+        torch.save(step + 1, "last.pt")
+"""
+
+
+@pytest.mark.torch
+def test_a_script_that_saves_and_does_not_resume_is_not_restarted_again(launch, script):
+    job = launch("--restarts", 9, script(CRASHES_AFTER_FIVE_STEPS)).ends_with(1)
+    assert job.out == "from 0\n" * 2 and "--resume-args" in job.err
+
+
+@pytest.mark.torch
+def test_one_that_resumes_is_restarted_although_it_always_lasts_as_many_steps(launch, script):
+    job = launch("--restarts", 9, script(CRASHES_AFTER_FIVE_STEPS), "--resume").ends_with(0)
+    assert job.out == "from 0\nfrom 5\nfrom 10\n"

@@ -8,13 +8,23 @@ from functools import lru_cache
 from math import comb
 
 from ..base import timings
-from ..model import Frame, GpuLoad, Pace, Period, Shares, Spending
+from ..model import Evidence, Frame, GpuLoad, Pace, Period, Shares, Spending
 
 _LEAST_COST, _STILL_COSTS = 0.25, 0.1  # shares of the job's time
 _CHANCE = 0.015  # that the samples of an even job single out some rank
 _LEAST_MEMORY_GAP = 0.1
 _CHECKS = 10
 _CHECKS_THAT_AGREE = 7
+
+
+def of_job(evidence: Evidence) -> Pace:
+    """Return the job's pace, with its optimizer steps if it has made any."""
+    pace = of(evidence.spending)
+    stepping = sorted((rank.step, rank.steps_per_second) for rank in evidence.ranks if rank.step)
+    if not stepping:
+        return pace
+    step, steps_per_second = stepping[len(stepping) // 2]
+    return pace._replace(step=step, steps_per_second=steps_per_second)
 
 
 def of(every: Sequence[Spending]) -> Pace:

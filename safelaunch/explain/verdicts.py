@@ -6,7 +6,7 @@ from ..base import timings
 from ..base.errors import REFUSED
 from ..judge import inputs, rule, shapes
 from ..judge.rule import Ending
-from ..model import IDLE, STOPPED, WAITING, WORKING, Detail, Evidence, Verdict
+from ..model import IDLE, STOPPED, WAITING, WORKING, Detail, Evidence, Rank, Verdict
 from . import collectives, failures, joining, parting, stalls, timeouts
 from .blame import blameless
 
@@ -62,8 +62,13 @@ def at_signal(evidence: Evidence, number: int) -> Verdict:
 
 def with_working_stacks(before: Evidence, described: Evidence) -> Evidence:
     """Those of ranks that work are taken only on demand. The rest may have died meanwhile."""
-    later = {rank.number: rank.stack or rank.condition.left_from for rank in described.ranks}
-    ranks = (
-        r.but(stack=later.get(r.number, ())) if r.state == WORKING else r for r in before.ranks
-    )
-    return before._replace(ranks=tuple(ranks))
+    by_number = {rank.number: rank for rank in described.ranks}
+
+    def with_details(rank: Rank) -> Rank:
+        later = by_number.get(rank.number)
+        if rank.state != WORKING or not later:
+            return rank
+        rank = rank._replace(step=later.step, steps_per_second=later.steps_per_second)
+        return rank.but(stack=later.stack or later.condition.left_from)
+
+    return before._replace(ranks=tuple(map(with_details, before.ranks)))

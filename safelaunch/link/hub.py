@@ -14,7 +14,7 @@ from os import uname
 from ..base import timings
 from ..base.loop import Channel, Loop, accept, most_descriptors
 from ..base.types import Json
-from ..model import Inquiry, NodeState, Spending
+from ..model import Inquiry, NodeState, Spending, WeightChecks
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune
@@ -91,6 +91,7 @@ class Hub:
         self.tried: dict[int, Tried] = {}
         self.offer: Offer | None = None
         self.start: Start | None = None
+        self.weight_checks: list[WeightChecks] = []  # that the leader has yet to look at
         self.claims: dict[str, int] = {}
         self._standing: dict[type, object] = {}  # orders, for a peer that links later
         self._serial = 0
@@ -172,6 +173,8 @@ class Hub:
             peer.state = PeerState.ENDED if isinstance(message, Ended) else PeerState.DEGRADED
         elif isinstance(message, Spent):
             peer.spending = message.ranks
+        elif isinstance(message, WeightChecks):
+            self.weight_checks.append(message)
         elif isinstance(message, Claim):
             peer.channel.send(
                 messages.encode(message._replace(rank=self.claims.setdefault(*message)))

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from ..base import wire
 from ..base.types import Json, Numbers, Texts
 from ..base.wire import Malformed
-from ..model import Condition, Inquiry, Launch, NodeState, Rank, Record, Spending
+from ..model import Condition, Inquiry, Launch, NodeState, Rank, Record, Spending, WeightChecks
 
 # To the leader.
 
@@ -41,7 +41,14 @@ class Row(NamedTuple):
     pid: int
     condition: int  # a place among the snapshot's parts, as is the record
     record: int
-    times: tuple[float, float, float, float, float]  # the last five fields of its Rank
+    # The rest are as in model.Rank.
+    active: float
+    progressed: float
+    advanced: float
+    stepped: float
+    left_at: float
+    step: Optional[int]
+    steps_per_second: float
 
 
 class Snapshot(NamedTuple):
@@ -100,6 +107,7 @@ class Watch(NamedTuple):
 class Signal(NamedTuple):
     number: int
     only_the_leader_got_it: bool = False
+    waits_for_saves: bool = False
 
 
 class Describe(NamedTuple):
@@ -131,7 +139,7 @@ class Degraded(NamedTuple):
 
 # These hold until another of their kind comes, so they are said again over a new connection.
 STANDING = (Hello, Offer, Tried, Snapshot, Ended, Start, Layout, Watch, End, Degraded)
-_PASSING = (Description, Spent, Beat, Ask, Signal, Describe, Status, Claim)
+_PASSING = (Description, Spent, WeightChecks, Beat, Ask, Signal, Describe, Status, Claim)
 KINDS: Json = {kind.__name__: kind for kind in STANDING + _PASSING}
 
 
@@ -152,8 +160,20 @@ def fold(state: NodeState, host: str) -> Snapshot:
     def place(part: object) -> int:
         return places.setdefault(part, len(places))
 
-    def row(r: Rank) -> Row:
-        return Row(r.number, r.pid, place(r.condition), place(r.record), r[-5:])
+    def row(rank: Rank) -> Row:
+        return Row(
+            number=rank.number,
+            pid=rank.pid,
+            condition=place(rank.condition),
+            record=place(rank.record),
+            active=rank.active,
+            progressed=rank.progressed,
+            advanced=rank.advanced,
+            stepped=rank.stepped,
+            left_at=rank.left_at,
+            step=rank.step,
+            steps_per_second=rank.steps_per_second,
+        )
 
     rows = tuple(map(row, state.ranks))
     parts = tuple(wire.encode(part).decode() for part in places)
@@ -166,10 +186,20 @@ def unfold(snapshot: Snapshot, now: float) -> NodeState:
     parts = defaultdict(str, enumerate(snapshot.parts))
 
     def rank(row: Row) -> Rank:
-        condition = _part(Condition, parts[row.condition])
-        record = _part(Record, parts[row.record])
-        times = (time + shift for time in row.times)
-        return Rank(row.number, condition, snapshot.host, row.pid, record, *times)
+        return Rank(
+            number=row.number,
+            condition=_part(Condition, parts[row.condition]),
+            host=snapshot.host,
+            pid=row.pid,
+            record=_part(Record, parts[row.record]),
+            active=row.active + shift,
+            progressed=row.progressed + shift,
+            advanced=row.advanced + shift,
+            stepped=row.stepped + shift,
+            left_at=row.left_at + shift,
+            step=row.step,
+            steps_per_second=row.steps_per_second,
+        )
 
     return snapshot.state._replace(ranks=tuple(map(rank, snapshot.rows)))
 

@@ -36,7 +36,7 @@ from .messages import (
 )
 
 Finder = Callable[[], Sequence[Invitation]]
-OnSignal = Callable[[int, bool], None]
+OnSignal = Callable[[int, bool, bool], object]  # as the fields of a Signal
 _MOST_BYTES = 32_000_000  # the status of a whole job
 
 

@@ -11,3 +11,4 @@ from .parting import *
 from .states import *
 from .verdict import *
 from .waits import *
+from .weights import *

@@ -122,6 +122,9 @@ class Rank(NamedTuple):
     advanced: float = NOW  # it got somewhere, as a loop that only polls or retries does not
     stepped: float = NOW  # it finished a collective
     left_at: float = NOW
+    # A working rank has these two only in a report or in `status`.
+    step: Optional[int] = None  # optimizer steps so far
+    steps_per_second: float = 0.0
 
     @property
     def state(self) -> str:
@@ -258,5 +261,7 @@ class NodeState(NamedTuple):
     ignored: Numbers = ()  # the signals that all its ranks ignore
     world: int = 0  # as a launcher has told its ranks
     has_saved: bool = False  # a process has written a file that may be a checkpoint
+    has_resumed: bool = False  # a process has loaded a checkpoint that this job wrote
+    has_heard_user_signal: bool = False  # SIGUSR1 or SIGUSR2 has come lately
     stopping: int = 0  # the signal that has asked it to stop
     lag: float = 0.0  # how long its last sample took, if that was unusually long

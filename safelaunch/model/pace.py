@@ -57,3 +57,5 @@ class Pace(NamedTuple):
     ranks: Numbers = ()
     where: Optional[Frame] = None
     cost: float = 0  # the share of the job's time that they cost
+    step: Optional[int] = None  # the median of the ranks' optimizer steps
+    steps_per_second: float = 0

@@ -63,6 +63,7 @@ class Verdict(NamedTuple):
     is_a_cycle: bool = False  # Every rank waits for another, which only something else could end.
     timed_out: tuple[Rank, ...] = ()  # those that torch's own timeout ended, as they had waited
     hosts: Texts = ()  # at fault, by evidence that is the host's own
+    is_at_time_limit: bool = False  # It was interrupted because of the limit on its Slurm job.
     parting: Parting | None = None
     branches: tuple[Branch, ...] = ()  # that only some ranks ran; the most telling first
 

@@ -27,6 +27,7 @@ class Answer(NamedTuple):
     is_a_thread_waiting: bool = False
     polls: int = 0  # of a Work that was not complete
     messages: int = 0  # sends and receives
+    step: Optional[int] = None  # optimizer steps so far
     main: int = 0  # the kernel's id of the thread that trains, which we call the main one
     cpu: float = 0.0  # of that thread
     # These are left out while the main thread issues collectives:
@@ -45,6 +46,7 @@ class Leaving(NamedTuple):
     error: Optional[Error]
     sequences: Numbers
     groups: tuple[Group, ...] = ()
+    step: Optional[int] = None
     message: str = ""  # that it exits with, as argparse does
     has_called_nothing: bool = False  # on the group that it has joined
 

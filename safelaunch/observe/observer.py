@@ -11,7 +11,6 @@ from ..base.iterables import first
 from ..base.types import Texts
 from ..judge import fate
 from ..model import (
-    NOW,
     Condition,
     Error,
     Gpu,
@@ -75,6 +74,7 @@ class Observer:
                 place = f", at {line.file}:{line.line}" if line else ""
                 debug_log.log("rank %d: %s%s", rank.number, rank.activity.summary, place)
             self._collectives = max(self._collectives, sum(probe.answer.sequences))
+            rank.timesheet.add_step(sample.now, probe.step)
             if probe.join:
                 rank.timesheet.add(probe.moment(sample.now, status))
         await probe_source.read_recorders(self.roster, live)
@@ -100,6 +100,7 @@ class Observer:
                 fate.needs_peers(r.condition, len(local), bool(roster.found)) for r in ranks
             ),
             has_saved=roster.probes.has_saved,
+            has_resumed=roster.probes.has_resumed,
             script_decides=may_go_on and roster.has_ranks_below_top and not code,
             others_work=self._proc.others_work,
             has_driver=not all_work and roster.has_driver(),
@@ -150,27 +151,21 @@ class Observer:
             gpu_fault=self.gpus.fault_of(rank),
         )
         record = Record(groups=leaving.groups if leaving else ())
+        is_detailed = in_detail or activity.state != WORKING or not rank.is_alive
         if not rank.is_alive:
-            ended_at = rank.ended_at or 0
             condition = _as_gone(condition, rank)
-            times = ended_at, 0.0, NOW, NOW, min(life.left_at, ended_at)
-        else:
-            times = (
-                activity.active,
-                activity.progressed,
-                activity.advanced,
-                activity.stepped,
-                life.left_at,
-            )
-            if in_detail or activity.state != WORKING:
-                condition = _as_it_stands(condition, rank)
-                record = probe.record if probe.record.groups else record
+        elif is_detailed:
+            condition = _as_it_stands(condition, rank)
+            record = probe.record if probe.record.groups else record
         if not (condition.code or (condition.error and leaving)):
             rank.seen = None
         elif rank.seen is None:
             rank.seen = await self._look_around(rank, condition.error)
         condition = condition._replace(seen=rank.seen or ())
-        return Rank(rank.number, condition, self.host, rank.pid, record, *times)
+        found = _with_times(Rank(rank.number, condition, self.host, rank.pid, record), rank)
+        if not is_detailed:
+            return found
+        return found._replace(step=probe.step, steps_per_second=rank.timesheet.steps_per_second)
 
     async def _look_around(self, rank: LocalRank, error: Error | None) -> Texts:
         await self.gpus.read()
@@ -233,6 +228,21 @@ class Observer:
         await self.loop.wait_for(lambda: len(answered()) == len(before), timings.DEBUGGER_ANSWERS)
         found = [probe.answer.stack for probe in answered() if not probe.life.leaving]
         return any(not stack or debugger_of(stack) for stack in found)
+
+
+def _with_times(found: Rank, rank: LocalRank) -> Rank:
+    activity = rank.activity
+    left_at = rank.told.life.left_at
+    if not rank.is_alive:
+        ended_at = rank.ended_at or 0
+        return found._replace(active=ended_at, progressed=0.0, left_at=min(left_at, ended_at))
+    return found._replace(
+        active=activity.active,
+        progressed=activity.progressed,
+        advanced=activity.advanced,
+        stepped=activity.stepped,
+        left_at=left_at,
+    )
 
 
 def _as_it_stands(condition: Condition, rank: LocalRank) -> Condition:

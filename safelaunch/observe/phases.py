@@ -42,6 +42,7 @@ def after_leaving(life: Life, told: Leaving, at: float) -> Life:
     leaving = first._replace(
         code=first.code if told.code is None else told.code,
         error=next(errors, None),
+        step=told.step,
         groups=told.groups or first.groups,
         message=told.message or first.message,
     )

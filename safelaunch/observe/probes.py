@@ -12,12 +12,23 @@ from signal import SIGTERM
 from socket import SO_PEERCRED, SOL_SOCKET
 from time import monotonic
 
-from ..base import procfs, timings, wire
+from ..base import addresses, procfs, timings, wire
 from ..base.loop import Channel, Loop, Task, accept
 from ..base.procfs import ancestors, is_alive
 from ..base.types import Json, Pids, Texts
 from ..base.wire import Malformed
-from ..model import Frame, Inspection, Join, Record, Secret, Shape, Stack
+from ..model import (
+    Frame,
+    Inspection,
+    Join,
+    NotFinite,
+    Record,
+    Secret,
+    Shape,
+    Stack,
+    WeightChecks,
+    WeightSample,
+)
 from ..model.stacks import childs_part, is_in_threading
 from ..process.logs import Logs
 from . import phases, recorder
@@ -36,6 +47,7 @@ _FLAGS = (
     "uses_rpc",
     "is_saving",
     "has_saved",
+    "has_resumed",
     "has_no_prompt",
     "submits_jobs",
 )
@@ -75,6 +87,12 @@ class Told:
     def counts_calls(self) -> bool:
         """Its groups count their calls. Those on MPI and on torchcomms do not."""
         return bool(self.answer.sequences) or not self.answer.has_groups
+
+    @property
+    def step(self) -> int | None:
+        """The number of optimizer steps so far, or None if there has been none."""
+        leaving = self.life.leaving
+        return max(self.answer.step or 0, (leaving and leaving.step) or 0) or None
 
     def take_sample(self) -> None:
         self.sampled_before = self.sampled
@@ -160,6 +178,9 @@ class Probes:
         self.visitors: dict[Channel, bool] = {}  # each `safelaunch status`, and if with --stacks
         self.identity: Json = {}
         self.has_saved = False
+        self.has_resumed = False
+        self._weight_samples: list[WeightSample] = []
+        self._not_finite: list[NotFinite] = []
         self.secret: Secret | None = None
         self._channels: list[Channel] = []
         if procfs.AVAILABLE:
@@ -230,6 +251,13 @@ class Probes:
         elif kind in _FLAGS:
             setattr(probe, kind, message.get("is_so", True) is True)
             self.has_saved |= kind == "has_saved"
+            self.has_resumed |= kind == "has_resumed"
+        elif kind == "weights":
+            sample = wire.decode(WeightSample, message)
+            port = addresses.clean(probe.join.endpoint)[1] if probe.join else 0
+            self._weight_samples.append(sample._replace(rendezvous=str(port)))
+        elif kind == "not_finite":
+            self._not_finite.append(wire.decode(NotFinite, message))
         elif kind == "secret":
             secret = wire.decode(Secret, message)
             if secret.is_agents or not (self.secret and self.secret.is_agents):
@@ -271,6 +299,13 @@ class Probes:
             probe.ask(questions[probe])
         seconds = seconds or timings.PROBE_ANSWERS
         await self.loop.wait_for(lambda: not any(p.owes_an_answer for p in asked), seconds)
+
+    def take_weight_checks(self) -> WeightChecks:
+        """Return the results of the weight checks that have come since the last call."""
+        checks = WeightChecks(tuple(self._weight_samples), tuple(self._not_finite))
+        self._weight_samples.clear()
+        self._not_finite.clear()
+        return checks
 
     def answer_visitors(self, status: Json) -> None:
         while self.visitors:

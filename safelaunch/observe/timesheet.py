@@ -56,6 +56,7 @@ class Timesheet:
         self._unconfirmed: deque[Entry] = deque(maxlen=_MOST_SAMPLES)
         self._readings: deque[tuple[float, GpuLoad]] = deque(maxlen=_MOST_SAMPLES)
         self._totals: deque[tuple[float, int]] = deque()  # of collectives, lately
+        self._steps: deque[tuple[float, int]] = deque()  # when the count of steps last changed
         self._last = Moment(0)
         self._messaged_at = -inf
 
@@ -75,6 +76,21 @@ class Timesheet:
             # What comes before its first collective is its start.
             self._entries += self._unconfirmed if self._entries else [self._unconfirmed[-1]]
             self._unconfirmed.clear()
+
+    def add_step(self, now: float, step: int | None) -> None:
+        if step and (not self._steps or step != self._steps[-1][1]):
+            self._steps.append((now, step))
+            while len(self._steps) > 2 and now - self._steps[0][0] > timings.RECENT_PACE:
+                self._steps.popleft()
+
+    @property
+    def steps_per_second(self) -> float:
+        """The recent rate of optimizer steps, up to the last one. It is 0 if that is not known."""
+        if len(self._steps) < 2:
+            return 0.0
+        began, first_step = self._steps[0]
+        ended, last_step = self._steps[-1]
+        return max(0, last_step - first_step) / (ended - began)
 
     def add_reading(self, now: float, of: GpuReading) -> None:
         if self._entries and of.busy is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from time import monotonic_ns
 
-from . import calls, connection, frames, groups, sockets, threads, values
+from . import calls, connection, frames, groups, sockets, steps, threads, values
 from .frames import stack_of
 from .hints import Function, Json
 from .unpatched import sleep
@@ -56,6 +56,7 @@ def _progress(is_still: bool) -> Json:
         "is_a_thread_waiting": bool(calls.blocked),
         "polls": calls.polls,
         "messages": calls.messages,
+        "step": steps.count,
         "cpu": cpu,
         "main": connection.main_id,
         "handling": frames.describe(frames.exception_in(connection.main_thread)),

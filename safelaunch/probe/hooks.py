@@ -17,6 +17,7 @@ from . import (
     lines,
     local_rank,
     nccl,
+    steps,
     stores,
     streams,
     threads,
@@ -41,8 +42,11 @@ def leaving(how: str, code: object = None) -> None:
 def _tell_of_leaving(how: str, code: object) -> None:
     counts = groups.sequences()
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    if error is None or isinstance(error, SystemExit):
+        steps.check_once_more()
     message = {
         "kind": "leaving",
+        "step": steps.count,
         "how": how,
         "at": monotonic_ns(),
         "stack": stack_here(),

@@ -24,6 +24,7 @@ from . import (
     nccl,
     saves,
     sockets,
+    steps,
     stores,
     streams,
     submitit,
@@ -68,10 +69,11 @@ def start() -> None:
     if connection.address:
         imports.after("torch", lambda _: lines.start())
         failed_reads.install()
+        steps.install(config)
     submitit.install(config.get("submit", ""))
     lightning.install(config)
     if "saves" in config:
-        saves.install()
+        saves.install(float(config["saves"]))
     if "flag" in config:
         arguments.install(config["flag"].split("|"), config.get("unmasked", ""))
 
@@ -79,6 +81,7 @@ def start() -> None:
 def _after_fork() -> None:
     connection.forget()
     calls.forget()
+    steps.forget()
     quietly(lines.forget_shared_file)
     nccl.in_use = False  # A forked child can use none of its parent's groups.
     sockets.watch(False)

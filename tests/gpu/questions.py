@@ -112,6 +112,27 @@ def compiled():
     answer(f"weights {digest_of(model)}, {graphs} graphs, {len(counters['graph_break'])} breaks")
 
 
+def weight_checks():
+    """Train into NaN, and give the weights' digest from before that, with the time of a step."""
+    model, optimizer, batch = new_training()
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            wrapped(batch).square().mean().backward()
+            optimizer.step()
+        torch.cuda.synchronize()
+
+    train(10)
+    began = time.perf_counter()
+    train(500)
+    answer(f"weights {digest_of(model)}, {(time.perf_counter() - began) * 2:.2f} ms a step")
+    with torch.no_grad():
+        model[0].weight.fill_(torch.nan)
+    train(5)
+
+
 def device_side_assert():
     table = torch.nn.Embedding(10, 4).cuda()
     rows = table(torch.tensor([10], device="cuda"))

@@ -28,6 +28,7 @@ QUESTIONS = {
     "context_after_a_dump": "Does a dump of the recorder make a context on GPU 0?",
     "cost_of_a_collective": "What does an all_reduce cost the host?",
     "cuda_graph": "Does a CUDA graph give the same weights?",
+    "weight_checks": "Do the weight checks find NaN, and change nothing?",
     "compiled": "Does torch.compile give the same weights and graphs?",
 }
 # The time may not do for all, so these come first. Then come the jobs that must not be ended.
@@ -139,6 +140,7 @@ def ask(name, launcher):
     """Return what one of the programs in questions.py answers, or else how it failed."""
     output = run([*launcher, HERE / "questions.py", name], {}, QUESTION_LIMIT)[1]
     answers = re.findall(r"(?m)^ANSWER (.*)", output)
+    answers += re.findall(r"(?m)^safelaunch: (warning \[.*)", output)
     errors = re.findall(r"(?m)^(?:\[rank0\]: )?([\w.]*(?:Error|Exception|Failed)\b.*)", output)
     failures = [f"FAILED: {errors[-1][:200]}"] if errors else []
     return "; ".join(answers + failures) or f"FAILED: {last_line(output)}"
@@ -159,6 +161,13 @@ def show_last_screens(seconds_left):
             screen = output[output.rfind("safelaunch: ") :].strip()[-3000:]
             shown = screen if report.get("cause") else f"FAILED: no crash ({last_line(output)})"
             print(f"\nThe last screen after {title}:\n```\n{shown}\n```", flush=True)
+
+
+def show_replicas(gpus):
+    report, output = launch(Case(HERE / "replicas.py"), gpus)
+    found = [each["summary"] for each in report.get("warnings", ())]
+    shown = found[0] if found else f"FAILED: no warning ({last_line(output)})"
+    print(f"| Are replicas that drift apart found? | | {shown} |", flush=True)
 
 
 def show_readings(gpus):
@@ -191,6 +200,7 @@ def main(names):
     show_last_screens(seconds_left)
     print()
     show_answers(seconds_left)
+    show_replicas(len(gpus))
     show_readings(len(gpus))
     print("\n| Case | Result | Verdict | Seconds |\n|---|---|---|---|", flush=True)
     for case in sorted(CASES, key=lambda case: (case.name not in FIRST, not case.is_healthy)):
