@@ -12,8 +12,7 @@ from safelaunch.config.command import Command
 from safelaunch.config.launchers import Line
 from safelaunch.config.settings import merge
 from safelaunch.link import census
-from safelaunch.plan import Request, commands, resolve
-from safelaunch.plan.commands import Endpoint
+from safelaunch.plan import Request, Run, commands, resolve
 from safelaunch.sites.machine import Machine
 from safelaunch.sites.slurm import expand_counts, expand_hosts
 
@@ -150,7 +149,7 @@ def test_a_pasted_torchrun_line():
         "--start-method fork -t 3"
     )
     request = planned("", words)
-    argv = " ".join(commands.torchrun(request, Endpoint(), ""))
+    argv = " ".join(commands.torchrun(request, Run()))
     assert argv == (
         "python -m torch.distributed.run --nproc_per_node=8 --nnodes=1:4 --rdzv_backend=c10d "
         "--max_restarts=3 --rdzv_id=j --rdzv_endpoint=h:1 --tee=3 --no_python -- python train.py"

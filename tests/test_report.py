@@ -83,7 +83,7 @@ def test_report_json_keeps_every_key_of_schema_1():
 
 def test_explain_is_the_docs_page(launch):
     page = (ROOT / "docs/causes.md").read_text()
-    assert len(sections()) == 17
+    assert len(sections()) == 19
     for cause in sections():
         assert launch("explain", cause).ends_with(0).out.partition("\n")[2] in page + "\n"
     assert all(cause in launch("explain").ends_with(0).out for cause in ("unknown", "node-lost"))

@@ -155,3 +155,13 @@ def test_py_spys_own_message_is_shown_when_it_fails(launch, script, tmp_path):
     path = f"{tmp_path}/bin:{os.environ['PATH']}"
     message = launch("status", job.pid, env={"PATH": path}).ends_with(125).err
     assert "Unsupported version of Python" in message and "sudo" not in message
+
+
+def test_last_and_all_show_each_runs_command_and_end(launch, script):
+    assert "no run has left a report" in launch("status", "last").ends_with(125).err
+    for name, code in (("first.py", 3), ("second.py", 4)):
+        launch("--devices", 2, script(f"exit({code})", name), "--lr", 1).ends_with(code)
+    listed = launch("status", "--all").ends_with(0).out
+    assert listed.index("second.py --lr 1\n  failed") < listed.index("first.py --lr 1\n  failed")
+    last = launch("status", "last").ends_with(0).out
+    assert "second.py" in last and "with code 4" in last and "first.py" not in last

@@ -263,4 +263,4 @@ def test_a_node_that_fails_the_preflight_is_left_out(lab, sbatch, script, tmp_pa
 def test_a_run_through_every_fault_ends_with_the_weights_of_an_unbroken_one(lab, tmp_path):
     faults = unattended.run(lab, tmp_path, seed=1)
     print(faults)
-    assert len(faults) == 6
+    assert len(faults) == 7

@@ -20,7 +20,7 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
 model, first = torch.nn.Linear(4, 1), 0
-if os.path.exists("last.pt"):
+if "--resume" in sys.argv:
     first, state = torch.load("last.pt")
     model.load_state_dict(state)
 ddp = torch.nn.parallel.DistributedDataParallel(model)
@@ -68,10 +68,15 @@ def strike(job, kind, step):
             "sh", "-c", "scontrol update NodeName=n2 State=RESUME 2>&1; true"
         )  # It may be back.
     else:
-        lab.run("scontrol", "update", f"job={running}", "EndTime=now+1")
-        job.prints("DUE TO TIME LIMIT")
+        restarts = int(job.field("Restarts"))
+        lab.run("scontrol", "update", f"job={running}", "EndTime=now+75")
+        job.prints("the job will be requeued", restarts + 1)
         struck_at = time.time()
-        wait_for(lambda: running not in lab.run("squeue", "-h", "-o%i").split(), every=0.2)
+        wait_for(lambda: job.field("JobState") == "PENDING", lambda: job, every=0.2)
+        (job.cwd / f"pause-{step}").unlink()
+        # Slurm would let it wait two minutes.
+        lab.run("scontrol", "update", f"job={running}", "StartTime=now+3", "TimeLimit=99")
+        return struck_at
     (job.cwd / f"pause-{step}").unlink()
     return struck_at
 
@@ -81,7 +86,8 @@ def run(lab, folder, seed):
     chance, kinds = random.Random(seed), ["hang", "hang", "crash", "crash", "node down"]
     chance.shuffle(kinds)
     # With no accounting database, Slurm 22.05 never again changes a job that has lost a node.
-    kinds.insert(chance.randint(0, kinds.index("node down")), "time limit")
+    for _ in range(2):
+        kinds.insert(chance.randint(0, kinds.index("node down")), "time limit")
     faults = dict(zip(sorted(chance.sample(range(2, STEPS, 3), len(kinds))), kinds))
     (unbroken := folder / "unbroken").mkdir()
     for each in (folder, unbroken):
@@ -95,18 +101,17 @@ def run(lab, folder, seed):
         ).touch()
     tell = "sh -c 'echo $SAFELAUNCH_EVENT $SAFELAUNCH_REPORT >> told.log'"
     file, env = ROOT / "examples/unattended.sbatch", {"SAFELAUNCH_NOTIFY": tell}
-    _, job = (Batch(lab, folder, file, env=env) for _ in range(2))
+    env["SAFELAUNCH_RESUME_ARGS"] = "--resume"
+    job = Batch(lab, folder, "--gpus-per-node=1", file, env=env)
     times = {s: strike(job, k, s) for s, k in faults.items() if k in ("node down", "time limit")}
     job.ends_with(0)
     assert len(wanted) == 1 and weights(job.out) == wanted, job
     told = [line.split() for line in (folder / "told.log").read_text().splitlines()]
-    assert [event for event, _ in told] == [
-        "ended" if k == "time limit" else "restarted" for k in kinds
-    ]
-    reports = [json.loads(Path(path).with_suffix(".json").read_text()) for _, path in told]
-    assert [report["cause"] for report in reports] == list(map(CAUSES.get, kinds))
-    assert [report["hosts"] for report in reports] == [
-        ["n2"] if k == "node down" else [] for k in kinds
+    assert [event for event, *_ in told] == ["restarted"] * len(kinds)
+    paths = [Path(line[1]) for line, kind in zip(told, kinds) if kind != "time limit"]
+    reports = [json.loads(path.with_suffix(".json").read_text()) for path in paths]
+    assert [(report["cause"], report["hosts"]) for report in reports] == [
+        (CAUSES[kind], ["n2"] if kind == "node down" else []) for kind in kinds if kind in CAUSES
     ]
     names = ("python", "supervisor", "safelaunch", "srun")
     wait_for(

@@ -45,6 +45,7 @@ PARENT_FOLLOWS = 60.0  # A parent that fails later than this after its rank fail
 
 # The pace.
 RECENT_PACE, LONG_PACE = 30.0, 600.0  # Ranks that hold a job back for the second get a note.
+SHORTEST_PACE = 5.0  # Shares of time are shown only once they cover this long.
 PACE_TOLD_EVERY = 60.0
 NVML_WHILE_TRAINING = 3.0
 TICKS_VARY_BY = 0.3  # Even ones could fall on the same part of every step.
@@ -94,3 +95,10 @@ OTHERS_TRIAL = 400.0  # We wait this long while another supervisor tests this no
 TRIALS_ERROR_HOLDS = (
     86400.0  # A trial that ended in an error is not repeated at launch for this long.
 )
+
+# Slurm's time limit, under --requeue.
+TIME_LEFT_ASKED_EVERY = 30.0
+TIME_LIMIT_MARGIN = 30.0  # The ranks are asked to stop this long, plus --grace, before the limit.
+LAST_MOMENT_TO_REQUEUE = 5.0  # before the limit, even if the ranks are still saving
+USER_SIGNAL_HOLDS = 900.0  # This long after SIGUSR1 or SIGUSR2, the script may be saving by itself.
+SAVE_PAUSES = 0.5  # A rank that has had no checkpoint open for this long has finished saving.

@@ -18,7 +18,7 @@ AFTER_SCRIPT = "--devices after the script"
 
 # A script may well have a --debug, --env or --nodes of its own.
 _ONLY_OURS = """stall-timeout progress-timeout step-timeout on-stall restarts requeue notify
-    log-ranks show-ranks preflight no-probe srun-args via""".split()
+    log-ranks show-ranks preflight no-probe srun-args via resume-args no-weight-checks""".split()
 _RENAMED = {"nproc-per-node": "devices", "nnodes": "nodes", "max-restarts": "restarts"}
 _FOR_TORCHRUN = """rdzv-backend rdzv-endpoint rdzv-id rdzv-conf local-addr role log-dir redirects
     tee local-ranks-filter logs-specs numa-binding duplicate-stdout-filters duplicate-stderr-filters

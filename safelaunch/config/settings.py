@@ -20,7 +20,7 @@ from ..base.words import shorten, user
 from .options import OPTIONS, Devices, Nodes, Option, nearest, word_list
 
 MOST_BYTES = 1_000_000
-_TAKE_LISTS = ("env", "devices", "show-ranks", "srun-args", "notify")
+_TAKE_LISTS = ("env", "devices", "show-ranks", "srun-args", "resume-args", "notify")
 _NOT_OPTIONS = """TOKEN RUN_ID RESTART_COUNT PROBE PROBE_PID LEADER SHAPE EVENT SUMMARY
     REPORT""".split()
 # The parser's memory grows with the square of a key's parts.
@@ -56,6 +56,7 @@ class Settings(NamedTuple):
     grace: float = _default("grace")
     restarts: int = _default("restarts")
     requeue: int = _default("requeue")
+    resume_args: Texts = ()
     notify: Texts = ()
     debug: bool = False
     env: Mapping[str, str] = {}
@@ -63,6 +64,7 @@ class Settings(NamedTuple):
     log_ranks: bool = False
     show_ranks: frozenset[int] | None = None
     preflight: str = _default("preflight")
+    no_weight_checks: bool = False
     no_probe: bool = False
     dry_run: bool = False
     given: Mapping[str, Given] = {}  # what won, by option; a variable is under "env NAME"
@@ -201,7 +203,7 @@ def _values(table: Json, path: str) -> Iterator[Given]:
                 yield Given(option, f"{name}={_scalar(text, where)}", where)
         elif isinstance(value, list) and option in _TAKE_LISTS:
             items = [_scalar(item, origin) for item in value]
-            joined = shlex.join(items) if option == "srun-args" else ",".join(items) + ","
+            joined = shlex.join(items) if option.endswith("-args") else ",".join(items) + ","
             for text in items if option in ("env", "notify") else [joined]:
                 yield Given(option, text, origin)
         elif isinstance(value, bool) and OPTIONS[option].value:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..base import timings
 from ..base.addresses import bracketed
 from ..base.iterables import without
-from ..base.types import Environ, Json, Variables
+from ..base.types import Environ, Json, Texts, Variables
 from ..probe import BOOT_FOLDER
 from ..sites import gpus, slurm
 from ..sites.site import Site, number
@@ -200,7 +200,8 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
         "agent": settings.no_probe,
         "slurm_lone": launch.slurm and not launch.world,
         "only_below": request.machine.has_few_threads and run.supervisor,
-        "saves": settings.restarts,
+        "saves": settings.restarts and (run.started or 1),
+        "weight_checks": int(not settings.no_weight_checks),
         "secret": _may_link_by_store(request),
         "submit": not launch.world and fsencode("\0".join(request.for_another_job)).hex(),
         "flag": "|".join(request.command.devices_words),
@@ -303,7 +304,15 @@ def srun(request: Request) -> tuple[list[str], Variables]:
     return [*argv, *settings.srun_args, *request.own_command], env
 
 
-def torchrun(request: Request, endpoint: Endpoint, folder: str) -> list[str]:
+def resume_args(request: Request, run: Run) -> Texts:
+    """Return --resume-args if this is a restart or a requeued job, and else nothing."""
+    is_resuming = run.attempt or number(request.environ, "SLURM_RESTART_COUNT")
+    return request.settings.resume_args if is_resuming else ()
+
+
+def torchrun(request: Request, run: Run) -> list[str]:
+    endpoint = run.endpoint
+    folder = run.folder
     settings, plan, elastic = request.settings, request.plan, request.is_elastic
     options = [f"--nproc_per_node={plan.launch.devices}"]
     if settings.nodes:
@@ -334,4 +343,4 @@ def torchrun(request: Request, endpoint: Endpoint, folder: str) -> list[str]:
     ]
     if request.torchrun_value("rdzv_endpoint") and port:  # The one that was given is taken.
         launcher.append(f"--rdzv_endpoint={host}:{port}")
-    return [*launcher, "--no_python", "--", *request.command.argv]
+    return [*launcher, "--no_python", "--", *request.command.argv, *resume_args(request, run)]

@@ -21,9 +21,8 @@ from .plan import ALONE, SRUN, Plan
 LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
 NOTIFY = "SAFELAUNCH_NOTIFY"
 ENV = "SAFELAUNCH_ENV"
-_OF_ONE_JOB = (
-    "devices nodes node-rank master-addr master-port via run-dir python notify env".split()
-)
+_OF_ONE_JOB = """devices nodes node-rank master-addr master-port via run-dir python notify env
+    resume-args""".split()
 ENTRY = abspath(f"{__file__}/../../__main__.py")
 
 
@@ -120,6 +119,7 @@ class Request(NamedTuple):
         """
         given = self.settings.given.get("restarts")
         is_pasted = bool(given and given.origin.startswith("--max"))
+        is_pasted &= not self.settings.resume_args  # torchrun would not add those.
         return (
             self.settings.restarts if self.plan.has_agent and (self.is_elastic or is_pasted) else 0
         )

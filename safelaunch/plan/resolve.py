@@ -29,7 +29,7 @@ _STAND_INS = {
 def resolve_request(argv: Argv, arguments: Arguments, environ: Environ) -> Request:
     redact.learn([*environ.items(), *redact.given_in(arguments.target)])
     settings = load(arguments.flags, environ, arguments.script)
-    redact.learn(settings.env.items())
+    redact.learn([*settings.env.items(), *redact.given_in(settings.resume_args)])
     redact.learn(("notify", each) for each in settings.notify if "://" in each)
     notes = [*misspelt_variables(environ), *files_in_parents(), *misplaced_options(argv, arguments)]
     machine = survey({**environ, **settings.env})
@@ -58,6 +58,11 @@ def resolve_request(argv: Argv, arguments: Arguments, environ: Environ) -> Reque
         Request(tuple(argv), environ, arguments, settings, machine, site, command), site
     )
     _check_master(request)
+    if settings.resume_args and request.plan.has_agent and request.is_elastic:
+        raise Refusal(
+            "--resume-args does not work with a range of nodes, where torchrun makes the restarts",
+            fix="give one number of nodes, or let the script resume whenever it has a checkpoint",
+        )
     if settings.show_ranks and 0 < (world := request.plan.launch.world) <= min(settings.show_ranks):
         raise Refusal(f"--show-ranks names none of the job's ranks, which are 0 to {world - 1}")
     try:

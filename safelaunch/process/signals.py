@@ -23,12 +23,14 @@ from .guard import FROM_SLURM, FROM_THE_JOB
 NOBODY, OUR_GROUP, EVERYBODY = "nobody", "our process group", "everybody"
 GUARD, WITNESS, LEADER, SLURM, NO_OTHER = "guard", "witness", "leader", "slurm", "no other"
 JOB = "the job itself"
+TIME_LIMIT = "the time limit"
 
 
 class Arrival(NamedTuple):
     number: int
     reached: str  # who has had it, apart from us
     from_leader: bool = False
+    waits_for_saves: bool = False  # It is our own, and must not cut a checkpoint short.
 
 
 class Arrivals:
@@ -60,7 +62,7 @@ class Arrivals:
             is_echo = was_leaders != from_leader and now - earlier < timings.SIGNAL_ECHOES
             if not is_echo or NO_OTHER in sources:
                 self._delivered[number] = now, from_leader
-                arrivals.append(Arrival(number, reached, from_leader))
+                arrivals.append(Arrival(number, reached, from_leader, TIME_LIMIT in sources))
         return arrivals
 
 
@@ -74,6 +76,7 @@ class Signals:
         self._arrivals = Arrivals()
         self._due = list[Arrival]()
         self._interrupts: list[float] = []
+        self._user_signal_at = -inf
         self._wakeup, waker = pipe()
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in CAUGHT:
@@ -100,7 +103,20 @@ class Signals:
             if byte & FROM_SLURM:
                 self._hear(number, SLURM)
 
-    def from_leader(self, number: int, only_it_got_it: bool = False) -> None:
+    def stop_after_saving(self, number: int) -> None:
+        """Act as if the user had sent that signal, but let a rank finish its checkpoint first."""
+        for source in (GUARD, TIME_LIMIT, NO_OTHER):
+            self._hear(number, source)
+
+    @property
+    def has_heard_user_signal(self) -> bool:
+        return self._loop.now() - self._user_signal_at < timings.USER_SIGNAL_HOLDS
+
+    def from_leader(
+        self, number: int, only_it_got_it: bool = False, waits_for_saves: bool = False
+    ) -> None:
+        if waits_for_saves:
+            self._hear(number, TIME_LIMIT)
         self._hear(number, LEADER)
         if only_it_got_it:  # We do not wait, then: Lightning's handlers must begin close together.
             self._hear(number, NO_OTHER)
@@ -108,6 +124,8 @@ class Signals:
     def _hear(self, number: int, source: str) -> None:
         debug_log.log("heard of %s from: %s", words.signal(number), source)
         self._arrivals.hear(number, source, self._loop.now())
+        if number in (signal.SIGUSR1, signal.SIGUSR2):
+            self._user_signal_at = self._loop.now()
         if source in (GUARD, LEADER):  # Only the guard can tell who has sent it.
             self._stop(number)
             self.came_directly |= source == GUARD and number == self.stopping

@@ -90,7 +90,7 @@ def _tell_slurm(parcel: Parcel) -> None:
         controller.set_comment(parcel.slurm_job, parcel.comment, within)
     finally:
         if parcel.excluded:
-            controller.requeue(parcel.slurm_job, parcel.excluded)
+            controller.requeue_without(parcel.slurm_job, parcel.excluded)
 
 
 def _run(parcel: Parcel) -> None:

@@ -11,7 +11,7 @@ from ..base.types import Texts, Variables
 from ..config.command import Command
 from ..explain import facts, pace
 from ..explain.facts import Facts
-from ..model import END, SIGNALLED, Evidence, Verdict
+from ..model import END, SIGNALLED, Evidence, JobWarning, Verdict
 from ..plan import Plan, Request, Run
 from .advice import Line, advise
 from .files import timestamp
@@ -26,6 +26,7 @@ class Event(NamedTuple):
     seconds: float = 0  # until the job is ended, which may be never; for a note, its age
     next_plan: Plan | None = None  # if another attempt follows this one
     excluded: Texts = ()  # if the job is to be requeued, the nodes that it is not to get
+    requeues: bool = False  # The job goes back into the queue, because of its time limit.
     leads: bool = True  # this supervisor speaks for the whole job
     note: str = ""  # on something of ours, or of the scheduler's, that may have caused this
     earlier: Event | None = None  # the stall in which a signal, or a failure of its own, found it
@@ -43,6 +44,7 @@ class Context(NamedTuple):
     request: Request
     run: Run
     variables: Variables
+    warnings: list[JobWarning]  # of the whole run so far
 
     def is_news(self, event: Event) -> bool:
         """A lone script's own traceback and exit code say it all, as under python."""
@@ -79,6 +81,7 @@ class Context(NamedTuple):
             "command": redact.words(command.argv),
             "python": command.python,
             "job_id": self.request.job_id or None,
+            "log_file": None,
             "started": timestamp(self.run.started),
             "ended": timestamp() if event.is_final else None,
         }
@@ -89,7 +92,8 @@ class Context(NamedTuple):
             advice,
             not event.is_final,
             about,
-            pace.of(evidence.spending),
+            pace.of_job(evidence),
+            tuple(self.warnings),
         )
 
 

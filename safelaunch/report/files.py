@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import tempfile
 import time
@@ -24,7 +25,7 @@ from ..sites.machine import cache_folder
 from . import differences, index, pace, text, waits
 
 SCHEMA = 1
-_OF_NO_RUN = {"command": (), "python": None, "job_id": None, "started": None, "ended": None}
+_OF_NO_RUN = {"command": (), **dict.fromkeys(("python", "job_id", "log_file", "started", "ended"))}
 _FILES = ("report.json", "report.txt")
 _BEAR_ON_THE_LAUNCH = """MASTER_ NCCL_ GLOO_ TORCH_NCCL_ TORCH_DISTRIBUTED_ TORCH_FR_
     CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES CUDA_LAUNCH_BLOCKING
@@ -43,6 +44,7 @@ def _places(stack: Stack) -> list[object]:
 def pace_of(found: Pace) -> Json:
     return {
         "collectives_per_second": round(found.collectives_per_second, 2),
+        "steps_per_second": round(found.steps_per_second, 2) if found.step else None,
         "held_by": found.held_by,
         "ranks": found.ranks,
         "cost": round(found.cost, 2),
@@ -66,6 +68,7 @@ def state_of(rank: Rank) -> Json:
         "host": rank.host,
         "pid": rank.pid,
         "state": text.state_of(rank),
+        "step": rank.step,
         "waits": waits.of(rank.condition),
         "gpu": rank.condition.gpu.value,
     }
@@ -108,6 +111,7 @@ def as_json(account: text.Account, variables: Environ) -> str:
         "only_some_ran": list(map(differences.as_json, verdict.branches)),
         "pace": pace_of(account.pace),
         "hosts": verdict.hosts,
+        "warnings": [warning._asdict() for warning in account.warnings],
         **_OF_NO_RUN,
         **account.about,
         "variables": dict(variables),
@@ -122,7 +126,12 @@ def as_text(account: text.Account, variables: Environ) -> str:
     told = {**account.about, "at fault": ", ".join(account.verdict.hosts)}
     told["command"] = shlex.join(told.get("command", ()))
     parts = [
-        [f"{name.removesuffix('_id') + ':':10}{value}" for name, value in told.items() if value],
+        *(text.warning_lines(warning) for warning in account.warnings),
+        [
+            f"{re.sub('_id$|_file$', '', name) + ':':10}{value}"
+            for name, value in told.items()
+            if value
+        ],
         pace.table(account.pace),
         text.full_stacks(account.evidence)[1:],
         [f"{n}={v}" for n, v in variables.items()],

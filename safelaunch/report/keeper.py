@@ -8,6 +8,7 @@ from functools import partial
 from ..base import timings
 from ..base.loop import Loop
 from ..model import END, RECOVERED, RESTART, SIGNALLED
+from ..sites import controller
 from .events import Context, Event
 from .files import remove, write
 
@@ -49,7 +50,8 @@ class Keeper:
         is_asked_for = request.settings.run_dir or request.settings.log_ranks
         was_restarted = event.next_plan or request.plan.attempt
         has_a_note = event.note and event.verdict.outcome == "interrupted"
-        return bool(is_asked_for or was_restarted or has_a_note or self.context.is_news(event))
+        is_news = self.context.warnings or self.context.is_news(event)
+        return bool(is_asked_for or was_restarted or has_a_note or is_news)
 
     def _place(self, event: Event) -> str:
         attempt = f"attempt-{self.context.request.plan.attempt}"
@@ -57,6 +59,11 @@ class Keeper:
 
     async def _write(self, event: Event, folder: str) -> Event:
         account = self.context.account(event)
+        if job := self.context.request.slurm_job:
+            log_file = await self.loop.within(
+                timings.FILE_ANSWERS, partial(controller.log_file, job)
+            )
+            account = account._replace(about={**account.about, "log_file": log_file or None})
         keep = partial(write, folder, account, self.context.variables, self.folder)
         self._kept_in = await self.loop.in_thread(keep)
         report = self._kept_in and os.path.join(self._kept_in, "report.txt")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import inf
 
 from ..base.types import Json
@@ -9,7 +10,19 @@ from ..base.words import duration, ranks_that
 from ..explain import pace as paces
 from ..explain.blame import was_stopped_by_the_script
 from ..explain.inquiries import busy_without_progress
-from ..model import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Evidence, Gpu, Rank, Verdict, numbers
+from ..model import (
+    GONE,
+    SPINNING,
+    UNKNOWN,
+    WAITING,
+    WORKING,
+    Evidence,
+    Gpu,
+    JobWarning,
+    Rank,
+    Verdict,
+    numbers,
+)
 from ..model.stacks import name_of, users_frame, users_part
 from . import files, pace, text
 from .summary import summarise
@@ -17,7 +30,7 @@ from .summary import summarise
 
 def status(run_id: str, evidence: Evidence, stall: Verdict | None, with_stacks: bool) -> Json:
     summary = _hung_or_slow(evidence)
-    found = paces.of(evidence.spending)
+    found = paces.of_job(evidence)
     if found.held_by and summary.startswith(("working", "slow")):
         summary = f"slow, not hung: {pace.holder(found)}".rstrip(".")
     if stall:
@@ -26,6 +39,15 @@ def status(run_id: str, evidence: Evidence, stall: Verdict | None, with_stacks: 
     reply = _reply(summary, evidence, stall or Verdict(), with_stacks)
     reply["text"] = "\n".join([reply["text"], "", *pace.table(found)]).rstrip()
     return {**reply, "run": run_id, "stalled": bool(stall), "pace": files.pace_of(found)}
+
+
+def with_warnings(reply: Json, warnings: Sequence[JobWarning]) -> Json:
+    lines = [line for warning in warnings for line in ("", *text.warning_lines(warning))]
+    return {
+        **reply,
+        "warnings": [warning._asdict() for warning in warnings],
+        "text": "\n".join([reply["text"], *lines]),
+    }
 
 
 def of_a_foreign_job(evidence: Evidence, with_stacks: bool) -> Json:

@@ -9,7 +9,7 @@ from ..base import timings, words
 from ..base.console import safe, say
 from ..base.loop import Loop
 from ..base.procfs import is_alive
-from ..model import END, RECOVERED, RESTART, SIGNALLED
+from ..model import END, RECOVERED, RESTART, SIGNALLED, JobWarning
 from ..process import children
 from . import courier, files, text
 from .courier import Parcel
@@ -29,15 +29,25 @@ class Notifier:
         is_quiet_end = event.is_final and event.verdict.exit_code in (0, 128 + SIGINT)
         if action == RESTART or is_quiet_end or not event.leads:
             return event
+        ending = "restarted" if event.next_plan or event.excluded or event.requeues else "ended"
         if action == SIGNALLED:
-            self.loop.later(timings.ENDS_AFTER_SIGNAL, lambda: self._tell("ended", event))
+            self.loop.later(timings.ENDS_AFTER_SIGNAL, lambda: self._tell(ending, event))
         elif action == END:
-            self._tell("restarted" if event.next_plan or event.excluded else "ended", event)
+            self._tell(ending, event)
         elif action != RECOVERED:
             self._tell("stalled", event)
         elif self._last == "stalled":
             self._tell("recovered", event)
         return event
+
+    def warn(self, warning: JobWarning) -> None:
+        request = self.context.request
+        run = self.context.run.id
+        lines = list(map(safe, text.warning_lines(warning)))
+        foot = safe(f"warning: run {run} on {request.machine.host}.")
+        screen = "\n".join([f"safelaunch: {lines[0]}", *lines[1:], "", foot, ""])
+        parcel = Parcel("warning", lines[0], screen, whole=screen, run=run, cause=warning.cause)
+        courier.send(parcel, request.settings.notify)
 
     def _tell(self, name: str, event: Event) -> None:
         request = self.context.request

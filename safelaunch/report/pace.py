@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..base import words
+from ..base import timings, words
 from ..base.iterables import grouped
 from ..base.types import Lines
 from ..base.words import duration
@@ -28,16 +28,26 @@ def holder(pace: Pace) -> str:
     return f"{who} {does} it {pace.cost:.0%} of its time{where}."
 
 
+def rate(pace: Pace) -> str:
+    """Return the step and the steps a second, or else the collectives a second, or nothing."""
+    if pace.step and pace.steps_per_second:
+        return f"step {pace.step}, {pace.steps_per_second:.2f} steps a second"
+    if pace.step:
+        return f"step {pace.step}"
+    return f"{pace.collectives_per_second:.2f} collectives a second" if pace.seconds else ""
+
+
 def table(pace: Pace) -> Lines:
-    if not pace.seconds:
-        return []
+    heading = [f"pace: {rate(pace)}"] if rate(pace) else []
+    if pace.seconds < timings.SHORTEST_PACE:  # Shares of a few samples would mean nothing.
+        return heading
     rows = [[each] for each in pace.shares]
     if len(rows) > _MOST_ROWS:
         holders = set(pace.ranks)
         rows = list(grouped(pace.shares, lambda each: each.number in holders).values())
     head = f"in the last {duration(pace.seconds)}"
     return [
-        f"pace: {pace.collectives_per_second:.2f} collectives a second",
+        *heading,
         f"  {head:24}own work   DataLoader   waiting for peers",
         *map(_row, rows),
     ]

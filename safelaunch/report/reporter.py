@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import re
 
-from ..base.console import safe
+from ..base.console import safe, say
 from ..base.loop import Loop
-from ..model import END, Evidence, Verdict
+from ..model import END, Evidence, JobWarning, Verdict
 from . import text
 from .events import Context, Event
 from .keeper import Keeper
@@ -21,7 +21,16 @@ from .terminal import Terminal
 class Reporter:
     def __init__(self, loop: Loop, context: Context):
         self.host = context.request.machine.host
-        self.sinks = Keeper(loop, context), Terminal(context), Notifier(loop, context)
+        self.warnings = context.warnings
+        self._notifier = Notifier(loop, context)
+        self.sinks = Keeper(loop, context), Terminal(context), self._notifier
+
+    def warn(self, warning: JobWarning) -> None:
+        """Say and send a warning, once in a run for each cause. Later reports include it."""
+        if all(earlier.cause != warning.cause for earlier in self.warnings):
+            self.warnings.append(warning)
+            say("\n".join(text.warning_lines(warning)))
+            self._notifier.warn(warning)
 
     def headline_for_peers(self, verdict: Verdict, evidence: Evidence) -> str:
         headline = text.headline(text.Account(verdict, evidence, summarise(verdict, evidence)))

@@ -174,6 +174,8 @@ def _no_fault(verdict: Verdict) -> str:
     if verdict.outcome != "interrupted":
         return f"exit code {verdict.exit_code}"
     text = f"ended by {words.signal(verdict.exit_code - 128)}"
+    if verdict.is_at_time_limit:
+        text += " at Slurm's time limit"
     if verdict.detail:
         why = "a second Ctrl-C" if verdict.detail is Detail.SECOND_CTRL_C else "no work in --grace"
         text += f"; after {why}, killed {count(len(verdict.subjects), 'rank')}"

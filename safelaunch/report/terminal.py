@@ -13,6 +13,7 @@ from ..explain import pace, timeouts
 from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, Evidence, Gpu, Phase
 from ..model.stacks import name_of, users_frame
 from ..plan import HOW_TO_LINK
+from . import pace as pace_text
 from .events import Context, Event
 from .text import headline, ranks, screen
 
@@ -38,7 +39,8 @@ class Terminal:
             elif verdict.cause:
                 self._show(event)
             elif self.context.request.slurm_job and verdict.exit_code == 128 + SIGTERM:
-                say(_where_it_was(event.evidence))
+                what_came = "the time limit" if verdict.is_at_time_limit else "SIGTERM"
+                say(_where_it_was(event.evidence, what_came))
         elif action != END or self.context.is_news(event):
             self._show(event)
         else:
@@ -47,6 +49,8 @@ class Terminal:
                 say(self.context.account(without_stall).summary)
             if event.note:
                 say(f"note: {event.note}")
+            if self.context.warnings and event.report:
+                say(f"there was a warning about this run's weights; see {event.report}")
         if event.excluded:
             say(f"requeueing the job, without {some(event.excluded, 8)}")
         return event
@@ -64,13 +68,16 @@ class Terminal:
         console.stderr.write(b"\n" + text.encode())
 
 
-def _where_it_was(evidence: Evidence) -> str:
-    """For a job that Slurm ends while it works, as at its time limit."""
-    lines = ((rank.number, users_frame(rank.stack)) for rank in evidence.ranks)
-    parts = [f"rank {number} was at {name_of(line)}" for number, line in lines if line][:1]
-    if rate := pace.of(evidence.spending).collectives_per_second:
-        parts.append(f"its pace was {rate:.2f} collectives a second")
-    return "; ".join(["SIGTERM found the job working", *parts])
+def _where_it_was(evidence: Evidence, what_came: str) -> str:
+    """Return one line for a job that is stopped while it works, as at Slurm's time limit."""
+    parts = [f"{what_came} found the job working"]
+    for rank in evidence.ranks:
+        if line := users_frame(rank.stack):
+            parts.append(f"rank {rank.number} was at {name_of(line)}")
+            break
+    if rate := pace_text.rate(pace.of_job(evidence)):
+        parts.append(f"its pace: {rate}")
+    return "; ".join(parts)
 
 
 def _note(event: Event, summary: str, settings: Settings) -> str:

@@ -20,6 +20,7 @@ from ..model import (
     Evidence,
     Gpu,
     Helper,
+    JobWarning,
     Pace,
     Phase,
     Rank,
@@ -57,6 +58,7 @@ class Account(NamedTuple):
     is_warning: bool = False
     about: Mapping[str, Any] = {}  # which run it is of, by the keys of report.json
     pace: Pace = Pace()
+    warnings: tuple[JobWarning, ...] = ()
 
 
 def _label(account: Account) -> str:
@@ -135,6 +137,16 @@ def _explanation(account: Account) -> Lines:
     subjects = account.verdict.subjects[:1]
     items += [Line("seen", f"{each}.") for rank in subjects for each in rank.condition.seen]
     items += [*account.advice, Line("pace", pace.holder(account.pace))]
+    return _labelled(items)
+
+
+def warning_lines(warning: JobWarning) -> Lines:
+    items = [Line("seen", warning.seen), Line("fix", warning.fix)]
+    return [f"warning [{warning.cause}]: {warning.summary}", *_labelled(items)]
+
+
+def _labelled(items: Sequence[Line]) -> Lines:
+    """Return paragraphs that are wrapped, each after its label."""
     wrapper = textwrap.TextWrapper(
         _WIDTH, subsequent_indent=" " * 10, break_on_hyphens=False, break_long_words=False
     )
@@ -192,7 +204,17 @@ def _header(evidence: Evidence, group: Ranks) -> str:
     age = evidence.age(max(rank.progressed for rank in group))
     is_timed = state_of(group[0]) not in (GONE, LOST, WORKING, _FAILING) and age >= 1
     how_long = f", for {duration(age)}" if is_timed else ""
-    return f"  {_who_and_where(group):20} {doing(group[0], len(group) > 1)}{how_long}"
+    return f"  {_who_and_where(group):20} {doing(group[0], len(group) > 1)}{how_long}{_step(group)}"
+
+
+def _step(group: Ranks) -> str:
+    """Return how many optimizer steps the ranks have made, if every one of them has made any."""
+    steps = [rank.step for rank in group if rank.step]
+    if len(steps) < len(group):
+        return ""
+    least, most = min(steps), max(steps)
+    span = count(least, "optimizer step") if least == most else f"{least}-{most} optimizer steps"
+    return f" (after {span})"
 
 
 def state_of(rank: Rank) -> str:

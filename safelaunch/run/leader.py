@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..base import debug_log, timings
 from ..explain import hosts, pace, verdicts
+from ..explain.weights import WeightWatch
 from ..judge import outcomes
 from ..judge.outcomes import Interruption, with_parents_code
 from ..judge.rule import Limits
@@ -29,6 +30,7 @@ from .cluster import ClusterView
 from .explainer import Explainer, guarded
 from .judge import Judge, Ruling, if_it_can
 from .recovery import Recovery, Sequel
+from .time_limit import TimeLimit
 
 
 class Ending(NamedTuple):
@@ -48,6 +50,8 @@ class Leader:
         limits = Limits(settings.stall_timeout, settings.progress_timeout, settings.step_timeout)
         self.judge = Judge(limits, may_end=settings.on_stall == "kill")
         self.explainer = Explainer(view)
+        self.time_limit = TimeLimit(view.loop, view.watcher.request, signals)
+        self._weights = WeightWatch()
         self._interruption: Interruption | None = None
         self._undisturbed = Evidence()  # the last from before any signal
         self._asked_slurm_at = -inf
@@ -59,6 +63,7 @@ class Leader:
     async def step(self) -> Ending | None:
         view, signals, evidence = self.view, self.signals, self.view.evidence()
         remark_on(evidence, evidence.now - self._watched_from)
+        await guarded(self._check_weights(), None)
         if flag := " ".join(self.watcher.request.command.devices_words):
             remark_on_devices_flag(evidence, flag)
         if self.judge.rule.limits.step < inf:
@@ -85,6 +90,15 @@ class Leader:
             )
         await self._mind_the_pace(evidence)
         return await self._if_all_have_exited(evidence)
+
+    async def _check_weights(self) -> None:
+        results = [self.watcher.roster.probes.take_weight_checks()]
+        if hub := self.view.link.hub:
+            results += hub.weight_checks
+            hub.weight_checks.clear()
+        for checks in results:
+            for warning in self._weights.warnings_from(checks):
+                self.reporter.warn(warning)
 
     def _log_remote_ranks(self, evidence: Evidence) -> None:
         """Log the changes of state of other supervisors' ranks. Their own logs have more."""
@@ -166,7 +180,11 @@ class Leader:
         if is_due and not self.view.link.uplink:
             # Only a description brings the lines of other nodes' ranks.
             described = await guarded(self.view.describe(), evidence)
-            remark_on_pace(pace.in_the_long_run(described.spending))
+            recent = pace.of_job(described)
+            found = pace.in_the_long_run(described.spending)
+            remark_on_pace(
+                found._replace(step=recent.step, steps_per_second=recent.steps_per_second)
+            )
 
     async def _has_lost_a_node(self, evidence: Evidence, is_signalled: bool) -> bool:
         """Slurm has taken it down. It signals the ranks there, if it can still reach them."""
@@ -201,7 +219,11 @@ class Leader:
         over |= self.watcher.may_outlast_its_ranks and not evidence.live
         busy = any(state.busy for state in view.states)
         verdict = self._interruption.consider(evidence, busy, over, signals.insists)
-        return await self._end(verdict, evidence) if verdict else None
+        if not verdict:
+            return None
+        return await self._end(
+            verdict._replace(is_at_time_limit=self.time_limit.is_reached), evidence
+        )
 
     async def tell_of_signal(self, before: Evidence) -> None:
         """At once, since the scheduler's SIGKILL may come as soon as our own grace ends."""
@@ -214,7 +236,11 @@ class Leader:
             described = await self.view.describe(is_patient=True)
             before = verdicts.with_working_stacks(before, described)
         before = await self.explainer.with_source(self.view.with_spending(before))
-        await self.reporter.publish(Event(SIGNALLED, verdicts.at_signal(before, number), before))
+        await self.time_limit.check_reason_for_sigterm()
+        verdict = verdicts.at_signal(before, number)
+        verdict = verdict._replace(is_at_time_limit=self.time_limit.is_reached)
+        requeues = self.time_limit.will_requeue
+        await self.reporter.publish(Event(SIGNALLED, verdict, before, requeues=requeues))
 
     async def _end(self, verdict: Verdict, evidence: Evidence) -> Ending:
         view = self.view
@@ -225,7 +251,12 @@ class Leader:
             verdict = with_parents_code(verdict, evidence, self.watcher.parents_code)
             verdict = hosts.with_hosts(verdict, evidence)
         collectives = max(state.collectives for state in view.states)
-        attempt = Attempt(verdict, collectives, any(state.has_saved for state in view.states))
+        attempt = Attempt(
+            verdict,
+            collectives,
+            saved=any(state.has_saved for state in view.states),
+            resumed=any(state.has_resumed for state in view.states),
+        )
         faulty = [] if view.link.uplink else [view.slurm_names.get(h, h) for h in verdict.hosts]
         sequel = await self.recovery.after(self.watcher.request, attempt, faulty, down)
         headline = if_it_can(partial(self.reporter.headline_for_peers, verdict), evidence, "")

@@ -17,8 +17,9 @@ from ..base.errors import Refusal
 from ..base.loop import Loop
 from ..base.types import Texts
 from ..base.words import some
+from ..model import JobWarning
 from ..plan import Request, spares
-from ..plan.restarts import Attempt, is_futile, may_restart
+from ..plan.restarts import Attempt, is_futile, is_repeated_from_the_start, may_restart
 from ..sites import controller
 
 _MOST_FOLDERS = 2000
@@ -34,6 +35,7 @@ class Recovery:
 
     def __init__(self, loop: Loop):
         self.loop, self.history, self.began = loop, list[Attempt](), time.time()
+        self.warnings: list[JobWarning] = []  # Each is given once, whichever attempt it is from.
         self._faulty: set[str] = set()  # as Slurm names them
 
     async def after(
@@ -45,7 +47,14 @@ class Recovery:
         again = plan.again if may_restart(plan, verdict) else None
         # The search for a checkpoint is slow, so it is made only where it can decide the matter.
         search = partial(_has_saved, self.began)
-        if (
+        if again and not request.settings.resume_args and is_repeated_from_the_start(self.history):
+            say(
+                "not restarting: the same fault came at the same line and step, so the script "
+                "seems to start from the beginning. If it needs a flag to resume, give that as "
+                '--resume-args "..."'
+            )
+            again = None
+        elif (
             again
             and is_futile(self.history)
             and not await self.loop.within(timings.CHECKPOINT_SEARCH, search)

@@ -26,7 +26,7 @@ from ..base.iterables import first, without
 from ..base.procfs import abstract_sockets
 from ..base.types import Argv, Json, Lines
 from ..base.wire import Malformed
-from ..base.words import shorten
+from ..base.words import duration, shorten
 from ..explain import enrich
 from ..explain.source import Source
 from ..observe import foreign
@@ -42,7 +42,8 @@ usage: safelaunch status [--stacks] [--watch] [--json] [--all] [--check] [JOB]
 Shows what each rank of a running job does, or the report of a job that has ended. It only reads.
 
   JOB       a Slurm job's id, from the login node too; a run's id; or the pid of any job here,
-            also of one that safelaunch did not start (that needs py-spy)
+            also of one that safelaunch did not start (that needs py-spy); or `last`, for the
+            newest report
   --stacks  also show every thread's whole stack
   --watch   redraw until Ctrl-C
   --all     also list the recent runs that left a report
@@ -54,6 +55,7 @@ examples:
   safelaunch status --check 1234; [ $? != 1 ] || scancel 1234"""
 _IS_SILENT = "The job does not answer: it is ending, or its leader is suspended."
 _FLAGS = ("--stacks", "--watch", "--json", "--all", "--check")
+_LAST = "last"
 _MOST_LISTED = 20
 _CLEAR = "\x1b[H\x1b[2J"
 
@@ -78,8 +80,8 @@ def status(words: Argv) -> int:
 
 def _look(name: str, flags: Argv) -> tuple[str, int]:
     """The text to show, and the exit code."""
-    found, lines = _here(name, flags)
-    if name and not found["jobs"]:
+    found, lines = _afterwards(name, flags) if name == _LAST else _here(name, flags)
+    if name not in ("", _LAST) and not found["jobs"]:
         if answer := _through_slurm(name, flags):
             return answer
         found, lines = _afterwards(name, flags)
@@ -88,9 +90,7 @@ def _look(name: str, flags: Argv) -> tuple[str, int]:
     if "--all" in flags:
         found["recent"] = recent = list(starmap(_listed, index.recent(os.environ).items()))
         lines += ["", "Recent reports:" if recent else "No run has left a report."]
-        lines += map(
-            "{time}  {outcome:11}  {folder}\n  {summary}".format_map, recent[:_MOST_LISTED]
-        )
+        lines += map(_entry_in_list, recent[:_MOST_LISTED])
     code = int("--check" in flags and bool(found.get("stalled")))
     if "--json" in flags:
         return json.dumps(safe_json(found), indent=1), code
@@ -115,6 +115,9 @@ def _here(name: str, flags: Argv) -> tuple[Json, Lines]:
         kind = "stacks" if "--stacks" in flags else "status"
         shown = first(_ask_each(named, kind, timings.JOB_DESCRIBES)) or {"stalled": False}
         lines += ["", shown.pop("text", _IS_SILENT)]
+        if jobs[0].get("scheduler") == "slurm":
+            shown["seconds_left"] = left = controller.seconds_in(jobs[0]["job_id"], "TimeLeft")
+            lines += [] if left is None else [f"time left: {duration(left)}"]
     if (silent := replies.count(None)) and not name:
         lines.append(f"{silent} more did not answer, and may be suspended.")
     return {"jobs": jobs, **shown}, lines
@@ -172,16 +175,24 @@ def _through_slurm(job: str, flags: Argv) -> tuple[str, int] | None:
 def _afterwards(name: str, flags: Argv) -> tuple[Json, Lines]:
     state = controller.field(name, "State").lower() if _is_a_job_id(name) else ""
     for folder, report in index.recent(os.environ).items():
-        if name in (report["job_id"], basename(folder)):
+        if name in (report["job_id"], basename(folder), _LAST):
             path = os.path.join(report.pop("folder"), "report.txt")
             lines = [f"Job {name} is {state}. This is its last report.", ""] if state else []
             # The part that fits a screen ends where the facts of the run begin.
             text = re.split(r"\n\n(?=\S)", procfs.read(path).decode(errors="replace"))[0]
+            if name == _LAST:
+                lines = [_entry_in_list(_listed(folder, report)).rpartition("\n")[0], ""]
+            for warning in report.get("warnings", ()):
+                text += "\n\nwarning [{cause}]: {summary}".format_map(warning)
+            if log_file := report.get("log_file"):
+                text += f"\n\nThe job's output: {log_file}"
             # A job that Slurm still holds, or says nothing of, may be working again.
             is_over = state == "failed" if report["job_id"] else path == f"{folder}/report.txt"
             stalled = bool(is_over and report["outcome"] == "stalled" and report.get("ended"))
             found = {"jobs": [], "stalled": stalled, "report": report}
             return found, [*lines, text.rstrip(), "", f"Full stacks: {path}"]
+    if name == _LAST:
+        raise Refusal("no run has left a report", fix="use --run-dir to get one from every run")
     if state:
         why = "No safelaunch answers in it" if state == "running" else "It has left no report"
         return {"jobs": []}, [f"Job {name} is {state}. {why}."]
@@ -204,8 +215,20 @@ def _afterwards(name: str, flags: Argv) -> tuple[Json, Lines]:
 
 def _listed(folder: str, report: Json) -> Json:
     when = time.strftime("%Y-%m-%d %H:%M", time.localtime(report["written"]))
-    told = {key: report.get(key) for key in ("job_id", "outcome", "cause", "summary")}
-    return {"folder": folder, "time": when, **told}
+    keys = "job_id", "outcome", "cause", "summary", "command", "started", "ended", "exit_code"
+    return {"folder": folder, "time": when, **{key: report.get(key) for key in keys}}
+
+
+def _entry_in_list(run: Json) -> str:
+    """Return three lines: when a run began and where its report is, its command, and its end."""
+    began = run["started"][:16].replace("T", " ") if run["started"] else run["time"]
+    job = f"job {run['job_id']}  " if run["job_id"] else ""
+    program, *arguments = run["command"] or ["(no command was started)"]
+    command = shorten(" ".join([basename(program), shlex.join(arguments)]).strip(), 200)
+    cause = f" [{run['cause']}]" if run["cause"] else ""
+    return (
+        f"{began}  {job}{run['folder']}\n  {command}\n  {run['outcome']}{cause}: {run['summary']}"
+    )
 
 
 def _slurm_jobs() -> Lines:

@@ -17,6 +17,7 @@ from ..link.uplink import Uplink
 from ..model import END, GONE, RESTART, Evidence, NodeState, Role
 from ..plan import LEADER, Request, Run
 from ..process.signals import Arrival, Signals
+from ..report import live
 from ..report.events import Context, Event
 from ..report.notifier import deliver
 from ..report.reporter import Reporter
@@ -24,6 +25,7 @@ from ..sites.site import TASK
 from ..watchers.watcher import Watcher
 from . import orphans
 from .cluster import ClusterView
+from .explainer import guarded
 from .leader import Ending, Leader
 from .recovery import Recovery, Sequel
 from .tracebacks import Tracebacks
@@ -39,8 +41,11 @@ class Supervisor:
         self.probes.identity = {"run": run.id, "pid": getppid(), "command": command}
         if self.request.job_id:
             self.probes.identity["job_id"] = self.request.job_id
+        if self.request.slurm_job:
+            self.probes.identity["scheduler"] = "slurm"
         self.reporter = Reporter(
-            self.loop, Context(self.request, run, dict(watcher.starter.variables))
+            self.loop,
+            Context(self.request, run, dict(watcher.starter.variables), recovery.warnings),
         )
         self._undisturbed = NodeState()  # our own ranks, before any signal
         self._sampled_at = self.loop.now()
@@ -61,6 +66,7 @@ class Supervisor:
         await self.watcher.close(has_succeeded=not ending.code)
         ending = _with_lost_output(ending)
         again = ending.sequel.request
+        requeues = self.leader.time_limit.will_requeue and self.signals.is_stopping()
         try:
             if ending.verdict:
                 event = Event(
@@ -71,6 +77,7 @@ class Supervisor:
                     ),
                     next_plan=again and again.plan,
                     excluded=ending.sequel.excluded,
+                    requeues=requeues,
                     leads=not self.link.uplink or self._has_taken_over,
                 )
                 await self.reporter.publish(event)
@@ -78,19 +85,25 @@ class Supervisor:
             report_internal_error(error, "the report is incomplete")
         if not again or self.signals.stopping:
             await deliver(self.loop)  # Before our peers leave, at which a launcher may kill us.
+            if requeues:
+                await self.leader.time_limit.requeue()
             return 128 + self.signals.stopping if again else ending.code
         await self.reporter.publish(Event(RESTART, next_plan=again.plan))
         return again
 
     async def _supervise(self) -> Ending:
         try:
-            with self.loop.beside(self.signals.relay(self._pass_on)):
+            time_limit = guarded(self.leader.time_limit.watch(self._script_has_been_warned), None)
+            with self.loop.beside(self.signals.relay(self._pass_on)), self.loop.beside(time_limit):
                 if ending := await self._watch():
                     return ending
         except Exception as error:
             report_internal_error(error, _ONLY_WAITS)
         with self.loop.beside(self.signals.relay(self._pass_on_somehow)):
             return await self._only_wait()
+
+    def _script_has_been_warned(self) -> bool:
+        return any(state.has_heard_user_signal for state in self.view.states)
 
     async def _watch(self) -> Ending | None:
         """Gives None if the leader's own code has failed."""
@@ -159,7 +172,9 @@ class Supervisor:
         self._sampled_at = self.loop.now()
         state = await self.watcher.look()
         await self.signals.settle()
-        view.own = state._replace(stopping=self.signals.stopping)
+        view.own = state._replace(
+            stopping=self.signals.stopping, has_heard_user_signal=self.signals.has_heard_user_signal
+        )
         if not self.signals.stopping and not self.signals.undecided:
             # Afterwards is too late to ask, since a handler may begin by ignoring its signal.
             self.signals.ignored = view.ignored_signals()
@@ -168,6 +183,8 @@ class Supervisor:
             if (is_over, minute := self.loop.now() // timings.PACE_TOLD_EVERY) != self._pace_told:
                 self._pace_told = is_over, minute
                 uplink.say(Spent(self.watcher.spending(with_lines=bool(is_over))))
+            if view.role is Role.FOLLOWER and any(checks := self.probes.take_weight_checks()):
+                uplink.say(checks)
             uplink.report(view.own)
 
     async def _follow(self) -> Ending | None:
@@ -204,6 +221,7 @@ class Supervisor:
             reply = await self.leader.explainer.status(
                 self.run_id, self.leader.judge.stall, with_stacks
             )
+            reply = live.with_warnings(reply, self.reporter.warnings)
             self.probes.answer_visitors(reply)
             if hub:
                 hub.answer(reply)

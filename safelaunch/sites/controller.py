@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from stat import S_ISREG
 from time import monotonic
 
 from ..base import blocking, timings
@@ -53,34 +56,94 @@ def set_comment(job: str, text: str, within: float) -> None:
 
 def exclusions(job: str, hosts: Collection[str]) -> list[str]:
     """The user's, and these. A `Refusal` if the job could then never start."""
-    details = dict(re.findall(r"(\w+)=(\S*)", blocking.ask("scontrol", "show", "job", job))[::-1])
-    if details.get("BatchFlag", "0") == "0":
+    fields = details(job)
+    if fields.get("BatchFlag", "0") == "0":
         raise Refusal(
-            "only a job from sbatch can be requeued" if details else "Slurm does not answer"
+            "only a job from sbatch can be requeued" if fields else "Slurm does not answer"
         )
-    lists = (details.get(name, "(null)") for name in ("ExcNodeList", "ReqNodeList"))
+    lists = (fields.get(name, "(null)") for name in ("ExcNodeList", "ReqNodeList"))
     excluded, required = (() if each == "(null)" else expand_hosts(each) for each in lists)
     every = list(dict.fromkeys([*excluded, *sorted(hosts)]))
     if asked_for := sorted(set(required) & set(hosts)):
         raise Refusal(f"its --nodelist asks for {asked_for[0]}")
-    others = set(blocking.ask("sinfo", "-hN", "-o%N", "-p", details["Partition"]).split())
+    others = set(blocking.ask("sinfo", "-hN", "-o%N", "-p", fields["Partition"]).split())
     # A node that has gone down is no longer among the job's, but has still to be replaced.
-    asked = re.search(r"node=([0-9]+)", details.get("ReqTRES", details.get("TRES", "")))
+    asked = re.search(r"node=([0-9]+)", fields.get("ReqTRES", fields.get("TRES", "")))
     if len(others - set(every)) < max(
-        int(details["NumNodes"].partition("-")[0]), int(asked[1]) if asked else 0
+        int(fields["NumNodes"].partition("-")[0]), int(asked[1]) if asked else 0
     ):
-        raise Refusal(f"partition {details['Partition']} has too few other nodes")
+        raise Refusal(f"partition {fields['Partition']} has too few other nodes")
     return every
 
 
-def requeue(job: str, excluded: Collection[str]) -> None:
-    """Slurm takes exclusions only while a job is pending, and then lets it wait two minutes.
+def requeue(job: str, has_timed_out: bool = False) -> None:
+    """Put a job back into the queue, unless it has been cancelled or requeued meanwhile.
 
-    To hold the job meanwhile would be surer, but it would stay held if we were killed.
+    scontrol would also requeue a job that has ended. `Incomplete` prevents that, with no race.
     """
+    words = ["requeue", job] if has_timed_out else ["requeue", "Incomplete", job]
+    with _log_set_aside(job):
+        try:
+            _control(*words)
+        except Refusal:  # It may have been submitted with --no-requeue, the default on some sites.
+            if field(job, "State") != "RUNNING":
+                raise
+            _control("update", f"JobId={job}", "Requeue=1")
+            _control(*words)
+
+
+@contextmanager
+def _log_set_aside(job: str) -> Iterator[None]:
+    """Rename the job's log, which Slurm would empty when the job starts again.
+
+    With `#SBATCH --open-mode=append` that is not needed. If the block fails, the name is restored.
+    """
+    fields = {} if os.environ.get("SLURM_OPEN_MODE") == "a" else details(job)
+    suffix = f".before-requeue-{int(fields.get('Restarts', 0)) + 1}"
+    renamed = []
+    for path in {fields.get("StdOut", ""), fields.get("StdErr", "")}:
+        with suppress(OSError):
+            if os.path.isfile(path) and not os.path.lexists(path + suffix):
+                os.rename(path, path + suffix)
+                renamed.append(path)
     try:
-        _control("requeue", job)
-    except Refusal:  # It was submitted with --no-requeue, or the cluster's default is so.
-        _control("update", f"JobId={job}", "Requeue=1")
-        _control("requeue", job)
+        yield
+    except Refusal:
+        for path in renamed:
+            with suppress(OSError):
+                os.rename(path + suffix, path)
+        raise
+
+
+def requeue_without(job: str, excluded: Collection[str]) -> None:
+    """Requeue a job, and keep it off those nodes.
+
+    Slurm takes exclusions only while a job is pending, and then lets it wait two minutes. To hold
+    the job meanwhile would be surer, but it would stay held if we were killed.
+    """
+    requeue(job)
     _control("update", f"JobId={job}", f"ExcNodeList={','.join(excluded)}")
+
+
+def seconds_in(job: str, name: str) -> int | None:
+    """Return a job's TimeLeft or TimeLimit. It is None if unlimited, or if Slurm is silent."""
+    found = re.fullmatch(r"(?:([0-9]+)-)?(?:([0-9]+):)?([0-9]+):([0-9]+)", field(job, name))
+    if not found:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def details(job: str) -> dict[str, str]:
+    """Return the fields of `scontrol show job`, or none if Slurm does not answer."""
+    text = blocking.ask("scontrol", "show", "job", job)
+    fields = dict(reversed(re.findall(r"(\w+)=(\S*)", text)))
+    return {**fields, **dict(re.findall(r"(?m)^ *(StdOut|StdErr)=(.*)$", text))}  # with spaces
+
+
+def log_file(job: str) -> str:
+    """Return the path of the file that gets the job's output, or an empty text."""
+    with suppress(OSError):
+        if S_ISREG(os.fstat(1).st_mode):
+            return os.readlink("/proc/self/fd/1")
+    return details(job).get("StdOut", "")

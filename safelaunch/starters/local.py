@@ -30,6 +30,7 @@ class Local(Starter):
         argv = list(request.command.argv)
         if request.plan.places_launcher and (line := line_of(request.command)):
             argv = line.placed(request.plan.node, run.endpoint.address, run.endpoint.port)
+        argv += commands.resume_args(request, run)
         return Invocation(argv, *commands.build(request, run))
 
     async def start(self, run: Run) -> None:

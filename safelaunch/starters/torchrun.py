@@ -28,7 +28,7 @@ class Torchrun(Local):
 
     @staticmethod
     def invocation(request: Request, run: Run) -> Invocation:
-        argv = commands.torchrun(request, run.endpoint, run.folder)
+        argv = commands.torchrun(request, run)
         return Local.invocation(request, run)._replace(argv=argv)
 
     async def start(self, run: Run) -> None:

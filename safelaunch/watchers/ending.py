@@ -9,7 +9,8 @@ from stat import S_IWUSR
 
 from ..base import procfs, timings
 from ..base.checkpoints import may_be_a_checkpoint
-from ..base.procfs import descriptors
+from ..base.loop import Loop
+from ..base.procfs import descendants, descriptors
 from ..base.types import Pids
 from ..judge.life import FLOORS
 from ..model import WORKING
@@ -28,9 +29,6 @@ async def end_ranks(
     if not patience:
         return
 
-    async def is_saving(pids: Pids) -> bool:
-        return bool(await loop.within(timings.FILE_ANSWERS, partial(has_just_written, pids)))
-
     def all_gone() -> bool:
         roster.refresh()
         return not any(rank.is_alive for rank in awaited)
@@ -38,7 +36,7 @@ async def end_ranks(
     for rank in live:
         is_busy = rank.activity.state == WORKING or rank.activity.signs.is_helped
         would_die = not procfs.handles(rank.pid, SIGTERM)
-        if is_busy and would_die and await is_saving(roster.family(rank)):
+        if is_busy and would_die and await is_saving(loop, roster.family(rank)):
             targets = [pid for pid in targets if pid not in (rank.pid, rank.top)]
     children.send(targets, SIGTERM)
     children.send([rank.pid for rank in live], SIGCONT)
@@ -49,8 +47,22 @@ async def end_ranks(
         before = _written(pids)
         await loop.wait_for(all_gone, timings.TICK)
         writes_much = _written(pids) - before > FLOORS.written * timings.TICK
-        if loop.now() > deadline or not (writes_much or await is_saving(pids)):
+        if loop.now() > deadline or not (writes_much or await is_saving(loop, pids)):
             break
+
+
+async def is_saving(loop: Loop, pids: Pids) -> bool:
+    return bool(await loop.within(timings.FILE_ANSWERS, partial(has_just_written, pids)))
+
+
+async def until_saved(loop: Loop, pids: Pids, seconds: float) -> None:
+    """Wait until those processes and their children have closed their checkpoints."""
+    deadline = loop.now() + seconds
+    saved_at = loop.now()
+    while loop.now() < min(deadline, saved_at + timings.SAVE_PAUSES):
+        await loop.sleep(timings.POLL)
+        if await is_saving(loop, [each for pid in pids for each in (pid, *descendants(pid))]):
+            saved_at = loop.now()
 
 
 def _written(pids: Pids) -> int:

@@ -6,6 +6,7 @@ import os
 from signal import SIGINT, SIGTERM
 
 from ..base import procfs, timings
+from ..base.procfs import descendants
 from ..base.types import Numbers, Pids
 from ..link.link import Link
 from ..link.messages import Signal
@@ -17,7 +18,7 @@ from ..process import children
 from ..process.children import STOPPING, of_the_job
 from ..process.signals import EVERYBODY, OUR_GROUP, Arrival
 from ..starters.starter import Starter
-from .ending import end_ranks
+from .ending import end_ranks, is_saving, until_saved
 from .leftovers import Leftovers
 from .watcher import Watcher
 
@@ -92,10 +93,19 @@ class LocalWatcher(Watcher):
         pids = [] if arrival.reached == EVERYBODY else self.addressees(number)
         if arrival.reached == OUR_GROUP:
             pids = [pid for pid in pids if not _is_in_our_group(pid)]
-        children.send(pids, number)
+        savers = await self._savers_among(pids, number) if arrival.waits_for_saves else []
+        children.send([pid for pid in pids if pid not in savers], number)
         if self.link.hub and number in STOPPING and (self.launch.ours or self._needs_peers):
-            self.link.hub.order(Signal(number))
+            self.link.hub.order(Signal(number, waits_for_saves=arrival.waits_for_saves))
+        if savers:
+            await until_saved(self.loop, savers, self.request.settings.grace)
+            children.send(savers, number)
         return number == SIGINT and await self.observer.is_being_debugged()
+
+    async def _savers_among(self, pids: Pids, number: int) -> Pids:
+        """Return those that the signal would kill while they write a checkpoint."""
+        would_die = [pid for pid in pids if not procfs.handles(pid, number)]
+        return [pid for pid in would_die if await is_saving(self.loop, [pid, *descendants(pid)])]
 
     def addressees(self, number: int) -> Pids:
         """The ranks, never their workers. A parent that passes a signal on gets it instead."""

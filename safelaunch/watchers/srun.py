@@ -56,7 +56,7 @@ class SrunWatcher(Watcher):
         enough = 1 if arrival.number in STOPPING else self.request.plan.supervisors
         if len(self.link.peers) >= enough:
             only_we_got_it = arrival.reached != EVERYBODY and not arrival.from_leader
-            self._hub.order(Signal(arrival.number, only_we_got_it))
+            self._hub.order(Signal(arrival.number, only_we_got_it, arrival.waits_for_saves))
         elif arrival.reached != EVERYBODY:
             children.send([srun.top for srun in self.roster.live], arrival.number)
         return False
