@@ -76,7 +76,7 @@ def _where_it_was(evidence: Evidence, what_came: str) -> str:
             parts.append(f"rank {rank.number} was at {name_of(line)}")
             break
     if rate := pace_text.rate(pace.of_job(evidence)):
-        parts.append(f"its pace: {rate}")
+        parts.append(f"pace: {rate}")
     return "; ".join(parts)
 
 

@@ -116,8 +116,11 @@ def _here(name: str, flags: Argv) -> tuple[Json, Lines]:
         shown = first(_ask_each(named, kind, timings.JOB_DESCRIBES)) or {"stalled": False}
         lines += ["", shown.pop("text", _IS_SILENT)]
         if jobs[0].get("scheduler") == "slurm":
-            shown["seconds_left"] = left = controller.seconds_in(jobs[0]["job_id"], "TimeLeft")
-            lines += [] if left is None else [f"time left: {duration(left)}"]
+            span = controller.start_and_end(jobs[0]["job_id"])
+            left = max(0, round(span[1] - time.time())) if span else None
+            shown["seconds_left"] = left
+            if left is not None:
+                lines.append(f"time left: {duration(left)}")
     if (silent := replies.count(None)) and not name:
         lines.append(f"{silent} more did not answer, and may be suspended.")
     return {"jobs": jobs, **shown}, lines

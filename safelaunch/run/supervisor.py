@@ -204,7 +204,9 @@ class Supervisor:
             if end.headline and (site.kind != TASK or site.owns_rendezvous) and not site.local_task:
                 say(end.headline)
             await uplink.confirm_end(settings.grace)
-            again = self.request._replace(plan=self.request.plan.again) if end.again else None
+            # Under our own srun, the leader starts new supervisors for the next attempt.
+            restarts_itself = end.again and LEADER not in self.request.environ
+            again = self.request._replace(plan=self.request.plan.again) if restarts_itself else None
             return Ending(end.code, sequel=Sequel(again))
         # A failure is the leader's to judge. After a success, a peer may yet cause a restart.
         awaits_the_leader = own.code or (settings.restarts and self.watcher.restarts_with_peers)

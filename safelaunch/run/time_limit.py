@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from functools import partial
 from signal import SIGTERM
@@ -79,22 +80,21 @@ class TimeLimit:
         except Refusal as refusal:
             say(f"the job could not be requeued: {refusal}")
 
-    async def _until_it_is_near(self) -> int:
+    async def _until_it_is_near(self) -> float:
         """Return the seconds that are left. Slurm is asked repeatedly, as limits can change."""
+        span = None
         while True:
             pause = timings.TIME_LEFT_ASKED_EVERY
-            left = await self._seconds_in("TimeLeft")
-            if left is not None:
-                lead = self._request.settings.grace + timings.TIME_LIMIT_MARGIN
-                if left <= lead:  # A short job still gets half of its time.
-                    lead = min(lead, (await self._seconds_in("TimeLimit") or 0) / 2 or lead)
+            span = await self._loop.in_thread(partial(controller.start_and_end, self._job)) or span
+            if span:
+                start, end = span
+                wanted = self._request.settings.grace + timings.TIME_LIMIT_MARGIN
+                lead = min(wanted, (end - start) / 2)  # A short job still gets half of its time.
+                left = end - time.time()
                 if left <= lead:
                     return left
                 pause = min(pause, left - lead)
             await self._loop.sleep(pause)
-
-    async def _seconds_in(self, name: str) -> int | None:
-        return await self._loop.in_thread(partial(controller.seconds_in, self._job, name))
 
     async def _may_requeue(self) -> bool:
         details = await self._loop.in_thread(partial(controller.details, self._job))

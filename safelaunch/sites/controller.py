@@ -125,13 +125,15 @@ def requeue_without(job: str, excluded: Collection[str]) -> None:
     _control("update", f"JobId={job}", f"ExcNodeList={','.join(excluded)}")
 
 
-def seconds_in(job: str, name: str) -> int | None:
-    """Return a job's TimeLeft or TimeLimit. It is None if unlimited, or if Slurm is silent."""
-    found = re.fullmatch(r"(?:([0-9]+)-)?(?:([0-9]+):)?([0-9]+):([0-9]+)", field(job, name))
-    if not found:
-        return None
-    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+def start_and_end(job: str) -> tuple[int, int] | None:
+    """Return a job's start and its time limit, as Unix times. None if there is no limit or answer.
+
+    squeue's own TimeLeft is rounded to minutes if the job's EndTime has been changed.
+    """
+    argv = ["squeue", "-h", "-j", job, "-o", "%S %e %l"]
+    answer = blocking.ask("env", "SLURM_TIME_FORMAT=%s", *argv)
+    found = re.fullmatch(r"([0-9]+) ([0-9]+) [0-9:-]+\s*", answer)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def details(job: str) -> dict[str, str]:
