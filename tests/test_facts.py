@@ -84,12 +84,14 @@ def test_a_failed_read_names_its_file(launch, script, tmp_path, reads):
 
 @pytest.mark.torch
 def test_a_rendezvous_file_that_is_older_than_the_job_is_named(launch, script, tmp_path):
-    (store := tmp_path / "store").write_bytes(b"")
+    store = tmp_path / "store"
+    leaves_it = f"import os, torch; (s := torch.distributed.FileStore('{store}')).set('a', 'b')"
+    launch("-c", f"{leaves_it}; os._exit(0)").ends_with(0)
     os.utime(store, (time.time() - 600,) * 2)
     joins = f"""
         import os, time, torch.distributed as dist
         if os.environ["RANK"] == "1":
-            dist.FileStore("{store}.other", 2).get("never set")
+            time.sleep(9999)
         dist.init_process_group("gloo", "file://{store}", rank=0, world_size=2)
     """
     job = launch("--devices", 2, "--stall-timeout", 3, script(joins))

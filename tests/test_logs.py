@@ -176,5 +176,7 @@ def test_at_the_time_limit_a_working_job_has_its_output_and_one_line(lab, sbatch
     lab.run("scontrol", "update", f"job={job.id}", "EndTime=now+1")
     job.wait()
     said = re.findall(r"safelaunch: (.*)", job.out)
-    assert re.fullmatch(r"SIGTERM .*rank 0 was at train.py:\d+ .*pace was [0-9.]+ .*", said[1]), job
+    assert re.fullmatch(
+        r"the time limit .*rank 0 was at train.py:\d+ .*pace: [0-9.]+ .*", said[1]
+    ), job
     assert len(said) == 2
