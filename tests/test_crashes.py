@@ -308,3 +308,7 @@ def test_an_abort_that_comes_first_has_the_watchdogs_message(launch, script, opt
 def test_each_kind_of_memory_is_told_from_the_others(launch, script, error, seen):
     job = launch("--run-dir", "run", script(f"raise RuntimeError({error!r})")).ends_with(1)
     assert [each.split()[0] for each in job.report["ranks"][0]["seen"]] == seen
+
+
+def test_a_long_error_is_not_repeated_in_its_ranks_row(crash):
+    assert crash("raise ValueError('x' * 300 + 'END')").err.count("ValueError: xxx") == 2

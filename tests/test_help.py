@@ -65,3 +65,7 @@ def test_other_shells_take_their_script(launch, script, tmp_path, shell, line, s
 
 def test_another_shell_is_refused(launch):
     assert "bash, zsh or fish" in launch("--completion", "csh").ends_with(125).err
+
+
+def test_a_misspelt_command_gets_a_suggestion(launch):
+    assert "did you mean `safelaunch status`?" in launch("stauts").ends_with(127).err

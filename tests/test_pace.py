@@ -9,11 +9,13 @@ import paced
 import pytest
 from gpu.run import FOLDER
 from harness import only_in_full, wait_for
-from histories import LIBRARY, at, inside
+from histories import LIBRARY, at, evidence, idle, inside
 
 from safelaunch.explain import pace
+from safelaunch.explain.pace import of_job as pace_of_job
 from safelaunch.model import Frame, GpuReading
 from safelaunch.observe.timesheet import Moment, Timesheet
+from safelaunch.report import pace as pace_text
 from safelaunch.report.pace import holder
 
 STACKS = {
@@ -218,3 +220,16 @@ def test_on_the_gpu_lab(launch, script, slow):
     found = (until_held(lambda: paced.status(job)) if slow else paced.status(job))["pace"]
     assert paced.named(found) == (("gpu", [1], None) if slow else (None, [], None))
     assert found["collectives_per_second"] > 1
+
+
+def test_a_framework_that_loads_with_no_workers_is_not_blamed_on_its_fit_line():
+    places = "torch/utils/data/_utils/fetch.py:fetch torch/utils/data/dataloader.py:_next_data"
+    places += " lightning/pytorch/trainer/trainer.py:fit"
+    inner = (place.split(":") for place in places.split())
+    stack = (*(Frame(f"{LIBRARY}/{file}", 1, function) for file, function in inner), *at(87))
+    profile = Timesheet()
+    for second in range(30):
+        profile.add(Moment(second, stack, has_stepped=True, collectives=second + 1))
+    job = evidence([idle(0)])._replace(spending=(profile.spending(0, with_lines=True),))
+    text = pace_text.holder(pace_of_job(job))
+    assert "num_workers=0" in text and "train.py" not in text

@@ -165,3 +165,11 @@ def test_last_and_all_show_each_runs_command_and_end(launch, script):
     assert listed.index("second.py --lr 1\n  failed") < listed.index("first.py --lr 1\n  failed")
     last = launch("status", "last").ends_with(0).out
     assert "second.py" in last and "with code 4" in last and "first.py" not in last
+
+
+@pytest.mark.slow
+def test_a_short_sleep_is_neither_called_a_hang_nor_reported(launch, script, tmp_path):
+    job = launch(script("import time\nprint('up', flush=True)\ntime.sleep(9999)")).prints("up")
+    wait_for(lambda: "paused: no rank has worked" in launch("status", job.pid).ends_with(0).out)
+    job.send(signal.SIGTERM)
+    assert "fix:" not in job.ends_with(143).err and not (tmp_path / "safelaunch-runs").exists()

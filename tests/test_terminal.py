@@ -102,6 +102,13 @@ def test_ctrl_c_in_the_debugger_is_the_debuggers(terminal, script):
     terminal.type("time.sleep(2)\ncontinue\n").shows("went on").exit_code_is(0)
 
 
+def test_quitting_the_debugger_is_no_crash(terminal, script, tmp_path):
+    script("import os, time\nbreakpoint() if os.environ['RANK'] == '1' else time.sleep(9999)\npass")
+    terminal.type("safelaunch --devices 2 train.py\n").shows("(Pdb)").type("q\n")
+    terminal.shows("the debugger of rank 1 was quit").exit_code_is(1)
+    assert "rank-crashed" not in terminal.seen and not (tmp_path / "safelaunch-runs").exists()
+
+
 def test_ranks_see_the_terminal_and_the_report_is_in_colour(terminal, script):
     script(
         "import sys, time\nprint('tty', sys.stderr.isatty(), end='\\r', flush=True)\n"

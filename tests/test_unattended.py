@@ -60,6 +60,7 @@ def test_a_hung_job_is_seen_from_the_login_node_and_keeps_its_report(lab, sbatch
     assert report["started"] < report["ended"] and list(tmp_path.glob(f"*/*-job{job.id}-*"))
     afterwards = status(job, job.id)
     assert "train.py:4 in <module>" in afterwards and "then ended by SIGTERM" in afterwards
+    assert report["summary"].count("barrier") == 1
     assert "interrupted" in status(job, "--all")
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
 from ..base.types import Texts
 from .cli import Arguments
+from .options import nearest
 
 _LAUNCHERS = """torchrun torch.distributed.run torch.distributed.launch ft_launcher accelerate
     accelerate-launch accelerate.commands.launch fabric deepspeed deepspeed.launcher.launch
@@ -91,5 +92,7 @@ def _program(word: str, path: str | None, prefix: str) -> str:
         raise Refusal(f"{prefix}{word} is a folder; name the file to run", CANNOT_RUN)
     if exists(word):
         raise Refusal(f"{prefix}{word} is not executable; run chmod +x {word}", CANNOT_RUN)
+    if not prefix and (meant := nearest(word, ["doctor", "status", "explain"])):
+        raise Refusal(f"{word} was not found; did you mean `safelaunch {meant}`?", NOT_FOUND)
     places = "" if os.sep in word else " here or on PATH"
     raise Refusal(f"{prefix}{word} was not found{places}; check its name and folder", NOT_FOUND)

@@ -20,6 +20,9 @@ _CHECKS_THAT_AGREE = 7
 def of_job(evidence: Evidence) -> Pace:
     """Return the job's pace, with its optimizer steps if it has made any."""
     pace = of(evidence.spending)
+    if pace.held_by == "loader":
+        without_workers = {each.number for each in evidence.spending if each.has_no_workers}
+        pace = pace._replace(has_no_workers=without_workers >= set(pace.ranks))
     stepping = sorted((rank.step, rank.steps_per_second) for rank in evidence.ranks if rank.step)
     if not stepping:
         return pace

@@ -49,7 +49,10 @@ def _on_contradiction(evidence: Evidence, ending: Ending) -> Verdict:
 def at_signal(evidence: Evidence, number: int) -> Verdict:
     """From the job as a signal has found it. It has a cause only if some rank stood still."""
     stood = (rank for rank in evidence.having(WAITING, IDLE, STOPPED) if not rank.condition.helped)
-    if not any(evidence.age(rank.progressed) >= timings.STILL_AT_SIGNAL for rank in stood):
+    # Somebody who stops a script by hand needs no report on a short sleep.
+    may_be_hung = evidence.launch.slurm or evidence.waiting
+    limit = timings.STILL_AT_SIGNAL if may_be_hung else timings.NO_PROGRESS
+    if not any(evidence.age(rank.progressed) >= limit for rank in stood):
         verdict = Verdict()
     elif not any(rank.condition.is_busy for rank in evidence.live):
         verdict = on_stall(evidence, rule.contradiction(inputs.job_of(evidence)))

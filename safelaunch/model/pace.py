@@ -39,6 +39,7 @@ class Spending(NamedTuple):
     long: Period = Period()
     collectives_per_second: float = 0
     uses_nccl: bool = False
+    has_no_workers: bool = False  # Its DataLoader loads in the main thread.
     is_a_stage: bool = False  # It sends and receives, so its waits may be a pipeline's bubbles.
 
 
@@ -57,5 +58,6 @@ class Pace(NamedTuple):
     ranks: Numbers = ()
     where: Optional[Frame] = None
     cost: float = 0  # the share of the job's time that they cost
+    has_no_workers: bool = False  # The DataLoaders of all those ranks have num_workers=0.
     step: Optional[int] = None  # the median of the ranks' optimizer steps
     steps_per_second: float = 0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..base import timings
 from ..model import Counts, Frame, GpuLoad, GpuReading, Period, Spending, Stack
-from ..model.stacks import users_frame
+from ..model.stacks import called_part, is_a_frameworks, users_frame
 from ..model.torch_calls import distributed_call, passes, possible_wait
 
 _MOST_SAMPLES = 1000
@@ -48,6 +48,15 @@ def doing(moment: Moment) -> str:
     return "saving" if passes(stack, _SAVES) else "own"
 
 
+def _telling_line(stack: Stack) -> Frame | None:
+    """Return the user's line, unless it is only a `fit()` inside which a framework loads data."""
+    is_in_a_loader = passes(called_part(stack), "torch/utils/data/dataloader.py:")
+    callers = [frame for frame in called_part(stack) if "/torch/" not in frame.file]
+    if is_in_a_loader and any(map(is_a_frameworks, callers)):
+        return None
+    return users_frame(stack)
+
+
 class Timesheet:
     """A sample counts once a collective has followed it, so a stall is no part of the pace."""
 
@@ -59,11 +68,14 @@ class Timesheet:
         self._steps: deque[tuple[float, int]] = deque()  # when the count of steps last changed
         self._last = Moment(0)
         self._messaged_at = -inf
+        self._has_no_workers = False
 
     def add(self, moment: Moment) -> None:
         now = moment.now
         total = moment.collectives
-        line = users_frame(moment.worker) or users_frame(moment.stack)
+        line = users_frame(moment.worker) or _telling_line(moment.stack)
+        if passes(moment.stack, "/torch/utils/data/dataloader.py:_next_data$"):
+            self._has_no_workers = passes(moment.stack, "/torch/utils/data/_utils/fetch.py:")
         self._unconfirmed.append(Entry(now, doing(moment), line))
         by_a_thread = moment.is_waiting and total != self._last.collectives
         self._totals.append((now, total))
@@ -108,6 +120,7 @@ class Timesheet:
             long=self._period(timings.LONG_PACE, with_lines),
             collectives_per_second=max(0, total - before) / (now - began) if now > began else 0,
             uses_nccl=self._last.uses_nccl,
+            has_no_workers=self._has_no_workers,
             is_a_stage=now - self._messaged_at < timings.LONG_PACE,
         )
 

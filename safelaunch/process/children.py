@@ -60,12 +60,16 @@ def prctl(option: int, value: int | bytes) -> None:
         _LIBC.prctl(option, value, 0, 0, 0)
 
 
-def rename(name: bytes) -> None:
-    """This process's name, and its command line, of which Python has long had its own copy."""
-    prctl(NAME, name)
+def rename(title: str) -> None:
+    """Set what `ps` shows: the first word as this process's name, and all as its command line.
+
+    Python has its own copy of the arguments, so their memory may be overwritten.
+    """
+    prctl(NAME, title.split()[0].encode())
     start, end = procfs.stat(getpid()).arguments
-    if _LIBC and start and end - start > len(name):
-        ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
+    if _LIBC and start:
+        room = end - start
+        ctypes.memmove(start, title.encode()[: room - 1].ljust(room, b"\0"), room)
 
 
 def allow_many_files() -> None:

@@ -42,9 +42,8 @@ def run(supervise: Callable[[int], int]) -> int:
         try:
             os.close(to_supervisor)
             children.prctl(children.SUBREAPER, 1)
-            children.rename(
-                SUPERVISOR_NAME.encode()
-            )  # Or `pkill -f safelaunch` would look like a killpg.
+            # With our own name in it, `pkill -f safelaunch` would look like a killpg.
+            children.rename(f"{SUPERVISOR_NAME} of the training job in pid {os.getppid()}")
             children.prctl(children.PARENT_DEATH_SIGNAL, SIGCONT)  # It may be stopped.
             code = supervise(from_guard)
         except Exception as error:

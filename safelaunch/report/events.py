@@ -49,6 +49,8 @@ class Context(NamedTuple):
     def is_news(self, event: Event) -> bool:
         """A lone script's own traceback and exit code say it all, as under python."""
         verdict, ranks, request = event.verdict, event.evidence.ranks, self.request
+        if has_quit_the_debugger(verdict):
+            return False
         if verdict.outcome != "failed" or not verdict.cause or len(ranks) != 1:
             return bool(verdict.cause)
         status = ranks[0].code or 0
@@ -74,7 +76,8 @@ class Context(NamedTuple):
         summary = summarise(verdict, evidence)
         if event.earlier or (verdict.cause and verdict.outcome == "interrupted"):
             ending = event.verdict
-            last = ending if event.earlier else ending._replace(cause=None, detail=None)
+            is_a_signal = ending.cause and ending.outcome == "interrupted"
+            last = ending._replace(cause=None, detail=None) if is_a_signal else ending
             summary = f"{summary}; then {summarise(last, event.evidence)}"
             verdict = verdict._replace(outcome=ending.outcome, exit_code=ending.exit_code)
         about = {
@@ -95,6 +98,15 @@ class Context(NamedTuple):
             pace.of_job(evidence),
             tuple(self.warnings),
         )
+
+
+def has_quit_the_debugger(verdict: Verdict) -> bool:
+    """Return whether the job has ended because somebody typed `q` in pdb."""
+    if verdict.cause != "rank-crashed" or not verdict.subjects:
+        return False
+    rank = verdict.subjects[0]
+    had_no_terminal = bool(rank.condition.seen)  # Then the report says what to do.
+    return bool(rank.error and rank.error.type == "BdbQuit") and not had_no_terminal
 
 
 def _script(command: Command) -> str:

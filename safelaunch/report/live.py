@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf
 
+from ..base import timings
 from ..base.types import Json
 from ..base.words import duration, ranks_that
 from ..explain import pace as paces
@@ -108,5 +109,6 @@ def _hung_or_slow(evidence: Evidence) -> str:
         some_wait = evidence.waiting
         return "slow, not hung: some ranks work while others wait" if some_wait else "working"
     if still := evidence.age(max((rank.active for rank in evidence.live), default=inf)):
-        return f"possibly hung: no rank has worked for {duration(still)}"
+        state = "possibly hung" if still >= timings.NO_PROGRESS else "paused"
+        return f"{state}: no rank has worked for {duration(still)}"
     return "paused, starting or ending"

@@ -25,7 +25,8 @@ def holder(pace: Pace) -> str:
         who = f"the {part}{'' if is_one else 's'} of {who}"
     where = f", mostly at {name_of(pace.where)}" if pace.where else ""
     does = "holds the job back, and costs" if is_one else "hold the job back, and cost"
-    return f"{who} {does} it {pace.cost:.0%} of its time{where}."
+    hint = " With num_workers=0, no batch is loaded ahead." if pace.has_no_workers else ""
+    return f"{who} {does} it {pace.cost:.0%} of its time{where}.{hint}"
 
 
 def rate(pace: Pace) -> str:

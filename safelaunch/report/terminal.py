@@ -14,7 +14,7 @@ from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, Evidence, Gp
 from ..model.stacks import name_of, users_frame
 from ..plan import HOW_TO_LINK
 from . import pace as pace_text
-from .events import Context, Event
+from .events import Context, Event, has_quit_the_debugger
 from .text import headline, ranks, screen
 
 
@@ -43,6 +43,8 @@ class Terminal:
                 say(_where_it_was(event.evidence, what_came))
         elif action != END or self.context.is_news(event):
             self._show(event)
+        elif has_quit_the_debugger(verdict):
+            say(f"the debugger of rank {verdict.subjects[0].number} was quit, so the job has ended")
         else:
             if verdict.outcome == "interrupted" and verdict.detail:
                 without_stall = event._replace(earlier=None, saved_account=None)

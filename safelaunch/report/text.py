@@ -41,6 +41,7 @@ _MOST_LINES = 18  # for the ranks' rows
 _MOST_CALLERS = 5
 _WIDTH = 100
 _MOST_MESSAGE = 10
+_LONGEST_REPEATED = 60  # characters of an error
 _IN_COLOUR = "\x1b[1;31m{}: \x1b[0m\x1b[1m{}\x1b[0m"  # red, and then bold
 _FAILING = "failing"
 _WARNINGS = {"stall": "warning: possible stall", "refused": "warning"}
@@ -182,7 +183,12 @@ def ranks(evidence: Evidence, verdict: Verdict, most_lines: int = _MOST_LINES) -
     lines: Lines = []
     for at, group in enumerate(folds):
         shown = next((rank for rank in group if rank.condition.inspection), group[0])
-        entry = [_header(evidence, group), *_places(shown, differences.values_of(group, verdict))]
+        header = _header(evidence, group)
+        if at == 0 and verdict.cause == "rank-crashed" and (error := group[0].error):
+            is_long = len(error.text) > _LONGEST_REPEATED  # The headline has it already.
+            if is_long and error.type not in ("", "SystemExit"):
+                header = f"  {_who_and_where(group):20} raised {error.type}{_step(group)}"
+        entry = [header, *_places(shown, differences.values_of(group, verdict))]
         if lines and len(lines) + len(entry) > most_lines:
             return [*lines, f"  and {count(sum(map(len, folds[at:])), 'other rank')}"]
         lines += entry
