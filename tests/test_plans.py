@@ -128,7 +128,7 @@ def test_lsfs_batch_shell():
     ],
 )
 def test_only_a_real_step_is_a_task(more, machine, via):
-    assert planned(f"{BATCH} {more}", **machine).plan.via == via
+    assert planned(f"{BATCH} {more}", **machine).plan.starts == via
 
 
 def test_the_srun_line():
@@ -189,13 +189,13 @@ def test_a_launch_is_never_named_by_what_two_can_share():
 def test_a_rank_with_no_size_is_refused_unless_it_is_to_run_alone():
     with pytest.raises(Refusal, match=r"PALS_RANKID shows.*export WORLD_SIZE"):
         planned(PALS)
-    assert planned(PALS, "--via local").plan.via == "one process"
+    assert planned(PALS, "--via local").plan.starts == "one process"
 
 
 def test_nodes_in_a_lone_task_are_obeyed_and_among_several_are_checked():
     lone = "SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n[1-4] SLURM_STEP_ID=2 SLURM_STEP_NODELIST=n3"
     plan = planned(lone, "--nnodes 4 --node_rank 2 --nproc_per_node 2").plan
-    assert (plan.via, plan.launch.world, plan.first_rank) == ("torchrun", 8, 4)
+    assert (plan.starts, plan.launch.world, plan.first_rank) == ("torchrun", 8, 4)
     for nodes in (1, 4):
         with pytest.raises(Refusal, match=r"4 copies on 2 nodes(.|\n)*  safelaunch train.py"):
             planned(STEP, f"--nodes {nodes}")
@@ -228,7 +228,7 @@ def test_gpus_per_task_as_newer_slurms_tell_them(per_task):
 def test_tasks_with_their_own_gpus_are_never_cut_to_the_batch_nodes():
     uneven = "SLURM_NTASKS=8 SLURM_TASKS_PER_NODE=3,5 SLURM_GPUS_PER_TASK=1 SLURM_GPUS_ON_NODE=3"
     plan = planned(f"{BATCH} {uneven}").plan
-    assert (plan.launch.world, plan.regrouped, plan.notes) == (8, False, ())
+    assert (plan.launch.world, plan.one_task_per_node, plan.notes) == (8, False, ())
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def launcher(line):
 )
 def test_a_launcher_in_a_batch_shell(line, via, is_warned):
     plan = planned(BATCH, command=launcher(line)).plan
-    assert (plan.via, bool(plan.notes)) == (via, is_warned)
+    assert (plan.starts, bool(plan.notes)) == (via, is_warned)
 
 
 def test_a_launchers_line_is_changed_only_before_the_script():

@@ -6,6 +6,7 @@ import signal
 import pytest
 from histories import at, evidence, gone, idle, rank
 
+from safelaunch.base.launch import Starts
 from safelaunch.explain import enrich
 from safelaunch.explain.source import Source
 from safelaunch.judge import fate, outcomes
@@ -18,7 +19,7 @@ from safelaunch.observe import phases
 from safelaunch.observe.messages import Answer, Leaving
 from safelaunch.observe.phases import Life
 from safelaunch.plan.commands import SRUN_FAILED
-from safelaunch.plan.plan import RANKS, Plan
+from safelaunch.plan.plan import Plan
 from safelaunch.plan.restarts import Attempt, is_futile, may_restart
 from safelaunch.process import signals
 from safelaunch.process.signals import GUARD, LEADER, NO_OTHER, SLURM, WITNESS, Arrival, Arrivals
@@ -159,7 +160,7 @@ def crash(line, collectives=5, saved=False):
     ],
 )
 def test_whether_to_restart(attempts, again):
-    plan = Plan(RANKS, "", attempt=len(attempts) - 1, restarts=2)
+    plan = Plan(Starts.RANKS, "", attempt=len(attempts) - 1, restarts=2)
     assert (may_restart(plan, attempts[-1].verdict) and not is_futile(attempts)) is again
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from ..base import blocking, timings
 from ..base.addresses import is_loopback
 from ..base.errors import Refusal
+from ..base.launch import Starts
 from ..base.types import Environ
 from ..plan import Request
 from ..rendezvous import endpoints, network
@@ -45,7 +46,7 @@ def check(request: Request, environ: Environ) -> Iterator[Finding]:
 def _rendezvous(request: Request) -> Finding:
     finding = partial(Finding, "rendezvous")
     try:
-        if request.plan.has_agent:
+        if request.plan.starts is Starts.TORCHRUN:
             found = starter_for(request.plan).find_endpoint(request)
         elif request.plan.supervisors > 1 or request.site.owns_rendezvous:
             return finding(NOT_APPLICABLE, "the all-reduce below tests it on every node")

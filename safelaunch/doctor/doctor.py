@@ -82,7 +82,7 @@ def _examine_launch(words: Argv, arguments: Arguments) -> Iterator[Finding]:
         alone.parse(["--via=local", "--nodes=1", "--node-rank=0", "--devices=auto", "-c", "pass"])
         request = resolve_request([], alone, environ)
     else:
-        plan = "; ".join([announce(request.plan, request.site), *request.plan.notes])
+        plan = "; ".join([announce(request), *request.plan.notes])
         yield Finding("site", OK, f"{request.site.name}, on {request.machine.host}")
         yield Finding("plan", OK, " ".join(plan.split()))
     python = request.command.python

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from ..base.console import say
 from ..base.errors import Refusal
 from ..base.iterables import first
+from ..base.launch import StartedBy, Starts
 from ..base.types import Callback, Variables
 from ..plan import Request
-from ..sites.site import TASK
 from . import environment, hardware, risk
 from .finding import FAILED, WARNING, Finding
 
@@ -18,7 +18,7 @@ def run(request: Request, stop: Callback) -> Variables:
     environ = request.ranks_environ
     if level == "off" or request.fault:
         return {}
-    if level == "full" and request.site.kind != TASK:
+    if level == "full" and request.plan.started_by is StartedBy.USER:
         return _full(request, environ, stop)
     if request.speaks:
         versions = environment.installed(request.command.python, may_ask=False)
@@ -26,7 +26,7 @@ def run(request: Request, stop: Callback) -> Variables:
         # A missing torch is the script's to report: it may need none.
         _tell(f for f in environment.check(versions, gpus) if f.status == WARNING)
         _tell(environment.risky(environ))
-    if len(request.gpus) < 2 or not request.plan.is_local:
+    if len(request.gpus) < 2 or request.plan.starts is Starts.SRUN:
         return {}
     found = [hardware.shared_memory()]
     speaks_for_the_node = not request.plan.first_local_rank

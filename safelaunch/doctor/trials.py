@@ -13,11 +13,11 @@ from os.path import abspath
 from ..base import blocking, procfs, timings
 from ..base.console import say
 from ..base.iterables import without
+from ..base.launch import StartedBy, Starts
 from ..base.types import Callback, Environ, Variables
 from ..base.words import count, duration, shorten, some
 from ..plan import ENTRY, Request
 from ..sites import gpus
-from ..sites.site import TASK
 from .exercise import CANNOT_TEST, STEP, WRONG_DATA
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 from .hardware import LASTING_FIX, gpus_in_use
@@ -155,11 +155,11 @@ def all_reduce(request: Request, backend: str, env_fixes: Environ, stop: Callbac
 
 def _shape(request: Request, backend: str) -> list[str]:
     plan = request.plan
-    if request.site.kind == TASK and plan.supervisors > 1:
+    if request.plan.started_by is not StartedBy.USER and plan.supervisors > 1:
         return []
     if plan.launch.nodes > 1:
         return ["--devices=auto" if backend == "nccl" else "--devices=1"]
     if backend == "nccl":
         return ["--devices=auto"]
-    local = [] if plan.has_agent else ["--via=local"]
+    local = [] if plan.starts is Starts.TORCHRUN else ["--via=local"]
     return [*local, "--devices=2", f"--env={request.machine.gpu_variable}="]

@@ -7,6 +7,7 @@ from os import fsencode
 
 from ..base import timings
 from ..base.addresses import clean, is_loopback
+from ..base.launch import StartedBy
 from ..base.loop import Loop
 from ..model import Secret
 from ..plan import LEADER, TOKEN, Request
@@ -37,7 +38,7 @@ class Link:
         """To the supervisors that were started together with this one, if there are any."""
         request = self.request
         site = self.request.site
-        if LEADER in request.environ:
+        if request.plan.started_by is StartedBy.OUR_SRUN:
             invitation = read(fsencode(request.environ[LEADER]))
             self._follow(request.plan.supervisor, lambda: [invitation])
         elif request.plan.supervisors > 1:
@@ -62,7 +63,10 @@ class Link:
     async def extend(self, endpoint: str, restarts: str, first_rank: int) -> None:
         """To those of the other nodes, of which a launcher below us has told its ranks."""
         job = f"ranks at {endpoint} {restarts} {self.request.plan.attempt}"
-        if LEADER not in self.request.environ and (job, first_rank) != self._opened_for:
+        if (
+            self.request.plan.started_by is not StartedBy.OUR_SRUN
+            and (job, first_rank) != self._opened_for
+        ):
             await self.close()
             self._opened_for = job, first_rank
             await self._meet(job, first_rank, clean(endpoint)[0], named_by_master=True)

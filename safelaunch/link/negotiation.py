@@ -8,10 +8,11 @@ from math import inf
 from ..base import timings, wire
 from ..base.addresses import is_loopback
 from ..base.console import say
+from ..base.launch import Starts
 from ..base.loop import Loop
 from ..base.types import Callback, Texts
 from ..base.words import some
-from ..plan import HOW_TO_LINK, SRUN, Endpoint, Note, Request, Run
+from ..plan import HOW_TO_LINK, Endpoint, Note, Request, Run
 from ..rendezvous import endpoints, network
 from ..rendezvous.endpoints import LOOPBACKS, address_note, open_port
 from .hub import Hub
@@ -140,13 +141,13 @@ async def meet(link: Link, run: Run, stop: Callback) -> tuple[Run, Endpoint | No
     """Open the link. Gives the run as its leader calls it, and the endpoint if we settle that."""
     request = link.request
     plan = request.plan
-    if plan.via == SRUN:
+    if plan.starts is Starts.SRUN:
         hub = link.lead(request.site.job)
         link.loop.start(Negotiator(hub, run.id, request).run(), owner=hub)
         return run._replace(invitation=wire.encode(hub.invitation).decode().strip()), None
     await link.open()
     end = link.hub or link.uplink
-    is_told = plan.finds_other_nodes and not plan.places_launcher
+    is_told = plan.starts.leaves_ranks_to_another and not request.runs_launcher_on_each_node
     if not end or is_told or request.site.owns_rendezvous:
         return run, None
     if link.hub:

@@ -32,7 +32,7 @@ class GpuSource:
     def __init__(self, roster: Roster, visible: Sequence[str], chosen: Sequence[str]):
         """`chosen` names those of the visible GPUs that the ranks were launched for."""
         self.roster = roster
-        self.loop = roster.probes.loop
+        self.loop = roster.loop
         self.visible = visible
         self._chosen = chosen
         self._readings: tuple[GpuReading, ...] = ()

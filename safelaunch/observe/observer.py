@@ -37,7 +37,7 @@ class Observer:
     def __init__(
         self, roster: Roster, gpus: GpuSource, host: str, run_id: str, agent_endpoint: str
     ):
-        self.loop, self.roster, self.host = roster.probes.loop, roster, host
+        self.loop, self.roster, self.host = roster.loop, roster, host
         self.agent_endpoint = agent_endpoint  # where our torchrun meets the others
         self.gpus = gpus
         self.lost_probes = LostProbes(roster)
@@ -89,7 +89,9 @@ class Observer:
         all_work = {rank.state for rank in ranks} == {WORKING}
         probe = first(rank.probe for rank in local) if roster.found else None
         # A launcher that makes no restarts ends its ranks when one fails. A script may do anything.
-        may_go_on = bool(told(probe, "TORCHELASTIC_MAX_RESTARTS")) or not roster.top_is_launcher
+        may_go_on = (
+            bool(told(probe, "TORCHELASTIC_MAX_RESTARTS")) or not roster.starts.is_any_launcher
+        )
         took = self.loop.now() - self._sampled_at if code is None else 0.0
         return NodeState(
             ranks=tuple(ranks),
@@ -104,7 +106,7 @@ class Observer:
             script_decides=may_go_on and roster.has_ranks_below_top and not code,
             others_work=self._proc.others_work,
             has_driver=not all_work and roster.has_driver(),
-            world=(roster.top_is_launcher and told(probe, "WORLD_SIZE")) or 0,
+            world=(roster.starts.is_any_launcher and told(probe, "WORLD_SIZE")) or 0,
             lag=took if took > timings.TICK else 0.0,
         )
 

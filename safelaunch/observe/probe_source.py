@@ -48,7 +48,7 @@ def _find_busy_workers(rank: Probe, below: Sequence[Probe]) -> None:
 async def read_recorders(roster: Roster, ranks: Sequence[LocalRank]) -> None:
     """A dump holds the GIL for a while, so the rank must stand in one place."""
     due = []
-    now = roster.probes.loop.now()
+    now = roster.loop.now()
     for rank in ranks:
         probe = rank.probe
         activity = rank.activity

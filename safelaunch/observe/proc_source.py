@@ -40,7 +40,7 @@ class ProcSource:
 
     async def read(self, ranks: Sequence[LocalRank]) -> list[Reading]:
         """If /proc holds us up, the ranks may be doing anything meanwhile."""
-        loop = self.roster.probes.loop
+        loop = self.roster.loop
         found = None
         if not self._is_reading:
             self._is_reading = True

@@ -11,6 +11,7 @@ from math import inf
 from ..base import procfs, timings
 from ..base.addresses import clean
 from ..base.iterables import first
+from ..base.launch import Starts
 from ..base.procfs import descendants, is_alive, oom_kills
 from ..base.types import Pids, Texts
 from ..judge.outcomes import first_failure
@@ -69,8 +70,11 @@ class LocalRank:
 
 
 class Roster:
-    def __init__(self, probes: Probes, tops: Tops, discovers: bool, launcher: bool):
-        self.probes, self.discovers, self.top_is_launcher = probes, discovers, launcher
+    def __init__(self, probes: Probes, tops: Tops, discovers: bool, starts: Starts):
+        self.probes = probes
+        self.loop = probes.loop
+        self.discovers = discovers
+        self.starts = starts
         self.started = [LocalRank(number, pid) for number, pid in tops]  # by us
         self.found: dict[int, LocalRank] = {}  # below the one process that we started, by pid
         self._oom_kills = oom_kills()
@@ -85,7 +89,7 @@ class Roster:
         top = self.started[0]
         live = [rank for rank in found if rank.is_alive]
         if top.is_alive:  # Between two groups of its own making, a script is the one to watch.
-            return found if live or self.top_is_launcher else self.started
+            return found if live or self.starts.is_any_launcher else self.started
         long_ago = (top.ended_at or 0) - timings.PARENT_FOLLOWS
         follows_a_rank = any(rank.code and (rank.ended_at or 0) > long_ago for rank in found)
         return [top, *live] if top.code and not follows_a_rank else found
@@ -99,17 +103,14 @@ class Roster:
         return first_failure((rank.ended_at or 0, rank.code or 0) for rank in self.started)
 
     @property
-    def top_is_rank(self) -> bool:
-        return not self.found or self.started[0].top in self.found
-
-    @property
     def has_ranks_below_top(self) -> bool:
         """Whether the process that we started has started ranks of its own."""
         return any(pid != self.started[0].top for pid in self.found)
 
     def is_scripts_child(self, rank: LocalRank) -> bool:
         """Return whether the script, which is itself a rank, has started this other rank."""
-        return bool(self.found) and self.top_is_rank and rank.top != self.started[0].top
+        script = self.started[0].top
+        return script in self.found and rank.top != script
 
     def has_spare_process(self) -> bool:
         """Return whether the job has a process that is neither a rank nor a rank's ancestor."""
@@ -149,7 +150,7 @@ class Roster:
 
     def _lacked_memory_lately(self) -> bool:
         """The kernel counts a kill at once, and a large process then takes long to die."""
-        now = self.probes.loop.now()
+        now = self.loop.now()
         if (kills := oom_kills()) > self._oom_kills:
             self._oom_kills = kills
             self._oom_at = now
@@ -174,7 +175,7 @@ class Roster:
         elif not probe.channel.open and not is_alive(pid):
             stat = procfs.stat(pid)
             code = os.waitstatus_to_exitcode(stat.exit_status) if stat.status == "Z" else None
-            self.ended(pid, code, self.probes.loop.now())
+            self.ended(pid, code, self.loop.now())
 
     def _find_its_python(self, rank: LocalRank) -> None:
         """What we started may be a wrapper, with the process that trains somewhere below it."""
@@ -226,7 +227,9 @@ class Roster:
 
     def _discover(self) -> None:
         probes = list(self.probes.by_pid.values())
-        has_ranks = self.top_is_launcher or any(p.join or p.spawned_as is not None for p in probes)
+        has_ranks = self.starts.is_any_launcher or any(
+            p.join or p.spawned_as is not None for p in probes
+        )
         for probe in probes if has_ranks else ():
             number = None if probe.pid in self._retired else self._number_of(probe)
             if number is not None:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from ..base import timings
 from ..base.addresses import bracketed
 from ..base.iterables import without
+from ..base.launch import StartedBy, Starts
 from ..base.types import Environ, Json, Texts, Variables
 from ..probe import BOOT_FOLDER
 from ..sites import gpus, slurm
 from ..sites.site import Site, number
-from .plan import ALONE, Plan
-from .request import LEADER, Request
+from .plan import Plan
+from .request import Request
 
 SOCKET_PREFIX = "safelaunch-job-"
 PROBE = "SAFELAUNCH_PROBE"
@@ -71,11 +72,11 @@ def build(request: Request, run: Run) -> tuple[list[Variables], list[Note]]:
     settings, command, site, plan = request.settings, request.command, request.site, request.plan
     env = {**request.environ, **run.env_fixes}
     notes = list[Note]()
-    if LEADER in env:
+    if plan.started_by is StartedBy.OUR_SRUN:
         env = without(env, _FOR_OUR_SRUN)
     if not site.owns_rendezvous and not command.is_launcher:
         _drop_strays(env, plan, notes)
-    if "SLURM_NTASKS" in env and (plan.has_agent or settings.via == "local"):
+    if "SLURM_NTASKS" in env and (plan.starts is Starts.TORCHRUN or settings.via == "local"):
         del env["SLURM_NTASKS"]  # With it, Lightning would wait for Slurm's tasks.
     env.update(SAFELAUNCH_RUN_ID=run.id, SAFELAUNCH_RESTART_COUNT=str(run.attempt))
     if settings.no_probe:  # The probe does better, and keeps lines whole.
@@ -85,7 +86,7 @@ def build(request: Request, run: Run) -> tuple[list[Variables], list[Note]]:
     if site.name == "SageMaker" and (interface := env.get("SM_NETWORK_INTERFACE_NAME")):
         env.setdefault("NCCL_SOCKET_IFNAME", interface)  # AWS's own launcher does so.
     env.update(_DEBUG if settings.debug else {})
-    if plan.finds_other_nodes:
+    if plan.starts.leaves_ranks_to_another:
         each = [env]
     else:
         each = [_for_a_rank(env, site, plan, run, at) for at in range(plan.processes)]
@@ -98,14 +99,14 @@ def build(request: Request, run: Run) -> tuple[list[Variables], list[Note]]:
 def _drop_strays(env: Variables, plan: Plan, notes: list[Note]) -> None:
     strays = [name for name in env if re.fullmatch(_RANK_VARIABLES, name)]
     if "RANK" in env and "WORLD_SIZE" in env:  # Together they are meant: a shard's number, say.
-        if plan.via == ALONE:
+        if plan.starts.is_the_users_command:
             return
-        if plan.launch.ours and not plan.has_agent:
+        if plan.launch.ours and plan.starts is not Starts.TORCHRUN:
             replaced = "RANK={RANK} and WORLD_SIZE={WORLD_SIZE} are replaced".format_map(env)
             notes.append(Note(f"{replaced}, since safelaunch numbers these ranks"))
-    if plan.via == ALONE and "NODE_RANK" in env and "WORLD_SIZE" in strays:
+    if plan.starts.is_the_users_command and "NODE_RANK" in env and "WORLD_SIZE" in strays:
         strays.remove("WORLD_SIZE")  # This is how Lightning runs on several nodes by hand.
-    if plan.via == ALONE and strays:
+    if plan.starts.is_the_users_command and strays:
         names = ", ".join(sorted(strays))
         notes.append(
             Note(f"dropped {names}: no launcher has started other ranks (--env keeps one)")
@@ -135,7 +136,7 @@ def _share_the_node(env: Variables, request: Request, notes: list[Note]) -> None
         env.update(gpus.choose(request.gpus, variable, env))
         notes.append(Note(f"{variable}={env[variable]}, from --devices", variable))
     if plan.launch.devices > 1:
-        mine = plan.launch.devices if plan.has_agent else plan.processes
+        mine = plan.launch.devices if plan.starts is Starts.TORCHRUN else plan.processes
         share = min(machine.cpus // mine, machine.all_cpus // plan.launch.devices)
         # A script written for torchrun may count on its one thread: a fork hangs beside more.
         threads = 1 if request.arguments.pasted else max(1, share)
@@ -145,7 +146,7 @@ def _share_the_node(env: Variables, request: Request, notes: list[Note]) -> None
 def _for_a_rank(env: Environ, site: Site, plan: Plan, run: Run, at: int) -> Variables:
     launch, rank, local = plan.launch, plan.first_rank + at, plan.first_local_rank + at
     values: Json = {"NODE_RANK": plan.node}
-    if site.name != "torchrun" or plan.regrouped:  # torchrun's own are right as they are.
+    if site.name != "torchrun" or plan.one_task_per_node:  # torchrun's own are right as they are.
         values.update(
             RANK=rank,
             ROLE_RANK=rank,
@@ -190,13 +191,13 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
     if settings.no_probe:
         for key, value in shape.items():
             env.setdefault(f"PL_TRAINER_{key.upper()}", str(value))
-        if not plan.has_agent:
+        if plan.starts is not Starts.TORCHRUN:
             env.pop(PROBE, None)
             return
     config: Json = {
         "socket": run.socket,
         **shape,
-        "elastic": plan.has_agent,
+        "elastic": plan.starts is Starts.TORCHRUN,
         "agent": settings.no_probe,
         "slurm_lone": launch.slurm and not launch.world,
         "only_below": request.machine.has_few_threads and run.supervisor,
@@ -207,9 +208,9 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
         "flag": "|".join(request.command.devices_words),
         "unmasked": _gpus_before_masking(request),
         "made_up_local_rank": int(_makes_up_local_rank(request)),
-        "launcher": int(plan.has_agent or request.command.is_launcher),
+        "launcher": int(plan.starts.is_any_launcher),
     }
-    if plan.finds_other_nodes and (settings.log_ranks or settings.show_ranks):
+    if plan.starts.leaves_ranks_to_another and (settings.log_ranks or settings.show_ranks):
         keeps = () if settings.log_ranks else settings.show_ranks or ()
         config["keeps"] = ",".join(map(str, keeps)) + ","
     env[PROBE] = " ".join(f"{name}={value}" for name, value in config.items() if value)
@@ -219,7 +220,9 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
 
 def _makes_up_local_rank(request: Request) -> bool:
     """Return whether we set LOCAL_RANK=0 for a node's only process, which may spawn the ranks."""
-    is_alone_on_its_node = request.plan.launch.devices == 1 and not request.plan.has_agent
+    is_alone_on_its_node = (
+        request.plan.launch.devices == 1 and request.plan.starts is not Starts.TORCHRUN
+    )
     is_given = "LOCAL_RANK" in request.ranks_environ or request.arguments.pasted
     return is_alone_on_its_node and not is_given
 
@@ -241,8 +244,10 @@ def _gpus_before_masking(request: Request) -> str:
 
 def _may_link_by_store(request: Request) -> bool:
     """It may have peers, and neither our own srun nor the user has given them a token."""
-    has_a_token = LEADER in request.environ or request.environ.get(TOKEN)
-    return not has_a_token and (request.plan.finds_other_nodes or request.plan.supervisors > 1)
+    has_a_token = request.plan.started_by is StartedBy.OUR_SRUN or request.environ.get(TOKEN)
+    return not has_a_token and (
+        request.plan.starts.leaves_ranks_to_another or request.plan.supervisors > 1
+    )
 
 
 SRUN_FAILED = 118  # the exit code that we ask srun to give for a fault of its own
@@ -259,7 +264,7 @@ def unbinds_gpus(request: Request) -> bool:
     has_chosen = any(each and "per_task" not in each for each in bindings)
     has_chosen |= "--gpu-bind" in words or "--tres-bind" in words
     shares_a_node = site.gpus_per_task == 1 and max(site.tasks_per_node) > 1
-    return shares_a_node and not has_chosen and not request.plan.regrouped
+    return shares_a_node and not has_chosen and not request.plan.one_task_per_node
 
 
 def srun(request: Request) -> tuple[list[str], Variables]:
@@ -272,7 +277,9 @@ def srun(request: Request) -> tuple[list[str], Variables]:
     cpus = number(environ, "SRUN_CPUS_PER_TASK") or number(environ, "SLURM_CPUS_PER_TASK")
     uneven = sum(site.gpus_per_node[:nodes])
     gpus_by_node = f"--gpus={uneven}" if uneven else f"--gpus-per-node={site.gpus}"
-    if plan.regrouped:  # One task starts a node's ranks, and gets all that theirs would have had.
+    if (
+        plan.one_task_per_node
+    ):  # One task starts a node's ranks, and gets all that theirs would have had.
         cpus *= min(site.tasks_per_node)
         argv.append("--ntasks-per-node=1")
         argv += [] if "SLURM_CPU_BIND" in env else ["--cpu-bind=none"]
@@ -281,7 +288,7 @@ def srun(request: Request) -> tuple[list[str], Variables]:
         env = without(env, f"{_PER_TASK}|{_GPUS_PER_TASK}")
         if plan.ranks_per_node:
             env[slurm.SHAPE] = ",".join(map(str, plan.ranks_per_node))
-        if not settings.devices and not plan.places_launcher:
+        if not settings.devices and not request.runs_launcher_on_each_node:
             env["SAFELAUNCH_DEVICES"] = "auto" if plan.ranks_per_node else str(plan.launch.devices)
     elif unbinds_gpus(request):
         # With --gpu-bind=none, Slurm 22.05 would unset CUDA_VISIBLE_DEVICES, and show others' GPUs.

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..base.errors import Refusal
-from ..base.launch import Launch
+from ..base.launch import Launch, StartedBy, Starts
 from ..base.types import Environ, Numbers, Texts
 from ..base.words import count
 from ..config.cli import Arguments
@@ -15,25 +15,20 @@ from ..sites.gpus import HIP
 from ..sites.machine import Machine
 from ..sites.site import ALLOCATION, MACHINE, NODE, TASK, Site
 
-ALONE = "one process"  # with no rank variables, as under python
-RANKS = "ranks"
-SRUN = "srun"
-TORCHRUN = "torchrun"
-
 
 class Plan(NamedTuple):
-    via: str
+    starts: Starts
     reason: str  # where the number of ranks came from
     launch: Launch = Launch()
+    started_by: StartedBy = StartedBy.USER
     processes: int = 1  # that this supervisor starts
     first_rank: int = 0
     first_local_rank: int = 0
     node: int = 0
     supervisor: int = 0  # this one's place among the job's
     supervisors: int = 1
-    regrouped: bool = False  # Slurm's tasks are not the ranks: each task starts its node's
+    one_task_per_node: bool = False  # Slurm's tasks are not the ranks: each task starts its node's
     ranks_per_node: Numbers = ()  # only where those tasks start different numbers
-    places_launcher: bool = False  # Our srun runs the user's launcher, once on each node.
     hosts: Texts = ()  # those for srun to use, once some have been left out
     notes: Texts = ()
     queued_for: float = 0  # seconds in which srun has tried in vain to start its step
@@ -47,21 +42,6 @@ class Plan(NamedTuple):
 
     def noting(self, *notes: str) -> "Plan":
         return self._replace(notes=(*self.notes, *notes))
-
-    @property
-    def has_agent(self) -> bool:
-        """Our own torchrun stands between us and the ranks."""
-        return self.via == TORCHRUN
-
-    @property
-    def finds_other_nodes(self) -> bool:
-        """We learn of them only from the ranks that something below us starts."""
-        return self.via in (ALONE, TORCHRUN)
-
-    @property
-    def is_local(self) -> bool:
-        """This supervisor's ranks run on its own host, which under srun they need not."""
-        return self.via != SRUN
 
 
 def decide(
@@ -104,7 +84,7 @@ def _devices(settings: Settings, gpus: int) -> tuple[int, str]:
 
 
 def _launcher(settings: Settings, command: Command, site: Site, machine: Machine) -> Plan:
-    plan = Plan(ALONE, f"{command.name} starts the ranks")
+    plan = Plan(Starts.USERS_LAUNCHER, f"{command.name} starts the ranks")
     if settings.devices:
         plan = plan.noting(f"--devices is ignored: {command.name} starts the ranks")
     if site.kind != ALLOCATION or not (line := line_of(command)):
@@ -124,11 +104,10 @@ def _launcher(settings: Settings, command: Command, site: Site, machine: Machine
             fix="add Slurm's bin folder to PATH",
         )
     return plan._replace(
-        via=SRUN,
+        starts=Starts.SRUN,
         launch=Launch(nodes=nodes),
         supervisors=nodes,
-        regrouped=True,
-        places_launcher=True,
+        one_task_per_node=True,
     )
 
 
@@ -136,7 +115,6 @@ def as_a_placed_launcher(plan: Plan, site: Site) -> Plan:
     """For the copies under the srun of such a plan."""
     return plan._replace(
         launch=Launch(nodes=site.nodes),
-        places_launcher=True,
         node=site.task,
         supervisor=site.task,
         supervisors=site.tasks,
@@ -186,9 +164,9 @@ def _one_machine(settings: Settings, site: Site, machine: Machine) -> Plan:
             f"one process starts on this host's {site.gpus} GPUs; for a rank on each, add "
             "--devices auto"
         )
-        return Plan(ALONE, "no --devices", notes=(note,) if site.gpus > 1 else ())
+        return Plan(Starts.ONE_PROCESS, "no --devices", notes=(note,) if site.gpus > 1 else ())
     ranks, reason = _devices(settings, len(machine.gpus))
-    return Plan(RANKS, reason, Launch(ranks, ranks, 1, ours=True), processes=ranks)
+    return Plan(Starts.RANKS, reason, Launch(ranks, ranks, 1, ours=True), processes=ranks)
 
 
 def _torchrun(settings: Settings, arguments: Arguments, site: Site, machine: Machine) -> Plan:
@@ -207,16 +185,18 @@ def _torchrun(settings: Settings, arguments: Arguments, site: Site, machine: Mac
         devices = site.local_tasks or len(machine.gpus) or 1
         reason = f"from {site.name}"
     launch = Launch(devices * nodes, devices, nodes, ours=True)
-    return Plan(TORCHRUN, reason, launch, first_rank=devices * node, node=node)
+    return Plan(Starts.TORCHRUN, reason, launch, first_rank=devices * node, node=node)
 
 
 def _wrapped(settings: Settings, site: Site, machine: Machine) -> Plan:
     in_slurm, reason, notes = site.name == slurm.NAME, f"from {site.name}", []
     if site.tasks == 1 and not settings.devices and not site.owns_rendezvous:
-        return Plan(ALONE, f"one task, {reason}", Launch(slurm=in_slurm, gpus=site.gpus))
+        return Plan(
+            Starts.ONE_PROCESS, f"one task, {reason}", Launch(slurm=in_slurm, gpus=site.gpus)
+        )
     nodes = 0 if site.guessed_nodes and site.nodes > 1 else site.nodes
     launch = Launch(site.tasks, site.local_tasks, nodes, slurm=in_slurm, gpus=site.gpus)
-    plan = Plan(RANKS, reason, launch, supervisor=site.task, supervisors=site.tasks)
+    plan = Plan(Starts.RANKS, reason, launch, supervisor=site.task, supervisors=site.tasks)
     if settings.devices and site.tasks == site.nodes:
         devices, reason = _devices(settings, site.gpus or len(machine.gpus))
         each = (not settings.devices.number and site.ranks_per_node) or (devices,) * site.tasks
@@ -224,7 +204,7 @@ def _wrapped(settings: Settings, site: Site, machine: Machine) -> Plan:
         launch = launch._replace(world=sum(each), devices=devices, nodes=site.nodes, ours=is_ours)
         return plan._replace(
             launch=launch,
-            regrouped=is_ours,
+            one_task_per_node=is_ours,
             reason=reason,
             processes=devices,
             first_rank=first,
@@ -281,16 +261,16 @@ def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
         )
     world = 0 if lone else sum(ranks)
     launch = Launch(world, ranks[0], nodes, ours=True, slurm=True, gpus=site.gpus)
-    regrouped = ranks != tasks
+    one_task_per_node = ranks != tasks
     plan = Plan(
-        SRUN,
+        Starts.SRUN,
         reason,
         launch,
-        supervisors=nodes if regrouped else sum(tasks),
-        regrouped=regrouped,
+        supervisors=nodes if one_task_per_node else sum(tasks),
+        one_task_per_node=one_task_per_node,
         notes=tuple(notes),
     )
-    if regrouped and len(set(ranks)) > 1:
+    if one_task_per_node and len(set(ranks)) > 1:
         plan = plan._replace(ranks_per_node=ranks)
     if machine.srun:
         return plan
@@ -300,7 +280,7 @@ def _allocation(settings: Settings, site: Site, machine: Machine) -> Plan:
             "Slurm's bin folder to PATH (with --export=NONE, in the script), or ask for one task:"
             f"\n  #SBATCH --nodes=1 --ntasks=1\nand use --devices {ranks[0]}."
         )
-    return plan._replace(via=ALONE if lone else RANKS, processes=ranks[0])
+    return plan._replace(starts=Starts.ONE_PROCESS if lone else Starts.RANKS, processes=ranks[0])
 
 
 def check_gpus(
@@ -319,20 +299,8 @@ def check_gpus(
     # Many a CPU has an AMD GPU built in, which must not keep a job from running on that CPU.
     may_be_built_in = machine.gpus == ("0",) and machine.gpu_variable == HIP and HIP not in environ
     is_excused = may_be_built_in and not settings.devices.picks
-    if plan.is_local and 0 < len(machine.gpus) < needed and not is_excused:
+    if plan.starts is not Starts.SRUN and 0 < len(machine.gpus) < needed and not is_excused:
         raise Refusal(
             f"--devices needs {needed} GPUs, and {machine.host} shows {len(machine.gpus)}",
             fix=f"lower it, or widen {machine.gpu_variable} (set it empty to run on CPUs)",
         )
-
-
-def announce(plan: Plan, site: Site) -> str:
-    launch = plan.launch
-    if plan.places_launcher:
-        return f"running the launcher on each of {launch.nodes} nodes under srun ({plan.reason})"
-    if not launch.world:
-        return f"starting 1 process ({plan.reason})"
-    nodes = f" on {launch.nodes} nodes" if launch.nodes > 1 else ""
-    under = f" under {plan.via}" if plan.via in (SRUN, TORCHRUN) else ""
-    verb = "supervising" if site.kind == TASK and not launch.ours else "starting"
-    return f"{verb} {count(launch.world, 'rank')}{nodes}{under} ({plan.reason})"

@@ -10,13 +10,15 @@ from os.path import abspath
 from typing import NamedTuple
 
 from ..base.errors import Refusal
+from ..base.launch import StartedBy, Starts
 from ..base.types import Environ, Texts, Variables
+from ..base.words import count
 from ..config.cli import Arguments
 from ..config.command import Command
 from ..config.settings import Settings
 from ..sites.machine import Machine
 from ..sites.site import TASK, Site
-from .plan import ALONE, SRUN, Plan
+from .plan import Plan
 
 LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
 NOTIFY = "SAFELAUNCH_NOTIFY"
@@ -34,7 +36,7 @@ class Request(NamedTuple):
     machine: Machine
     site: Site
     command: Command
-    plan: Plan = Plan(ALONE, "it is not planned yet")
+    plan: Plan = Plan(Starts.ONE_PROCESS, "it is not planned yet")
     fault: Refusal | None = None  # of this supervisor alone, which the job's others must hear of
 
     @property
@@ -48,12 +50,22 @@ class Request(NamedTuple):
     @property
     def speaks(self) -> bool:
         """Of a job's supervisors, this is the one that says how it starts."""
-        return self.plan.supervisor == 0 and LEADER not in self.environ
+        return self.plan.supervisor == 0 and self.plan.started_by is not StartedBy.OUR_SRUN
 
     @property
     def has_peers(self) -> bool:
         """Other supervisors are started together with this one, or by it."""
-        return LEADER in self.environ or self.plan.supervisors > 1 or self.plan.via == SRUN
+        return (
+            self.plan.started_by is StartedBy.OUR_SRUN
+            or self.plan.supervisors > 1
+            or self.plan.starts is Starts.SRUN
+        )
+
+    @property
+    def runs_launcher_on_each_node(self) -> bool:
+        """Our srun runs the user's launcher once on each node. It holds on both sides of srun."""
+        has_our_srun = self.plan.starts is Starts.SRUN or self.plan.started_by is StartedBy.OUR_SRUN
+        return has_our_srun and self.command.is_launcher
 
     @property
     def own_command(self) -> list[str]:
@@ -121,7 +133,9 @@ class Request(NamedTuple):
         is_pasted = bool(given and given.origin.startswith("--max"))
         is_pasted &= not self.settings.resume_args  # torchrun would not add those.
         return (
-            self.settings.restarts if self.plan.has_agent and (self.is_elastic or is_pasted) else 0
+            self.settings.restarts
+            if self.plan.starts is Starts.TORCHRUN and (self.is_elastic or is_pasted)
+            else 0
         )
 
     @property
@@ -130,10 +144,26 @@ class Request(NamedTuple):
         settings, plan, name = self.settings, self.plan, ""
         if self.site.kind == TASK and plan.supervisors > 1:
             name = self.site.job
-        elif plan.has_agent and plan.launch.nodes > 1:
+        elif plan.starts is Starts.TORCHRUN and plan.launch.nodes > 1:
             master = settings.master_addr or self.site.master_addr or self.variable("MASTER_ADDR")
             rdzv = [word for word in self.arguments.torchrun if word.startswith("--rdzv_id")]
             name = f"{master} {settings.master_port} {rdzv}"
         if not name:
             return ""
         return f"job-{crc32(fsencode(name)):08x}"
+
+
+def announce(request: Request) -> str:
+    """Return safelaunch's first line, which says what it starts and why."""
+    plan = request.plan
+    launch = plan.launch
+    if request.runs_launcher_on_each_node:
+        return f"running the launcher on each of {launch.nodes} nodes under srun ({plan.reason})"
+    if not launch.world:
+        return f"starting 1 process ({plan.reason})"
+    nodes = f" on {launch.nodes} nodes" if launch.nodes > 1 else ""
+    under = f" under {plan.starts.value}" if plan.starts.is_our_launcher else ""
+    verb = (
+        "supervising" if plan.started_by is not StartedBy.USER and not launch.ours else "starting"
+    )
+    return f"{verb} {count(launch.world, 'rank')}{nodes}{under} ({plan.reason})"

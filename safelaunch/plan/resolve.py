@@ -5,6 +5,7 @@ from ..base import redact, wire
 from ..base.addresses import clean
 from ..base.errors import Refusal
 from ..base.iterables import without
+from ..base.launch import StartedBy, Starts
 from ..base.types import Argv, Environ
 from ..base.wire import Malformed
 from ..config.cli import AFTER_SCRIPT, Arguments, misplaced_options
@@ -58,7 +59,7 @@ def resolve_request(argv: Argv, arguments: Arguments, environ: Environ) -> Reque
         Request(tuple(argv), environ, arguments, settings, machine, site, command), site
     )
     _check_master(request)
-    if settings.resume_args and request.plan.has_agent and request.is_elastic:
+    if settings.resume_args and request.plan.starts is Starts.TORCHRUN and request.is_elastic:
         raise Refusal(
             "--resume-args does not work with a range of nodes, where torchrun makes the restarts",
             fix="give one number of nodes, or let the script resume whenever it has a checkpoint",
@@ -79,21 +80,28 @@ def on_site(request: Request, site: Site) -> Request:
     plan = decide(
         request.settings, request.arguments, request.command, site, request.machine
     ).noting(*site.notes)
-    if LEADER in request.environ and request.command.is_launcher:
+    plan = plan._replace(started_by=_who_started_us(request.environ, site))
+    if plan.started_by is StartedBy.OUR_SRUN and request.command.is_launcher:
         plan = as_a_placed_launcher(plan, site)
     request = request._replace(site=site, plan=plan)
     return request._replace(plan=_with_restarts(request))
 
 
+def _who_started_us(environ: Environ, site: Site) -> StartedBy:
+    if LEADER in environ:
+        return StartedBy.OUR_SRUN
+    return StartedBy.OTHER_LAUNCHER if site.kind == TASK else StartedBy.USER
+
+
 def _with_restarts(request: Request) -> Plan:
     """The plan, with the restarts that are this supervisor's to make."""
     plan, settings, site = request.plan, request.settings, request.site
-    if site.kind != TASK:  # An elastic torchrun makes them itself.
-        if plan.has_agent and request.is_elastic:
+    if plan.started_by is StartedBy.USER:  # An elastic torchrun makes them itself.
+        if plan.starts is Starts.TORCHRUN and request.is_elastic:
             return plan
         only_stalls = bool(request.torchrun_restarts)
         return plan._replace(restarts=settings.restarts, restarts_only_stalls=only_stalls)
-    if LEADER in request.environ or not settings.restarts:
+    if request.plan.started_by is StartedBy.OUR_SRUN or not settings.restarts:
         return plan  # The safelaunch that ran our srun makes them.
     if plan.supervisors == 1 and not site.owns_rendezvous:
         return plan._replace(restarts=settings.restarts)
@@ -156,6 +164,10 @@ def _said_elsewhere(
 def _check_master(request: Request) -> None:
     told = (request.settings.master_addr, request.site.master_addr, request.variable("MASTER_ADDR"))
     is_placed = request.torchrun_value("rdzv_endpoint") or any(clean(t or "")[0] for t in told)
-    if request.plan.has_agent and (nodes := request.plan.launch.nodes) > 1 and not is_placed:
+    if (
+        request.plan.starts is Starts.TORCHRUN
+        and (nodes := request.plan.launch.nodes) > 1
+        and not is_placed
+    ):
         which = "the name or address of the node that has --node-rank 0, the same on every node"
         raise Refusal(f"a job of {nodes} nodes needs --master-addr: {which}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from ..base.launch import Starts
 from ..sites.site import number
 from .request import Request
 from .resolve import on_site
@@ -13,7 +14,9 @@ def without(request: Request, hosts: Collection[str]) -> Request | None:
     """The same launch on the job's other nodes, if those are enough."""
     site, plan, wanted = request.site, request.plan, request.settings.nodes
     kept = [at for at, host in enumerate(site.hosts) if host not in hosts]
-    if plan.is_local or len(kept) < (wanted.least if wanted else plan.launch.nodes):
+    if plan.starts is not Starts.SRUN or len(kept) < (
+        wanted.least if wanted else plan.launch.nodes
+    ):
         return None
     site = site._replace(
         nodes=len(kept),

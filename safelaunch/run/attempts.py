@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from ..base.launch import Starts
 from ..base.loop import Loop
 from ..link.link import Link
-from ..plan import SRUN, Request, Run
+from ..plan import Request, Run
 from ..process.signals import Signals
 from ..starters.starter import Starter
 from ..watchers.local import LocalWatcher
@@ -23,7 +24,9 @@ class Attempts:
         """Gives the job's exit code, or the request for its next attempt."""
         # With no peers at the start, a launcher below us may yet show that there are some.
         link = link or Link(starter.loop, starter.request, self.signals.from_leader)
-        watcher = (SrunWatcher if starter.request.plan.via == SRUN else LocalWatcher)(starter, link)
+        watcher = (SrunWatcher if starter.request.plan.starts is Starts.SRUN else LocalWatcher)(
+            starter, link
+        )
         outcome: int | Request | None = None
         try:
             outcome = await Supervisor(watcher, self.signals, run, self.recovery).run()

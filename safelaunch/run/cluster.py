@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ..base import debug_log, timings
+from ..base.launch import StartedBy, Starts
 from ..base.types import Callback, Variables
 from ..judge import fate
 from ..link.hub import Peer
 from ..link.messages import End
 from ..model import Evidence, Inquiry, Launch, LinkState, NodeState, Role
-from ..plan import LEADER
 from ..watchers.watcher import Watcher
 
 _ONLY_STACKS = Inquiry()
@@ -22,7 +22,8 @@ class ClusterView:
         self.role = Role.LEADER
         self.own = NodeState()
         plan = watcher.request.plan
-        is_ours = plan.launch.ours or plan.places_launcher or LEADER in watcher.request.environ
+        is_ours = plan.launch.ours or plan.starts is Starts.SRUN
+        is_ours |= plan.started_by is StartedBy.OUR_SRUN
         self.shares_fate = is_ours or plan.supervisors == 1
 
     @property

@@ -4,6 +4,7 @@ import shlex
 
 from ..base import redact
 from ..base.console import safe
+from ..base.launch import Starts
 from ..base.types import Environ, Lines
 from ..base.words import count, some
 from ..config.options import OPTIONS
@@ -20,7 +21,7 @@ def describe(request: Request) -> str:
     lines = [
         f"site:    {site.name}{hosts}",
         f"host:    {machine.host}, {count(machine.cpus, 'CPU')}, {count(len(machine.gpus), 'GPU')}",
-        f"plan:    {announce(plan, site)}",
+        f"plan:    {announce(request)}",
         *(line for note in notes for line in f"note:    {note}".split("\n")),
         *_commands(request),
         "settings:",
@@ -35,7 +36,7 @@ def _commands(request: Request) -> Lines:
     argv, each, notes = starter.invocation(request, Run(endpoint=found))
     lines = [f"note:    {note.text}" for note in (*found.notes, *notes)]
     lines.append(f"command: {shlex.join(redact.words(argv))}")
-    if not request.plan.is_local:
+    if request.plan.starts is Starts.SRUN:
         return [*lines, f"         which runs {shlex.join(redact.words(request.command.argv))}"]
     common = {n: text for n, text in each[0].items() if all(env.get(n) == text for env in each)}
     lines += ["variables:", *(f"  {pair}" for pair in _changes(common, request.environ))]

@@ -19,14 +19,14 @@ from ..base.debug_log import report_internal_error
 from ..base.errors import REFUSED, Killed, Refusal
 from ..base.folders import RUNS
 from ..base.iterables import T
-from ..base.launch import Birth
+from ..base.launch import Birth, StartedBy
 from ..base.loop import Loop
 from ..base.types import Callback, Variables
 from ..base.words import signal as signal_name
 from ..config.cli import Arguments
 from ..config.help import completion, help_text
 from ..doctor import preflight
-from ..plan import LEADER, SOCKET_PREFIX, Endpoint, Request, Run, announce, spares
+from ..plan import SOCKET_PREFIX, Endpoint, Request, Run, announce, spares
 from ..plan.resolve import on_site, resolve_request
 from ..process import children
 from ..process.children import kill_all, of_the_job
@@ -100,7 +100,7 @@ async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
     if request.speaks:
         notes = [*request.arguments.notes, *request.plan.notes]
         notes += [] if procfs.AVAILABLE else [_FOREIGN_PROC if procfs.IS_FOREIGN else _ONLY_LINUX]
-        for line in (announce(request.plan, request.site), *notes):
+        for line in (announce(request), *notes):
             say(line)
     request, fixes = await _preflight(loop, request, signals.is_stopping)
     run = run._replace(env_fixes=fixes)
@@ -141,7 +141,7 @@ async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
 def _configure_log(request: Request, folder: str) -> None:
     """Give each supervisor a log of its own, since appends from several nodes can be lost."""
     number = request.plan.supervisor or request.plan.node
-    is_leader = not number and LEADER not in request.environ
+    is_leader = not number and request.plan.started_by is not StartedBy.OUR_SRUN
     name = "safelaunch.log" if is_leader else f"safelaunch-{number}.log"
     debug_log.configure(folder, name, request.settings.debug)
 
@@ -149,7 +149,7 @@ def _configure_log(request: Request, folder: str) -> None:
 def _log_start(request: Request, run: Run) -> None:
     settings = request.settings
     debug_log.log("safelaunch %s on %s, pid %d", __version__, request.machine.host, getpid())
-    debug_log.log("attempt %d: %s", run.attempt, announce(request.plan, request.site))
+    debug_log.log("attempt %d: %s", run.attempt, announce(request))
     debug_log.log("the ranks meet at %s:%s", run.endpoint.address or "?", run.endpoint.port or "?")
     debug_log.log(
         "stall timeout %s, progress timeout %s, step timeout %s, on a stall %s",
@@ -185,7 +185,9 @@ async def _preflight(loop: Loop, request: Request, stop: Callback) -> tuple[Requ
 def _as_this_attempt(run: Run, request: Request, endpoint: Endpoint) -> Run:
     agreed = run.agreed_id
     attempt = request.plan.attempt
-    if LEADER in request.environ:  # The restarts are then the leader's to count, too.
+    if (
+        request.plan.started_by is StartedBy.OUR_SRUN
+    ):  # The restarts are then the leader's to count, too.
         agreed = agreed or request.environ["SAFELAUNCH_RUN_ID"]
         attempt = int(request.environ["SAFELAUNCH_RESTART_COUNT"])
     socket = f"{SOCKET_PREFIX}{os.getuid()}-{os.urandom(8).hex()}" if procfs.AVAILABLE else ""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 from math import inf
 from signal import SIGTERM
-from typing import NamedTuple
 
 from ..base import debug_log, timings
+from ..base.launch import Starts
 from ..explain import hosts, pace, verdicts
 from ..explain.weights import WeightWatch
 from ..judge import outcomes
@@ -27,24 +27,21 @@ from ..report.remarks import (
 from ..report.reporter import Reporter
 from ..sites.controller import down
 from .cluster import ClusterView
+from .endings import AttemptResult, EndedBy, WindDown
 from .explainer import Explainer, guarded
 from .judge import Judge, Ruling, if_it_can
-from .recovery import Recovery, Sequel
+from .recovery import Recovery
 from .time_limit import TimeLimit
-
-
-class Ending(NamedTuple):
-    code: int
-    verdict: Verdict | None = None  # None leaves the report to another supervisor
-    evidence: Evidence = Evidence()
-    sequel: Sequel = Sequel()
 
 
 class Leader:
     def __init__(self, view: ClusterView, signals: Signals, reporter: Reporter, recovery: Recovery):
         self.view, self.signals, self.reporter, self.recovery = view, signals, reporter, recovery
+        self.loop = view.loop
+        self.link = view.link
         self.watcher = view.watcher
-        settings = view.watcher.request.settings
+        self.request = self.watcher.request
+        settings = self.request.settings
         self.grace = settings.grace
         self._watched_from = view.loop.now()
         limits = Limits(settings.stall_timeout, settings.progress_timeout, settings.step_timeout)
@@ -60,17 +57,17 @@ class Leader:
         self._slow = pace.SlowWatch()
         self._logged_states: dict[int, str] = {}
 
-    async def step(self) -> Ending | None:
+    async def step(self) -> AttemptResult | None:
         view, signals, evidence = self.view, self.signals, self.view.evidence()
         remark_on(evidence, evidence.now - self._watched_from)
         await guarded(self._check_weights(), None)
-        if flag := " ".join(self.watcher.request.command.devices_words):
+        if flag := " ".join(self.request.command.devices_words):
             remark_on_devices_flag(evidence, flag)
         if self.judge.rule.limits.step < inf:
             remark_on_step_timeout(evidence)
         number = next((peer.node.stopping for peer in view.peers if peer.node.stopping), 0)
         if not signals.stopping and await self._has_lost_a_node(evidence, bool(number)):
-            return await self._end(Verdict(), evidence)
+            return await self._end(EndedBy.NODE_DOWN, Verdict(), evidence)
         if number and not signals.stopping and not evidence.having(DEBUGGER):
             signals.from_leader(number)  # A signal to one supervisor is meant for all.
         if signals.stopping:
@@ -83,17 +80,17 @@ class Leader:
         if ruling := self.judge.consider(evidence):
             verdict, described = await self._explain(ruling, evidence)
             if ruling.action == END:
-                return await self._end(verdict, described)
+                return await self._end(EndedBy.for_verdict(verdict), verdict, described)
             verdict = hosts.with_hosts(verdict, described)
             await self._publish(
-                Event(ruling.action, verdict, described, ruling.seconds, leads=not view.link.uplink)
+                Event(ruling.action, verdict, described, ruling.seconds, leads=not self.link.uplink)
             )
         await self._mind_the_pace(evidence)
         return await self._if_all_have_exited(evidence)
 
     async def _check_weights(self) -> None:
         results = [self.watcher.roster.probes.take_weight_checks()]
-        if hub := self.view.link.hub:
+        if hub := self.link.hub:
             results += hub.weight_checks
             hub.weight_checks.clear()
         for checks in results:
@@ -102,7 +99,7 @@ class Leader:
 
     def _log_remote_ranks(self, evidence: Evidence) -> None:
         """Log the changes of state of other supervisors' ranks. Their own logs have more."""
-        if not self.watcher.request.settings.debug:
+        if not self.request.settings.debug:
             return
         own = {rank.number for rank in self.view.own.ranks}
         for rank in evidence.ranks:
@@ -119,13 +116,13 @@ class Leader:
         if self._has_awaited_signal or -SIGTERM not in codes:
             return False
         self._has_awaited_signal = True
-        await self.view.loop.wait_for(self.signals.is_stopping, timings.FAILURE_SETTLES)
-        self.view.loop.hurry()
+        await self.loop.wait_for(self.signals.is_stopping, timings.FAILURE_SETTLES)
+        self.loop.hurry()
         return True
 
     def _awaits_its_peers(self, evidence: Evidence) -> bool:
         """A job that fails at once has yet to link with its other nodes, which must hear of it."""
-        link = self.view.link
+        link = self.link
         is_new = evidence.now - link.opened_at < timings.FIRST_PEER_LINKS
         return bool(
             (link.hub or link.uplink)
@@ -145,16 +142,16 @@ class Leader:
         """Report on a job that goes on. A fault in the wording must not stop its supervision."""
         await guarded(self.reporter.publish(event), None)
 
-    async def _if_all_have_exited(self, evidence: Evidence) -> Ending | None:
+    async def _if_all_have_exited(self, evidence: Evidence) -> AttemptResult | None:
         view = self.view
         is_settling = self.judge.failed_at is not None and evidence.live
         if view.own.code is None or is_settling or not self.watcher.peers_are_done():
             return None
-        if not view.own.code and (view.link.uplink or self.watcher.vouches_for_peers):
+        if not view.own.code and (self.link.uplink or self.watcher.starts is Starts.SRUN):
             evidence = evidence._replace(ranks=tuple(r for r in evidence.ranks if r.state != LOST))
         verdict = outcomes.finished(view.own.code, evidence)
         if verdict.exit_code:
-            return await self._end(verdict, evidence)
+            return await self._end(EndedBy.EXIT, verdict, evidence)
         remark_on(evidence, evidence.now - self._watched_from, has_succeeded=True)
         if not view.shares_fate:  # Each copy keeps its own exit code, but the report is of all.
             evidence = view.evidence(of_every_copy=True)
@@ -162,7 +159,7 @@ class Leader:
             if outcomes.failed(evidence):
                 explain = self.explainer.explain_as_it_is
                 verdict, evidence = await explain(verdicts.on_failure, evidence, verdict)
-        return Ending(0, verdict, evidence)
+        return AttemptResult(EndedBy.EXIT, 0, verdict, evidence)
 
     def _remember(self, evidence: Evidence) -> None:
         """A scheduler's signal also ends the copies that share no fate with us, and maybe first."""
@@ -177,7 +174,7 @@ class Leader:
             return
         self._paced_at = evidence.now
         is_due = self._slow.is_due(self.view.with_spending(evidence).spending)
-        if is_due and not self.view.link.uplink:
+        if is_due and not self.link.uplink:
             # Only a description brings the lines of other nodes' ranks.
             described = await guarded(self.view.describe(), evidence)
             recent = pace.of_job(described)
@@ -198,32 +195,43 @@ class Leader:
 
     async def _down(self) -> set[str]:
         """The job's nodes, spares included, that Slurm has taken down."""
-        request = self.watcher.request
-        if not request.slurm_job or len(request.site.hosts) < 2 or self.view.link.uplink:
+        request = self.request
+        if not request.slurm_job or len(request.site.hosts) < 2 or self.link.uplink:
             return set()
-        return await self.view.loop.in_thread(partial(down, request.slurm_job, request.site.hosts))
+        return await self.loop.in_thread(partial(down, request.slurm_job, request.site.hosts))
 
-    async def _wind_down(self, evidence: Evidence) -> Ending | None:
-        view = self.view
+    async def _wind_down(self, evidence: Evidence) -> AttemptResult | None:
+        """Follow the job after a stop signal. `WindDown` describes the states."""
         signals = self.signals
-        if not signals.undecided and not view.own.ranks and evidence.having(DEBUGGER):
+        if not signals.undecided and not self.view.own.ranks and evidence.having(DEBUGGER):
             signals.forgive_interrupt()  # We have no rank, and that rank's own supervisor has.
-        may_be_forgiven = signals.undecided and self._undisturbed.having(DEBUGGER)
-        if not self._interruption and signals.stopping and not may_be_forgiven:
+        has_stopped = self._wind_down_state() in (WindDown.PASSING_ON, WindDown.GRACE)
+        if has_stopped and not self._interruption:
             self._interruption = Interruption(signals.stopping, self.grace, evidence.now)
-            if not view.link.uplink:
+            if not self.link.uplink:
                 await self.tell_of_signal(self._undisturbed)
-        if signals.undecided or not signals.stopping or not self._interruption:
+        if self._wind_down_state() is not WindDown.GRACE or not self._interruption:
             return None
-        over = view.own.code is not None and all(peer.is_done for peer in view.peers)
-        over |= self.watcher.may_outlast_its_ranks and not evidence.live
-        busy = any(state.busy for state in view.states)
-        verdict = self._interruption.consider(evidence, busy, over, signals.insists)
+        is_busy = any(state.busy for state in self.view.states)
+        have_exited = self._all_have_exited(evidence)
+        verdict = self._interruption.consider(evidence, is_busy, have_exited, signals.insists)
         if not verdict:
             return None
-        return await self._end(
-            verdict._replace(is_at_time_limit=self.time_limit.is_reached), evidence
+        verdict = verdict._replace(is_at_time_limit=self.time_limit.is_reached)
+        return await self._end(EndedBy.SIGNAL, verdict, evidence)
+
+    def _wind_down_state(self) -> WindDown:
+        return WindDown.state(
+            is_stopping=self.signals.is_stopping(),
+            is_passed_on=not self.signals.undecided,
+            has_a_debugger=bool(self._undisturbed.having(DEBUGGER)),
         )
+
+    def _all_have_exited(self, evidence: Evidence) -> bool:
+        # A launcher on this host may wait on when its ranks have gone, or start them again.
+        if self.watcher.starts in (Starts.TORCHRUN, Starts.USERS_LAUNCHER) and not evidence.live:
+            return True
+        return self.view.own.code is not None and all(peer.is_done for peer in self.view.peers)
 
     async def tell_of_signal(self, before: Evidence) -> None:
         """At once, since the scheduler's SIGKILL may come as soon as our own grace ends."""
@@ -242,7 +250,7 @@ class Leader:
         requeues = self.time_limit.will_requeue
         await self.reporter.publish(Event(SIGNALLED, verdict, before, requeues=requeues))
 
-    async def _end(self, verdict: Verdict, evidence: Evidence) -> Ending:
+    async def _end(self, ended_by: EndedBy, verdict: Verdict, evidence: Evidence) -> AttemptResult:
         view = self.view
         down = set() if verdict.outcome in ("refused", "interrupted") else await self._down()
         if taken := view.hosts_named(down):
@@ -257,8 +265,8 @@ class Leader:
             saved=any(state.has_saved for state in view.states),
             resumed=any(state.has_resumed for state in view.states),
         )
-        faulty = [] if view.link.uplink else [view.slurm_names.get(h, h) for h in verdict.hosts]
-        sequel = await self.recovery.after(self.watcher.request, attempt, faulty, down)
+        faulty = [] if self.link.uplink else [view.slurm_names.get(h, h) for h in verdict.hosts]
+        sequel = await self.recovery.after(self.request, attempt, faulty, down)
         headline = if_it_can(partial(self.reporter.headline_for_peers, verdict), evidence, "")
         order = End(verdict.exit_code, outcomes.patience(verdict), bool(sequel.request), headline)
         debug_log.log(
@@ -270,4 +278,4 @@ class Leader:
             "yes" if sequel.request else "no",
         )
         await view.end(order, self.grace, self.signals.is_stopping)
-        return Ending(verdict.exit_code, verdict, evidence, sequel)
+        return AttemptResult(ended_by, verdict.exit_code, verdict, evidence, sequel)

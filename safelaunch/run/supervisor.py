@@ -10,12 +10,13 @@ from os import getppid
 from ..base import console, debug_log, redact, timings
 from ..base.console import say
 from ..base.debug_log import report_internal_error
+from ..base.launch import StartedBy, Starts
 from ..base.procfs import is_alive
 from ..judge import outcomes
 from ..link.messages import Degraded, Spent, Watch
 from ..link.uplink import Uplink
 from ..model import END, GONE, RESTART, Evidence, NodeState, Role
-from ..plan import LEADER, Request, Run
+from ..plan import Request, Run
 from ..process.signals import Arrival, Signals
 from ..report import live
 from ..report.events import Context, Event
@@ -25,8 +26,9 @@ from ..sites.site import TASK
 from ..watchers.watcher import Watcher
 from . import orphans
 from .cluster import ClusterView
+from .endings import AttemptResult, EndedBy
 from .explainer import guarded
-from .leader import Ending, Leader
+from .leader import Leader
 from .recovery import Recovery, Sequel
 from .tracebacks import Tracebacks
 
@@ -60,6 +62,7 @@ class Supervisor:
     async def run(self) -> int | Request:
         """Gives the job's exit code, or the request for its next attempt."""
         ending = await self._supervise()
+        debug_log.log("the attempt has ended with code %d: %s", ending.code, ending.ended_by.value)
         if retry := await self.watcher.retry(ending.code):
             return retry
         # The report must come after all that the ranks wrote.
@@ -91,7 +94,7 @@ class Supervisor:
         await self.reporter.publish(Event(RESTART, next_plan=again.plan))
         return again
 
-    async def _supervise(self) -> Ending:
+    async def _supervise(self) -> AttemptResult:
         try:
             time_limit = guarded(self.leader.time_limit.watch(self._script_has_been_warned), None)
             with self.loop.beside(self.signals.relay(self._pass_on)), self.loop.beside(time_limit):
@@ -105,7 +108,7 @@ class Supervisor:
     def _script_has_been_warned(self) -> bool:
         return any(state.has_heard_user_signal for state in self.view.states)
 
-    async def _watch(self) -> Ending | None:
+    async def _watch(self) -> AttemptResult | None:
         """Gives None if the leader's own code has failed."""
         began = self.loop.now()
         self.probes.catch_up()
@@ -132,7 +135,11 @@ class Supervisor:
         signals = self.signals
         if not signals.stopping:
             self._undisturbed = self.view.own
-        elif signals.came_directly and LEADER in self.request.environ and self._undisturbed.ranks:
+        elif (
+            signals.came_directly
+            and self.request.plan.started_by is StartedBy.OUR_SRUN
+            and self._undisturbed.ranks
+        ):
             before = self._undisturbed
             self._undisturbed = NodeState()
             if evidence := await orphans.gather(self.link, before, self.watcher.launch):
@@ -187,7 +194,7 @@ class Supervisor:
                 uplink.say(checks)
             uplink.report(view.own)
 
-    async def _follow(self) -> Ending | None:
+    async def _follow(self) -> AttemptResult | None:
         uplink, own, settings = self.link.uplink, self.view.own, self.request.settings
         assert uplink
         if self.probes.visitors and (
@@ -205,17 +212,18 @@ class Supervisor:
                 say(end.headline)
             await uplink.confirm_end(settings.grace)
             # Under our own srun, the leader starts new supervisors for the next attempt.
-            restarts_itself = end.again and LEADER not in self.request.environ
+            restarts_itself = end.again and self.request.plan.started_by is not StartedBy.OUR_SRUN
             again = self.request._replace(plan=self.request.plan.again) if restarts_itself else None
-            return Ending(end.code, sequel=Sequel(again))
+            return AttemptResult(EndedBy.LEADERS_ORDER, end.code, sequel=Sequel(again))
         # A failure is the leader's to judge. After a success, a peer may yet cause a restart.
-        awaits_the_leader = own.code or (settings.restarts and self.watcher.restarts_with_peers)
+        may_be_restarted = settings.restarts and self.request.plan.starts is Starts.TORCHRUN
+        awaits_the_leader = own.code or may_be_restarted
         if own.code is None or (awaits_the_leader and not own.stopping):
             return None
         await uplink.leave(self.signals.is_stopping)
-        return Ending(128 + own.stopping if own.stopping else 0)
+        return AttemptResult(EndedBy.OWN_RANKS_DONE, 128 + own.stopping if own.stopping else 0)
 
-    async def _judge(self) -> Ending | None:
+    async def _judge(self) -> AttemptResult | None:
         if hub := self.link.hub:
             hub.order(Watch(self.view.shares_fate))
         if askers := {**self.probes.visitors, **(hub.askers if hub else {})}:
@@ -241,7 +249,7 @@ class Supervisor:
                 if started.ended_at is None:
                     os.kill(started.top, arrival.number)
 
-    async def _only_wait(self) -> Ending:
+    async def _only_wait(self) -> AttemptResult:
         """The role of DEGRADED. Any part may be the broken one, so none is trusted not to raise."""
         roster = self.watcher.roster
         with suppress(Exception):  # The others must not take our silence for a fault.
@@ -260,10 +268,10 @@ class Supervisor:
         if verdict.outcome == "failed":  # Whatever outlives this is killed as the attempt closes.
             with suppress(Exception):
                 await self.watcher.end(timings.TERM_AFTER_FAILURE, self.request.settings.grace)
-        return Ending(verdict.exit_code, verdict)
+        return AttemptResult(EndedBy.EXIT_AFTER_OUR_FAULT, verdict.exit_code, verdict)
 
 
-def _with_lost_output(ending: Ending) -> Ending:
+def _with_lost_output(ending: AttemptResult) -> AttemptResult:
     """Fail a job whose standard output we could not write, as a script's own `print` would."""
     stdout = console.stdout
     if not (stdout.has_ranks_output and stdout.write_error):

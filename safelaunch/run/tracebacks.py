@@ -3,11 +3,11 @@
 import hashlib
 
 from ..base import timings
+from ..base.launch import StartedBy
 from ..explain import failures
 from ..link.messages import Claim
 from ..observe.probes import NO, YES, Probe
 from ..observe.roster import LocalRank
-from ..plan import LEADER
 from .cluster import ClusterView
 
 # torchrun's own tracebacks, which only say that a rank has failed or that it was told to stop.
@@ -27,7 +27,7 @@ class Tracebacks:
         logs = roster.probes.logs
         roster.refresh()
         error = probe.life.leaving and probe.life.leaving.error
-        if roster.found and roster.top_is_launcher and error and error.type in _OF_TORCHRUN:
+        if roster.found and roster.starts.is_any_launcher and error and error.type in _OF_TORCHRUN:
             return True
         rank = next((rank for rank in roster.ranks if rank.probe is probe), None)
         if not rank or logs.is_hidden(rank.number):
@@ -47,7 +47,7 @@ class Tracebacks:
         """
         join = rank.told.join
         is_top = not self.roster.found or rank.top == self.roster.started[0].top
-        return bool(join and join.world > 1) and (is_top or self.roster.top_is_launcher)
+        return bool(join and join.world > 1) and (is_top or self.roster.starts.is_any_launcher)
 
     async def _first_with(self, key: str, number: int) -> int:
         """Return the first rank that has asked to print this traceback to our standard error."""
@@ -64,4 +64,4 @@ class Tracebacks:
         redirects = ("-o", "-e", "--output", "--error")
         is_redirected = any(word.startswith(redirects) for word in request.settings.srun_args)
         is_redirected |= bool({"SLURM_STDOUTMODE", "SLURM_STDERRMODE"} & request.environ.keys())
-        return LEADER in request.environ and not is_redirected
+        return request.plan.started_by is StartedBy.OUR_SRUN and not is_redirected

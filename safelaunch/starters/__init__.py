@@ -1,5 +1,6 @@
 """The three ways to start ranks, behind one interface: by ourselves, by srun, by torchrun."""
 
+from ..base.launch import Starts
 from ..plan import Plan
 from .local import Local
 from .srun import Srun
@@ -8,6 +9,6 @@ from .torchrun import Torchrun
 
 
 def starter_for(plan: Plan) -> type[Starter]:
-    if plan.has_agent:
+    if plan.starts is Starts.TORCHRUN:
         return Torchrun
-    return Local if plan.is_local else Srun
+    return Local if plan.starts is not Starts.SRUN else Srun

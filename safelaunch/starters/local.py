@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ..base.addresses import is_loopback
 from ..base.console import say
+from ..base.launch import Starts
 from ..config.launchers import line_of
-from ..plan import ALONE, Endpoint, Invocation, Request, Run, commands
+from ..plan import Endpoint, Invocation, Request, Run, commands
 from ..rendezvous import endpoints, network
 from ..rendezvous.endpoints import TORCHS_PORT, RequestedEndpoint
 from .starter import Starter
@@ -17,10 +18,12 @@ class Local(Starter):
         if request.site.owns_rendezvous:
             master = request.variable("MASTER_ADDR")
             return endpoints.toward(master, request) if request.site.nodes > 1 else Endpoint()
-        if request.plan.places_launcher:
+        if request.runs_launcher_on_each_node:
             return endpoints.unagreed(request)
-        if request.plan.via == ALONE:
-            return Endpoint() if request.command.is_launcher else _for_one_process(request)
+        if request.plan.starts is Starts.USERS_LAUNCHER:
+            return Endpoint()
+        if request.plan.starts is Starts.ONE_PROCESS:
+            return _for_one_process(request)
         if request.plan.supervisors > 1:
             return endpoints.unagreed(request)
         return endpoints.on_this_machine(request)
@@ -28,7 +31,7 @@ class Local(Starter):
     @staticmethod
     def invocation(request: Request, run: Run) -> Invocation:
         argv = list(request.command.argv)
-        if request.plan.places_launcher and (line := line_of(request.command)):
+        if request.runs_launcher_on_each_node and (line := line_of(request.command)):
             argv = line.placed(request.plan.node, run.endpoint.address, run.endpoint.port)
         argv += commands.resume_args(request, run)
         return Invocation(argv, *commands.build(request, run))

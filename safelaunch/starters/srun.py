@@ -13,8 +13,6 @@ _UNBOUND = Note(
 
 
 class Srun(Starter):
-    is_launcher = True
-
     @staticmethod
     def invocation(request: Request, run: Run) -> Invocation:
         argv, env = commands.srun(request)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from socket import AF_UNIX
 
 from ..base import procfs
+from ..base.launch import Starts
 from ..base.loop import Loop
 from ..base.types import Environ
 from ..plan import PROBE, PROBE_PID, Endpoint, Invocation, Request, Run
@@ -17,7 +18,6 @@ from ..process.logs import Logs
 
 
 class Starter:
-    is_launcher = False  # What it starts is no rank, and gets a process group of its own.
     run_id = ""
     agent_endpoint = ""  # where our torchrun meets the other nodes'
 
@@ -60,8 +60,8 @@ class Starter:
             given = {}
             config = ["terminal=1"] if os.isatty(0) else []
             # The ranks below a launcher hand us their own pipes, by their probes.
-            is_a_launcher = self.is_launcher or (
-                self.launch.probed and self.request.command.is_launcher
+            is_a_launcher = plan.starts.is_our_launcher or (
+                self.launch.probed and plan.starts is Starts.USERS_LAUNCHER
             )
             if self.logs.carries(number) and not is_a_launcher:
                 config.append(f"routed_as={number}")
@@ -72,13 +72,15 @@ class Starter:
             config.append(f"streams={out},{err}")
             if number > plan.first_rank or (number and plan.launch.ours):
                 given[0] = os.open(os.devnull, os.O_RDONLY)
-            elif self.is_launcher and os.isatty(0):
+            elif plan.starts.is_our_launcher and os.isatty(0):
                 given[0] = pump_terminal(self.loop, self._held)
             pid_variable = ""
-            if PROBE in env and plan.is_local:
+            if PROBE in env and plan.starts is not Starts.SRUN:
                 env[PROBE] = " ".join([env[PROBE], *config])
                 pid_variable = PROBE_PID
-            pid = children.spawn(invocation.argv, env, given, self.is_launcher, pid_variable)
+            pid = children.spawn(
+                invocation.argv, env, given, plan.starts.is_our_launcher, pid_variable
+            )
             self.pids.append(pid)
             for fd in given.values():
                 os.close(fd)

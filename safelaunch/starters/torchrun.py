@@ -14,8 +14,6 @@ _C10DS_PORT = 29400
 
 
 class Torchrun(Local):
-    is_launcher = True
-
     @staticmethod
     def find_endpoint(request: Request) -> Endpoint:
         is_spread = request.plan.launch.nodes > 1

@@ -23,7 +23,7 @@ async def end_ranks(
     roster: Roster, targets: Pids, awaited: list[LocalRank], patience: float, grace: float
 ) -> None:
     """SIGTERM to the targets, `patience` for all to go, and `grace` for any that is writing."""
-    loop = roster.probes.loop
+    loop = roster.loop
     live = roster.live
     await roster.probes.ask({rank.probe: FLUSH for rank in live if rank.probe})
     if not patience:

@@ -6,6 +6,7 @@ import os
 from signal import SIGINT, SIGTERM
 
 from ..base import procfs, timings
+from ..base.launch import Starts
 from ..base.procfs import descendants
 from ..base.types import Numbers, Pids
 from ..link.link import Link
@@ -26,7 +27,6 @@ from .watcher import Watcher
 class LocalWatcher(Watcher):
     def __init__(self, starter: Starter, link: Link):
         super().__init__(starter, link)
-        self.restarts_with_peers = starter.is_launcher
         request = self.request
         devices = request.settings.devices
         visible = request.gpus if devices and devices.picks else request.machine.gpus
@@ -39,7 +39,7 @@ class LocalWatcher(Watcher):
             self.roster, gpus, request.machine.host, starter.run_id, starter.agent_endpoint
         )
         # Signals go past a launcher of our own, so it is neither asked nor waited for.
-        self._parents = [] if starter.is_launcher else self.roster.started
+        self._parents = [] if self.starts is Starts.TORCHRUN else self.roster.started
         self._needs_peers = self._is_ending = False
         self._leftovers: Leftovers | None = None
 
@@ -58,7 +58,9 @@ class LocalWatcher(Watcher):
         for rank in state.ranks:
             if rank.state == DEBUGGER or rank.condition.wait.kind is Awaited.INPUT:
                 self.starter.logs.reveal(rank.number)
-        if self.request.plan.finds_other_nodes and (others := self.roster.other_nodes()):
+        if self.request.plan.starts.leaves_ranks_to_another and (
+            others := self.roster.other_nodes()
+        ):
             await self.link.extend(*others)
         if secret := self.roster.probes.secret:
             self.link.take_secret(secret, missing=self._missing(state))
@@ -114,7 +116,9 @@ class LocalWatcher(Watcher):
             top = [started.top] if started.ended_at is None else []
             below = self.roster.found.values() or [started]
             ranks = [rank.pid for rank in below if rank.is_alive and rank.pid != started.top]
-            if self.starter.is_launcher:  # torchrun would follow it with SIGKILL, however busy.
+            if (
+                self.starts is Starts.TORCHRUN
+            ):  # torchrun would follow it with SIGKILL, however busy.
                 pids += ranks or top
             elif number not in STOPPING:  # It would kill a process that has no handler for it.
                 pids += [pid for pid in ranks + top if procfs.handles(pid, number)] or top or ranks

@@ -27,8 +27,6 @@ from .watcher import Watcher
 
 
 class SrunWatcher(Watcher):
-    vouches_for_peers = True
-
     def __init__(self, starter: Starter, link: Link):
         super().__init__(starter, link)
         assert link.hub

@@ -6,6 +6,7 @@ from functools import partial
 
 from ..base import timings
 from ..base.console import say
+from ..base.launch import Starts
 from ..base.types import Callback
 from ..base.words import duration
 from ..link.link import Link
@@ -22,19 +23,17 @@ from ..starters.starter import Starter
 class Watcher:
     """Its defaults are those for ranks that are all its peers' to supervise."""
 
-    vouches_for_peers = False  # If what was started has succeeded, so have all of them.
-    restarts_with_peers = False  # Having succeeded, it may yet be told to start again.
-
     def __init__(self, starter: Starter, link: Link):
         self.starter = starter
         self.link = link
         self.loop, self.request, self.launch = starter.loop, starter.request, starter.launch
-        multiplies = self.launch.ours and self.launch.world > 1 and not starter.is_launcher
+        self.starts = self.request.plan.starts
+        multiplies = self.launch.ours and self.launch.world > 1 and not self.starts.is_our_launcher
         self.roster = Roster(
             Probes(self.loop, starter.listener, starter.logs),
             tops=enumerate(starter.pids, self.request.plan.first_rank),
             discovers=not multiplies,
-            launcher=starter.is_launcher or self.request.command.is_launcher,
+            starts=self.starts,
         )
 
     async def look(self) -> NodeState:
@@ -75,13 +74,8 @@ class Watcher:
     @property
     def parents_code(self) -> int | None:
         """Return the exit code of a script that has started the ranks, once it has ended."""
-        is_a_parent = self.roster.has_ranks_below_top and not self.roster.top_is_launcher
+        is_a_parent = self.roster.has_ranks_below_top and not self.starts.is_any_launcher
         return self.code if is_a_parent else None
-
-    @property
-    def may_outlast_its_ranks(self) -> bool:
-        """A launcher on this host may wait on when its ranks have gone, or start them again."""
-        return self.roster.top_is_launcher and self.request.plan.is_local
 
     def reap(self) -> None:
         roster = self.roster
@@ -102,7 +96,7 @@ class Watcher:
         def are_gone() -> bool:
             return not children.of_the_job()
 
-        if self.request.plan.is_local and not are_gone():
+        if self.request.plan.starts is not Starts.SRUN and not are_gone():
             limit = timings.MEMORY_IS_RELEASED
             say(f"waiting up to {duration(limit)} for the killed processes to exit, to restart")
             await self.loop.poll(lambda: are_gone() or is_stopping(), limit)
