@@ -9,14 +9,17 @@ from safelaunch.model import (
     Block,
     Call,
     Condition,
+    Details,
     Error,
     Evidence,
+    Failure,
     Frame,
     Group,
     Join,
     Launch,
     Rank,
     Record,
+    Setup,
 )
 from safelaunch.model.states import GONE, IDLE, WAITING, WORKING
 from safelaunch.model.verdict import END
@@ -52,8 +55,15 @@ def recorded(*pending, groups):
     return Record(pending, tuple(groups), is_whole=True)
 
 
+def condition_of(state, **fields):
+    """Return a Condition. Each field goes into whichever of its parts has one of that name."""
+    for name, part in (("setup", Setup), ("failure", Failure), ("details", Details)):
+        fields[name] = part(**{key: fields.pop(key) for key in part._fields if key in fields})
+    return Condition(state, **fields)
+
+
 def rank(number, state, world=3, since=0.0, record=None, left_at=NOW, **condition):
-    condition = Condition(state, **{"join": Join(world, ENDPOINT), **condition})
+    condition = condition_of(state, **{"join": Join(world, ENDPOINT), **condition})
     progressed = NOW if state == WORKING else since
     return Rank(
         number,
@@ -103,7 +113,7 @@ def new_judge(may_end=True, **limits):
 
 
 def account(verdict, seen):
-    advice = advise(facts.of(verdict, seen, facts.Facts(script="train.py")))
+    advice = advise(facts.collect(verdict, seen, facts.CommandFacts(script="train.py")))
     return Account(verdict, seen, summarise(verdict, seen), advice)
 
 

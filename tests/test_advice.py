@@ -10,7 +10,7 @@ from gpu.run import CASES as GPU_CASES
 from scoring import CASES, name_of
 
 from safelaunch.explain import facts
-from safelaunch.explain.facts import Facts
+from safelaunch.explain.facts import UNKNOWN, CommandFacts
 from safelaunch.report import advice
 
 LOADERS = {name_of(case): functools.partial(recordings.load, case) for case in CASES}
@@ -20,11 +20,12 @@ LOADERS |= {case.name: functools.partial(gpu_lab.load, case) for case in GPU_CAS
 @functools.cache
 def recorded(name):
     _, verdict, evidence = recordings.rulings(LOADERS[name]())[-1]
-    return facts.of(verdict, evidence, Facts())
+    return facts.collect(verdict, evidence, CommandFacts())
 
 
 def chosen(example):
-    found = recorded(example) if isinstance(example, str) else Facts(**example)
+    found = recorded(example) if isinstance(example, str) else {**UNKNOWN, **example}
+    assert found.keys() == UNKNOWN.keys()
     return [entry.name for entry in advice.chosen(found)]
 
 
@@ -38,12 +39,12 @@ def test_an_entry_is_given_for_its_examples_and_not_for_its_counterexamples(entr
         assert entry.name not in chosen(counterexample)
     texts = " ".join((entry.likely, entry.fix, entry.note, *entry.to_copy))
     quoted = {name for _, name, _, _ in string.Formatter().parse(texts) if name}
-    assert quoted | set(entry.when) <= set(Facts._fields)
+    assert quoted | set(entry.when) <= UNKNOWN.keys()
 
 
 def test_a_verb_agrees_with_its_ranks():
     def likely(odd):
-        facts = Facts(way="goes on", loop="batches", steps="unequal", odd=odd, more="fewer")
+        facts = dict(UNKNOWN, way="goes on", loop="batches", steps="unequal", odd=odd, more="fewer")
         return advice.advise(facts)[0].text
 
     assert likely("rank 1").startswith("rank 1 has fewer")

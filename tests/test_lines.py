@@ -48,7 +48,9 @@ def lines_run(numbers, paths=(PATH,)):
 
 def with_lines(rank, extra, is_sent=True):
     lines = lines_run([*sorted(USUAL_LINES), *extra])
-    return rank.but(lines=lines if is_sent else None, lines_digest=line_log.digest_of(lines))
+    return rank.with_details(
+        lines=lines if is_sent else None, lines_digest=line_log.digest_of(lines)
+    )
 
 
 def explained(ranks):

@@ -4,7 +4,7 @@ import math
 import signal
 
 import pytest
-from histories import at, evidence, gone, idle, rank
+from histories import at, condition_of, evidence, gone, idle, rank
 
 from safelaunch.base.launch import Starts
 from safelaunch.explain import enrich
@@ -12,7 +12,7 @@ from safelaunch.explain.source import Source
 from safelaunch.judge import fate, outcomes
 from safelaunch.judge.leftovers import Patience
 from safelaunch.judge.life import Usage
-from safelaunch.model import Condition, Error, Frame, Join, Launch, NodeState, Shape
+from safelaunch.model import Error, Frame, Join, Launch, NodeState, Shape
 from safelaunch.model.states import GONE, LOST, UNKNOWN, WORKING, LinkState, Phase, Role
 from safelaunch.model.verdict import Detail, Verdict
 from safelaunch.observe import phases
@@ -105,7 +105,7 @@ def test_roles(link, shares_fate, seconds, role):
     ],
 )
 def test_a_fate_is_shared_from_the_first_sign_of_a_group_that_spans_copies(facts, shared):
-    assert fate.needs_peers(Condition(WORKING, **facts), local_ranks=1) is shared
+    assert fate.needs_peers(condition_of(WORKING, **facts), local_ranks=1) is shared
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from ..model.stacks import users_frame
 
 def blameless(cause: str, subjects: Ranks, *stacks: Stack, **fields: Any) -> Verdict:
     """It points at the user's line in the first of `stacks` that has one; else the first rank's."""
-    own = (stack for rank in subjects[:1] for stack in (rank.condition.issued_at, rank.stack))
+    own = (stack for rank in subjects[:1] for stack in (rank.details.issued_at, rank.stack))
     where = first(map(users_frame, (*stacks, *own)))
     return Verdict(cause, subjects=tuple(subjects), where=where, **fields)
 
@@ -22,5 +22,7 @@ def blame(cause: str, culprits: Ranks, *stacks: Stack, **fields: Any) -> Verdict
 def was_stopped_by_the_script(rank: Rank) -> bool:
     """Return whether the script's own child died as `terminate()` or `kill()` makes it die."""
     condition = rank.condition
-    was_signalled = rank.code in (-signal.SIGTERM, -signal.SIGKILL) and not condition.out_of_memory
+    was_signalled = (
+        rank.code in (-signal.SIGTERM, -signal.SIGKILL) and not condition.failure.out_of_memory
+    )
     return condition.is_scripts_child and was_signalled

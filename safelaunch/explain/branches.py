@@ -73,12 +73,12 @@ def find(evidence: Evidence, source: Source) -> Iterator[Branch]:
 
 def _groups_in(evidence: Evidence) -> list[_Alike]:
     groups = []
-    known = (rank for rank in evidence.ranks if rank.condition.lines_digest)
-    for ranks in grouped(known, lambda rank: rank.condition.lines_digest).values():
-        with_record = [rank for rank in ranks if rank.condition.lines]
+    known = (rank for rank in evidence.ranks if rank.details.lines_digest)
+    for ranks in grouped(known, lambda rank: rank.details.lines_digest).values():
+        with_record = [rank for rank in ranks if rank.details.lines]
         # The times of a rank's lines can be set only beside its own calls.
         with_record.sort(key=lambda rank: not _call_times(rank))
-        if with_record and (lines := with_record[0].condition.lines):
+        if with_record and (lines := with_record[0].details.lines):
             groups.append(_Alike(ranks, with_record[0], *_decode(lines)))
     return groups
 
@@ -90,7 +90,7 @@ def _decode(lines: LinesRun) -> tuple[dict[str, int], dict[tuple[str, int], int]
 
 
 def _call_times(rank: Rank) -> tuple[int, ...]:
-    inspection = rank.condition.inspection
+    inspection = rank.details.inspection
     return inspection.history.times if inspection else ()
 
 

@@ -17,8 +17,7 @@ def files_needed(evidence: Evidence) -> set[str]:
     """Return the paths whose text `with_source` can use."""
     # Libraries take long to parse, and their tests matter only where past calls are compared.
     has_history = any(
-        rank.condition.inspection and rank.condition.inspection.history.calls
-        for rank in evidence.ranks
+        rank.details.inspection and rank.details.inspection.history.calls for rank in evidence.ranks
     )
     paths = branches.files_that_differ(evidence)
     for condition in _distinct_conditions(evidence):
@@ -61,23 +60,26 @@ def _with_thread_origins(
     condition: Condition, source: Source, is_backwards_call: bool
 ) -> Condition:
     """Add the script's line to calls that come from a thread with no frame of the user's."""
-    inspection = condition.inspection
+    inspection = condition.details.inspection
     if not inspection:
         return condition
-    if is_backwards_call and condition.inside != BACKWARD and not condition.issued_at:
-        condition = condition._replace(issued_at=source.only_call_of("backward", condition.stack))
+    issued_at = condition.details.issued_at
+    if is_backwards_call and condition.inside != BACKWARD and not issued_at:
+        issued_at = source.only_call_of("backward", condition.stack)
     helpers = []
     for helper in inspection.helpers:
         if passes(helper.stack, "/torch/distributed/checkpoint/") and not users_frame(helper.stack):
             origin = source.only_call_of("async_save", condition.stack)
             helper = helper._replace(stack=helper.stack + origin)
         helpers.append(helper)
-    return condition._replace(inspection=inspection._replace(helpers=tuple(helpers)))
+    inspection = inspection._replace(helpers=tuple(helpers))
+    details = condition.details._replace(issued_at=issued_at, inspection=inspection)
+    return condition._replace(details=details)
 
 
 def _with_true_error(condition: Condition) -> Condition:
     """Decide from the code around a rank's line whether it survives the exception in hand."""
-    handling = condition.handling
+    handling = condition.details.handling
     if not handling or condition.state == GONE:
         return condition
     goes_on_raising = unwinding(condition.stack)
@@ -86,7 +88,9 @@ def _with_true_error(condition: Condition) -> Condition:
     has_caught_exit = handling.type == "SystemExit" and condition.phase is Phase.EXITING
     if has_caught_exit and not goes_on_raising and not shutting_down(condition.stack):
         phase = Phase.JOINED if condition.join else Phase.STARTED
-        return condition._replace(phase=phase, error=None, left_from=(), seen=())
+        return condition._replace(
+            phase=phase, error=None, left_from=(), failure=condition.failure._replace(seen=())
+        )
     return condition
 
 

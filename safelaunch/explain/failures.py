@@ -87,7 +87,7 @@ def explain(evidence: Evidence, before: Evidence | None = None) -> Verdict:
     a_little_later = first.left_at + timings.EXIT_NOTICED_LATE
     only_aborted = all(rank.code == -SIGABRT for rank in own)
     by_torch = before and all(_may_have_timed_out(rank, before) for rank in own)
-    broken = [rank for rank in evidence.ranks if is_hardwares(rank.condition.gpu_fault)]
+    broken = [rank for rank in evidence.ranks if is_hardwares(rank.failure.gpu_fault)]
     if broken and not (own and _is_the_scripts_own(first)):
         verdict = blame("gpu-fault", broken)
     elif before and by_torch and (late := timeouts.explain(before, victims)):

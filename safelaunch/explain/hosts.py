@@ -29,7 +29,7 @@ def with_hosts(verdict: Verdict, evidence: Evidence) -> Verdict:
 def _is_its_hosts(rank: Rank, cause: str | None) -> bool:
     error = rank.error
     if cause == "gpu-fault":
-        return is_hardwares(rank.condition.gpu_fault)
+        return is_hardwares(rank.failure.gpu_fault)
     has_raised = cause in ("rank-crashed", "stuck-exiting")
     return cause == "node-lost" or bool(has_raised and error and re.search(_HARDWARE, error.text))
 

@@ -41,8 +41,8 @@ def to_compare(verdict: Verdict, evidence: Evidence) -> tuple[int, ...]:
     """
     if len(evidence.ranks) <= MOST_COMPARED:
         return tuple(rank.number for rank in evidence.ranks)
-    known = (rank for rank in evidence.ranks if rank.condition.lines_digest)
-    groups = sorted(grouped(known, lambda rank: rank.condition.lines_digest).values(), key=len)
+    known = (rank for rank in evidence.ranks if rank.details.lines_digest)
+    groups = sorted(grouped(known, lambda rank: rank.details.lines_digest).values(), key=len)
     culprits = set(verdict.culprits)
     rest = sorted(groups[:-1], key=lambda group: group[0].number not in culprits)
     return tuple(group[0].number for group in (*groups[-1:], *rest))[:MOST_COMPARED]
@@ -50,6 +50,6 @@ def to_compare(verdict: Verdict, evidence: Evidence) -> tuple[int, ...]:
 
 def busy_without_progress(evidence: Evidence) -> tuple[int, ...]:
     """Return a few ranks that compute, and yet have got nowhere for some time."""
-    busy = [rank for rank in evidence.having(WORKING, SPINNING) if not rank.condition.main_is_idle]
+    busy = [rank for rank in evidence.having(WORKING, SPINNING) if not rank.details.main_is_idle]
     stuck = [rank.number for rank in busy if evidence.age(rank.advanced) >= timings.NO_PROGRESS]
     return tuple(stuck[:_MOST_BUSY])

@@ -56,7 +56,7 @@ def verdict_on(evidence: Evidence, suspects: Ranks, calls: dict[int, Call]) -> V
     return blame(
         "collective-mismatch",
         culprits,
-        first.issued_at,
+        first.details.issued_at,
         first.stack,
         detail=detail,
         sides=sides,
@@ -94,7 +94,7 @@ def _strays(live: Ranks, suspects: Ranks, calls: dict[int, Call]) -> list[Rank]:
     on_path = Counter(map(paths, live))
     in_group = Counter(map(group, live))
     # Only one rank on each side is asked where it issued its call.
-    behind_a_test = {doing(rank) for rank in suspects if is_guarded(rank.condition.issued_at)}
+    behind_a_test = {doing(rank) for rank in suspects if is_guarded(rank.details.issued_at)}
 
     def oddness(rank: Rank) -> Numbers:
         does = doing(rank)

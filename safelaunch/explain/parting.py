@@ -45,15 +45,15 @@ def find(verdict: Verdict, evidence: Evidence) -> Parting | None:
 
 
 def _as_it_stands(ranks: list[Rank]) -> PartedSide:
-    inspections = {r.number: r.condition.inspection for r in ranks if r.condition.inspection}
+    inspections = {r.number: r.details.inspection for r in ranks if r.details.inspection}
     # Only a few ranks are asked for their past calls, so one of those stands for the side.
     example = next((r for r in ranks if r.number in inspections and _has_history(r)), ranks[0])
     tables = [inspection.values_by_name for inspection in inspections.values()]
     common = set.intersection(*(set(table.items()) for table in tables)) if tables else set()
     return PartedSide(
         ranks=numbers(ranks),
-        site=CallSite(call_of(example), example.condition.issued_at or path_of(example)),
-        inspection=example.condition.inspection or Inspection(),
+        site=CallSite(call_of(example), example.details.issued_at or path_of(example)),
+        inspection=example.details.inspection or Inspection(),
         stack=example.stack,
         inspected=tuple(sorted(inspections, key=lambda number: number != example.number)),
         values={name: text for name, text in tables[0].items() if (name, text) in common}
@@ -63,7 +63,7 @@ def _as_it_stands(ranks: list[Rank]) -> PartedSide:
 
 
 def _has_history(rank: Rank) -> bool:
-    return bool(rank.condition.inspection and rank.condition.inspection.history.calls)
+    return bool(rank.details.inspection and rank.details.inspection.history.calls)
 
 
 def _with_branches(

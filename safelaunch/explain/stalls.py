@@ -44,7 +44,7 @@ def node_lost(evidence: Evidence) -> Verdict | None:
 
 def gpu_fault(evidence: Evidence) -> Verdict | None:
     """Only of a rank that may be waiting for its GPU, or has died. Any other has its own reason."""
-    faulty = [rank for rank in evidence.ranks if stops_a_job(rank.condition.gpu_fault)]
+    faulty = [rank for rank in evidence.ranks if stops_a_job(rank.failure.gpu_fault)]
     in_a_driver = (Awaited.LOCK, Awaited.FILES)
     ranks = [r for r in faulty if r.state != IDLE or r.condition.wait.kind in in_a_driver]
     return _holding_up(evidence, "gpu-fault", ranks, ranks[0].stack) if ranks else None
@@ -82,7 +82,7 @@ def raised_and_stuck(evidence: Evidence) -> Verdict | None:
 
 def loader_stuck(evidence: Evidence) -> Verdict | None:
     ranks = [r for r in evidence.having(IDLE) if r.condition.wait.kind is Awaited.LOADER]
-    return blame("loader-stuck", ranks, ranks[0].condition.worker) if ranks else None
+    return blame("loader-stuck", ranks, ranks[0].details.worker) if ranks else None
 
 
 def _is_exiting(rank: Rank) -> bool:
@@ -105,7 +105,7 @@ def rank_blocked(evidence: Evidence) -> Verdict | None:
 
 
 def helpers_of(rank: Rank) -> tuple[Helper, ...]:
-    inspection = rank.condition.inspection
+    inspection = rank.details.inspection
     return inspection.helpers if inspection else ()
 
 
@@ -122,7 +122,7 @@ def telling_helpers(rank: Rank) -> list[Helper]:
     condition = rank.condition
     helpers = helpers_of(rank)
     found = [each for each in helpers if each.communicates and each.name]
-    if not (rank.state == IDLE or condition.main_is_idle) or condition.worker:
+    if not (rank.state == IDLE or condition.details.main_is_idle) or condition.details.worker:
         return found
     users = [each for each in helpers if users_frame(each.stack) and each not in found]
     if condition.wait.kind in (Awaited.CHILD, Awaited.PROCESS, Awaited.RESULT, Awaited.THREAD):
@@ -176,7 +176,7 @@ _RULES = (
 
 
 def explain(evidence: Evidence) -> Verdict:
-    if not evidence.launch.probed or any(rank.condition.has_no_probe for rank in evidence.live):
+    if not evidence.launch.probed or any(rank.setup.has_no_probe for rank in evidence.live):
         return Verdict("unknown")
     return first(rule(evidence) for rule in _RULES) or Verdict("unknown")
 
@@ -186,7 +186,7 @@ def no_progress(evidence: Evidence) -> Verdict:
     if paused := evidence.having(DEBUGGER):
         return _holding_up(evidence, "no-progress", paused, detail=Detail.IN_DEBUGGER)
     if not evidence.waiting:
-        all_idle = all(r.state == IDLE or r.condition.main_is_idle for r in evidence.live)
+        all_idle = all(r.state == IDLE or r.details.main_is_idle for r in evidence.live)
         detail = Detail.MAIN_THREAD_IDLE if all_idle else Detail.NONE_ADVANCES
         return blame("no-progress", evidence.live, detail=detail)
     helped = [rank for rank in evidence.ranks if rank.condition.helped]

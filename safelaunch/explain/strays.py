@@ -75,11 +75,11 @@ def _age_order(branch: Branch) -> tuple[int, bool]:
 def _lines_that_communicate(evidence: Evidence) -> Iterator[tuple[str, int]]:
     """Yield the user's lines that lead to a collective, on any rank, now or in its history."""
     for condition in {id(rank.condition): rank.condition for rank in evidence.ranks}.values():
-        stacks = [condition.issued_at, condition.stack if condition.inside else ()]
+        stacks = [condition.details.issued_at, condition.stack if condition.inside else ()]
         if condition.error:  # It has lost its peer, or gloo has aborted it.
             stacks.append(condition.error.stack)
-        if condition.inspection:
-            stacks += [site.stack for site in condition.inspection.history.sites]
+        if condition.details.inspection:
+            stacks += [site.stack for site in condition.details.inspection.history.sites]
         yield from ((normpath(f.file), f.line) for stack in stacks for f in stack if is_users(f))
 
 

@@ -239,7 +239,7 @@ def loops_still_open(verdict: Verdict, evidence: Evidence) -> list[tuple[Frame, 
 
 def call_stack(rank: Rank) -> Stack:
     """Return the stack of the call in which a rank waits, or in which it lost its peer."""
-    return rank.condition.issued_at or (rank.error.stack if rank.error else rank.stack)
+    return rank.details.issued_at or (rank.error.stack if rank.error else rank.stack)
 
 
 def breaks_its_pattern(parting: Parting) -> PartedSide | None:

@@ -34,7 +34,7 @@ def needs_peers(condition: Condition, local_ranks: int, starts_its_own: bool = F
         is_local = join.endpoint.startswith("file:") or is_loopback(clean(join.endpoint)[0])
         may_yet_fit = starts_its_own and is_local and not join.done
         return not join.world or (join.world > local_ranks and not may_yet_fit)
-    shape = condition.shape
+    shape = condition.setup.shape
     return bool(shape and shape.distributed and shape.devices * shape.nodes > local_ranks)
 
 

@@ -27,7 +27,9 @@ def misfit(evidence: Evidence) -> Misfit | None:
 def may_be_refused(evidence: Evidence, seconds_watched: float) -> bool:
     """The script has only imported and set things up, or a rank has failed already."""
     conditions = [rank.condition for rank in evidence.ranks]
-    prepared_for = max((each.shape.prepared_for for each in conditions if each.shape), default=0)
+    prepared_for = max(
+        (each.setup.shape.prepared_for for each in conditions if each.setup.shape), default=0
+    )
     is_early = prepared_for < timings.SETTING_UP and seconds_watched < timings.STARTING_UP
     return is_early or any(each.code for each in conditions)
 
@@ -42,7 +44,7 @@ def fits(shape: Shape, launch: Launch) -> bool:
 
 def _wrong_shape(evidence: Evidence) -> Misfit | None:
     for rank in evidence.ranks:
-        shape = rank.condition.shape
+        shape = rank.setup.shape
         # Lightning's fallback environment means that the script has hidden the launch from it.
         if not shape or shape.environment == "LightningEnvironment" or fits(shape, evidence.launch):
             continue
@@ -58,7 +60,7 @@ def _all_ours(evidence: Evidence) -> bool:
 
 def _ranks_alone(evidence: Evidence) -> Misfit | None:
     """Each rank may train a fold or a trial of its own, so this is never refused."""
-    shapes = [(rank.condition.shape, rank.join) for rank in evidence.ranks]
+    shapes = [(rank.setup.shape, rank.join) for rank in evidence.ranks]
     # A script that has joined a group before its first Trainer does its own communication.
     alone = [
         shape
@@ -71,7 +73,7 @@ def _ranks_alone(evidence: Evidence) -> Misfit | None:
 
 
 def _groups_of_their_own(evidence: Evidence) -> Misfit | None:
-    starters = [rank for rank in evidence.ranks if rank.condition.own_group]
+    starters = [rank for rank in evidence.ranks if rank.setup.own_group]
     if not starters or not _all_ours(evidence):
         return None
     # Each may run an engine on a port of its own, or start its share of one larger group. It is
@@ -79,15 +81,15 @@ def _groups_of_their_own(evidence: Evidence) -> Misfit | None:
     claims = Counter(claim for rank in evidence.ranks for claim in _claims_below(rank))
     for rank in starters:
         if any(claims[claim] > 1 for claim in _claims_below(rank)):
-            stack = rank.condition.own_group
+            stack = rank.setup.own_group
             return Misfit("wrong-shape", evidence.ranks, stack, Detail.OWN_GROUPS)
     return None
 
 
 def _claims_below(rank: Rank) -> set[tuple[str, int, int]]:
     """Return the host, port and rank number with which each process below a rank has joined."""
-    host, port = clean(rank.condition.own_endpoint)
+    host, port = clean(rank.setup.own_endpoint)
     if not port:
         return set()
     host = rank.host if is_loopback(host) else host
-    return {(host, port, number) for number in rank.condition.own_ranks}
+    return {(host, port, number) for number in rank.setup.own_ranks}

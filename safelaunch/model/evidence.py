@@ -67,43 +67,61 @@ class Shape(NamedTuple):
     prepared_for: float = 0.0  # seconds, from the import of Lightning to that use
 
 
+class Setup(NamedTuple):
+    """How a rank's script has set itself up. judge/shapes.py compares this with the launch."""
+
+    is_alone: bool = False  # It has joined no group, or has left with its group unused.
+    shape: Optional[Shape] = None
+    own_group: Stack = ()  # where processes below it joined a group of their own
+    own_endpoint: str = ""  # the address at which those met
+    own_ranks: Numbers = ()  # the rank numbers that they took there
+    has_no_probe: bool = False  # It runs torch, but a wrapper has taken the probe away.
+
+
+class Failure(NamedTuple):
+    """What is known of why a rank has failed, beyond its error and exit code."""
+
+    out_of_memory: bool = False
+    failed_on_our_flag: bool = False  # A frame of its traceback holds the word `--devices`.
+    seen: Texts = ()  # sentences on what was short, such as memory, when it failed
+    gpu_fault: Optional[GpuFault] = None
+
+
+class Details(NamedTuple):
+    """What only a report or a note needs. It never bears on whether a job is ended."""
+
+    handling: Optional[Error] = None  # an exception that it is handling, and may survive
+    main_is_idle: bool = False  # Its main thread only waits, although the rank counts as working.
+    worker: Stack = ()  # of the DataLoader worker that it waits for
+    issued_at: Stack = ()  # of its pending collective
+    inspection: Optional[Inspection] = None
+    lines_digest: int = 0  # equal for ranks that have run the same lines; 0 if not known
+    lines: Optional[LinesRun] = None
+
+
 class Condition(NamedTuple):
-    """What like ranks have in common."""
+    """What a rank is doing. Ranks that do the same share one, which keeps large jobs cheap."""
 
     state: str
     phase: Phase = Phase.STARTED
     stack: Stack = ()
     fresh: bool = True  # Its probe has just answered.
     inside: str = ""  # the distributed call that it waits in
-    wait: Wait = Wait()  # or else, what it waits for
+    wait: Wait = Wait()  # what it waits for, if that is no distributed call
     helped: bool = False  # Its other threads or processes work, or its GPU does.
     uninterruptible: bool = False
     is_attended: bool = False  # A person at a terminal or a debugger can make it go on.
-    is_alone: bool = False  # It has met nobody, or has left with its group unused.
     counts_calls: bool = True  # Some backends do not, and then no collective shows.
     join: Optional[Join] = None
-    shape: Optional[Shape] = None
-    own_group: Stack = ()  # where processes below it joined a group of their own
-    own_endpoint: str = ""  # and at which they met
-    own_ranks: Numbers = ()  # and the rank numbers that they took there
-    left_from: Stack = ()
+    left_from: Stack = ()  # where it began to exit
     error: Optional[Error] = None  # that it is dying of
-    handling: Optional[Error] = None  # one that it is handling, and may or may not survive
     code: Optional[int] = None  # negative for a signal
-    out_of_memory: bool = False
-    failed_on_our_flag: bool = False  # A frame of its traceback holds the word `--devices`.
     is_scripts_child: bool = False  # Another rank started it, and decides what its exit means.
-    has_no_probe: bool = False  # It runs torch, but a wrapper has taken the probe away.
-    seen: Texts = ()  # what a look around has shown, when it failed
     uses_nccl: bool = False
     gpu: Gpu = Gpu.UNSEEN
-    gpu_fault: Optional[GpuFault] = None
-    worker: Stack = ()  # of the DataLoader worker that it waits for
-    issued_at: Stack = ()  # of its pending collective
-    inspection: Optional[Inspection] = None
-    main_is_idle: bool = False  # Its main thread only waits, although the rank counts as working.
-    lines_digest: int = 0  # equal for ranks that have run the same lines; 0 if not known
-    lines: Optional[LinesRun] = None
+    setup: Setup = Setup()
+    failure: Failure = Failure()
+    details: Details = Details()
 
     @property
     def is_busy(self) -> bool:
@@ -151,6 +169,18 @@ class Rank(NamedTuple):
         return self.condition.code
 
     @property
+    def setup(self) -> Setup:
+        return self.condition.setup
+
+    @property
+    def failure(self) -> Failure:
+        return self.condition.failure
+
+    @property
+    def details(self) -> Details:
+        return self.condition.details
+
+    @property
     def first_calls(self) -> list[Call]:
         """The oldest pending call that the rank has waited for, and any batched with it."""
         pending = self.record.pending
@@ -169,6 +199,10 @@ class Rank(NamedTuple):
     def but(self, **changes: Any) -> "Rank":
         """The same rank, with those changes to its condition."""
         return self._replace(condition=self.condition._replace(**changes))
+
+    def with_details(self, **changes: Any) -> "Rank":
+        """Return the same rank, with those changes to its details."""
+        return self.but(details=self.details._replace(**changes))
 
 
 Ranks = Sequence[Rank]

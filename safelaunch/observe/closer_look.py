@@ -43,7 +43,7 @@ def with_lines(rank: Rank, log: LineLog | None, inquiry: Inquiry) -> Rank:
     lines = log.read() if log and (is_wanted or inquiry.with_digests) else None
     if not lines:
         return rank
-    return rank.but(lines_digest=digest_of(lines), lines=lines if is_wanted else None)
+    return rank.with_details(lines_digest=digest_of(lines), lines=lines if is_wanted else None)
 
 
 async def add(probes: Probes, ranks: Ranks, inquiry: Inquiry) -> list[Rank]:
@@ -70,8 +70,7 @@ async def add(probes: Probes, ranks: Ranks, inquiry: Inquiry) -> list[Rank]:
         if inspection := inspections.get(probe):
             retried = inspection.retried or retries.get(worker)
             inspection = inspection._replace(history=past, retried=retried)
-        found[rank.pid] = rank.but(
-            stack=spied.get(probe) or rank.stack,
+        found[rank.pid] = rank.but(stack=spied.get(probe) or rank.stack).with_details(
             worker=childs_part(spied.get(worker) or worker.answer.stack) if worker else (),
             issued_at=issued_at,
             inspection=inspection,
@@ -98,7 +97,7 @@ async def _retries_of(
 async def _inspect(
     probes: Probes, asked: dict[Probe, Rank], inquiry: Inquiry
 ) -> dict[Probe, Inspection]:
-    idle = [p for p, rank in asked.items() if rank.state == IDLE or rank.condition.main_is_idle]
+    idle = [p for p, rank in asked.items() if rank.state == IDLE or rank.details.main_is_idle]
     below = {probe: probes.below(probe.pid)[:_MOST_CHILDREN] for probe in idle}
     questions = {child: POLL for each in below.values() for child in each}
     for probe, rank in asked.items():

@@ -10,7 +10,7 @@ from ..base import procfs
 from ..base.errors import Refusal
 from ..base.iterables import first
 from ..base.procfs import command_line, descendants
-from ..model import IDLE, SPINNING, WAITING, Condition, Evidence, Inspection, Rank
+from ..model import IDLE, SPINNING, WAITING, Condition, Details, Evidence, Inspection, Rank
 from ..model.torch_calls import distributed_call, possible_wait
 from . import py_spy
 
@@ -87,6 +87,9 @@ def _rank(number: int, pid: int) -> Rank:
     inside = distributed_call(stack) or possible_wait(stack)
     state = WAITING if inside else SPINNING if procfs.stat(pid).status == "R" else IDLE
     condition = Condition(
-        state, stack=stack, inside=inside, inspection=Inspection(helpers=tuple(threads[1:]))
+        state,
+        stack=stack,
+        inside=inside,
+        details=Details(inspection=Inspection(helpers=tuple(threads[1:]))),
     )
     return Rank(number, condition, uname().nodename, pid)

@@ -12,7 +12,9 @@ from ..base.types import Texts
 from ..judge import fate
 from ..model import (
     Condition,
+    Details,
     Error,
+    Failure,
     Gpu,
     Inquiry,
     Join,
@@ -20,6 +22,7 @@ from ..model import (
     Obstacle,
     Rank,
     Record,
+    Setup,
 )
 from ..model.stacks import childs_part, debugger_of, users_frame, users_part
 from ..model.states import GONE, STOPPED, WAITING, WORKING, Phase
@@ -133,25 +136,18 @@ class Observer:
         answer = probe.answer
         was_killed = rank.probe and not rank.probe.channel.open and (rank.code or -1) < 0
         leaving = life.leaving
-        has_met = life.join or probe.uses_rpc or rank.own_endpoint
         condition = Condition(
             state=activity.state,
             phase=life.phase,
-            is_alone=bool(rank.probe and (not has_met or (leaving and leaving.has_called_nothing))),
             counts_calls=probe.counts_calls,
             join=self._join(rank),
-            shape=probe.shape and probe.shape._replace(stack=users_part(probe.shape.stack)),
-            own_group=rank.own_group,
-            own_endpoint=rank.own_endpoint,
-            own_ranks=rank.own_ranks,
             is_scripts_child=self.roster.is_scripts_child(rank),
-            has_no_probe=not rank.probe and self.lost_probes.is_lost,
             left_from=leaving.stack if leaving else answer.stack if was_killed else (),
             error=phases.dying_of(life, answer),
-            failed_on_our_flag=probe.failed_on_our_flag,
             uses_nccl=probe.uses_nccl,
-            gpu_fault=self.gpus.fault_of(rank),
+            setup=self._setup_of(rank),
         )
+        gpu_fault = self.gpus.fault_of(rank)
         record = Record(groups=leaving.groups if leaving else ())
         is_detailed = in_detail or activity.state != WORKING or not rank.is_alive
         if not rank.is_alive:
@@ -163,11 +159,30 @@ class Observer:
             rank.seen = None
         elif rank.seen is None:
             rank.seen = await self._look_around(rank, condition.error)
-        condition = condition._replace(seen=rank.seen or ())
+        failure = Failure(
+            out_of_memory=rank.oom and not rank.is_alive,
+            failed_on_our_flag=probe.failed_on_our_flag,
+            seen=rank.seen or (),
+            gpu_fault=gpu_fault,
+        )
+        condition = condition._replace(failure=failure)
         found = _with_times(Rank(rank.number, condition, self.host, rank.pid, record), rank)
         if not is_detailed:
             return found
         return found._replace(step=probe.step, steps_per_second=rank.timesheet.steps_per_second)
+
+    def _setup_of(self, rank: LocalRank) -> Setup:
+        probe = rank.told
+        leaving = probe.life.leaving
+        has_met = probe.join or probe.uses_rpc or rank.own_endpoint
+        return Setup(
+            is_alone=bool(rank.probe and (not has_met or (leaving and leaving.has_called_nothing))),
+            shape=probe.shape and probe.shape._replace(stack=users_part(probe.shape.stack)),
+            own_group=rank.own_group,
+            own_endpoint=rank.own_endpoint,
+            own_ranks=rank.own_ranks,
+            has_no_probe=not rank.probe and self.lost_probes.is_lost,
+        )
 
     async def _look_around(self, rank: LocalRank, error: Error | None) -> Texts:
         await self.gpus.read()
@@ -255,14 +270,16 @@ def _as_it_stands(condition: Condition, rank: LocalRank) -> Condition:
         stack=probe.stack or joins_at,  # An old answer may be from a line that it has long left.
         fresh=probe.stack is not None or bool(joins_at),
         inside=activity.inside,
-        handling=probe.answer.handling if probe.stack else None,
-        main_is_idle=activity.state == WORKING and activity.main_is_idle,
         wait=activity.shown_wait,
         helped=activity.signs.is_helped,
         uninterruptible=activity.state == STOPPED and activity.status != "T",
         is_attended=activity.is_attended,
         gpu=rank.gpu,
-        worker=childs_part(probe.worker.answer.stack) if probe.worker else (),
+        details=Details(
+            handling=probe.answer.handling if probe.stack else None,
+            main_is_idle=activity.state == WORKING and activity.main_is_idle,
+            worker=childs_part(probe.worker.answer.stack) if probe.worker else (),
+        ),
     )
 
 
@@ -276,6 +293,4 @@ def _as_gone(condition: Condition, rank: LocalRank) -> Condition:
         error = Error("", "", probe.dumped, is_elsewhere=probe.crashed_elsewhere)
     if not code or (error and error.type == "SystemExit" and not error.text):
         error = None
-    return condition._replace(
-        state=GONE, code=code, error=error, inside=rank.activity.inside, out_of_memory=rank.oom
-    )
+    return condition._replace(state=GONE, code=code, error=error, inside=rank.activity.inside)

@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     note: str = ""
 
     def fits(self, facts: Facts) -> bool:
-        return all(_fits(getattr(facts, name), wanted) for name, wanted in self.when.items())
+        return all(_fits(facts[name], wanted) for name, wanted in self.when.items())
 
 
 PAGE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
@@ -51,7 +51,7 @@ def chosen(facts: Facts) -> list[Entry]:
 
 def advise(facts: Facts) -> tuple[Line, ...]:
     def filled(text: str) -> str:
-        return words.fill(text, facts._asdict())
+        return words.fill(text, facts)
 
     lines = []
     for entry in chosen(facts):

@@ -132,7 +132,7 @@ def values_of(group: Ranks, verdict: Verdict) -> list[str]:
 
     A line without ranks is true of the whole group. Any other names the ranks that it is true of.
     """
-    inspected = [rank for rank in group if rank.condition.inspection]
+    inspected = [rank for rank in group if rank.details.inspection]
     by_text = grouped(inspected, lambda rank: _values_text(rank, verdict))
     by_text.pop("", None)
     if [len(ranks) for ranks in by_text.values()] == [len(group)]:
@@ -142,7 +142,7 @@ def values_of(group: Ranks, verdict: Verdict) -> list[str]:
 
 
 def _values_text(rank: Rank, verdict: Verdict) -> str:
-    told = rank.condition.inspection
+    told = rank.details.inspection
     assert told
     parts = [f"in the handler of {words.signal(told.signal)}"] if told.signal else []
     parts += [f"in {told.hook}"] if told.hook else []

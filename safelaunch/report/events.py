@@ -10,7 +10,7 @@ from ..base import redact
 from ..base.types import Texts, Variables
 from ..config.command import Command
 from ..explain import facts, pace
-from ..explain.facts import Facts
+from ..explain.facts import CommandFacts
 from ..model import END, SIGNALLED, Evidence, JobWarning, Verdict
 from ..plan import Plan, Request, Run
 from .advice import Line, advise
@@ -57,7 +57,7 @@ class Context(NamedTuple):
         joined = ranks[0].join
         was_killed = status < 0 and -status not in (SIGINT, SIGPIPE)
         is_about_us = request.command.devices_words or request.fault or request.settings.show_ranks
-        return bool(was_killed or joined or is_about_us or verdict.hosts or ranks[0].condition.seen)
+        return bool(was_killed or joined or is_about_us or verdict.hosts or ranks[0].failure.seen)
 
     def account(self, event: Event) -> Account:
         if event.saved_account:
@@ -66,12 +66,12 @@ class Context(NamedTuple):
         command = self.request.command
         verdict = shown.verdict
         evidence = shown.evidence
-        given = Facts(
+        given = CommandFacts(
             is_warning=shown.action != END,
             devices_flag=" ".join(command.devices_words),
             script=_script(command),
         )
-        advice = advise(facts.of(verdict, evidence, given))
+        advice = advise(facts.collect(verdict, evidence, given))
         advice += (Line("note", event.note),) if event.note else ()
         summary = summarise(verdict, evidence)
         if event.earlier or (verdict.cause and verdict.outcome == "interrupted"):
@@ -105,7 +105,7 @@ def has_quit_the_debugger(verdict: Verdict) -> bool:
     if verdict.cause != "rank-crashed" or not verdict.subjects:
         return False
     rank = verdict.subjects[0]
-    had_no_terminal = bool(rank.condition.seen)  # Then the report says what to do.
+    had_no_terminal = bool(rank.failure.seen)  # Then the report says what to do.
     return bool(rank.error and rank.error.type == "BdbQuit") and not had_no_terminal
 
 

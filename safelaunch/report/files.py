@@ -75,14 +75,14 @@ def state_of(rank: Rank) -> Json:
 
 
 def _describe(rank: Rank) -> Json:
-    condition, error, fault = rank.condition, rank.error, rank.condition.gpu_fault
+    condition, error, fault = rank.condition, rank.error, rank.failure.gpu_fault
     return {
         **state_of(rank),
         "stack": _places(condition.stack or (error.stack if error else condition.left_from)),
         "exit_status": condition.code,
         "error": error and {"type": error.type, "text": error.text, "stack": _places(error.stack)},
-        "worker_stack": _places(condition.worker or (error.worker if error else ())),
-        "seen": condition.seen,
+        "worker_stack": _places(condition.details.worker or (error.worker if error else ())),
+        "seen": condition.failure.seen,
         "gpu_fault": fault and fault._asdict(),
     }
 

@@ -26,7 +26,7 @@ def remark_on(evidence: Evidence, seconds: float, has_succeeded: bool = False) -
 
 def remark_on_devices_flag(evidence: Evidence, flag: str) -> None:
     """Warn if the script has used the `--devices` after its name to start ranks of its own."""
-    if len(evidence.ranks) > 1 and all(rank.condition.own_group for rank in evidence.ranks):
+    if len(evidence.ranks) > 1 and all(rank.setup.own_group for rank in evidence.ranks):
         _once(
             "flag",
             f"warning: safelaunch has read `{flag}` too, so the script runs {len(evidence.ranks)} "
@@ -64,7 +64,7 @@ def _never_met(evidence: Evidence, is_over: bool) -> str:
     launch = evidence.launch
     ranks = evidence.ranks
     is_multiplied = launch.ours and len(ranks) == launch.world > 1
-    if not is_multiplied or not all(rank.condition.is_alone for rank in ranks):
+    if not is_multiplied or not all(rank.setup.is_alone for rank in ranks):
         return ""
     did, ran = "no rank joined a process group", "ran"
     if any(rank.join for rank in ranks):

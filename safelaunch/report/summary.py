@@ -70,7 +70,7 @@ def summarise(verdict: Verdict, evidence: Evidence) -> str:
         return _no_fault(verdict)
     if verdict.cause == "unknown":
         return _unknown(evidence)
-    if verdict.cause == "no-progress" and any(r.condition.has_no_probe for r in evidence.live):
+    if verdict.cause == "no-progress" and any(r.setup.has_no_probe for r in evidence.live):
         return "safelaunch cannot see whether the job advances, because PYTHONPATH was overwritten"
     if verdict.cause == "collective-mismatch":
         return _aborted(verdict) if verdict.detail is Detail.CALL_ABORTED else _mismatch(verdict)
@@ -85,7 +85,7 @@ def _unknown(evidence: Evidence) -> str:
     idle = "no process uses CPU or moves bytes"
     if not evidence.launch.probed:
         return f"{idle}; --no-probe hides why"
-    if any(rank.condition.has_no_probe for rank in evidence.live):
+    if any(rank.setup.has_no_probe for rank in evidence.live):
         return f"{idle}; safelaunch cannot see why, because PYTHONPATH was overwritten"
     return "no rank makes progress"
 
@@ -166,7 +166,7 @@ def how_it_ended(rank: Rank, plural: bool = False) -> str:
         return "exited"
     if rank.code >= 0:
         return f"exited with code {rank.code}"
-    memory = " when memory ran out" if rank.condition.out_of_memory else ""
+    memory = " when memory ran out" if rank.failure.out_of_memory else ""
     return f"{'were' if plural else 'was'} killed by {words.signal(-rank.code)}{memory}"
 
 
@@ -203,9 +203,9 @@ def _aborted(verdict: Verdict) -> str:
 
 def _gpu_fault(verdict: Verdict) -> str:
     first = verdict.subjects[0]
-    fault = first.condition.gpu_fault
+    fault = first.failure.gpu_fault
     assert fault
-    alike = (r for r in verdict.subjects if (r.host, r.condition.gpu_fault) == (first.host, fault))
+    alike = (r for r in verdict.subjects if (r.host, r.failure.gpu_fault) == (first.host, fault))
     return f"GPU {fault.gpu} on {first.host} ({words.ranks(numbers(alike))}) {what_befell(fault)}"
 
 
@@ -220,7 +220,7 @@ def what_befell(fault: GpuFault) -> str:
 
 def _shape(verdict: Verdict, evidence: Evidence) -> str:
     launch = evidence.launch
-    shape = verdict.subjects[0].condition.shape
+    shape = verdict.subjects[0].setup.shape
     assert shape
     wants = count(shape.devices * shape.nodes, "rank")
     wants += f" (devices={shape.devices}, num_nodes={shape.nodes})"

@@ -136,7 +136,7 @@ def _explanation(account: Account) -> Lines:
     parted += differences.still_in(account.verdict, account.evidence)
     items = [Line("" if at else "parted", line) for at, line in enumerate(parted)]
     subjects = account.verdict.subjects[:1]
-    items += [Line("seen", f"{each}.") for rank in subjects for each in rank.condition.seen]
+    items += [Line("seen", f"{each}.") for rank in subjects for each in rank.failure.seen]
     items += [*account.advice, Line("pace", pace.holder(account.pace))]
     return _labelled(items)
 
@@ -182,7 +182,7 @@ def ranks(evidence: Evidence, verdict: Verdict, most_lines: int = _MOST_LINES) -
     ]
     lines: Lines = []
     for at, group in enumerate(folds):
-        shown = next((rank for rank in group if rank.condition.inspection), group[0])
+        shown = next((rank for rank in group if rank.details.inspection), group[0])
         header = _header(evidence, group)
         if at == 0 and verdict.cause == "rank-crashed" and (error := group[0].error):
             is_long = len(error.text) > _LONGEST_REPEATED  # The headline has it already.
@@ -197,8 +197,8 @@ def ranks(evidence: Evidence, verdict: Verdict, most_lines: int = _MOST_LINES) -
 
 def look(rank: Rank) -> Hashable:
     """Only a few are inspected, and those are still like the rest."""
-    places = "".join(_places(rank.but(inspection=None, issued_at=())))
-    retried = rank.condition.inspection and rank.condition.inspection.retried
+    places = "".join(_places(rank.with_details(inspection=None, issued_at=())))
+    retried = rank.details.inspection and rank.details.inspection.retried
     return doing(rank), retried and retried.label, re.sub("pid [0-9]+", "", places)
 
 
@@ -238,7 +238,7 @@ def doing(rank: Rank, are_several: bool = False) -> str:
         return f"{'wait' if are_several else 'waits'} in {call_of(rank)}{number}"
     if rank.state == STOPPED and rank.condition.uninterruptible:
         return "in uninterruptible sleep"
-    if rank.condition.main_is_idle and rank.condition.helped:
+    if rank.details.main_is_idle and rank.condition.helped:
         return "main thread idle, while other threads or processes work"
     if rank.state == IDLE and not rank.condition.fresh and rank.stack:
         return "idle, holding the GIL"
@@ -259,7 +259,7 @@ def _places(rank: Rank, values: Sequence[str] = ()) -> Lines:
     if is_over:
         was_killed = (rank.code or 0) < 0 and condition.phase is not Phase.EXITING
         lines = lines or _place(condition.left_from, "last seen at " if was_killed else "")
-    if fault := condition.gpu_fault:
+    if fault := condition.failure.gpu_fault:
         lines.append(f"    its GPU {fault.gpu} {what_befell(fault)}")
     if is_over:
         return lines
@@ -270,9 +270,9 @@ def _places(rank: Rank, values: Sequence[str] = ()) -> Lines:
     lines += [shorten(f"      {each}", 140) for each in values]
     if rank.state != WAITING and rank.stack[:1] != users_part(rank.stack):
         lines.append(f"      inside {name_of(rank.stack[0])}")
-    if users_frame(condition.issued_at) != users_frame(rank.stack):
-        lines += _place(condition.issued_at, "issued at ")
-    lines += _place(condition.worker, "its worker: ")
+    if users_frame(condition.details.issued_at) != users_frame(rank.stack):
+        lines += _place(condition.details.issued_at, "issued at ")
+    lines += _place(condition.details.worker, "its worker: ")
     lines += [] if error else _caught(condition)
     lines += _place(callback_of(rank), "its callback: ")
     lines += [f"    {wait}" for wait in waits.of(condition)]
@@ -291,8 +291,8 @@ def _places(rank: Rank, values: Sequence[str] = ()) -> Lines:
 
 def _caught(condition: Condition) -> Lines:
     """Return the exception that a rank keeps catching, or whose handler it is in."""
-    retried = condition.inspection and condition.inspection.retried
-    handling = condition.handling
+    retried = condition.details.inspection and condition.details.inspection.retried
+    handling = condition.details.handling
     # A library may wait inside a handler of its own, which says nothing of the job.
     if not retried and not (handling and handling.stack and is_users(handling.stack[-1])):
         return []
@@ -346,8 +346,8 @@ def _stacks(rank: Rank) -> list[tuple[str, Stack]]:
     condition = rank.condition
     titled = [
         ("main thread, most recent call last:", rank.stack),
-        ("its pending collective was issued at:", condition.issued_at),
-        ("its DataLoader worker:", condition.worker),
+        ("its pending collective was issued at:", condition.details.issued_at),
+        ("its DataLoader worker:", condition.details.worker),
         ("it began to leave at:", () if rank.error else condition.left_from),
         *((f"{_who(helper)}:", helper.stack) for helper in helpers_of(rank)),
     ]

@@ -1,0 +1,178 @@
+"""The facts for report/advice.toml about the call in a mismatch. facts.py has the others."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..base import words
+from ..model import Evidence, Frame, Helper, Parting, Rank, Stack, Verdict, Way
+from ..model.stacks import called_part, is_at_backward, is_users, place_of, users_frame, users_part
+from ..model.torch_calls import passes
+from . import blocks, contrast, ways
+from .mismatch import call_of
+from .stalls import telling_helpers
+
+
+class CallFacts(NamedTuple):
+    """The call that the first side makes, and the second does not."""
+
+    call: str = ""  # its operation
+    ours: str = ""  # its stack
+    lone_call: str = ""  # the same, unless all ranks make that call in each round of a loop
+    is_guarded: bool = False  # by a test of the rank
+    trains: bool = False  # DDP makes it in every step.
+    loop: str = ""  # "batches" or "items": what the innermost loop around it goes over
+
+
+class PartingFacts(NamedTuple):
+    """How the two sides have parted."""
+
+    way: str = ""  # as model.Way names it
+    theirs: str = ""  # the stack of the second side's next call
+    first: str = ""
+    second: str = ""
+    odd: str = ""  # the smaller side
+    usual: str = ""  # the larger side
+    more: str = ""  # "more" or "fewer", as the smaller side has gone round the loop
+    rank_test_at: str = ""  # a test of the rank, in the function where the call chains part
+    may_have_jumped: bool = False  # The loop has a way out, and no record shows that none ran.
+    steps: str = ""  # "equal" or "unequal", in the loop that the second side has left
+    items: str = ""  # "differ" or "may differ", in the loop that both sides are in
+
+
+class SideFacts(NamedTuple):
+    """What the ranks on either side hold in their variables and threads."""
+
+    head_start: str = ""  # a counter that differs from the start, with each side's value
+    stop_flag: str = ""
+    signal: str = ""  # whose handler a rank is in
+    side_thread: str = ""  # the stack of one that issues collectives beside the main one
+    no_gradient: str = ""
+    modules: str = ""  # the first FSDP module that the sides do not have in common
+    caught: str = ""
+
+
+def stack_as_text(stack: Stack) -> str:
+    """Return a line of `file:function` for each library frame, and the text of the user's line.
+
+    The library's function that the user's code has called is repeated, after `called `.
+    """
+    lines = [frame.label for frame in stack if not is_users(frame)]
+    called = [f"called {line}" for line in lines[: len(called_part(stack))][-2:]]
+    return "\n".join([*lines, *called, *(frame.text for frame in users_part(stack))])
+
+
+def awaited_helper(rank: Rank) -> Helper | None:
+    """Return the thread or child process that a rank waits for, if one is known."""
+    helpers = telling_helpers(rank)
+    return helpers[0] if helpers and (helpers[0].is_awaited or helpers[0].pid) else None
+
+
+def of_the_call(verdict: Verdict, evidence: Evidence) -> CallFacts:
+    if verdict.parting:
+        return _of_the_first_sides_call(verdict.parting)
+    culprit = verdict.subjects[0] if verdict.subjects else None
+    operation = call_of(culprit) if culprit else ""
+    if verdict.cause == "rank-left":
+        left_behind = (rank for rank in evidence.ranks if rank.number in verdict.waiting)
+        facts = _of_a_stack(operation, next(map(ways.call_stack, left_behind), ()))
+        return facts._replace(lone_call=facts.ours if facts.is_guarded or not facts.loop else "")
+    helper = culprit and awaited_helper(culprit)
+    lone_call = stack_as_text(helper.stack) if helper and helper.communicates else ""
+    return CallFacts(operation, lone_call=lone_call)
+
+
+def _of_the_first_sides_call(parting: Parting) -> CallFacts:
+    first, second, way = parting.first, parting.second, parting.way
+    facts = _of_a_stack(first.site.operation, first.site.stack, parting.loop)
+    if way in (Way.GOES_ON, Way.SAME_LINE):
+        return facts
+    suspects = [first]
+    if way is Way.UNKNOWN:  # With no sign of which side is wrong, the smaller one is suspect.
+        fewest = min(len(first.ranks), len(second.ranks))
+        suspects = [side for side in (first, second) if len(side.ranks) == fewest]
+    stacks = [side.site.stack for side in suspects]
+    lone = [stack for stack in stacks if way is Way.MAKES_EXTRA or not _is_ddps_step(stack)]
+    return facts._replace(lone_call="\n".join(map(stack_as_text, lone)))
+
+
+def _of_a_stack(operation: str, stack: Stack, left_loop: Stack = ()) -> CallFacts:
+    """Describe a call. `left_loop` has the loop that the other side has left, if that is known."""
+    trains = _is_ddps_step(stack)
+    loops = left_loop or ways.headings(stack)
+    kind_of_loop = ""
+    if loops:
+        loop = loops[-1]
+        # A loop inside a forward pass goes over layers or experts, whatever its heading says.
+        is_over_batches = (trains or blocks.is_over_data(loop)) and loop.function != "forward"
+        kind_of_loop = "batches" if is_over_batches else "items"
+    return CallFacts(
+        call=operation,
+        ours=stack_as_text(stack),
+        is_guarded=blocks.is_guarded(stack),
+        trains=trains,
+        loop=kind_of_loop,
+    )
+
+
+def _is_ddps_step(stack: Stack) -> bool:
+    """Return whether a call is one that DDP makes in every training step."""
+    if not stack:  # On a GPU, the backward pass issues its calls from a thread with no frames.
+        return True
+    if passes(stack, "/fsdp/|/distributed/tensor/"):
+        return False
+    is_ddps = passes(stack, "/torch/autograd/|/parallel/distributed.py:_(pre_forward|sync_buffers)")
+    return is_ddps or is_at_backward(stack)
+
+
+def of_the_parting(parting: Parting, verdict: Verdict, evidence: Evidence) -> PartingFacts:
+    first, second = parting.first, parting.second
+    is_fewer = len(second.ranks) < len(first.ranks) or second.ranks == verdict.culprits
+    has_a_way_out = any(loop.blocks[0].can_be_cut_short for loop in parting.loop)
+    has_records = all(rank.details.lines_digest for rank in evidence.ranks)
+    return PartingFacts(
+        way=parting.way.value,
+        theirs=stack_as_text(second.site.stack),
+        first=words.ranks(first.ranks),
+        second=words.ranks(second.ranks),
+        odd=words.ranks(second.ranks if is_fewer else first.ranks),
+        usual=words.ranks(first.ranks if is_fewer else second.ranks),
+        more="fewer" if is_fewer else "more",
+        rank_test_at=_place_or_nothing(ways.rank_test(parting)),
+        may_have_jumped=has_a_way_out and not has_records,
+        steps=ways.steps(parting) if parting.way is Way.GOES_ON else "",
+        items=contrast.items(parting),
+    )
+
+
+def of_the_sides(parting: Parting) -> SideFacts:
+    facts = SideFacts(stop_flag=contrast.stop_flag(parting))
+    first, second = parting.first, parting.second
+    for side in first, second:
+        who = words.ranks(side.inspected[:1])
+        inspection = side.inspection
+        if inspection.signal:
+            facts = facts._replace(signal=f"{words.signal(inspection.signal)} on {who}")
+        if inspection.no_gradient:
+            facts = facts._replace(no_gradient=f"{words.some(inspection.no_gradient)} on {who}")
+        for helper in inspection.helpers:
+            if helper.communicates:
+                facts = facts._replace(side_thread=stack_as_text(helper.stack))
+    if name := contrast.head_start(parting):
+        ours = f"{first.values[name]} on {words.ranks(first.inspected)}"
+        theirs = f"{second.values[name]} on {words.ranks(second.inspected)}"
+        facts = facts._replace(head_start=f"{name} is {ours}, and {theirs}")
+    if modules := contrast.other_modules(parting):
+        ours = f"{words.ranks(first.inspected[:1])} ran {modules[0]}"
+        theirs = f"{words.ranks(second.inspected[:1])} ran {modules[1]}"
+        facts = facts._replace(modules=f"{ours} where {theirs}")
+    if catcher := contrast.catcher(parting):
+        side, error = catcher
+        who = words.ranks(side.inspected[:1])
+        raised_at = _place_or_nothing(users_frame(error.stack))
+        facts = facts._replace(caught=f"{who} caught {error.type} from {raised_at}")
+    return facts
+
+
+def _place_or_nothing(frame: Frame | None) -> str:
+    return place_of(frame) if frame else ""
