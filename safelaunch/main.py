@@ -6,17 +6,16 @@ import gc
 import os
 import sys
 import time
-from os import getpid
+from collections.abc import Sequence
 
 from .base import console, timings
 from .base.console import say
 from .base.debug_log import report_internal_error
 from .base.errors import REFUSED, Refusal, exit_code
-from .base.launch import Birth
-from .base.types import Argv
+from .base.launch import StartInfo
 
 
-def main(argv: Argv | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     gc.set_threshold(100_000)  # Evidence is many small tuples, and has no cycles.
     _fill_closed_streams()
@@ -50,17 +49,17 @@ def _run(words: list[str]) -> int:
         return console.show(explain(words[1:]))
     from .process import guard
 
-    birth = Birth(getpid(), time.time())
+    start_info = StartInfo(os.getpid(), time.time())
 
     def supervise(from_guard: int) -> int:
         from .run import job
 
-        return job.run(words, birth, from_guard)
+        return job.run(words, start_info, from_guard)
 
     if (code := guard.run(supervise)) < 0:
         from .run import job
 
-        job.tell_of_a_kill(words, birth, "the supervisor", -code)
+        job.report_kill(words, start_info, "the supervisor", -code)
     return exit_code(code)
 
 

@@ -25,8 +25,8 @@ from safelaunch.model.states import GONE, IDLE, WAITING, WORKING
 from safelaunch.model.verdict import END
 from safelaunch.report.advice import advise
 from safelaunch.report.summary import summarise
-from safelaunch.report.text import Account
-from safelaunch.run.judge import Judge
+from safelaunch.report.text import Report
+from safelaunch.run.decider import Decider
 
 LIBRARY = "/env/lib/python3.11/site-packages"
 ENDPOINT = "n1:29500"
@@ -64,17 +64,17 @@ def condition_of(state, **fields):
 
 def rank(number, state, world=3, since=0.0, record=None, left_at=NOW, **condition):
     condition = condition_of(state, **{"join": Join(world, ENDPOINT), **condition})
-    progressed = NOW if state == WORKING else since
+    last_working_at = NOW if state == WORKING else since
     return Rank(
         number,
         condition,
         host=f"n{number // 8 + 1}",
         pid=100 + number,
         record=record or Record(),
-        active=NOW if condition.is_busy or state == "debugger" else since,
-        progressed=progressed,
-        advanced=progressed,
-        stepped=progressed,
+        last_alive_at=NOW if condition.is_busy or state == "debugger" else since,
+        last_working_at=last_working_at,
+        last_progress_at=last_working_at,
+        last_collective_at=last_working_at,
         left_at=left_at,
     )
 
@@ -108,24 +108,24 @@ def evidence(ranks, now=0.0, **launch):
     return Evidence(now, tuple(ranks), Launch(endpoint=ENDPOINT, **launch))
 
 
-def new_judge(may_end=True, **limits):
-    return Judge(Limits(**limits), may_end)
+def new_decider(may_end=True, **limits):
+    return Decider(Limits(**limits), may_end)
 
 
 def account(verdict, seen):
     advice = advise(facts.collect(verdict, seen, facts.CommandFacts(script="train.py")))
-    return Account(verdict, seen, summarise(verdict, seen), advice)
+    return Report(verdict, seen, summarise(verdict, seen), advice)
 
 
 def replay(*phases, **limits):
     """Each phase is (seconds, evidence). Gives (time, action, verdict) for each decision."""
-    judge, now, decisions = new_judge(**limits), 0.0, []
+    judge, now, decisions = new_decider(**limits), 0.0, []
     for seconds, seen in phases:
         for _ in range(int(seconds * 2)):
             now += 0.5
-            if ruling := judge.consider(seen := seen._replace(now=now)):
-                decisions.append((now, ruling.action, ruling.explain(seen)))
-                if ruling.action == END:
+            if decision := judge.consider(seen := seen._replace(now=now)):
+                decisions.append((now, decision.action, decision.explain(seen)))
+                if decision.action == END:
                     return decisions
     return decisions
 

@@ -27,7 +27,7 @@ from safelaunch.model import END, Evidence, Frame
 from safelaunch.observe import recorder
 from safelaunch.report.files import as_json
 from safelaunch.report.text import screen
-from safelaunch.run.judge import Judge, Ruling
+from safelaunch.run.decider import Decider, Decision
 
 FOLDER = Path(__file__).parent / "recorded"
 STALL_TIMEOUT, LULL = 4, 10
@@ -82,16 +82,18 @@ def tapped(raw):
     return [sys.executable, __file__, "--tap", raw]
 
 
-def rulings(steps, **limits):
+def decisions(steps, **limits):
     """Each action with its verdict and evidence, as the description that followed has them."""
-    judge, found = Judge(Limits(*steps[0].limits)._replace(**limits), steps[0].may_end), []
+    judge, found = Decider(Limits(*steps[0].limits)._replace(**limits), steps[0].may_end), []
     for step, following in zip(steps, [*steps[1:], steps[-1]]):
-        if not step.is_a_description and (ruling := judge.consider(step.evidence)):
+        if not step.is_a_description and (decision := judge.consider(step.evidence)):
             seen = (following if following.is_a_description else step).evidence
             judge.long_waits.described = seen
-            ruling = ruling._replace(before=ruling.before and (following.before or ruling.before))
-            found.append((ruling.action, ruling.explain(seen), seen))
-            if ruling.action == END:
+            decision = decision._replace(
+                before=decision.before and (following.before or decision.before)
+            )
+            found.append((decision.action, decision.explain(seen), seen))
+            if decision.action == END:
                 break
     return found
 
@@ -103,7 +105,7 @@ def report_of(verdict, evidence):
 
 def replay(steps, **limits):
     """The report of the verdict that ends the job, or None if it is left to run."""
-    ends = (each[1:] for each in rulings(steps, **limits) if each[0] == END)
+    ends = (each[1:] for each in decisions(steps, **limits) if each[0] == END)
     return next((report_of(*each) for each in ends), None)
 
 
@@ -112,29 +114,29 @@ class Tap:
 
     def __init__(self, path):
         self.path, self.judge = path, None
-        consider, explain, read = Judge.consider, Ruling.explain, recorder.read
+        consider, explain, read = Decider.consider, Decision.explain, recorder.read
 
         def on_consider(judge, evidence):
             self.judge, self.judged = judge, evidence
             self.write(evidence, is_a_description=False)
             return consider(judge, evidence)
 
-        def on_explain(ruling, evidence):
+        def on_explain(decision, evidence):
             if evidence is not self.judged:  # That one is explained first, and has no details.
-                self.write(evidence, is_a_description=True, before=ruling.before)
-            return explain(ruling, evidence)
+                self.write(evidence, is_a_description=True, before=decision.before)
+            return explain(decision, evidence)
 
         def on_read(reply, joined_ns):
             if (record := read(reply, joined_ns)).pending and reply.on_gpu:
                 Path(f"{self.path}.reply").write_bytes(wire.encode(by_name(reply)))
             return record
 
-        Judge.consider, Ruling.explain, recorder.read = on_consider, on_explain, on_read
+        Decider.consider, Decision.explain, recorder.read = on_consider, on_explain, on_read
 
     def write(self, evidence, is_a_description, before=None):
         def neutral(evidence):
             ranks = tuple(rank._replace(host="n1") for rank in evidence.ranks)
-            return evidence._replace(ranks=ranks, spending=())
+            return evidence._replace(ranks=ranks, profiles=())
 
         limits, may_end = tuple(self.judge.rule.limits), self.judge.may_end
         step = Step(

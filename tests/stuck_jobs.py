@@ -11,27 +11,37 @@ LOADER = (Frame(f"{LIBRARY}/torch/utils/data/dataloader.py", 1, "_try_get_data")
 NOTHING_PENDING = recorded(groups=[group("0", range(3), 4)])
 
 
-def but(one):
+def with_condition(one):
     return [PEERS[0], one, PEERS[1]]
 
 
 CONTRADICTIONS = {
-    "another operation": (but(waits(1, "barrier", line=11)), "collective-mismatch", (1,), 11),
+    "another operation": (
+        with_condition(waits(1, "barrier", line=11)),
+        "collective-mismatch",
+        (1,),
+        11,
+    ),
     "one has been served": (
         [waits(0, "broadcast"), waits(1, "broadcast", 6, size=8), waits(2, "all_reduce", line=11)],
         "collective-mismatch",
         (2,),
         11,
     ),
-    "other bytes": (but(waits(1, "all_reduce", size=8)), "collective-mismatch", (1,), 10),
-    "left": (but(gone(1, left_from=at(7))), "rank-left", (1,), 7),
+    "other bytes": (
+        with_condition(waits(1, "all_reduce", size=8)),
+        "collective-mismatch",
+        (1,),
+        10,
+    ),
+    "left": (with_condition(gone(1, left_from=at(7))), "rank-left", (1,), 7),
     "left before joining": ([joining(0), gone(1, join=None), joining(2)], "rank-left", (1,), 3),
     "too few": ([joining(0, 4), joining(1, 4)], "missing-ranks", (), 3),
     "world sizes": ([joining(0), joining(1, 4), joining(2)], "settings-differ", (1,), 3),
     "debug levels": ([joining(0, 2), joining(1, 2, debug="DETAIL")], "settings-differ", (1,), 3),
     "one number twice": ([joining(0, 2), joining(1, 2, offset=-1)], "settings-differ", (1,), 3),
     "a barrier in finally": (
-        but(waits(1, "barrier", error=Error("KeyError", "x", at(8)))),
+        with_condition(waits(1, "barrier", error=Error("KeyError", "x", at(8)))),
         "stuck-exiting",
         (1,),
         8,
@@ -39,7 +49,7 @@ CONTRADICTIONS = {
 }
 CYCLES = {
     "a recv": (
-        but(waits(1, "recv", line=12, record=NOTHING_PENDING)),
+        with_condition(waits(1, "recv", line=12, record=NOTHING_PENDING)),
         "collective-mismatch",
         (1,),
         12,
@@ -50,8 +60,18 @@ CYCLES = {
         (1,),
         10,
     ),
-    "a short timeout": (but(waits(1, "barrier", timeout=1799)), "collective-mismatch", (1,), 10),
-    "its own store": (but(waits(1, "barrier", is_foreign=True)), "collective-mismatch", (1,), 10),
+    "a short timeout": (
+        with_condition(waits(1, "barrier", timeout=1799)),
+        "collective-mismatch",
+        (1,),
+        10,
+    ),
+    "its own store": (
+        with_condition(waits(1, "barrier", is_foreign=True)),
+        "collective-mismatch",
+        (1,),
+        10,
+    ),
     "only posted": (
         [waits(n, op, is_awaited=False) for n, op in enumerate(["barrier", "gather", "barrier"])],
         "collective-mismatch",
@@ -66,17 +86,17 @@ CYCLES = {
     ),
 }
 STALLS = {
-    "idle": (but(idle(1)), "rank-blocked", (1,), 20),
+    "idle": (with_condition(idle(1)), "rank-blocked", (1,), 20),
     "loader": (
-        but(idle(1, stack=LOADER, worker=at(21), wait=Wait(Awaited.LOADER))),
+        with_condition(idle(1, stack=LOADER, worker=at(21), wait=Wait(Awaited.LOADER))),
         "loader-stuck",
         (1,),
         21,
     ),
-    "stopped": (but(rank(1, STOPPED, fresh=False)), "rank-stopped", (1,), None),
-    "finished": (but(idle(1, phase=Phase.EXITING)), "stuck-exiting", (1,), 20),
-    "lost": (but(rank(1, LOST, fresh=False, join=None)), "node-lost", (1,), None),
-    "all alike": (but(waits(1, "all_reduce")), "transport-stuck", (), 10),
+    "stopped": (with_condition(rank(1, STOPPED, fresh=False)), "rank-stopped", (1,), None),
+    "finished": (with_condition(idle(1, phase=Phase.EXITING)), "stuck-exiting", (1,), 20),
+    "lost": (with_condition(rank(1, LOST, fresh=False, join=None)), "node-lost", (1,), None),
+    "all alike": (with_condition(waits(1, "all_reduce")), "transport-stuck", (), 10),
     "a slow broadcast that has served one": (
         [waits(0, "broadcast"), waits(1, "all_reduce", 6), waits(2, "broadcast")],
         "transport-stuck",

@@ -19,7 +19,7 @@ LOADERS |= {case.name: functools.partial(gpu_lab.load, case) for case in GPU_CAS
 
 @functools.cache
 def recorded(name):
-    _, verdict, evidence = recordings.rulings(LOADERS[name]())[-1]
+    _, verdict, evidence = recordings.decisions(LOADERS[name]())[-1]
     return facts.collect(verdict, evidence, CommandFacts())
 
 
@@ -29,7 +29,7 @@ def chosen(example):
     return [entry.name for entry in advice.chosen(found)]
 
 
-@pytest.mark.parametrize("entry", advice.ENTRIES, ids=lambda entry: entry.name)
+@pytest.mark.parametrize("entry", advice.RULES, ids=lambda entry: entry.name)
 def test_an_entry_is_given_for_its_examples_and_not_for_its_counterexamples(entry):
     table = advice.PAGE[entry.name]
     assert table["examples"] and set(table) <= {*entry._fields, "examples", "counterexamples"}

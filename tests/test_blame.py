@@ -15,7 +15,7 @@ from histories import (
     replay,
     waits,
 )
-from stuck_jobs import PEER_ERROR, but
+from stuck_jobs import PEER_ERROR, with_condition
 
 from safelaunch.explain import failures, hosts
 from safelaunch.model import Call, Error, Join, Shape
@@ -28,7 +28,7 @@ def essence(verdict):
 
 
 def test_a_deadlock_that_is_left_to_its_timeout_is_the_cause_if_the_script_dies_of_that():
-    stuck = evidence(but(waits(1, "barrier", timeout=20)))
+    stuck = evidence(with_condition(waits(1, "barrier", timeout=20)))
     died = evidence([gone(n, 1, 20, "RuntimeError: Timed out waiting 20000ms") for n in range(3)])
     verdict = replay((20, stuck), (5, died))[-1][2]
     assert (verdict.outcome, *essence(verdict)) == ("failed", "collective-mismatch", (1,), 10)
@@ -132,7 +132,7 @@ def test_sigkill_is_out_of_memory_only_with_evidence():
 
 
 def test_a_failure_that_the_scripts_launcher_may_mend_is_left_to_it():
-    seen = evidence(but(gone(1, 1)))._replace(shared_fate=False)
+    seen = evidence(with_condition(gone(1, 1)))._replace(failure_ends_job=False)
     assert replay((29, seen)) == []
 
 

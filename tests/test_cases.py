@@ -39,7 +39,7 @@ def test_a_recorded_fault_is_named(case):
 
 @each(case for case in CASES if case.get("explained"))
 def test_a_recorded_hang_that_looks_busy_is_explained(case):
-    _, verdict, evidence = recordings.rulings(recordings.load(case))[-1]
+    _, verdict, evidence = recordings.decisions(recordings.load(case))[-1]
     screen = recordings.report_of(verdict, evidence)["screen"]
     assert shows_its_line(case, screen) and all(each in screen for each in case.get("shows", []))
 
@@ -55,7 +55,7 @@ def changed(value, change):
 
 
 def ended_at(steps):
-    ends = (seen.now for action, _, seen in recordings.rulings(steps) if action == END)
+    ends = (seen.now for action, _, seen in recordings.decisions(steps) if action == END)
     return next(ends, None)
 
 
@@ -89,7 +89,7 @@ def test_a_replay_can_end_a_healthy_job_if_its_ranks_show_no_life():
     (case,) = (case for case in CASES if case["script"] == "trickled_checkpoint.py")
 
     def lifeless(step):
-        ranks = tuple(rank._replace(active=0) for rank in step.evidence.ranks)
+        ranks = tuple(rank._replace(last_alive_at=0) for rank in step.evidence.ranks)
         return step._replace(evidence=step.evidence._replace(ranks=ranks))
 
     assert recordings.replay(list(map(lifeless, recordings.load(case))))

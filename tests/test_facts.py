@@ -35,7 +35,9 @@ def test_the_headline_gives_each_ranks_own_address():
 
 def test_the_headline_quotes_an_error_only_for_the_ranks_that_raised_it():
     first = gone(0, 1, error="ValueError: bad sample 7")
-    second = first._replace(number=1).but(error=first.error._replace(text="bad sample 9"))
+    second = first._replace(number=1).with_condition(
+        error=first.error._replace(text="bad sample 9")
+    )
     headline = screen_of([first, second], failures.explain).partition("\n")[0]
     assert headline.endswith("rank 0 raised ValueError: bad sample 7; rank 1 failed too")
 

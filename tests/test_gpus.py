@@ -7,12 +7,12 @@ from test_plans import planned
 from safelaunch.base import procfs
 from safelaunch.explain import failures
 from safelaunch.explain.hosts import with_hosts
-from safelaunch.judge import gpus as judged
+from safelaunch.judge import gpu_work as judged
 from safelaunch.model import Gpu, GpuFault, GpuReading
 from safelaunch.model import gpu_faults as faults
 from safelaunch.plan import Run, commands
 from safelaunch.report import text
-from safelaunch.sites import gpus
+from safelaunch.sites import visible_gpus
 
 
 def reading(busy=100, memory=0, watts=100.0, number=0, **more):
@@ -62,15 +62,15 @@ def test_a_rank_that_nvml_does_not_list_may_use_any_visible_gpu_that_is_not_a_pe
         ([(79, 5000.0)], None, None),
     ],
 )
-def test_a_recent_xid_is_named_and_only_some_blame_the_host(xids, named, is_hardwares):
+def test_a_recent_xid_is_named_and_only_some_blame_the_host(xids, named, is_hardware_fault):
     fault = faults.fault_of([reading(), reading(number=1, xids=tuple(xids))], seconds=60)
     assert (fault and (fault.gpu, fault.xid)) == (named and (1, named))
-    assert (fault and faults.is_hardwares(fault)) == is_hardwares
+    assert (fault and faults.is_hardware_fault(fault)) == is_hardware_fault
 
 
 def test_an_old_ecc_error_is_no_fault():
     found = [faults.fault_of([reading(ecc_errors=1, ecc_age=age)], seconds=60) for age in (5, 500)]
-    assert list(map(faults.is_hardwares, found)) == [True, False]
+    assert list(map(faults.is_hardware_fault, found)) == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def host(root, nvidia=0, amd=0, given=None):
 
 def test_visible_devices_end_at_the_first_gpu_that_does_not_exist(tmp_path):
     given = {"CUDA_VISIBLE_DEVICES": "0,2,7,1"}
-    assert gpus.visible(given, host(tmp_path, nvidia=3))[0] == ("0", "2")
+    assert visible_gpus.visible(given, host(tmp_path, nvidia=3))[0] == ("0", "2")
 
 
 def variables(given):
@@ -124,20 +124,20 @@ def variables(given):
 @pytest.mark.parametrize(
     ("hardware", "given", "names", "variable"),
     [
-        ({"amd": 4}, "", "0 1 2 3", gpus.HIP),
-        ({"amd": 4, "given": 2}, "", "0 1", gpus.HIP),
-        ({"amd": 4}, "CUDA=3", "3", gpus.CUDA),
-        ({"amd": 4}, "ROCR=2,3 CUDA=0", "2 3", gpus.ROCR),
-        ({}, "ROCR=GPU-4f,2", "GPU-4f 2", gpus.ROCR),
-        ({}, "ROCR=1,2,3 HIP=0,2 CUDA=1", "0 2", gpus.HIP),
-        ({}, "ROCR=1,2 CUDA=0", "0", gpus.CUDA),
-        ({"nvidia": 2, "amd": 1}, "ROCR=0 HIP=0", "0 1", gpus.CUDA),
-        ({"nvidia": 2}, "CUDA=0,0", "", gpus.CUDA),
-        ({"nvidia": 2}, "CUDA=1,x,0", "1", gpus.CUDA),
+        ({"amd": 4}, "", "0 1 2 3", visible_gpus.HIP),
+        ({"amd": 4, "given": 2}, "", "0 1", visible_gpus.HIP),
+        ({"amd": 4}, "CUDA=3", "3", visible_gpus.CUDA),
+        ({"amd": 4}, "ROCR=2,3 CUDA=0", "2 3", visible_gpus.ROCR),
+        ({}, "ROCR=GPU-4f,2", "GPU-4f 2", visible_gpus.ROCR),
+        ({}, "ROCR=1,2,3 HIP=0,2 CUDA=1", "0 2", visible_gpus.HIP),
+        ({}, "ROCR=1,2 CUDA=0", "0", visible_gpus.CUDA),
+        ({"nvidia": 2, "amd": 1}, "ROCR=0 HIP=0", "0 1", visible_gpus.CUDA),
+        ({"nvidia": 2}, "CUDA=0,0", "", visible_gpus.CUDA),
+        ({"nvidia": 2}, "CUDA=1,x,0", "1", visible_gpus.CUDA),
     ],
 )
 def test_which_are_visible(tmp_path, hardware, given, names, variable):
-    found = gpus.visible(variables(given), host(tmp_path, **hardware))
+    found = visible_gpus.visible(variables(given), host(tmp_path, **hardware))
     assert found == (tuple(names.split()), variable)
 
 
@@ -148,7 +148,7 @@ def test_which_are_visible(tmp_path, hardware, given, names, variable):
 def test_amds_are_picked_in_the_users_own_variable(launch, script, given, wanted):
     script("import os\nprint(*sorted(f'{n}={v}' for n, v in os.environ.items() if 'VISIBLE' in n))")
     env = [f"{name}={value}" for name, value in variables(given).items()]
-    before = ["env", "-u", gpus.CUDA, *env]
+    before = ["env", "-u", visible_gpus.CUDA, *env]
     job = launch("--devices", "0,2", "train.py", before=before).ends_with(0)
     assert set(job.out.split()) == {f"{name}={value}" for name, value in variables(wanted).items()}
     job = launch("--devices", 4, "train.py", before=before).ends_with(125)
@@ -182,7 +182,7 @@ def test_a_containers_cpu_quota(monkeypatch, files, cpus):
 
 def test_a_job_ends_in_silence_where_nvml_cannot_be_loaded(launch, script):
     script("import time\ntime.sleep(2)")
-    job = launch("--devices", 2, "--preflight", "off", "train.py", env={gpus.CUDA: "0,1"})
+    job = launch("--devices", 2, "--preflight", "off", "train.py", env={visible_gpus.CUDA: "0,1"})
     _, warning = job.ends_with(0).err.splitlines()
     assert "no rank joined a process group" in warning
 

@@ -49,7 +49,7 @@ def holds(pattern, message):
 
 @pytest.mark.gpu_lab
 @pytest.mark.parametrize(
-    "entry", [e for e in advice.ENTRIES if "error" in e.when], ids=lambda e: e.name
+    "entry", [e for e in advice.RULES if "error" in e.when], ids=lambda e: e.name
 )
 def test_an_entry_matches_messages_that_its_library_still_has(entry):
     assert entry.name in MESSAGES.keys() | ABOUT_THE_SCRIPT

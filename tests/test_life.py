@@ -2,20 +2,20 @@
 
 import pytest
 
-from safelaunch.judge.life import Pulse, Sample, Usage
+from safelaunch.judge.life import LifeDetector, Sample, Usage
 
 STILL = {"place": 1, "own": Usage(), "helpers": Usage(), "is_hidden": False}
 
 
 def lives(facts_at, waits_for_peers=False):
     """In which of the seconds from 5 to 60 the rank shows life."""
-    pulse = Pulse()
+    pulse = LifeDetector()
     signs = [pulse.signs_in(Sample(now, **{**STILL, **facts_at(now)})) for now in range(60)]
     return [each.show_life(waits_for_peers) for each in signs[5:]]
 
 
 ALWAYS = {
-    "collectives": lambda t: {"has_stepped": True},
+    "collectives": lambda t: {"has_finished_collective": True},
     "new lines": lambda t: {"place": t},
     "a byte on the main thread": lambda t: {"moved": t},
     "woken from a wait with no deadline": lambda t: {"wakeups": {7: t}},

@@ -12,7 +12,7 @@ from ide import Ide
 from safelaunch.base import wire
 from safelaunch.explain import enrich, inquiries, verdicts
 from safelaunch.explain.source import Source
-from safelaunch.judge.rule import Ending
+from safelaunch.judge.rule import EndReason
 from safelaunch.model import Verdict
 from safelaunch.observe import line_log
 from safelaunch.report import text
@@ -55,7 +55,7 @@ def with_lines(rank, extra, is_sent=True):
 
 def explained(ranks):
     seen = enrich.with_source(evidence(ranks), Source({PATH: SCRIPT}))
-    verdict = verdicts.on_stall(seen, Ending.CLASH)
+    verdict = verdicts.on_stall(seen, EndReason.CLASH)
     return verdict, text.screen(account(verdict, seen))
 
 

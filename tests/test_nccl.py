@@ -57,9 +57,9 @@ def test_a_recorded_healthy_job_is_spared(case):
 
 @each(case for case in CASES if case.told("Proven"))
 def test_a_recorded_contradiction_is_ended_within_ten_seconds(case):
-    *_, (action, verdict, seen) = recordings.rulings(load(case))
+    *_, (action, verdict, seen) = recordings.decisions(load(case))
     assert action == END and verdict.proven
-    assert min(seen.age(rank.active) for rank in seen.live) < 10
+    assert min(seen.age(rank.last_alive_at) for rank in seen.live) < 10
 
 
 @pytest.mark.parametrize("name", ["hang_groups_in_two_orders", "hang_both_receive_first"])

@@ -11,12 +11,12 @@ from gpu.run import FOLDER
 from harness import only_in_full, wait_for
 from histories import LIBRARY, at, evidence, idle, inside
 
-from safelaunch.explain import pace
-from safelaunch.explain.pace import of_job as pace_of_job
+from safelaunch.explain import slowness
+from safelaunch.explain.slowness import of_job as pace_of_job
 from safelaunch.model import Frame, GpuReading
-from safelaunch.observe.timesheet import Moment, Timesheet
-from safelaunch.report import pace as pace_text
-from safelaunch.report.pace import holder
+from safelaunch.observe.profile import Profile, ProfileSample
+from safelaunch.report import pace_text
+from safelaunch.report.pace_text import holder
 
 STACKS = {
     "own": at(10),
@@ -29,18 +29,20 @@ STACKS = {
 
 def minutes(doing, ranks=3, seconds=1200, seed=0, messages=False, gpus=()):
     """Each half minute's spending. `doing` gets a rank, the time, and its own part of the step."""
-    chance, sheets = random.Random(seed), [Timesheet() for _ in range(ranks)]
+    chance, sheets = random.Random(seed), [Profile() for _ in range(ranks)]
     for now in range(seconds + 1):
         for number, sheet in enumerate(sheets):
             what = doing(number, now, chance.random())
-            facts = {"has_stepped": bool(what), "collectives": now * 8, "uses_nccl": bool(gpus)}
+            facts = {"has_finished_collective": bool(what), "collectives": now * 8, "uses_nccl": bool(gpus)}
             sheet.add(
-                Moment(now, STACKS[what or "peers"], **facts, messages=now if messages else 0)
+                ProfileSample(
+                    now, STACKS[what or "peers"], **facts, messages=now if messages else 0
+                )
             )
             if gpus and gpus[number]:
                 sheet.add_reading(now, GpuReading(number, **gpus[number]))
         if now and now % 30 == 0:
-            yield [sheet.spending(number, True) for number, sheet in enumerate(sheets)]
+            yield [sheet.summary(number, True) for number, sheet in enumerate(sheets)]
 
 
 def held_up_by(slow, what, share=0.5):
@@ -52,13 +54,13 @@ def even(_rank, _now, part):
 
 
 def notes(*arguments, **options):
-    watch = pace.SlowWatch()
+    watch = slowness.SlownessMonitor()
     each_minute = list(minutes(*arguments, **options))[1::2]
     return [minute for minute, every in enumerate(each_minute, 1) if watch.is_due(every)]
 
 
 def first(*arguments, **options):
-    found = pace.of(next(minutes(*arguments, **options)))
+    found = slowness.of(next(minutes(*arguments, **options)))
     return found.held_by, found.ranks, found.where and found.where.line
 
 
@@ -79,7 +81,7 @@ def test_loaders_that_starve_every_rank_are_named():
         return "loader" if part < 0.7 else "own"
 
     assert first(starves) == ("loader", (0, 1, 2), 12)
-    said = holder(pace.of(next(minutes(starves))))
+    said = holder(slowness.of(next(minutes(starves))))
     assert said.startswith("the DataLoaders of ranks 0-2 hold the job back")
     assert notes(starves) in ([10], [11])
     assert first(lambda _rank, _now, part: "loader" if part < 0.1 else "own")[0] is None
@@ -109,11 +111,13 @@ def test_these_get_no_note(doing, options):
 
 
 def test_a_stall_is_no_part_of_the_pace():
-    sheet = Timesheet()
+    sheet = Profile()
     for now in range(60):
         stack = STACKS["own" if now < 20 else "peers"]
-        sheet.add(Moment(now, stack, has_stepped=now < 20, collectives=min(now, 20)))
-    found = pace.of([sheet.spending(0, True)])
+        sheet.add(
+            ProfileSample(now, stack, has_finished_collective=now < 20, collectives=min(now, 20))
+        )
+    found = slowness.of([sheet.summary(0, True)])
     assert (found.shares[0].own, found.collectives_per_second) == (1, 0)
 
 
@@ -227,9 +231,11 @@ def test_a_framework_that_loads_with_no_workers_is_not_blamed_on_its_fit_line():
     places += " lightning/pytorch/trainer/trainer.py:fit"
     inner = (place.split(":") for place in places.split())
     stack = (*(Frame(f"{LIBRARY}/{file}", 1, function) for file, function in inner), *at(87))
-    profile = Timesheet()
+    profile = Profile()
     for second in range(30):
-        profile.add(Moment(second, stack, has_stepped=True, collectives=second + 1))
-    job = evidence([idle(0)])._replace(spending=(profile.spending(0, with_lines=True),))
+        profile.add(
+            ProfileSample(second, stack, has_finished_collective=True, collectives=second + 1)
+        )
+    job = evidence([idle(0)])._replace(profiles=(profile.summary(0, with_lines=True),))
     text = pace_text.holder(pace_of_job(job))
     assert "num_workers=0" in text and "train.py" not in text

@@ -9,9 +9,9 @@ from safelaunch import sites
 from safelaunch.base.errors import Refusal
 from safelaunch.config.cli import Arguments
 from safelaunch.config.command import Command
-from safelaunch.config.launchers import Line
+from safelaunch.config.launchers import LauncherLine
 from safelaunch.config.settings import merge
-from safelaunch.link import census
+from safelaunch.link import node_layout
 from safelaunch.plan import Request, Run, commands, resolve
 from safelaunch.sites.machine import Machine
 from safelaunch.sites.slurm import expand_counts, expand_hosts
@@ -211,8 +211,8 @@ def test_azures_ranks_get_no_guess():
     assert planned(first, "--nodes 4 --nproc_per_node 8").plan.launch[:3] == (32, 8, 4)
     # Only its own node's copies have answered the first; none has answered a later one.
     sites = (
-        census.placed(planned(first).site, (0, 0, -1, -1)),
-        census.placed(planned(AZURE).site, ()),
+        node_layout.placed(planned(first).site, (0, 0, -1, -1)),
+        node_layout.placed(planned(AZURE).site, ()),
     )
     assert [(s.local_tasks, s.nodes, s.guessed_local_tasks) for s in sites] == [(2, 2, False)] * 2
 
@@ -271,7 +271,7 @@ def test_a_launcher_in_a_batch_shell(line, via, is_warned):
 
 
 def test_a_launchers_line_is_changed_only_before_the_script():
-    line = Line(launcher("accelerate launch --machine-rank 0 --multi_gpu t.py --machine_rank 5"))
+    line = LauncherLine(launcher("accelerate launch --machine-rank 0 --multi_gpu t.py --machine_rank 5"))
     assert " ".join(line.placed(1, "n1", 7)) == (
         "accelerate launch --machine_rank=1 --main_process_ip=n1 --main_process_port=7 "
         "--multi_gpu t.py --machine_rank 5"

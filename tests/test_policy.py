@@ -9,20 +9,28 @@ from histories import at, condition_of, evidence, gone, idle, rank
 from safelaunch.base.launch import Starts
 from safelaunch.explain import enrich
 from safelaunch.explain.source import Source
-from safelaunch.judge import fate, outcomes
-from safelaunch.judge.leftovers import Patience
+from safelaunch.judge import outcomes, roles
+from safelaunch.judge.leftover_timer import LeftoverTimer
 from safelaunch.judge.life import Usage
 from safelaunch.model import Error, Frame, Join, Launch, NodeState, Shape
 from safelaunch.model.states import GONE, LOST, UNKNOWN, WORKING, LinkState, Phase, Role
 from safelaunch.model.verdict import Detail, Verdict
 from safelaunch.observe import phases
 from safelaunch.observe.messages import Answer, Leaving
-from safelaunch.observe.phases import Life
+from safelaunch.observe.phases import PhaseRecord
 from safelaunch.plan.commands import SRUN_FAILED
 from safelaunch.plan.plan import Plan
 from safelaunch.plan.restarts import Attempt, is_futile, may_restart
 from safelaunch.process import signals
-from safelaunch.process.signals import GUARD, LEADER, NO_OTHER, SLURM, WITNESS, Arrival, Arrivals
+from safelaunch.process.signals import (
+    DIRECTLY,
+    NO_COPY_FOLLOWS,
+    SENT_BY_SLURM,
+    VIA_GUARD,
+    VIA_LEADER,
+    Arrival,
+    Arrivals,
+)
 
 LIVE = evidence([rank(0, WORKING), idle(1)])
 
@@ -76,7 +84,7 @@ def test_after_a_signal_ranks_are_killed_only_once_none_has_worked_for_the_grace
 
 
 @pytest.mark.parametrize(
-    ("link", "shares_fate", "seconds", "role"),
+    ("link", "is_one_job", "seconds", "role"),
     [
         (LinkState.NO_LEADER, False, 0, Role.LEADER),
         (LinkState.DIALLING, True, 1, Role.DIALLING),
@@ -90,8 +98,8 @@ def test_after_a_signal_ranks_are_killed_only_once_none_has_worked_for_the_grace
         (LinkState.LEADER_DEGRADED, True, 3, Role.DEGRADED),
     ],
 )
-def test_roles(link, shares_fate, seconds, role):
-    assert fate.role_of(link, shares_fate, seconds) is role
+def test_roles(link, is_one_job, seconds, role):
+    assert roles.role_of(link, is_one_job, seconds) is role
 
 
 @pytest.mark.parametrize(
@@ -105,7 +113,7 @@ def test_roles(link, shares_fate, seconds, role):
     ],
 )
 def test_a_fate_is_shared_from_the_first_sign_of_a_group_that_spans_copies(facts, shared):
-    assert fate.needs_peers(condition_of(WORKING, **facts), local_ranks=1) is shared
+    assert roles.needs_peers(condition_of(WORKING, **facts), local_ranks=1) is shared
 
 
 @pytest.mark.parametrize(
@@ -120,23 +128,23 @@ def test_a_fate_is_shared_from_the_first_sign_of_a_group_that_spans_copies(facts
 )
 def test_a_peers_word_fades(code, silence, is_degraded, state, fresh):
     told = NodeState((rank(0, WORKING), gone(1)), code)
-    live, dead = fate.as_heard(told, silence, is_degraded).ranks
+    live, dead = roles.as_heard(told, silence, is_degraded).ranks
     assert (live.state, live.condition.fresh, dead.state) == (state, fresh, GONE)
 
 
 @pytest.mark.parametrize(("silence", "lag"), [(1, 2), (4, 6), (7, 0)])
 def test_evidence_lags_by_the_slowest_sample_and_the_silence_since(silence, lag):
-    theirs = fate.as_heard(NodeState((idle(1),), lag=2), silence, False)
-    assert fate.combine(0, [NodeState((idle(0),)), theirs], Launch(), Role.LEADER).lag == lag
+    theirs = roles.as_heard(NodeState((idle(1),), lag=2), silence, False)
+    assert roles.combine(0, [NodeState((idle(0),)), theirs], Launch(), Role.LEADER).lag == lag
 
 
 def test_evidence_is_combined_and_a_node_that_is_cut_off_counts_the_rest_as_lost():
     ours, theirs = NodeState((idle(2),)), NodeState((idle(0),), world=3, script_decides=True)
-    both = fate.combine(0, [ours, theirs], Launch(), Role.LEADER)
+    both = roles.combine(0, [ours, theirs], Launch(), Role.LEADER)
     assert ([r.number for r in both.ranks], both.launch.world) == ([0, 2], 3)
-    alone = fate.combine(0, [ours], Launch(), Role.CUT_OFF)
+    alone = roles.combine(0, [ours], Launch(), Role.CUT_OFF)
     assert [each.state for each in alone.ranks] == [LOST, LOST, "idle"]
-    assert alone.shared_fate and not both.shared_fate
+    assert alone.failure_ends_job and not both.failure_ends_job
 
 
 def crash(line, collectives=5, saved=False):
@@ -183,7 +191,7 @@ def test_a_ranks_phases():
         (lambda life: phases.after_leaving(life, leaves("destroy", 8), 2), Phase.LEFT_GROUP),
         (lambda life: phases.after_leaving(life, leaves("atexit", 9), 3), Phase.EXITING),
     ]
-    life = Life()
+    life = PhaseRecord()
     for move, phase in moves:
         life = move(life)
         assert life.phase is phase
@@ -191,14 +199,14 @@ def test_a_ranks_phases():
 
 
 def test_a_rank_that_is_back_in_its_script_has_caught_its_exit():
-    life = phases.after_leaving(Life(), leaves("exit", 7, 2), 1)
+    life = phases.after_leaving(PhaseRecord(), leaves("exit", 7, 2), 1)
     back = Answer(1, at(9), (5,))
     assert phases.after_answer(life, back).phase is Phase.STARTED
     assert phases.after_answer(life, back._replace(stack=at(9)[:1])).phase is Phase.EXITING
 
 
 @pytest.mark.parametrize(
-    ("issued", "counts", "advanced"),
+    ("issued", "counts", "has_finished"),
     [
         (1, {}, True),
         (1, {"side_calls": 1}, False),
@@ -206,9 +214,9 @@ def test_a_rank_that_is_back_in_its_script_has_caught_its_exit():
         (0, {"finished": 1}, True),
     ],
 )
-def test_only_the_main_threads_collectives_advance_a_rank(issued, counts, advanced):
+def test_only_the_main_threads_collectives_advance_a_rank(issued, counts, has_finished):
     answer = Answer(0, at(5), (5 + issued,), **counts)
-    assert phases.has_stepped(answer, Answer(0, at(5), (5,))) is advanced
+    assert phases.has_finished_collective(answer, Answer(0, at(5), (5,))) is has_finished
 
 
 @pytest.mark.parametrize(
@@ -224,7 +232,7 @@ def test_only_the_main_threads_collectives_advance_a_rank(issued, counts, advanc
     ids=["idle", "computes", "trickles", "saves slowly", "saves", "has sent"],
 )
 def test_how_long_what_the_script_left_is_waited_for(facts_at, wanted):
-    patience = Patience(0, grace=5, stall=300)
+    patience = LeftoverTimer(0, grace=5, stall=300)
     assert next((t for t in range(1000) if patience.is_spent(t, *facts_at(t))), None) == wanted
 
 
@@ -252,13 +260,16 @@ def test_an_error_that_a_rank_handles_is_fatal_only_where_it_cleans_up(tmp_path,
 @pytest.mark.parametrize(
     ("heard", "wanted"),
     [
-        ({0: [GUARD]}, [Arrival(15, signals.NOBODY)]),
-        ({0: [GUARD], 0.1: [WITNESS]}, [Arrival(15, signals.OUR_GROUP)]),
-        ({0: [WITNESS], 0.5: [GUARD, SLURM]}, [Arrival(15, signals.EVERYBODY)]),
-        ({0: [GUARD], 2: [GUARD]}, [Arrival(15, signals.NOBODY)] * 2),
-        ({0: [GUARD, WITNESS, SLURM], 1: [LEADER]}, [Arrival(15, signals.EVERYBODY)]),
+        ({0: [VIA_GUARD]}, [Arrival(15, signals.NOBODY)]),
+        ({0: [VIA_GUARD], 0.1: [DIRECTLY]}, [Arrival(15, signals.OUR_GROUP)]),
+        ({0: [DIRECTLY], 0.5: [VIA_GUARD, SENT_BY_SLURM]}, [Arrival(15, signals.EVERYBODY)]),
+        ({0: [VIA_GUARD], 2: [VIA_GUARD]}, [Arrival(15, signals.NOBODY)] * 2),
         (
-            {0: [GUARD], 1: [LEADER, NO_OTHER]},
+            {0: [VIA_GUARD, DIRECTLY, SENT_BY_SLURM], 1: [VIA_LEADER]},
+            [Arrival(15, signals.EVERYBODY)],
+        ),
+        (
+            {0: [VIA_GUARD], 1: [VIA_LEADER, NO_COPY_FOLLOWS]},
             [Arrival(15, signals.NOBODY), Arrival(15, signals.NOBODY, from_leader=True)],
         ),
     ],

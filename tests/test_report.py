@@ -11,7 +11,7 @@ from stuck_jobs import CONTRADICTIONS, CYCLES, STALLS
 from safelaunch.explain import failures, stalls
 from safelaunch.model import SPINNING, Awaited, Helper, Inspection, Verdict, Wait
 from safelaunch.report import files, text
-from safelaunch.report.advice import Line
+from safelaunch.report.advice import AdviceLine
 from safelaunch.report.causes import sections
 
 
@@ -43,7 +43,7 @@ def test_no_line_ends_between_rank_and_its_number():
     told = account(ending(ranks)[1], evidence(ranks))
     for padding in range(75, 95):
         shown = text.screen(
-            told._replace(advice=[Line("likely", "x" * padding + " on rank 12 alone")])
+            told._replace(advice=[AdviceLine("likely", "x" * padding + " on rank 12 alone")])
         )
         assert " rank 12" in shown
 

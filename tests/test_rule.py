@@ -16,7 +16,7 @@ from histories import (
     replay,
     waits,
 )
-from stuck_jobs import CONTRADICTIONS, CYCLES, PEERS, STALLS, but
+from stuck_jobs import CONTRADICTIONS, CYCLES, PEERS, STALLS, with_condition
 
 from safelaunch.model import Call, Join, Record
 from safelaunch.model.states import DEBUGGER, LOST, SPINNING, STOPPED, UNKNOWN, WORKING, Phase
@@ -72,7 +72,7 @@ def test_auto_is_30_minutes_or_the_longest_timeout_of_a_group():
 
 
 def test_evidence_can_only_reset_the_clock():
-    working, still = evidence(but(rank(1, WORKING))), evidence(but(idle(1)))
+    working, still = evidence(with_condition(rank(1, WORKING))), evidence(with_condition(idle(1)))
     assert actions(replay((50, working), (100, still), stall=60))[-1] == (110, "end")
 
 
@@ -94,7 +94,10 @@ def test_a_member_that_issued_the_call_before_it_left_is_not_needed():
     def left_after(count):
         return gone(1, record=Record(groups=(group("0", range(3), count),)))
 
-    assert ending(but(left_after(4)))[1].proven and not ending(but(left_after(5)))[1].proven
+    assert (
+        ending(with_condition(left_after(4)))[1].proven
+        and not ending(with_condition(left_after(5)))[1].proven
+    )
 
 
 def in_group(number, members, size=16, sequence=5, backend="gloo"):
@@ -131,7 +134,7 @@ def test_others_may_yet_fill_a_rendezvous_that_is_not_ours(join, launch):
 
 
 def test_a_warning_does_not_disable_a_later_ending():
-    unlinked, whole = evidence(PEERS, world=3), evidence(but(waits(1, "barrier")))
+    unlinked, whole = evidence(PEERS, world=3), evidence(with_condition(waits(1, "barrier")))
     assert actions(replay((400, unlinked), (10, whole))) == [(30.5, "explain"), (404, "end")]
 
 
@@ -141,11 +144,11 @@ def retrying(**times):
 
 
 def test_a_busy_job_that_gets_nowhere_gets_a_note_and_only_step_timeout_ends_it():
-    (note,) = replay((1000, retrying(advanced=0, stepped=0)))
+    (note,) = replay((1000, retrying(last_progress_at=0, last_collective_at=0)))
     assert (*note[:2], *essence(note[2])) == (300.5, "note", "no-progress", (0, 1), 7)
-    assert actions(replay((1000, retrying(advanced=0)), stall=20)) == [(20.5, "note")]
-    assert replay((1000, retrying(stepped=0))) == []
-    (end,) = replay((1000, retrying(stepped=0)), step=60)
+    assert actions(replay((1000, retrying(last_progress_at=0)), stall=20)) == [(20.5, "note")]
+    assert replay((1000, retrying(last_collective_at=0))) == []
+    (end,) = replay((1000, retrying(last_collective_at=0)), step=60)
     assert (*end[:2], end[2].cause, end[2].exit_code) == (60.5, "end", "no-progress", 124)
     assert replay((1000, retrying()), step=60) == []
 
@@ -154,16 +157,16 @@ def test_a_busy_job_that_gets_nowhere_gets_a_note_and_only_step_timeout_ends_it(
     ("one", "cause"), [(idle(1), "rank-blocked"), (rank(1, WORKING), "no-progress")]
 )
 def test_progress_timeout_counts_every_wait(one, cause):
-    when, verdict = ending(but(one), progress=60)
+    when, verdict = ending(with_condition(one), progress=60)
     assert (when, verdict.cause, verdict.culprits) == (60.5, cause, (1,))
 
 
 @pytest.mark.parametrize(
     ("seen", "limits"),
     [
-        (evidence(but(idle(1))), {"stall": 60}),
-        (evidence(but(rank(1, WORKING))), {"progress": 60}),
-        (retrying(stepped=0), {"step": 60}),
+        (evidence(with_condition(idle(1))), {"stall": 60}),
+        (evidence(with_condition(rank(1, WORKING))), {"progress": 60}),
+        (retrying(last_collective_at=0), {"step": 60}),
     ],
 )
 def test_no_limit_runs_out_in_seconds_that_the_evidence_does_not_cover(seen, limits):
@@ -176,14 +179,14 @@ def test_no_limit_runs_out_in_seconds_that_the_evidence_does_not_cover(seen, lim
 @pytest.mark.parametrize(
     ("seconds", "seen", "options"),
     [
-        (40, evidence(but(idle(1))), {}),
-        (400, retrying(advanced=0), {}),
-        (15, evidence(but(idle(1))), {"may_end": False, "stall": 10}),
+        (40, evidence(with_condition(idle(1))), {}),
+        (400, retrying(last_progress_at=0), {}),
+        (15, evidence(with_condition(idle(1))), {"may_end": False, "stall": 10}),
     ],
 )
 def test_a_job_that_pauses_every_epoch_hears_of_it_once(seconds, seen, options):
     def pause(start):
-        times = ("active", "progressed", "advanced")
+        times = ("last_alive_at", "last_working_at", "last_progress_at")
         ranks = (
             each._replace(**{name: max(getattr(each, name), start) for name in times})
             for each in seen.ranks
@@ -199,22 +202,22 @@ def test_a_job_that_pauses_every_epoch_hears_of_it_once(seconds, seen, options):
     [rank(1, WORKING), rank(1, SPINNING), rank(1, UNKNOWN), waits(1, "barrier", helped=True)],
 )
 def test_while_one_rank_works_the_job_only_gets_a_note(one):
-    (note,) = replay((4000, evidence(but(one))))
+    (note,) = replay((4000, evidence(with_condition(one))))
     assert (note[0], note[1], note[2].culprits) == (300.5, "note", (1,))
 
 
 @pytest.mark.parametrize(
     "ranks",
-    [but(rank(1, DEBUGGER, is_attended=True)), [rank(n, STOPPED) for n in range(3)]],
+    [with_condition(rank(1, DEBUGGER, is_attended=True)), [rank(n, STOPPED) for n in range(3)]],
     ids=["at a prompt", "suspended"],
 )
 def test_the_clocks_stand_still_while_a_person_holds_the_job(ranks):
     assert replay((400, evidence(ranks)), stall=5, progress=5) == []
-    assert replay((400, evidence(ranks)), (4, evidence(but(idle(1)))), stall=5) == []
+    assert replay((400, evidence(ranks)), (4, evidence(with_condition(idle(1)))), stall=5) == []
 
 
 def test_a_debugger_that_nobody_can_reach_gets_a_note():
-    (note,) = replay((4000, evidence(but(rank(1, DEBUGGER, stack=at(8))))))
+    (note,) = replay((4000, evidence(with_condition(rank(1, DEBUGGER, stack=at(8))))))
     assert (note[1], *essence(note[2])) == ("note", "no-progress", (1,), 8)
 
 
@@ -226,23 +229,25 @@ def test_a_lost_link_alone_ends_nothing():
     "launch", [{"world": 4}, {"probed": False}], ids=["never linked", "no probe"]
 )
 def test_missing_evidence_ends_nothing(launch):
-    assert ending(but(idle(1)), launch, stall=5) is None
+    assert ending(with_condition(idle(1)), launch, stall=5) is None
 
 
 def test_a_mismatch_that_goes_away_in_time_is_forgotten():
-    assert replay((4, evidence(but(waits(1, "barrier")))), (400, ALL_WORK)) == []
+    assert replay((4, evidence(with_condition(waits(1, "barrier")))), (400, ALL_WORK)) == []
 
 
 def test_warn_speaks_once_and_says_when_the_job_recovers():
-    stuck = evidence(but(waits(1, "barrier")))
-    again = stuck._replace(ranks=tuple(r._replace(active=405, progressed=405) for r in stuck.ranks))
+    stuck = evidence(with_condition(waits(1, "barrier")))
+    again = stuck._replace(
+        ranks=tuple(r._replace(last_alive_at=405, last_working_at=405) for r in stuck.ranks)
+    )
     decisions = replay((400, stuck), (5, ALL_WORK), (20, again), may_end=False)
     assert [action for _, action, _ in decisions] == ["warn", "recovered", "warn"]
 
 
 @pytest.mark.parametrize(("late", "spared"), [(0, 10), (25, 39), (600, 90)])
 def test_ranks_that_came_before_rank_0_get_the_time_that_torch_backs_off(late, spared):
-    came = joining(0)._replace(progressed=late, active=late)
+    came = joining(0)._replace(last_working_at=late, last_alive_at=late)
     before = evidence([rank(0, WORKING, join=None), joining(1), joining(2)])
     decisions = replay((late, before), (200, evidence([came, joining(1), joining(2)])), stall=10)
     when, action, verdict = decisions[-1]
@@ -259,6 +264,8 @@ def test_a_job_whose_only_ranks_are_on_a_lost_node_is_explained_and_ended():
 
 
 def test_step_timeout_ends_no_job_whose_backend_counts_no_calls():
-    stepless = [rank(n, WORKING, phase=Phase.JOINED)._replace(stepped=0) for n in range(3)]
+    stepless = [
+        rank(n, WORKING, phase=Phase.JOINED)._replace(last_collective_at=0) for n in range(3)
+    ]
     uncounted = [r._replace(condition=r.condition._replace(counts_calls=False)) for r in stepless]
     assert ending(stepless, step=20) and not ending(uncounted, step=20)

@@ -5,7 +5,7 @@ import json
 import altered
 import pytest
 
-from safelaunch.judge import gpus
+from safelaunch.judge import gpu_work
 from safelaunch.model import Gpu, GpuReading
 
 BUSY = {"busy": 100, "memory": 60}
@@ -17,7 +17,7 @@ THREE_GPUS = {"CUDA_VISIBLE_DEVICES": "0,1,2"}
     [(14, True, Gpu.IDLE), (14, False, Gpu.WORKS), (80, True, Gpu.WORKS)],
 )
 def test_light_use_at_idle_clocks_is_a_desktops(busy, is_idling, state):
-    assert gpus.state_of([GpuReading(0, busy=busy, memory=6, is_idling=is_idling)]) is state
+    assert gpu_work.state_of([GpuReading(0, busy=busy, memory=6, is_idling=is_idling)]) is state
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_light_use_at_idle_clocks_is_a_desktops(busy, is_idling, state):
 )
 def test_whose_work_a_gpu_shows(pids, at_launch, is_chosen, can_match_pids, is_a_neighbours):
     now, then = GpuReading(2, pids=pids, **BUSY), GpuReading(2, **at_launch)
-    assert gpus.is_a_neighbours(now, then, is_chosen, can_match_pids) is is_a_neighbours
+    assert gpu_work.is_a_neighbours(now, then, is_chosen, can_match_pids) is is_a_neighbours
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ def test_no_program_that_can_finish_is_ended_and_every_other_is_explained():
 
 def test_it_catches_a_rule_that_ends_a_cycle_of_waits(monkeypatch):
     def any_cycle(job):
-        return rule.Ending.CLASH if all(rank.waits for rank in job.live) else None
+        return rule.EndReason.CLASH if all(rank.waits for rank in job.live) else None
 
     monkeypatch.setattr(rule, "contradiction", any_cycle)
     assert any("HEALTHY JOB ENDED" in soundness.simulate(seed)[1] for seed in range(50))

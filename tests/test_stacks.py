@@ -63,10 +63,12 @@ def test_installed_code_is_named_by_its_package():
 
 def test_an_installed_programs_line_stands_in_for_the_users():
     files = [f"{LIBRARY}/torch/x.py", f"{LIBRARY}/litgpt/y.py", "/env/bin/litgpt"]
-    assert stacks.users_frame(tuple(Frame(file, 1, "f") for file in files)).file == files[1]
+    assert (
+        stacks.innermost_user_frame(tuple(Frame(file, 1, "f") for file in files)).file == files[1]
+    )
 
 
 def test_code_that_the_compiler_wrote_is_not_the_users_line():
     files = [f"{LIBRARY}/torch/_ops.py", "/tmp/torchinductor_u/xx/cxx.py", "/home/u/train.py"]
     stack = tuple(Frame(file, 1, "f") for file in files)
-    assert stacks.users_frame(stack) == stack[2]
+    assert stacks.innermost_user_frame(stack) == stack[2]

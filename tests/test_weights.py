@@ -5,7 +5,7 @@ import json
 import pytest
 from harness import only_in_full, wait_for
 
-from safelaunch.explain.weights import WeightWatch, compare
+from safelaunch.explain.weight_warnings import WeightComparer, compare
 from safelaunch.model import TensorSample, WeightChecks, WeightSample
 
 HALF_PRECISION = 2**-7
@@ -58,7 +58,7 @@ def test_the_reason_is_given_where_the_hooks_show_one(theirs, reason):
 )
 def test_only_samples_of_the_same_moment_are_compared(theirs, count):
     samples = sample(0, [0.5], ranks=2), sample(1, [0.9], ranks=2, **theirs)
-    watch = WeightWatch()
+    watch = WeightComparer()
     assert not list(watch.warnings_from(WeightChecks(samples[:1])))
     assert len(list(watch.warnings_from(WeightChecks(samples[1:])))) == count
 

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
+import subprocess
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from os.path import exists
 from queue import SimpleQueue
-from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
-from time import monotonic
 from typing import Generic, NamedTuple
 
 from . import timings
 from .iterables import T
-from .types import Argv, Callback, Environ
+from .types import Callback, Environ
 
 _reaping = threading.Lock()
 _reaped: deque[tuple[int, int, float]] = deque(maxlen=1000)  # pid, exit code and time
@@ -26,7 +24,7 @@ _reaped: deque[tuple[int, int, float]] = deque(maxlen=1000)  # pid, exit code an
 class Background(threading.Thread, Generic[T]):
     """A call in a thread that does not hold up our exit, as an executor's would if it hung."""
 
-    def __init__(self, call: Callable[[], T], then: Callback = bool):
+    def __init__(self, call: Callable[[], T], then: Callback = bool) -> None:
         super().__init__(daemon=True)
         self.call, self.then, self.is_done = call, then, False
         self.result: T | None = None
@@ -47,11 +45,11 @@ class Background(threading.Thread, Generic[T]):
 
 def each_within(seconds: float, calls: Sequence[Callable[[], T]]) -> list[T | None]:
     """Run the calls side by side. One that is late, or raises OSError, gives None."""
-    deadline = monotonic() + seconds
+    deadline = time.monotonic() + seconds
     threads = list(map(Background, calls))
     for thread in threads:
         if not thread.is_done:
-            thread.join(max(0, deadline - monotonic()))
+            thread.join(max(0, deadline - time.monotonic()))
         if thread.error and not isinstance(thread.error, OSError):
             raise thread.error
     return [thread.result for thread in threads]
@@ -62,9 +60,9 @@ def within(seconds: float, call: Callable[[], T]) -> T | None:
 
 
 def wait_for(condition: Callback, seconds: float) -> object:
-    deadline = monotonic() + seconds
-    while not (met := condition()) and monotonic() < deadline:
-        time.sleep(timings.POLL)
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(timings.POLL_INTERVAL)
     return met
 
 
@@ -87,7 +85,7 @@ def ask(*argv: str, seconds: float = 0) -> str:
 
 
 def run(
-    argv: Argv,
+    argv: Sequence[str],
     seconds: float,
     *,
     between_lines: float | None = None,
@@ -96,25 +94,27 @@ def run(
     with_errors: bool = False,
 ) -> Result:
     """With `between_lines`, the time limit starts anew with that whenever the program prints."""
-    errors = STDOUT if with_errors else DEVNULL
-    started_at = monotonic()
-    child = Popen(argv, env=env, stdin=DEVNULL, stdout=PIPE, stderr=errors)
+    errors = subprocess.STDOUT if with_errors else subprocess.DEVNULL
+    started_at = time.monotonic()
+    child = subprocess.Popen(
+        argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+    )
     output = b""
-    deadline = monotonic() + seconds
+    deadline = time.monotonic() + seconds
     try:
-        while child.returncode is None and monotonic() < deadline and not stop():
+        while child.returncode is None and time.monotonic() < deadline and not stop():
             try:
-                output = child.communicate(timeout=timings.POLL)[0]
-            except TimeoutExpired as so_far:
+                output = child.communicate(timeout=timings.POLL_INTERVAL)[0]
+            except subprocess.TimeoutExpired as so_far:
                 if between_lines and (so_far.output or b"") != output:
-                    deadline = monotonic() + between_lines
+                    deadline = time.monotonic() + between_lines
                 output = so_far.output or b""
         return Result(_exit_code(child, started_at), output.decode(errors="replace"))
     finally:
         child.kill()  # We do not wait for it: inside a wedged driver it will not die.
 
 
-def _exit_code(child: Popen[bytes], started_at: float) -> int | None:
+def _exit_code(child: subprocess.Popen[bytes], started_at: float) -> int | None:
     """Return a child's exit code. If `reap_any` took its status first, Popen reports 0."""
     if child.returncode != 0:
         return child.returncode
@@ -131,7 +131,7 @@ def reap_any() -> tuple[int, int] | None:
     with _reaping, suppress(ChildProcessError):
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid:
-            _reaped.append((pid, os.waitstatus_to_exitcode(status), monotonic()))
+            _reaped.append((pid, os.waitstatus_to_exitcode(status), time.monotonic()))
             return _reaped[-1][:2]
     return None
 
@@ -145,7 +145,7 @@ def replace(path: str, text: str, mode: int = 0o666) -> None:
             file.write(text)
         os.replace(draft, path)
     finally:
-        if exists(draft):
+        if os.path.exists(draft):
             os.unlink(draft)
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import select
+import stat
 import threading
 from collections.abc import Callable
 from functools import lru_cache
-from stat import S_ISREG
 from typing import Any
 
 from . import redact
@@ -19,7 +19,7 @@ _CHUNK = 4096  # PIPE_BUF: a pipe that polls as writable takes this much without
 class Stream:
     """A descriptor shared with the ranks, so it cannot be made non-blocking: we ask first."""
 
-    def __init__(self, fd: int):
+    def __init__(self, fd: int) -> None:
         self.fd = fd
         self.backlog = bytearray()
         self.has_lost_its_reader = self.has_ranks_output = False
@@ -35,7 +35,7 @@ class Stream:
         try:
             with self._lock:
                 while self.backlog and select.select([], [self.fd], [], patience)[1]:
-                    most = len(self.backlog) if S_ISREG(os.fstat(self.fd).st_mode) else _CHUNK
+                    most = len(self.backlog) if stat.S_ISREG(os.fstat(self.fd).st_mode) else _CHUNK
                     whole_lines = self.backlog.rfind(b"\n", 0, most) + 1
                     del self.backlog[: os.write(self.fd, self.backlog[: whole_lines or most])]
         except BlockingIOError:

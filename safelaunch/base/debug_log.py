@@ -10,7 +10,6 @@ import os
 import tempfile
 import traceback
 from functools import partial
-from os.path import abspath, basename
 from typing import TYPE_CHECKING
 
 from . import blocking, console, timings
@@ -44,12 +43,12 @@ def log(message: str, *values: object) -> None:
 def report_internal_error(error: Exception, consequence: str) -> None:
     """Tell the user of a bug in safelaunch, and save its traceback."""
     place = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"{basename(place.filename)}:{place.lineno}"
+    where = f"{os.path.basename(place.filename)}:{place.lineno}"
     message = f"internal error ({type(error).__name__}: {error}, at {where}); {consequence}"
     if file := _opened():
         file.logger.error("internal error; %s", consequence, exc_info=error)
         flush()
-        console.say(f"{message}. The traceback is in {abspath(file.path)}")
+        console.say(f"{message}. The traceback is in {os.path.abspath(file.path)}")
     else:
         lines = traceback.format_exception(type(error), error, error.__traceback__)
         console.say(f"{message}\n{''.join(lines).rstrip()}")

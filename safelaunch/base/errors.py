@@ -1,7 +1,5 @@
 """Exit codes, and the error that carries one of safelaunch's own."""
 
-from .types import Texts
-
 STALLED = 124
 REFUSED = 125
 CANNOT_RUN = 126
@@ -12,9 +10,9 @@ class Refusal(Exception):
     """Bad input, or a job that cannot work as asked. The message names the cause and the fix."""
 
     outcome = "refused"
-    hosts: Texts = ()  # at fault, if the job could work without them
+    hosts: tuple[str, ...] = ()  # at fault, if the job could work without them
 
-    def __init__(self, problem: str, code: int = REFUSED, fix: str = ""):
+    def __init__(self, problem: str, code: int = REFUSED, fix: str = "") -> None:
         super().__init__(f"{problem}; {fix}" if fix else problem)
         self.problem, self.code, self.fix = problem, code, fix
 

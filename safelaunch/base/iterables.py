@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from .types import Environ, Variables
+from .types import Environ
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -25,6 +25,6 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
-def without(environ: Environ, names: str) -> Variables:
+def without(environ: Environ, names: str) -> dict[str, str]:
     """`names` is a regular expression."""
     return {name: value for name, value in environ.items() if not re.fullmatch(names, name)}

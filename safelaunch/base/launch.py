@@ -25,7 +25,7 @@ class Obstacle(NamedTuple):
     is_refusal: bool = False  # the host answers, but nothing listens on the port
 
 
-class Birth(NamedTuple):
+class StartInfo(NamedTuple):
     """Of the process that the user started. The run is named after it."""
 
     pid: int

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import fcntl
 import os
+import resource
 import selectors
 import socket
 import sys
+import termios
 import time
 import types
 from collections import deque
@@ -19,9 +21,6 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from math import inf
-from resource import RLIMIT_NOFILE, getrlimit
-from termios import TIOCOUTQ
-from time import monotonic
 from typing import Any, cast
 
 from . import console, timings
@@ -50,13 +49,13 @@ class Loop:
         self._owners: dict[Task, object] = {}
         self._is_urgent = False
         self._clock = 0.0
-        self._read_at = monotonic()
+        self._read_at = time.monotonic()
         wakes, self._waker = pipe()
         self.watch(wakes, partial(os.read, wakes, 4096))
 
     def now(self) -> float:
         """Seconds that we have spent watching. A gap counts as a tick, so limits still run out."""
-        read_at = monotonic()
+        read_at = time.monotonic()
         gap = read_at - self._read_at
         self._clock += gap if gap <= timings.LONGEST_GAP else timings.TICK
         self._read_at = read_at
@@ -148,7 +147,7 @@ class Loop:
             with suppress(PermissionError):  # A thread is writing to a regular file.
                 self.watch(stream.fd, stream.flush, writing=True)
         if self.batches:
-            time.sleep(timings.POLL)
+            time.sleep(timings.POLL_INTERVAL)
         deadline = min([*self._tasks.values(), *self._timers.values()])
         ready = self._selector.select(min(deadline - self.now(), timings.TICK))
         self._queue.extend(partial(self._if_still_watched, key) for key, _ in ready)
@@ -176,7 +175,7 @@ class Loop:
         """As `wait_for`, for what no event announces."""
         deadline = self.now() + seconds
         while not condition() and self.now() < deadline:
-            await self.sleep(timings.POLL)
+            await self.sleep(timings.POLL_INTERVAL)
         return bool(condition())
 
     async def sleep(self, seconds: float) -> None:
@@ -213,7 +212,7 @@ def pipe() -> tuple[int, int]:
 
 
 def most_descriptors() -> int:
-    return getrlimit(RLIMIT_NOFILE)[0]
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def accept(listener: socket.socket) -> socket.socket | None:
@@ -228,7 +227,7 @@ def accept(listener: socket.socket) -> socket.socket | None:
 class Channel:
     """Never blocks. It closes on a peer that talks nonsense, or sends or leaves unread too much."""
 
-    def __init__(self, loop: Loop, connection: socket.socket, most_bytes: int):
+    def __init__(self, loop: Loop, connection: socket.socket, most_bytes: int) -> None:
         self.loop, self.socket, self.most = loop, connection, most_bytes
         self.on_line: Callable[[bytes], object] | None = None
         self.open = True
@@ -299,7 +298,9 @@ class Channel:
         """The host at the other end has acknowledged all that was sent."""
         if not self.open or self._outbox:
             return False
-        return sys.platform != "linux" or not any(fcntl.ioctl(self.socket, TIOCOUTQ, bytes(4)))
+        return sys.platform != "linux" or not any(
+            fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4))
+        )
 
     def close(self) -> None:
         if self.open:

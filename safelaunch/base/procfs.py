@@ -6,23 +6,22 @@ import os
 import re
 import sys
 from functools import cache
-from os import fsdecode, getpid
-from os.path import basename, exists, realpath
 from pathlib import PurePath
 
 from . import redact
-from .types import Variables
 from .words import shorten
 
 # A pid namespace may have kept the host's /proc, where our pids name other processes.
-IS_FOREIGN = os.path.islink("/proc/self") and realpath("/proc/self") != f"/proc/{getpid()}"
+IS_FOREIGN = (
+    os.path.islink("/proc/self") and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}"
+)
 AVAILABLE = sys.platform == "linux" and not IS_FOREIGN
 _TICK = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 class Stat:
-    def __init__(self, text: bytes):
+    def __init__(self, text: bytes) -> None:
         head, _, tail = text.rpartition(b") ")
         fields = tail.split() + [b"0"] * 50  # Some kernels give fewer.
         self.name = head.partition(b"(")[2].decode(errors="replace")
@@ -39,7 +38,7 @@ class Stat:
 
 
 class Io:
-    def __init__(self, text: bytes):
+    def __init__(self, text: bytes) -> None:
         values = [*map(int, text.split()[1::2]), 0, 0, 0, 0, 0, 0]
         self.is_known, self.read, self.written = bool(text), values[0], values[1]
         self.storage = values[4] + values[5]  # which, unlike the others, rises during one long call
@@ -114,7 +113,7 @@ def _foreign_tree() -> dict[int, list[int]]:
     def pids(name: str) -> list[bytes]:
         return read(f"/proc/{name}/status").partition(b"NSpid:")[2].partition(b"\n")[0].split()
 
-    depth, tree, ahead = len(pids("self")) - 1, {}, [("self", getpid())]
+    depth, tree, ahead = len(pids("self")) - 1, {}, [("self", os.getpid())]
     for name, pid in ahead:
         tasks = _numbers_in(f"/proc/{name}/task")
         below = b" ".join(read(f"/proc/{name}/task/{each}/children") for each in tasks).decode()
@@ -124,7 +123,7 @@ def _foreign_tree() -> dict[int, list[int]]:
     return tree
 
 
-_LISTS_CHILDREN = exists(f"/proc/self/task/{getpid()}/children")
+_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 
 def descendants(pid: int, except_below: frozenset[int] = frozenset()) -> list[int]:
@@ -144,7 +143,9 @@ def ancestors(pid: int) -> list[int]:
 
 
 def abstract_sockets(prefix: str) -> list[str]:
-    return sorted({*re.findall(rf" @({re.escape(prefix)}\S*)", fsdecode(read("/proc/net/unix")))})
+    return sorted(
+        {*re.findall(rf" @({re.escape(prefix)}\S*)", os.fsdecode(read("/proc/net/unix")))}
+    )
 
 
 def is_alive(pid: int) -> bool:
@@ -167,7 +168,7 @@ def handles(pid: int, signal: int) -> bool:
 
 def is_python(pid: int) -> bool:
     try:
-        return basename(os.readlink(f"{_folder(pid)}/exe")).startswith("python")
+        return os.path.basename(os.readlink(f"{_folder(pid)}/exe")).startswith("python")
     except OSError:
         return False
 
@@ -177,18 +178,18 @@ def name_of(pid: int) -> str:
 
 
 def command_line(pid: int) -> list[str]:
-    return fsdecode(_file(pid, "cmdline")).rstrip("\0 ").split("\0")
+    return os.fsdecode(_file(pid, "cmdline")).rstrip("\0 ").split("\0")
 
 
-def environ(pid: int) -> Variables:
+def environ(pid: int) -> dict[str, str]:
     """As the process was started."""
-    return dict(re.findall("([^\0=]+)=([^\0]*)", fsdecode(_file(pid, "environ"))))
+    return dict(re.findall("([^\0=]+)=([^\0]*)", os.fsdecode(_file(pid, "environ"))))
 
 
 def command_of(pid: int) -> str:
     """Its name is often only `python` or `sh`, so this gives the start of its command."""
     program, *arguments = redact.words(command_line(pid))
-    return f"{shorten(' '.join([basename(program), *arguments]), 50)} (pid {pid})"
+    return f"{shorten(' '.join([os.path.basename(program), *arguments]), 50)} (pid {pid})"
 
 
 def descriptor(pid: int, fd: int) -> str:
@@ -216,7 +217,7 @@ def _cgroups(controller: str) -> list[str]:
     row = rf"(?m)^\d+:(?:[^:]*\b({controller})\b[^:]*)?:(.*)"  # Version 2 names no controller.
     return [
         os.path.normpath(f"/sys/fs/cgroup/{name}{each}")
-        for name, path in re.findall(row, fsdecode(read("/proc/self/cgroup")))
+        for name, path in re.findall(row, os.fsdecode(read("/proc/self/cgroup")))
         for each in (path, *PurePath(path).parents)
     ]
 

@@ -20,7 +20,7 @@ STILL_FOR_WATCH = 2.0  # Then a rank's probe counts the bytes on its sockets.
 STILL_FOR_DUMP = 1.2  # A rank stands in one place for this long before its recorder is read.
 STILL_FOR_DUMP_BESIDE_WORK = 5.0  # The same, if its GPU shows work.
 LONGEST_BETWEEN_DUMPS = 30.0
-POLL = 0.02  # What no event announces is checked this often.
+POLL_INTERVAL = 0.02  # What no event announces is checked this often.
 
 # Ending.
 USUAL_STALL = 1800.0  # This is the least that `--stall-timeout auto` means.

@@ -2,8 +2,8 @@
 
 import pwd
 import re
+import signal
 from collections.abc import Collection, Iterable, Mapping
-from signal import Signals
 
 from .iterables import grouped
 
@@ -56,9 +56,9 @@ def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
-def signal(number: int) -> str:
+def signal_name(number: int) -> str:
     try:
-        return Signals(number).name
+        return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from os.path import basename, exists
+from collections.abc import Sequence
 
 from ..base import redact
 from ..base.errors import Refusal
-from ..base.types import Argv, Environ
+from ..base.types import Environ
 from ..base.words import shorten
 from .options import OPTIONS, devices, nearest
 from .settings import Given
@@ -49,7 +49,7 @@ class Arguments:
         self.asks = ""  # "help", "version" or "completion"
         self.shell = ""  # for which to complete
 
-    def parse(self, argv: Argv) -> None:
+    def parse(self, argv: Sequence[str]) -> None:
         words = list(argv)
         for_script = []
         while words and not self.asks:
@@ -120,7 +120,7 @@ class Arguments:
         first = "".join(self.target[:1])
         module = [first.replace(".", "/") + end for end in (".py", "") if self.form == "module"]
         named = [first, *module, *(word for word in self.target if word.endswith(".py"))]
-        return next(filter(exists, named), "") if self.form != "code" else ""
+        return next(filter(os.path.exists, named), "") if self.form != "code" else ""
 
     def run_dir(self, environ: Environ) -> str | None:
         """For a refusal that comes before the settings have been read."""
@@ -178,7 +178,7 @@ class Arguments:
 
 
 def _is_safelaunch(word: str) -> bool:
-    return basename(word) == "safelaunch"
+    return os.path.basename(word) == "safelaunch"
 
 
 def _value(option: str, words: list[str]) -> str:
@@ -204,7 +204,7 @@ def _full_name(typed: str) -> str:
     raise Refusal(f"there is no option {shorten(typed, 60)}", fix=fix)
 
 
-def misplaced_options(argv: Argv, arguments: Arguments) -> list[str]:
+def misplaced_options(argv: Sequence[str], arguments: Arguments) -> list[str]:
     places = arguments.options_after_script()
     target = arguments.target
     if not places or arguments.form == "code" or any(map(_is_safelaunch, target)):

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from importlib.machinery import PathFinder
-from os.path import basename, exists, expanduser, isdir, isfile
-from shutil import which
 from typing import NamedTuple
 
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
-from ..base.types import Texts
 from .cli import Arguments
 from .options import nearest
 
@@ -21,11 +19,11 @@ _LAUNCHERS = """torchrun torch.distributed.run torch.distributed.launch ft_launc
 
 
 class Command(NamedTuple):
-    argv: Texts
+    argv: tuple[str, ...]
     python: str = "python"
     name: str = ""  # the script, module or program
-    typed: Texts = ()  # what follows safelaunch's options, for advice
-    devices_words: Texts = ()  # a `--devices N` among its arguments that we read
+    typed: tuple[str, ...] = ()  # what follows safelaunch's options, for advice
+    devices_words: tuple[str, ...] = ()  # a `--devices N` among its arguments that we read
 
     @property
     def is_launcher(self) -> bool:
@@ -34,10 +32,10 @@ class Command(NamedTuple):
 
 def interpreter(chosen: str | None, path: str | None = None) -> str:
     if chosen:
-        return _program(expanduser(chosen), path, "--python ")
+        return _program(os.path.expanduser(chosen), path, "--python ")
     if PathFinder.find_spec("torch"):
         return sys.executable
-    return which("python", path=path) or which("python3", path=path) or sys.executable
+    return shutil.which("python", path=path) or shutil.which("python3", path=path) or sys.executable
 
 
 def resolve(arguments: Arguments, chosen_python: str | None, path: str | None = None) -> Command:
@@ -49,7 +47,7 @@ def resolve(arguments: Arguments, chosen_python: str | None, path: str | None = 
     python = interpreter(chosen_python, path)
     first, *rest = arguments.target
     flag = {"module": ["-m"], "code": ["-c"]}.get(arguments.form, [])
-    name = basename(first)
+    name = os.path.basename(first)
     if flag or (arguments.form == "script" and _is_script(first, path)):
         unbuffered = ["-u"] if arguments.pasted else []  # as torchrun runs a script
         argv = [python, *unbuffered, *arguments.python_flags, *flag, *arguments.target]
@@ -59,18 +57,20 @@ def resolve(arguments: Arguments, chosen_python: str | None, path: str | None = 
         if name.startswith("python") and "-m" in rest[:-1][:3]:
             name = rest[rest.index("-m") + 1]
     command = Command(tuple(argv), python, name, (*flag, *arguments.target))
-    if basename(name) in _LAUNCHERS:
-        return command._replace(name=basename(name))
+    if os.path.basename(name) in _LAUNCHERS:
+        return command._replace(name=os.path.basename(name))
     return command._replace(devices_words=tuple(arguments.devices_after_script()))
 
 
 def _is_script(word: str, path: str | None) -> bool:
     if word == "-":
         return True
-    if isdir(word):
-        return exists(os.path.join(word, "__main__.py")) and not which(word, path=path)
-    if not isfile(word):
-        return exists(word)  # It may be a pipe, as in <(...), which must not be read here.
+    if os.path.isdir(word):
+        return os.path.exists(os.path.join(word, "__main__.py")) and not shutil.which(
+            word, path=path
+        )
+    if not os.path.isfile(word):
+        return os.path.exists(word)  # It may be a pipe, as in <(...), which must not be read here.
     try:
         with open(word, "rb") as file:
             start = file.readline(200)
@@ -85,12 +85,12 @@ def _is_script(word: str, path: str | None) -> bool:
 
 
 def _program(word: str, path: str | None, prefix: str) -> str:
-    found = which(word, path=path) or which(os.path.join(os.curdir, word))
+    found = shutil.which(word, path=path) or shutil.which(os.path.join(os.curdir, word))
     if found:
         return found
-    if isdir(word):
+    if os.path.isdir(word):
         raise Refusal(f"{prefix}{word} is a folder; name the file to run", CANNOT_RUN)
-    if exists(word):
+    if os.path.exists(word):
         raise Refusal(f"{prefix}{word} is not executable; run chmod +x {word}", CANNOT_RUN)
     if not prefix and (meant := nearest(word, ["doctor", "status", "explain"])):
         raise Refusal(f"{word} was not found; did you mean `safelaunch {meant}`?", NOT_FOUND)

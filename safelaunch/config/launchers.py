@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
-from os.path import basename
 from typing import NamedTuple
 
 from .command import Command
@@ -34,13 +34,13 @@ _OPTIONS = {
 _BEFORE_THE_TARGET = ("-m", "--module", "--no_python", "--standalone", "--")
 
 
-class Line:
+class LauncherLine:
     """Of a launcher that has to be started once on each node."""
 
-    def __init__(self, command: Command):
+    def __init__(self, command: Command) -> None:
         self.argv = list(command.argv)
         self.names = _OPTIONS[command.name]
-        names = [basename(word) for word in self.argv]
+        names = [os.path.basename(word) for word in self.argv]
         self._start = names.index(command.name) + 1 if command.name in names else 1
         self._start += self.argv[self._start : self._start + 1] in (["launch"], ["run"])
         self._found = list(self._options())
@@ -74,5 +74,5 @@ class Line:
         return [*rest[: self._start], *ours, *rest[self._start :]]
 
 
-def line_of(command: Command) -> Line | None:
-    return Line(command) if command.name in _OPTIONS else None
+def line_of(command: Command) -> LauncherLine | None:
+    return LauncherLine(command) if command.name in _OPTIONS else None

@@ -11,7 +11,6 @@ from math import inf
 from typing import NamedTuple
 
 from ..base.errors import Refusal
-from ..base.types import Numbers, Texts
 from ..base.words import shorten
 
 MOST_DEVICES = 1024
@@ -34,7 +33,7 @@ _FALSE = ("0", "false", "no", "off")
 
 class Devices(NamedTuple):
     number: int | None  # None is `auto`
-    picks: Numbers = ()
+    picks: tuple[int, ...] = ()
 
 
 class Nodes(NamedTuple):
@@ -144,7 +143,7 @@ def rank_list(text: str) -> frozenset[int] | None:
     raise ValueError("all, or ranks such as 0 or 0,4-5")
 
 
-def word_list(text: str) -> Texts:
+def word_list(text: str) -> tuple[str, ...]:
     with suppress(ValueError):
         if "\0" not in text:
             return tuple(shlex.split(text))

@@ -8,14 +8,12 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from json import detect_encoding
-from os import geteuid
-from os.path import abspath, exists, expanduser, getsize, isfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base.errors import Refusal
 from ..base.toml import tomllib
-from ..base.types import Environ, Json, Texts
+from ..base.types import Environ, Json
 from ..base.words import shorten, user
 from .options import OPTIONS, Devices, Nodes, Option, nearest, word_list
 
@@ -47,7 +45,7 @@ class Settings(NamedTuple):
     master_addr: str | None = None
     master_port: int | None = None
     via: str = _default("via")
-    srun_args: Texts = ()
+    srun_args: tuple[str, ...] = ()
     python: str | None = None
     stall_timeout: float | None = _default("stall-timeout")
     progress_timeout: float = _default("progress-timeout")
@@ -56,8 +54,8 @@ class Settings(NamedTuple):
     grace: float = _default("grace")
     restarts: int = _default("restarts")
     requeue: int = _default("requeue")
-    resume_args: Texts = ()
-    notify: Texts = ()
+    resume_args: tuple[str, ...] = ()
+    notify: tuple[str, ...] = ()
     debug: bool = False
     env: Mapping[str, str] = {}
     run_dir: str | None = None
@@ -118,8 +116,8 @@ def load(flags: Iterable[Given], environ: Environ, script: str = "") -> Settings
 def from_files(environ: Environ, script: str = "") -> Iterator[Given]:
     """The user's own defaults, and then both files of the current folder, the stronger last."""
     # Whoever owns the script can already run anything as the user.
-    trusted = {0, geteuid(), os.stat(script).st_uid if script else 0}
-    root = environ.get("XDG_CONFIG_HOME") or expanduser("~/.config")
+    trusted = {0, os.geteuid(), os.stat(script).st_uid if script else 0}
+    root = environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     paths = f"{root}/safelaunch/safelaunch.toml", "pyproject.toml", "safelaunch.toml"
     for path in filter(_is_ours, paths):
         document = _parse(path, trusted)
@@ -153,21 +151,23 @@ def _text(path: str) -> str:
 
 def _is_ours(path: str) -> bool:
     if path.endswith("safelaunch.toml"):
-        return exists(path)
+        return os.path.exists(path)
     try:
-        return isfile(path) and bool(re.search(_OUR_TABLE, _text(path)))
+        return os.path.isfile(path) and bool(re.search(_OUR_TABLE, _text(path)))
     except OSError:
         return False
 
 
 def _parse(path: str, trusted: set[int]) -> Json:
     for stranger in {os.lstat(path).st_uid, os.stat(path).st_uid} - trusted:
-        problem = f"{abspath(path)} belongs to {user(stranger)}, and could run anything as you"
+        problem = (
+            f"{os.path.abspath(path)} belongs to {user(stranger)}, and could run anything as you"
+        )
         raise Refusal(problem, fix="run from another folder, or put your own copy in its place")
-    if not isfile(path):
+    if not os.path.isfile(path):
         raise Refusal(f"{path} is not a regular file; remove or rename it")
     try:
-        if getsize(path) > MOST_BYTES:
+        if os.path.getsize(path) > MOST_BYTES:
             raise Refusal(f"{path} is over 1 MB, too large for a settings file")
         if re.search(_DEEP_KEY, text := _text(path)):
             raise Refusal(f"{path} has a key with over 32 dots; a setting has at most three")

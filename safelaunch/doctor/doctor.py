@@ -4,15 +4,14 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from os import uname
+from collections.abc import Iterator, Sequence
 
 from .. import __version__
 from ..base import console
 from ..base.console import safe, safe_json
 from ..base.errors import Refusal
 from ..base.iterables import without
-from ..base.types import Argv, Callback
+from ..base.types import Callback
 from ..base.words import user
 from ..config.cli import Arguments
 from ..plan import Request, announce
@@ -34,7 +33,7 @@ examples:
   salloc --nodes=2 safelaunch doctor"""
 
 
-def doctor(words: Argv) -> int:
+def doctor(words: Sequence[str]) -> int:
     as_json = "--json" in words
     arguments = Arguments()
     arguments.parse([word for word in words if word != "--json"])
@@ -67,8 +66,8 @@ def render(finding: Finding) -> str:
     return "\n".join(map(safe, lines))
 
 
-def _examine_launch(words: Argv, arguments: Arguments) -> Iterator[Finding]:
-    system = f"{uname().sysname} {uname().release}"
+def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Finding]:
+    system = f"{os.uname().sysname} {os.uname().release}"
     yield Finding("safelaunch", OK, f"{__version__}, Python {sys.version.split()[0]}, {system}")
     try:
         request = resolve_request(words, arguments, dict(os.environ))

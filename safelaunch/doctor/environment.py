@@ -5,15 +5,15 @@ At a launch, packages are judged from their metadata. Only `doctor` tries to imp
 
 from __future__ import annotations
 
+import glob
+import os
 import re
 import sys
 from collections.abc import Iterator
 from functools import partial
-from glob import escape, glob
-from os.path import dirname
 
 from ..base import blocking, timings
-from ..base.types import Callback, Environ, Numbers
+from ..base.types import Callback, Environ
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 
 _METADATA = r"(?m)/(torch|torchvision|torchaudio|(?:pytorch_)?lightning)-([^-/]+)[^/]*\.\w+-info$"
@@ -23,7 +23,9 @@ _LAST_PAIRED_AUDIO = (2, 10)  # Later torchaudio releases are not tied to one to
 
 def in_folders(folders: list[str]) -> dict[str, str]:
     """Read from the names of the metadata folders. The first folder that has a package wins."""
-    names = (name for folder in folders[::-1] for name in glob(f"{escape(folder)}/*-info"))
+    names = (
+        name for folder in folders[::-1] for name in glob.glob(f"{glob.escape(folder)}/*-info")
+    )
     return dict(re.findall(_METADATA, "\n".join(names).lower()))
 
 
@@ -33,10 +35,12 @@ def installed(python: str, may_ask: bool) -> dict[str, str]:
     if may_ask:
         argv = [python, "-c", "import sys; print(*sys.path, sep='\\n')"]
         return in_folders(blocking.ask(*argv, seconds=timings.PYTHON_ANSWERS).splitlines())
-    return in_folders(glob(escape(dirname(python)) + "/../lib/python*/site-packages"))
+    return in_folders(
+        glob.glob(glob.escape(os.path.dirname(python)) + "/../lib/python*/site-packages")
+    )
 
 
-def _release(version: str) -> Numbers:
+def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall("[0-9]+", version.partition("+")[0])[:2]))
 
 

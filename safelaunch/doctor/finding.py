@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from ..base.types import Texts, Variables
-
 OK, WARNING, FAILED, NOT_APPLICABLE = "ok", "warning", "failed", "not applicable"
 
 
@@ -14,10 +12,10 @@ class Finding(NamedTuple):
     consequence: str = ""
     fix: str = ""
     cure: str = ""  # NAME=VALUE, which a launch exports to work around it
-    hosts: Texts = ()  # at fault, if that is known
+    hosts: tuple[str, ...] = ()  # at fault, if that is known
 
     @property
-    def variables(self) -> Variables:
+    def variables(self) -> dict[str, str]:
         return dict([self.cure.partition("=")[::2]]) if self.cure else {}
 
     @property

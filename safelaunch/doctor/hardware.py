@@ -5,16 +5,14 @@ nvidia-smi may say nothing, since it hangs on a wedged driver too. `root` is for
 
 from __future__ import annotations
 
+import glob
+import os
 import re
+import resource
 import shutil
 import struct
 from collections.abc import Iterator, Sequence
-from glob import glob
 from itertools import combinations
-from os import uname
-from os.path import basename, dirname, exists, isdir, realpath
-from resource import RLIMIT_MEMLOCK, RLIMIT_NOFILE, getrlimit
-from shutil import which
 
 from ..base import blocking, timings
 from ..base.console import without_colours
@@ -55,7 +53,7 @@ def gpus_in_use() -> list[list[str]]:
 
 
 def check_driver() -> Iterator[Finding]:
-    if not which("nvidia-smi"):
+    if not shutil.which("nvidia-smi"):
         yield Finding("gpus", NOT_APPLICABLE, "nvidia-smi is not installed")
         return
     if not (rows := _table("--query-gpu=name,driver_version")):
@@ -65,7 +63,7 @@ def check_driver() -> Iterator[Finding]:
             f"nvidia-smi failed, or gave no answer in {timings.NVIDIA_SMI_ANSWERS:g} s",
             "CUDA will fail or hang as well",
             "see dmesg for Xid errors; reload the driver, or reboot",
-            hosts=(uname().nodename,),
+            hosts=(os.uname().nodename,),
         )
         return
     models = some(row[0] for row in rows)
@@ -95,15 +93,17 @@ _LEAST_SHM, _LEAST_FILES, _LEAST_MEMLOCK = 1 << 30, 4096, 1 << 30
 
 
 def _gpu_folders(root: str) -> list[str]:
-    devices = glob(f"{root}/sys/bus/pci/devices/*")
+    devices = glob.glob(f"{root}/sys/bus/pci/devices/*")
     ours = [d for d in devices if read(f"{d}/vendor").startswith(_NVIDIA)]
-    return [realpath(d) for d in ours if read(f"{d}/class").startswith(_DISPLAY)]
+    return [os.path.realpath(d) for d in ours if read(f"{d}/class").startswith(_DISPLAY)]
 
 
 def iommu_mode(root: str = "") -> str:
     """off, passthrough or translating, for the GPUs if there are any."""
     groups = [f"{gpu}/iommu_group" for gpu in _gpu_folders(root)]
-    groups = [g for g in groups or glob(f"{root}/sys/kernel/iommu_groups/*") if isdir(g)]
+    groups = [
+        g for g in groups or glob.glob(f"{root}/sys/kernel/iommu_groups/*") if os.path.isdir(g)
+    ]
     kinds = {read(f"{group}/type").strip() for group in groups}
     if not groups:
         return "off"
@@ -117,9 +117,9 @@ def acs_bridges(root: str = "") -> list[str] | None:
     """Bridges that send the GPUs' peer-to-peer traffic by the CPU. None if only root can tell."""
     bridges = set()
     for folder in _gpu_folders(root):
-        while exists((folder := dirname(folder)) + "/config"):
+        while os.path.exists((folder := os.path.dirname(folder)) + "/config"):
             bridges.add(folder)
-    spaces = {basename(bridge): read(f"{bridge}/config") for bridge in bridges}
+    spaces = {os.path.basename(bridge): read(f"{bridge}/config") for bridge in bridges}
     if any(len(space) < 256 for space in spaces.values()):
         return None
     return sorted(name for name, space in spaces.items() if _acs_control(space) & _REDIRECTS)
@@ -142,7 +142,7 @@ def check(pcie_gpus: bool, root: str = "") -> Iterator[Finding]:
     cpu = read(f"{root}/proc/cpuinfo").decode(errors="replace")
     vendor = re.search(r"(?m)^vendor_id\s*: (\S+)", cpu)
     virtual = bool(re.search(r"(?m)^flags.* hypervisor\b", cpu))
-    maker = vendor[1] if vendor else uname().machine
+    maker = vendor[1] if vendor else os.uname().machine
     yield Finding("cpu", OK, f"{maker}, virtual" if virtual else maker)
     mode = iommu_mode(root)
     bridges = acs_bridges(root)
@@ -167,7 +167,7 @@ def check(pcie_gpus: bool, root: str = "") -> Iterator[Finding]:
 
 
 def shared_memory(path: str = "/dev/shm") -> Finding:
-    if not isdir(path):
+    if not os.path.isdir(path):
         return Finding("shm", NOT_APPLICABLE, f"there is no {path}")
     size, _, free = shutil.disk_usage(path)
     return warning_if(
@@ -180,8 +180,8 @@ def shared_memory(path: str = "/dev/shm") -> Finding:
 
 
 def limits(root: str = "") -> Iterator[Finding]:
-    files = getrlimit(RLIMIT_NOFILE)[0]
-    locked = getrlimit(RLIMIT_MEMLOCK)[0]
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     yield warning_if(
         0 <= files < _LEAST_FILES,
         "open files",
@@ -190,7 +190,7 @@ def limits(root: str = "") -> Iterator[Finding]:
         "ulimit -n 65536",
     )
     saw = "unlimited" if locked < 0 else f"the limit is {locked >> 10} KiB"
-    if not glob(f"{root}/sys/class/infiniband/*"):
+    if not glob.glob(f"{root}/sys/class/infiniband/*"):
         yield Finding("memlock", NOT_APPLICABLE, f"{saw}; there is no InfiniBand")
     else:
         yield warning_if(

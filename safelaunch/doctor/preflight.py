@@ -6,13 +6,13 @@ from ..base.console import say
 from ..base.errors import Refusal
 from ..base.iterables import first
 from ..base.launch import StartedBy, Starts
-from ..base.types import Callback, Variables
+from ..base.types import Callback
 from ..plan import Request
 from . import environment, hardware, risk
 from .finding import FAILED, WARNING, Finding
 
 
-def run(request: Request, stop: Callback) -> Variables:
+def run(request: Request, stop: Callback) -> dict[str, str]:
     """Gives the variables that the job needs on this host."""
     level = request.settings.preflight
     environ = request.ranks_environ
@@ -20,7 +20,7 @@ def run(request: Request, stop: Callback) -> Variables:
         return {}
     if level == "full" and request.plan.started_by is StartedBy.USER:
         return _full(request, environ, stop)
-    if request.speaks:
+    if request.is_first_supervisor:
         versions = environment.installed(request.command.python, may_ask=False)
         gpus = len(request.machine.gpus)
         # A missing torch is the script's to report: it may need none.
@@ -37,7 +37,7 @@ def run(request: Request, stop: Callback) -> Variables:
     return _env_fixes(found, environ, speaks_for_the_node)
 
 
-def _full(request: Request, environ: Variables, stop: Callback) -> Variables:
+def _full(request: Request, environ: dict[str, str], stop: Callback) -> dict[str, str]:
     from .doctor import examine  # It is slow to load, and seldom asked for.
 
     found = list(examine(request, stop))
@@ -57,14 +57,16 @@ def _tell(findings: Iterable[Finding]) -> None:
             say(f"warning: {finding.saw}: {finding.consequence}. Fix: {finding.fix}.")
 
 
-def _has_chosen(environ: Variables) -> bool:
+def _has_chosen(environ: dict[str, str]) -> bool:
     return "NCCL_P2P_DISABLE" in environ or "NCCL_P2P_LEVEL" in environ
 
 
-def _env_fixes(findings: list[Finding], environ: Variables, speaks: bool) -> Variables:
+def _env_fixes(
+    findings: list[Finding], environ: dict[str, str], is_first_supervisor: bool
+) -> dict[str, str]:
     curable = first(finding for finding in findings if finding.cure)
     if _has_chosen(environ) or not curable:
         return {}
-    if speaks:
+    if is_first_supervisor:
         say(f"exporting {curable.cure}")
     return curable.variables

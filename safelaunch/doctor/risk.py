@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import binascii
 import fcntl
 import os
 import time
-from binascii import crc32
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from os import fsencode, uname
 from typing import IO
 
 from ..base import blocking, procfs, timings, wire
@@ -38,7 +37,7 @@ def assess(request: Request, stop: Callback, root: str = "") -> Finding:
     epoch += procfs.read(f"{root}/proc/driver/nvidia/version")
     # Under a scheduler's cgroups, "0,1" may be other GPUs each time.
     which = f"{visible} {environ.get('SLURM_STEP_GPUS') or environ.get('SLURM_JOB_GPUS')}"
-    name = f"p2p-{uname().nodename}-{crc32(fsencode(which)):08x}.json"
+    name = f"p2p-{os.uname().nodename}-{binascii.crc32(os.fsencode(which)):08x}.json"
     try:
         os.makedirs(cache_folder(environ), 0o700, exist_ok=True)
         file = open(os.path.join(cache_folder(environ), name), "a+b", buffering=0)

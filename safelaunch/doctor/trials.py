@@ -1,28 +1,27 @@
 """Checks that move real data. Each runs in child processes, under a time limit."""
 
 import json
+import os
 import re
 import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
 from functools import partial
-from os import uname
-from os.path import abspath
 
 from ..base import blocking, procfs, timings
 from ..base.console import say
 from ..base.iterables import without
 from ..base.launch import StartedBy, Starts
-from ..base.types import Callback, Environ, Variables
+from ..base.types import Callback, Environ
 from ..base.words import count, duration, shorten, some
 from ..plan import ENTRY, Request
-from ..sites import gpus
+from ..sites import visible_gpus
 from .exercise import CANNOT_TEST, STEP, WRONG_DATA
 from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 from .hardware import LASTING_FIX, gpus_in_use
 
-EXERCISE = abspath(f"{__file__}/../exercise.py")
+EXERCISE = os.path.abspath(f"{__file__}/../exercise.py")
 # The second also turns NVLink off.
 _CURES = {"NCCL_P2P_LEVEL=NVL": "only over NVLink", "NCCL_P2P_DISABLE=1": "off"}
 _SETTINGS_KEPT = "nodes node-rank master-addr master-port via srun-args python".split()
@@ -30,7 +29,7 @@ _SETTINGS_FORCED = """--stall-timeout=15 --on-stall=kill --restarts=0 --prefligh
     --no-probe=0 --log-ranks=0 --show-ranks=all --requeue=0 --notify=off""".split()
 
 
-def own_gpus(request: Request) -> tuple[Sequence[str], Variables]:
+def own_gpus(request: Request) -> tuple[Sequence[str], dict[str, str]]:
     """Those that a trial may use, and an environment that shows no other."""
     names = request.gpus
     environ = request.ranks_environ
@@ -40,7 +39,7 @@ def own_gpus(request: Request) -> tuple[Sequence[str], Variables]:
             n for n in names if not any(n == at or uuid.startswith(n) for at, uuid in in_use)
         )
     if names != request.machine.gpus:
-        environ.update(gpus.choose(names, request.machine.gpu_variable, environ))
+        environ.update(visible_gpus.choose(names, request.machine.gpu_variable, environ))
     return names, environ
 
 
@@ -97,7 +96,7 @@ def peer_to_peer(python: str, env: Environ, stop: Callback) -> Finding:
         f"{saw}, also with peer-to-peer off",
         "that is not the cure",
         "see dmesg and `nvidia-smi -q` for a faulty GPU or driver",
-        hosts=(uname().nodename,),
+        hosts=(os.uname().nodename,),
     )
 
 

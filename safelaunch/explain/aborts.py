@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+import signal
 from collections import defaultdict
-from signal import SIGABRT
 
 from ..model import CallSite, Detail, Evidence, PartedSide, Rank, Side, Stack, Verdict, numbers
-from ..model.stacks import users_frame
+from ..model.stacks import innermost_user_frame
 from ..model.torch_calls import (
     DDP,
     FUNCTIONAL,
@@ -21,7 +21,7 @@ from .blame import blame
 
 def is_aborted_in_a_call(rank: Rank) -> bool:
     """By a native thread, while its main thread was in a collective."""
-    error = rank.error if rank.code == -SIGABRT and not rank.condition.uses_nccl else None
+    error = rank.error if rank.code == -signal.SIGABRT and not rank.condition.uses_nccl else None
     return bool(error and error.is_elsewhere and _call_of(error.stack))
 
 
@@ -32,7 +32,7 @@ def _call_of(stack: Stack) -> str:
 
 
 def _line_of(stack: Stack) -> object:
-    return (frame := users_frame(stack)) and frame[:2]
+    return (frame := innermost_user_frame(stack)) and frame[:2]
 
 
 def _has_gone_on(stack: Stack, aborted: Stack) -> bool:

@@ -1,21 +1,22 @@
 """What every rule needs in order to state its verdict."""
 
 import signal
+from collections.abc import Sequence
 from typing import Any
 
 from ..base.iterables import first
-from ..model import Rank, Ranks, Stack, Verdict, numbers
-from ..model.stacks import users_frame
+from ..model import Rank, Stack, Verdict, numbers
+from ..model.stacks import innermost_user_frame
 
 
-def blameless(cause: str, subjects: Ranks, *stacks: Stack, **fields: Any) -> Verdict:
+def blameless(cause: str, subjects: Sequence[Rank], *stacks: Stack, **fields: Any) -> Verdict:
     """It points at the user's line in the first of `stacks` that has one; else the first rank's."""
     own = (stack for rank in subjects[:1] for stack in (rank.details.issued_at, rank.stack))
-    where = first(map(users_frame, (*stacks, *own)))
+    where = first(map(innermost_user_frame, (*stacks, *own)))
     return Verdict(cause, subjects=tuple(subjects), where=where, **fields)
 
 
-def blame(cause: str, culprits: Ranks, *stacks: Stack, **fields: Any) -> Verdict:
+def blame(cause: str, culprits: Sequence[Rank], *stacks: Stack, **fields: Any) -> Verdict:
     return blameless(cause, culprits, *stacks, culprits=numbers(culprits), **fields)
 
 

@@ -10,7 +10,7 @@ from ..base import redact
 from ..base.iterables import first
 from ..base.words import shorten
 from ..model import Block, Frame, Stack
-from ..model.torch_calls import passes
+from ..model.torch_calls import has_frame_matching
 
 TESTS = ("if", "else")
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -40,7 +40,7 @@ def tests_the_rank(block: Block) -> bool:
 
 def is_guarded(stack: Stack) -> bool:
     """Return whether a test of the rank encloses some line of the stack."""
-    is_decorated = passes(stack, "/rank_zero.py:")
+    is_decorated = has_frame_matching(stack, "/rank_zero.py:")
     return is_decorated or any(tests_the_rank(block) for frame in stack for block in frame.blocks)
 
 

@@ -8,9 +8,9 @@ a rank that merely has not got as far is not taken to differ.
 from __future__ import annotations
 
 import ast
+import os.path
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from os.path import normpath
 from typing import NamedTuple
 
 from ..base.iterables import grouped
@@ -122,7 +122,7 @@ def _ranks_that_declined(body: _Body, path: str, groups: list[_Alike]) -> list[R
         return ranks
     first, last = body.decided_at
     deciding = {
-        id(stack): any(normpath(f.file) == path and first <= f.line <= last for f in stack)
+        id(stack): any(os.path.normpath(f.file) == path and first <= f.line <= last for f in stack)
         for stack in {id(rank.stack): rank.stack for rank in ranks}.values()
     }
     return [rank for rank in ranks if not deciding[id(rank.stack)]]

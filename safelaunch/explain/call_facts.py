@@ -5,12 +5,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..base import words
-from ..model import Evidence, Frame, Helper, Parting, Rank, Stack, Verdict, Way
-from ..model.stacks import called_part, is_at_backward, is_users, place_of, users_frame, users_part
-from ..model.torch_calls import passes
-from . import blocks, contrast, ways
+from ..model import Evidence, Frame, Helper, Parting, PartingKind, Rank, Stack, Verdict
+from ..model.stacks import (
+    frames_below_user_code,
+    innermost_user_frame,
+    is_at_backward,
+    is_user_frame,
+    place_of,
+    user_frame_as_stack,
+)
+from ..model.torch_calls import has_frame_matching
+from . import blocks, parting_kinds, side_values
 from .mismatch import call_of
-from .stalls import telling_helpers
+from .stalls import relevant_helpers
 
 
 class CallFacts(NamedTuple):
@@ -57,14 +64,14 @@ def stack_as_text(stack: Stack) -> str:
 
     The library's function that the user's code has called is repeated, after `called `.
     """
-    lines = [frame.label for frame in stack if not is_users(frame)]
-    called = [f"called {line}" for line in lines[: len(called_part(stack))][-2:]]
-    return "\n".join([*lines, *called, *(frame.text for frame in users_part(stack))])
+    lines = [frame.label for frame in stack if not is_user_frame(frame)]
+    called = [f"called {line}" for line in lines[: len(frames_below_user_code(stack))][-2:]]
+    return "\n".join([*lines, *called, *(frame.text for frame in user_frame_as_stack(stack))])
 
 
 def awaited_helper(rank: Rank) -> Helper | None:
     """Return the thread or child process that a rank waits for, if one is known."""
-    helpers = telling_helpers(rank)
+    helpers = relevant_helpers(rank)
     return helpers[0] if helpers and (helpers[0].is_awaited or helpers[0].pid) else None
 
 
@@ -75,7 +82,7 @@ def of_the_call(verdict: Verdict, evidence: Evidence) -> CallFacts:
     operation = call_of(culprit) if culprit else ""
     if verdict.cause == "rank-left":
         left_behind = (rank for rank in evidence.ranks if rank.number in verdict.waiting)
-        facts = _of_a_stack(operation, next(map(ways.call_stack, left_behind), ()))
+        facts = _of_a_stack(operation, next(map(parting_kinds.call_stack, left_behind), ()))
         return facts._replace(lone_call=facts.ours if facts.is_guarded or not facts.loop else "")
     helper = culprit and awaited_helper(culprit)
     lone_call = stack_as_text(helper.stack) if helper and helper.communicates else ""
@@ -85,21 +92,23 @@ def of_the_call(verdict: Verdict, evidence: Evidence) -> CallFacts:
 def _of_the_first_sides_call(parting: Parting) -> CallFacts:
     first, second, way = parting.first, parting.second, parting.way
     facts = _of_a_stack(first.site.operation, first.site.stack, parting.loop)
-    if way in (Way.GOES_ON, Way.SAME_LINE):
+    if way in (PartingKind.GOES_ON, PartingKind.SAME_LINE):
         return facts
     suspects = [first]
-    if way is Way.UNKNOWN:  # With no sign of which side is wrong, the smaller one is suspect.
+    if (
+        way is PartingKind.UNKNOWN
+    ):  # With no sign of which side is wrong, the smaller one is suspect.
         fewest = min(len(first.ranks), len(second.ranks))
         suspects = [side for side in (first, second) if len(side.ranks) == fewest]
     stacks = [side.site.stack for side in suspects]
-    lone = [stack for stack in stacks if way is Way.MAKES_EXTRA or not _is_ddps_step(stack)]
+    lone = [stack for stack in stacks if way is PartingKind.MAKES_EXTRA or not _is_ddps_step(stack)]
     return facts._replace(lone_call="\n".join(map(stack_as_text, lone)))
 
 
 def _of_a_stack(operation: str, stack: Stack, left_loop: Stack = ()) -> CallFacts:
     """Describe a call. `left_loop` has the loop that the other side has left, if that is known."""
     trains = _is_ddps_step(stack)
-    loops = left_loop or ways.headings(stack)
+    loops = left_loop or parting_kinds.headings(stack)
     kind_of_loop = ""
     if loops:
         loop = loops[-1]
@@ -119,9 +128,11 @@ def _is_ddps_step(stack: Stack) -> bool:
     """Return whether a call is one that DDP makes in every training step."""
     if not stack:  # On a GPU, the backward pass issues its calls from a thread with no frames.
         return True
-    if passes(stack, "/fsdp/|/distributed/tensor/"):
+    if has_frame_matching(stack, "/fsdp/|/distributed/tensor/"):
         return False
-    is_ddps = passes(stack, "/torch/autograd/|/parallel/distributed.py:_(pre_forward|sync_buffers)")
+    is_ddps = has_frame_matching(
+        stack, "/torch/autograd/|/parallel/distributed.py:_(pre_forward|sync_buffers)"
+    )
     return is_ddps or is_at_backward(stack)
 
 
@@ -138,38 +149,38 @@ def of_the_parting(parting: Parting, verdict: Verdict, evidence: Evidence) -> Pa
         odd=words.ranks(second.ranks if is_fewer else first.ranks),
         usual=words.ranks(first.ranks if is_fewer else second.ranks),
         more="fewer" if is_fewer else "more",
-        rank_test_at=_place_or_nothing(ways.rank_test(parting)),
+        rank_test_at=_place_or_nothing(parting_kinds.rank_test(parting)),
         may_have_jumped=has_a_way_out and not has_records,
-        steps=ways.steps(parting) if parting.way is Way.GOES_ON else "",
-        items=contrast.items(parting),
+        steps=parting_kinds.steps(parting) if parting.way is PartingKind.GOES_ON else "",
+        items=side_values.items(parting),
     )
 
 
 def of_the_sides(parting: Parting) -> SideFacts:
-    facts = SideFacts(stop_flag=contrast.stop_flag(parting))
+    facts = SideFacts(stop_flag=side_values.stop_flag(parting))
     first, second = parting.first, parting.second
     for side in first, second:
         who = words.ranks(side.inspected[:1])
         inspection = side.inspection
         if inspection.signal:
-            facts = facts._replace(signal=f"{words.signal(inspection.signal)} on {who}")
+            facts = facts._replace(signal=f"{words.signal_name(inspection.signal)} on {who}")
         if inspection.no_gradient:
             facts = facts._replace(no_gradient=f"{words.some(inspection.no_gradient)} on {who}")
         for helper in inspection.helpers:
             if helper.communicates:
                 facts = facts._replace(side_thread=stack_as_text(helper.stack))
-    if name := contrast.head_start(parting):
+    if name := side_values.head_start(parting):
         ours = f"{first.values[name]} on {words.ranks(first.inspected)}"
         theirs = f"{second.values[name]} on {words.ranks(second.inspected)}"
         facts = facts._replace(head_start=f"{name} is {ours}, and {theirs}")
-    if modules := contrast.other_modules(parting):
+    if modules := side_values.other_modules(parting):
         ours = f"{words.ranks(first.inspected[:1])} ran {modules[0]}"
         theirs = f"{words.ranks(second.inspected[:1])} ran {modules[1]}"
         facts = facts._replace(modules=f"{ours} where {theirs}")
-    if catcher := contrast.catcher(parting):
+    if catcher := side_values.catcher(parting):
         side, error = catcher
         who = words.ranks(side.inspected[:1])
-        raised_at = _place_or_nothing(users_frame(error.stack))
+        raised_at = _place_or_nothing(innermost_user_frame(error.stack))
         facts = facts._replace(caught=f"{who} caught {error.type} from {raised_at}")
     return facts
 

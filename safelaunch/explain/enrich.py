@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import os.path
 from collections.abc import Callable, Iterator
-from os.path import basename, dirname, normpath
 from typing import Any
 
 from ..model import GONE, Condition, Evidence, Frame, LinesRun, Phase, Rank
-from ..model.stacks import is_standard, is_users, shutting_down, unwinding, users_frame
-from ..model.torch_calls import BACKWARD, passes
+from ..model.stacks import (
+    innermost_user_frame,
+    is_shutting_down,
+    is_stdlib_frame,
+    is_user_frame,
+    will_reraise,
+)
+from ..model.torch_calls import BACKWARD, has_frame_matching
 from . import branches
 from .source import Source
 
@@ -23,9 +29,9 @@ def files_needed(evidence: Evidence) -> set[str]:
     for condition in _distinct_conditions(evidence):
         for stack in _stacks_in(condition):
             paths.update(frame.file for frame in stack[:2])
-            paths.update(frame.file for frame in stack if is_users(frame))
+            paths.update(frame.file for frame in stack if is_user_frame(frame))
             if has_history:
-                paths.update(frame.file for frame in stack if not is_standard(frame))
+                paths.update(frame.file for frame in stack if not is_stdlib_frame(frame))
     return paths
 
 
@@ -68,7 +74,9 @@ def _with_thread_origins(
         issued_at = source.only_call_of("backward", condition.stack)
     helpers = []
     for helper in inspection.helpers:
-        if passes(helper.stack, "/torch/distributed/checkpoint/") and not users_frame(helper.stack):
+        if has_frame_matching(
+            helper.stack, "/torch/distributed/checkpoint/"
+        ) and not innermost_user_frame(helper.stack):
             origin = source.only_call_of("async_save", condition.stack)
             helper = helper._replace(stack=helper.stack + origin)
         helpers.append(helper)
@@ -82,11 +90,11 @@ def _with_true_error(condition: Condition) -> Condition:
     handling = condition.details.handling
     if not handling or condition.state == GONE:
         return condition
-    goes_on_raising = unwinding(condition.stack)
+    goes_on_raising = will_reraise(condition.stack)
     if handling.is_a_failure and goes_on_raising and not condition.error:
         return condition._replace(error=handling)
     has_caught_exit = handling.type == "SystemExit" and condition.phase is Phase.EXITING
-    if has_caught_exit and not goes_on_raising and not shutting_down(condition.stack):
+    if has_caught_exit and not goes_on_raising and not is_shutting_down(condition.stack):
         phase = Phase.JOINED if condition.join else Phase.STARTED
         return condition._replace(
             phase=phase, error=None, left_from=(), failure=condition.failure._replace(seen=())
@@ -99,16 +107,16 @@ def _script_folder(evidence: Evidence) -> str:
     for condition in _distinct_conditions(evidence):
         for stack in _stacks_in(condition):
             for frame in reversed(stack):
-                if is_users(frame):
-                    return dirname(normpath(frame.file)) + "/"
+                if is_user_frame(frame):
+                    return os.path.dirname(os.path.normpath(frame.file)) + "/"
     return "/"
 
 
 def _short_path(frame: Frame, root: str) -> str:
-    path = normpath(frame.file)
+    path = os.path.normpath(frame.file)
     if root != "/" and path.startswith(root):
         return path.removeprefix(root)
-    return basename(path)
+    return os.path.basename(path)
 
 
 def _distinct_conditions(evidence: Evidence) -> list[Condition]:

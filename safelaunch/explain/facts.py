@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..base import words
-from ..model import Awaited, Bearing, Evidence, Rank, Verdict, numbers
+from ..model import Awaited, Evidence, Rank, Relevance, Verdict, numbers
 from ..model import gpu_faults as faults
 from ..model.stacks import place_of
 from ..model.torch_calls import POINT_TO_POINT, RENDEZVOUS
@@ -87,7 +87,7 @@ class GpuFacts(NamedTuple):
 
     gpu: str = ""
     xid: int = 0
-    is_hardwares: bool = False
+    is_hardware_fault: bool = False
 
 
 class ShapeFacts(NamedTuple):
@@ -102,7 +102,7 @@ class BranchFacts(NamedTuple):
     """The branch that only some ranks ran, if one explains the fault."""
 
     stray: str = ""  # those ranks
-    bearing: str = ""  # as model.Bearing names it
+    relevance: str = ""  # as model.Bearing names it
     jump: str = ""  # by which the culprits skipped a collective
     branch_at: str = ""
     branch_is_rank_test: bool = False
@@ -193,13 +193,13 @@ def _of_the_messages(waiting: list[Rank]) -> MessageFacts:
 
 def _of_the_branches(verdict: Verdict) -> BranchFacts:
     texts = "\n".join(line.text for branch in verdict.branches for line in branch.lines)
-    if not verdict.branches or verdict.branches[0].bearing is Bearing.UNKNOWN:
+    if not verdict.branches or verdict.branches[0].relevance is Relevance.UNKNOWN:
         return BranchFacts(branch_texts=texts)
     branch = verdict.branches[0]
-    has_skipped = branch.bearing is Bearing.SKIPS_A_CALL and branch.ranks == verdict.culprits
+    has_skipped = branch.relevance is Relevance.SKIPS_A_CALL and branch.ranks == verdict.culprits
     return BranchFacts(
         stray=words.ranks(branch.ranks),
-        bearing=branch.bearing.value,
+        relevance=branch.relevance.value,
         jump=branch.jump if has_skipped else "",
         branch_at=place_of(branch.shown),
         branch_is_rank_test=blocks.is_a_rank_test(branch.test),
@@ -240,7 +240,7 @@ def _of_its_wait(rank: Rank) -> WaitFacts:
 
 def _of_its_gpu(rank: Rank) -> GpuFacts:
     fault = rank.failure.gpu_fault
-    return GpuFacts(fault.uuid, fault.xid, faults.is_hardwares(fault)) if fault else GpuFacts()
+    return GpuFacts(fault.uuid, fault.xid, faults.is_hardware_fault(fault)) if fault else GpuFacts()
 
 
 def _of_its_shape(rank: Rank, evidence: Evidence) -> ShapeFacts:

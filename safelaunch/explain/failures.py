@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from signal import SIGABRT, SIGKILL, SIGSEGV, SIGTERM
+import signal
 
 from ..base import errors, iterables, timings
 from ..judge.outcomes import failed
 from ..model import GONE, NOW, Error, Evidence, Rank, Verdict, numbers
-from ..model.gpu_faults import is_hardwares
+from ..model.gpu_faults import is_hardware_fault
 from . import aborts, stalls, timeouts
 from .blame import blame, was_stopped_by_the_script
 from .collectives import ranks_left
@@ -36,7 +36,7 @@ def has_lost_its_peer(error: Error | None) -> bool:
 
 
 def _follows_from_a_peer(rank: Rank) -> bool:
-    if rank.code == -SIGABRT and rank.inside:
+    if rank.code == -signal.SIGABRT and rank.inside:
         return True  # NCCL's watchdog aborts a rank whose collective fails or times out.
     error = rank.error
     return bool(error and re.search(_FROM_A_PEER, error.label))
@@ -53,7 +53,7 @@ def origins(evidence: Evidence) -> list[Rank]:
     first_victim = min((rank.left_at for rank in victims), default=NOW)
     # A launcher of the script's own kills the rest once it sees a victim die.
     late = 0 if _quitters(evidence, first_victim) else timings.EXIT_NOTICED_LATE
-    ended = (-SIGTERM, -SIGKILL)
+    ended = (-signal.SIGTERM, -signal.SIGKILL)
     ranks = [r for r in ranks if r.code not in ended or r.left_at <= first_victim + late]
     return sorted(ranks, key=lambda rank: rank.left_at)
 
@@ -66,9 +66,9 @@ def _quitters(evidence: Evidence, before: float) -> list[Rank]:
 
 def _may_have_timed_out(rank: Rank, before: Evidence) -> bool:
     """torch aborts a rank whose time is up. Its call returns meanwhile, and it may crash first."""
-    if rank.code == -SIGSEGV:
+    if rank.code == -signal.SIGSEGV:
         return rank.number in numbers(timeouts.having_waited(before, share=1))
-    return rank.code == -SIGABRT
+    return rank.code == -signal.SIGABRT
 
 
 def _is_the_scripts_own(rank: Rank) -> bool:
@@ -85,9 +85,9 @@ def explain(evidence: Evidence, before: Evidence | None = None) -> Verdict:
     victims = sorted(failed(evidence), key=lambda rank: rank.left_at)
     first = (own or victims)[0]
     a_little_later = first.left_at + timings.EXIT_NOTICED_LATE
-    only_aborted = all(rank.code == -SIGABRT for rank in own)
+    only_aborted = all(rank.code == -signal.SIGABRT for rank in own)
     by_torch = before and all(_may_have_timed_out(rank, before) for rank in own)
-    broken = [rank for rank in evidence.ranks if is_hardwares(rank.failure.gpu_fault)]
+    broken = [rank for rank in evidence.ranks if is_hardware_fault(rank.failure.gpu_fault)]
     if broken and not (own and _is_the_scripts_own(first)):
         verdict = blame("gpu-fault", broken)
     elif before and by_torch and (late := timeouts.explain(before, victims)):
@@ -110,7 +110,7 @@ def _code(rank: Rank) -> int:
     """Or the one that it would have had, if it has not finished dying."""
     error = rank.error
     # Its launcher may send it SIGTERM while it is still exiting after its own error.
-    was_cut_short = bool(error and error.type) and rank.code == -SIGTERM
+    was_cut_short = bool(error and error.type) and rank.code == -signal.SIGTERM
     code = None if was_cut_short else rank.code
     return errors.exit_code(code or (error and error.code % 256) or 1)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ..judge.fate import UNSEEN_HOSTS
+from ..judge.roles import UNSEEN_HOSTS
 from ..model import LOST, Condition, Evidence, Rank, Verdict
-from ..model.gpu_faults import is_hardwares
+from ..model.gpu_faults import is_hardware_fault
 from .blame import blame
 
 _HARDWARE = (
@@ -29,7 +29,7 @@ def with_hosts(verdict: Verdict, evidence: Evidence) -> Verdict:
 def _is_its_hosts(rank: Rank, cause: str | None) -> bool:
     error = rank.error
     if cause == "gpu-fault":
-        return is_hardwares(rank.failure.gpu_fault)
+        return is_hardware_fault(rank.failure.gpu_fault)
     has_raised = cause in ("rank-crashed", "stuck-exiting")
     return cause == "node-lost" or bool(has_raised and error and re.search(_HARDWARE, error.text))
 

@@ -6,7 +6,7 @@ from itertools import chain, islice, zip_longest
 
 from ..base import timings
 from ..base.iterables import grouped
-from ..model import SPINNING, WORKING, Evidence, Inquiry, Verdict
+from ..model import SPINNING, WORKING, DetailRequest, Evidence, Verdict
 from . import sides
 
 MOST_COMPARED = 16  # records of lines
@@ -15,17 +15,17 @@ _MOST_HISTORIES = 4
 _MOST_BUSY = 4
 
 
-def for_verdict(verdict: Verdict, evidence: Evidence, ending: bool) -> Inquiry:
+def for_verdict(verdict: Verdict, evidence: Evidence, ending: bool) -> DetailRequest:
     """Return what to ask the ranks, given a first verdict."""
     if verdict.outcome == "failed" and not verdict.timed_out:
-        return Inquiry(with_digests=True)
+        return DetailRequest(with_digests=True)
     by_side = [[rank.number for rank in side] for side in sides.of(verdict, evidence)]
     # The first of each side, then the second of each, and so on.
     in_turns = (n for n in chain.from_iterable(zip_longest(*by_side)) if n is not None)
     still = tuple(islice(in_turns, _MOST_INSPECTED))
     busy = [r.number for r in evidence.having(WORKING, SPINNING) if r.number in verdict.culprits]
     is_a_deadlock = ending or verdict.proven or verdict.is_a_cycle
-    return Inquiry(
+    return DetailRequest(
         inspected=(*still, *busy[:_MOST_BUSY]),
         with_history=still[:_MOST_HISTORIES] if is_a_deadlock else (),
         with_digests=True,
@@ -51,5 +51,7 @@ def to_compare(verdict: Verdict, evidence: Evidence) -> tuple[int, ...]:
 def busy_without_progress(evidence: Evidence) -> tuple[int, ...]:
     """Return a few ranks that compute, and yet have got nowhere for some time."""
     busy = [rank for rank in evidence.having(WORKING, SPINNING) if not rank.details.main_is_idle]
-    stuck = [rank.number for rank in busy if evidence.age(rank.advanced) >= timings.NO_PROGRESS]
+    stuck = [
+        rank.number for rank in busy if evidence.age(rank.last_progress_at) >= timings.NO_PROGRESS
+    ]
     return tuple(stuck[:_MOST_BUSY])

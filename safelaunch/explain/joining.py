@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..judge.inputs import meeting
-from ..model import GONE, Detail, Evidence, Join, Phase, Rank, Ranks, Verdict
+from ..model import GONE, Detail, Evidence, Join, Phase, Rank, Verdict
 from ..model.torch_calls import AGENT
 from .blame import blame, blameless
 from .collectives import ranks_left
@@ -14,7 +14,7 @@ from .collectives import ranks_left
 _Joined = list[tuple[Rank, Join]]
 
 
-def _joins(ranks: Ranks) -> _Joined:
+def _joins(ranks: Sequence[Rank]) -> _Joined:
     return [(rank, rank.join) for rank in ranks if rank.join]
 
 

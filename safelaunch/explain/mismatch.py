@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from ..base.iterables import grouped
-from ..base.types import Numbers
 from ..model import (
     IDLE,
     Call,
     Detail,
     Evidence,
     Rank,
-    Ranks,
     Side,
     Stack,
     Verdict,
-    by_condition,
+    cached_by_condition,
     numbers,
 )
-from ..model.torch_calls import POLL
+from ..model.torch_calls import POLLING_LOOP
 from .blame import blame
 from .blocks import is_guarded
-from .ledger import awaited_peer
+from .pending_calls import awaited_peer
 
 # The field of a Call in which the sides differ. The operations alone may.
 _DIFFERENCES = {
@@ -37,7 +36,7 @@ _DIFFERENCES = {
 
 def path_of(rank: Rank) -> Stack:
     """A polling loop is sampled now at one of its lines, and now at another."""
-    return rank.stack[rank.inside == POLL :]
+    return rank.stack[rank.inside == POLLING_LOOP :]
 
 
 def call_of(rank: Rank) -> str:
@@ -47,7 +46,7 @@ def call_of(rank: Rank) -> str:
     return call.label if call else rank.inside or "a collective"
 
 
-def verdict_on(evidence: Evidence, suspects: Ranks, calls: dict[int, Call]) -> Verdict:
+def verdict_on(evidence: Evidence, suspects: Sequence[Rank], calls: dict[int, Call]) -> Verdict:
     culprits = _strays(evidence.live, suspects, calls)
     blamed = set(numbers(culprits))
     detail, sides = _sides(sorted(evidence.live, key=lambda rank: rank.number not in blamed), calls)
@@ -64,7 +63,7 @@ def verdict_on(evidence: Evidence, suspects: Ranks, calls: dict[int, Call]) -> V
     )
 
 
-def _sides(ranks: Ranks, calls: dict[int, Call]) -> tuple[Detail | None, tuple[Side, ...]]:
+def _sides(ranks: Sequence[Rank], calls: dict[int, Call]) -> tuple[Detail | None, tuple[Side, ...]]:
     """The ranks by their call, with no more detail than it takes to show that they differ."""
 
     def side_of(field: str, rank: Rank) -> tuple[str, Any]:
@@ -77,10 +76,10 @@ def _sides(ranks: Ranks, calls: dict[int, Call]) -> tuple[Detail | None, tuple[S
     return None, (Side(numbers(ranks), call_of(ranks[0])),)
 
 
-def _strays(live: Ranks, suspects: Ranks, calls: dict[int, Call]) -> list[Rank]:
+def _strays(live: Sequence[Rank], suspects: Sequence[Rank], calls: dict[int, Call]) -> list[Rank]:
     """The fewest that do alike; among equals, those on a line that only some ranks reach."""
-    paths = by_condition(lambda rank: hash(path_of(rank)))
-    guarded = by_condition(lambda rank: is_guarded(rank.stack))
+    paths = cached_by_condition(lambda rank: hash(path_of(rank)))
+    guarded = cached_by_condition(lambda rank: is_guarded(rank.stack))
 
     def doing(rank: Rank) -> tuple[str, int]:
         call = calls.get(rank.number)
@@ -96,7 +95,7 @@ def _strays(live: Ranks, suspects: Ranks, calls: dict[int, Call]) -> list[Rank]:
     # Only one rank on each side is asked where it issued its call.
     behind_a_test = {doing(rank) for rank in suspects if is_guarded(rank.details.issued_at)}
 
-    def oddness(rank: Rank) -> Numbers:
+    def oddness(rank: Rank) -> tuple[int, ...]:
         does = doing(rank)
         is_tested = guarded(rank) or does in behind_a_test
         return (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..base.iterables import grouped
-from ..model import IDLE, WAITING, Evidence, Rank, Verdict, by_condition
+from ..model import IDLE, WAITING, Evidence, Rank, Verdict, cached_by_condition
 from .mismatch import path_of
 
 
@@ -11,7 +11,7 @@ def of(verdict: Verdict, evidence: Evidence) -> list[list[Rank]]:
     """Of the ranks that stand still. The culprits come first, and then the largest."""
     culprits = set(verdict.culprits)
     members = awaited_members(evidence)
-    path = by_condition(lambda rank: hash(tuple(frame[:2] for frame in path_of(rank))))
+    path = cached_by_condition(lambda rank: hash(tuple(frame[:2] for frame in path_of(rank))))
 
     def side_of(rank: Rank) -> object:
         call = rank.oldest_call

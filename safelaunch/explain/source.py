@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from ..base import redact
 from ..model import Frame, Stack
-from ..model.stacks import is_a_frameworks, is_standard, is_users
+from ..model.stacks import is_framework_frame, is_stdlib_frame, is_user_frame
 from . import blocks
 
 _MOST_READ = 2000  # characters of a line that are searched for secrets
@@ -48,12 +48,12 @@ class Source:
         """
         if frame.file not in self._lines:
             return frame
-        is_parsed = not is_standard(frame) and "-packages/torch/" not in frame.file
+        is_parsed = not is_stdlib_frame(frame) and "-packages/torch/" not in frame.file
         tree = self.tree_of(frame.file) if is_parsed else None
         found = blocks.around(tree, self._lines[frame.file], frame.line) if tree else ()
-        if is_a_frameworks(frame):
+        if is_framework_frame(frame):
             found = tuple(filter(blocks.tests_the_rank, found))
-        elif not is_users(frame):
+        elif not is_user_frame(frame):
             found = tuple(block for block in found if block.kind in blocks.TESTS)
         return frame._replace(text=self.text_at(frame.file, frame.line), blocks=found)
 
@@ -63,7 +63,7 @@ class Source:
         This finds where the script started something that another thread now does.
         """
         for is_in_the_same_function in (True, False):
-            for frame in filter(is_users, stack):
+            for frame in filter(is_user_frame, stack):
                 tree = self.tree_of(frame.file)
                 near = frame.line if is_in_the_same_function else 0
                 lines = blocks.calls_of(tree, name, near) if tree else []

@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from ..base.iterables import first
-from ..model import (
-    Awaited,
-    Detail,
-    Evidence,
-    Helper,
-    Phase,
-    Rank,
-    Ranks,
-    Stack,
-    Verdict,
-    numbers,
-)
+from ..model import Awaited, Detail, Evidence, Helper, Phase, Rank, Stack, Verdict, numbers
 from ..model.gpu_faults import stops_a_job
-from ..model.stacks import shutting_down, users_frame
+from ..model.stacks import innermost_user_frame, is_shutting_down
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
 from ..model.torch_calls import distributed_call
 from . import collectives, joining
 from .blame import blame
-from .ledger import Ledger, has_left
+from .pending_calls import PendingCalls, has_left
 
 
 def _holding_up(
     evidence: Evidence,
     cause: str,
-    culprits: Ranks,
+    culprits: Sequence[Rank],
     *at: Stack,
     detail: Detail | None = None,
 ) -> Verdict:
@@ -86,7 +76,7 @@ def loader_stuck(evidence: Evidence) -> Verdict | None:
 
 
 def _is_exiting(rank: Rank) -> bool:
-    return rank.condition.phase is Phase.EXITING or shutting_down(rank.stack)
+    return rank.condition.phase is Phase.EXITING or is_shutting_down(rank.stack)
 
 
 def rank_blocked(evidence: Evidence) -> Verdict | None:
@@ -94,9 +84,9 @@ def rank_blocked(evidence: Evidence) -> Verdict | None:
     ranks = [r for r in evidence.having(IDLE) if not _is_exiting(r) and not callback_of(r)]
     if not ranks:
         return None
-    awaited = Ledger(evidence).awaited()  # Any other may only be waiting for those.
+    awaited = PendingCalls(evidence).awaited()  # Any other may only be waiting for those.
     ranks = [rank for rank in ranks if rank.number in awaited] or ranks
-    lines = [users_frame(rank.stack) for rank in ranks]
+    lines = [innermost_user_frame(rank.stack) for rank in ranks]
     usual, count = Counter(lines).most_common(1)[0]
     if not evidence.waiting and len(ranks) / 2 < count < len(ranks):
         # Most ranks at one line are likely waiting, by means of their own, for the rest.
@@ -113,18 +103,18 @@ def callback_of(rank: Rank) -> Stack:
     """The user's code that one of gloo's threads runs. Its call is not over until that returns."""
     if rank.condition.uses_nccl or not rank.record.pending:
         return ()
-    found = (h.stack for h in helpers_of(rank) if not h.name and users_frame(h.stack))
+    found = (h.stack for h in helpers_of(rank) if not h.name and innermost_user_frame(h.stack))
     return min(found, key=distributed_call, default=())
 
 
-def telling_helpers(rank: Rank) -> list[Helper]:
+def relevant_helpers(rank: Rank) -> list[Helper]:
     """Those in a collective. For an idle rank, then those that it may be waiting for."""
     condition = rank.condition
     helpers = helpers_of(rank)
     found = [each for each in helpers if each.communicates and each.name]
     if not (rank.state == IDLE or condition.details.main_is_idle) or condition.details.worker:
         return found
-    users = [each for each in helpers if users_frame(each.stack) and each not in found]
+    users = [each for each in helpers if innermost_user_frame(each.stack) and each not in found]
     if condition.wait.kind in (Awaited.CHILD, Awaited.PROCESS, Awaited.RESULT, Awaited.THREAD):
         users = [each for each in users if each.pid or each.is_awaited]
     elif condition.wait.kind not in (Awaited.QUEUE, Awaited.EVENT, Awaited.LOCK):
@@ -153,7 +143,7 @@ def finished_and_stuck(evidence: Evidence) -> Verdict | None:
     if not ranks:
         return None
     condition = ranks[0].condition
-    awaited = (helper.stack for helper in telling_helpers(ranks[0]))
+    awaited = (helper.stack for helper in relevant_helpers(ranks[0]))
     places = condition.stack, *awaited, condition.left_from
     return _holding_up(evidence, "stuck-exiting", ranks, *places)
 

@@ -7,7 +7,7 @@ from math import inf
 from ..base import timings
 from ..base.iterables import first
 from ..model import Detail, Evidence, Rank, Verdict, numbers
-from ..model.stacks import users_frame
+from ..model.stacks import innermost_user_frame
 from ..model.states import GONE, WAITING
 from . import stalls
 from .blame import blame
@@ -24,7 +24,7 @@ def _timeout_of(rank: Rank) -> float:
 def having_waited(evidence: Evidence, share: float = 0.5) -> list[Rank]:
     """For that share of their timeouts. On NCCL the host stops only some time after the call."""
     waiting = evidence.waiting
-    return [r for r in waiting if 0 < _timeout_of(r) * share < evidence.age(r.progressed)]
+    return [r for r in waiting if 0 < _timeout_of(r) * share < evidence.age(r.last_working_at)]
 
 
 class LongWaits:
@@ -49,14 +49,14 @@ class LongWaits:
         if time - self._seen_at > timings.DEATH_FOLLOWS_TIMEOUT:
             return None
         kept = self._evidence
-        has_stood = all(rank.progressed < self.described.now for rank in kept.ranks)
+        has_stood = all(rank.last_working_at < self.described.now for rank in kept.ranks)
         return self.described._replace(now=kept.now) if has_stood else kept
 
 
 def left_to_torch(evidence: Evidence) -> float:
     """The seconds until it gives up on a wait."""
     waiting = filter(_timeout_of, evidence.waiting)
-    return min((_timeout_of(r) - evidence.age(r.progressed) for r in waiting), default=inf)
+    return min((_timeout_of(r) - evidence.age(r.last_working_at) for r in waiting), default=inf)
 
 
 def explain(before: Evidence, failed: list[Rank]) -> Verdict | None:
@@ -74,7 +74,11 @@ def explain(before: Evidence, failed: list[Rank]) -> Verdict | None:
 
 def at_present_line(verdict: Verdict, evidence: Evidence) -> Verdict:
     """Of a rank that works, no stack is kept until it is asked for."""
-    lines = (users_frame(rank.stack) for rank in evidence.live if rank.number in verdict.culprits)
+    lines = (
+        innermost_user_frame(rank.stack)
+        for rank in evidence.live
+        if rank.number in verdict.culprits
+    )
     return verdict._replace(where=verdict.where or first(lines))
 
 
@@ -87,7 +91,7 @@ def where_they_waited(evidence: Evidence, verdict: Verdict) -> Evidence:
             return rank
         stack = stacks[rank.number]
         error = rank.error
-        return rank.but(
+        return rank.with_condition(
             left_from=stack, error=error._replace(stack=stack) if error and error.type else None
         )
 

@@ -5,28 +5,28 @@ from __future__ import annotations
 from ..base import timings
 from ..base.errors import REFUSED
 from ..judge import inputs, rule, shapes
-from ..judge.rule import Ending
+from ..judge.rule import EndReason
 from ..model import IDLE, STOPPED, WAITING, WORKING, Detail, Evidence, Rank, Verdict
-from . import collectives, failures, joining, parting, stalls, timeouts
+from . import collectives, failures, find_parting, joining, stalls, timeouts
 from .blame import blameless
 
 
-def on_stall(evidence: Evidence, ending: Ending | None = None) -> Verdict:
+def on_stall(evidence: Evidence, ending: EndReason | None = None) -> Verdict:
     if ending in rule.CONTRADICTIONS:
         return _on_contradiction(evidence, ending)
-    if ending is Ending.STEP_TIMEOUT:
+    if ending is EndReason.STEP_TIMEOUT:
         return stalls.no_progress(evidence)._replace(detail=Detail.NO_COLLECTIVE)
-    if ending is Ending.PROGRESS_TIMEOUT and any(r.condition.is_busy for r in evidence.live):
+    if ending is EndReason.PROGRESS_TIMEOUT and any(r.condition.is_busy for r in evidence.live):
         return stalls.no_progress(evidence)
-    return parting.refined(stalls.explain(evidence), evidence)
+    return find_parting.refined(stalls.explain(evidence), evidence)
 
 
 def on_failure(evidence: Evidence, before: Evidence | None = None) -> Verdict:
     """Explain a job in which a rank has failed. `before` is as in `failures.explain`."""
     verdict = timeouts.at_present_line(failures.explain(evidence, before), evidence)
     if verdict.timed_out and before:  # The ranks' calls and stacks have gone with them.
-        return parting.refined(verdict, before._replace(branches=evidence.branches))
-    return parting.refined(verdict, evidence)
+        return find_parting.refined(verdict, before._replace(branches=evidence.branches))
+    return find_parting.refined(verdict, evidence)
 
 
 def on_misfit(evidence: Evidence) -> Verdict:
@@ -37,13 +37,13 @@ def on_misfit(evidence: Evidence) -> Verdict:
     return verdict._replace(outcome="refused", exit_code=REFUSED)
 
 
-def _on_contradiction(evidence: Evidence, ending: Ending) -> Verdict:
+def _on_contradiction(evidence: Evidence, ending: EndReason) -> Verdict:
     # A rank that waits in a `finally` is there because of its exception.
     verdict = stalls.raised_and_stuck(evidence)
-    if ending is Ending.RENDEZVOUS:
+    if ending is EndReason.RENDEZVOUS:
         verdict = verdict or joining.settings_differ(evidence) or joining.missing(evidence)
     verdict = verdict or collectives.explain(evidence) or stalls.explain(evidence)
-    return parting.refined(verdict, evidence)._replace(proven=True, is_a_cycle=False)
+    return find_parting.refined(verdict, evidence)._replace(proven=True, is_a_cycle=False)
 
 
 def at_signal(evidence: Evidence, number: int) -> Verdict:
@@ -52,7 +52,7 @@ def at_signal(evidence: Evidence, number: int) -> Verdict:
     # Somebody who stops a script by hand needs no report on a short sleep.
     may_be_hung = evidence.launch.slurm or evidence.waiting
     limit = timings.STILL_AT_SIGNAL if may_be_hung else timings.NO_PROGRESS
-    if not any(evidence.age(rank.progressed) >= limit for rank in stood):
+    if not any(evidence.age(rank.last_working_at) >= limit for rank in stood):
         verdict = Verdict()
     elif not any(rank.condition.is_busy for rank in evidence.live):
         verdict = on_stall(evidence, rule.contradiction(inputs.job_of(evidence)))
@@ -72,6 +72,6 @@ def with_working_stacks(before: Evidence, described: Evidence) -> Evidence:
         if rank.state != WORKING or not later:
             return rank
         rank = rank._replace(step=later.step, steps_per_second=later.steps_per_second)
-        return rank.but(stack=later.stack or later.condition.left_from)
+        return rank.with_condition(stack=later.stack or later.condition.left_from)
 
     return before._replace(ranks=tuple(map(with_details, before.ranks)))

@@ -8,7 +8,7 @@ from math import inf
 from ..base.addresses import clean
 from ..model import Evidence, Join, Launch, Rank
 from ..model.states import GONE, LOST, STOPPED, WAITING, Phase
-from ..model.torch_calls import POLL
+from ..model.torch_calls import POLLING_LOOP
 from . import rule
 
 
@@ -32,16 +32,16 @@ def job_of(evidence: Evidence) -> rule.Job:
     )
 
 
-def _rank_of(rank: Rank, launch: Launch) -> rule.Rank:
+def _rank_of(rank: Rank, launch: Launch) -> rule.JudgedRank:
     condition = rank.condition
     is_gone = rank.state == GONE
     is_in_a_group = condition.phase is Phase.JOINED and condition.counts_calls
-    return rule.Rank(
+    return rule.JudgedRank(
         number=rank.number,
-        alive_at=rank.active,
-        waits_since=rank.progressed if rank.state == WAITING else inf,
-        stepped_at=rank.stepped if is_in_a_group else None,
-        polls=rank.inside == POLL,
+        last_alive_at=rank.last_alive_at,
+        waits_since=rank.last_working_at if rank.state == WAITING else inf,
+        last_collective_at=rank.last_collective_at if is_in_a_group else None,
+        polls=rank.inside == POLLING_LOOP,
         is_gone=is_gone,
         has_left=is_gone or condition.phase is Phase.LEFT_GROUP,
         rendezvous=rank.join and _rendezvous_of(rank.join, rank.number, launch),

@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     """The defaults stand for a rank of which /proc shows nothing."""
 
     now: float = 0
-    has_stepped: bool = False  # Its main thread has issued or finished a collective.
+    has_finished_collective: bool = False  # Its main thread has issued or finished a collective.
     place: int | None = None  # It stands for the lines that its main thread is at.
     moved: int = 0  # bytes, by its main thread and by the children and workers that it waits for
     wakeups: Mapping[int, int] = {}  # by thread, of those of them whose waits have no deadline
@@ -39,7 +39,7 @@ class Sample(NamedTuple):
     is_hidden: bool = True
 
 
-class Meter:
+class UsageMeter:
     """Tells steady or bursty work from ticking."""
 
     def __init__(self) -> None:
@@ -85,25 +85,25 @@ class Signs(NamedTuple):
         return self.goes_on or self.is_fed or self.is_helped or may_work
 
 
-class Pulse:
+class LifeDetector:
     """Compares each sample of a rank with those before it."""
 
     def __init__(self) -> None:
         self._last = Sample()
         self._places: set[int | None] = {None}  # those seen since its last collective
-        self._own = Meter()
-        self._helpers = Meter()
+        self._own = UsageMeter()
+        self._helpers = UsageMeter()
 
     def signs_in(self, sample: Sample) -> Signs:
         last = self._last
         self._last = sample
-        if sample.has_stepped or len(self._places) > _MOST_PLACES:
+        if sample.has_finished_collective or len(self._places) > _MOST_PLACES:
             self._places = {None}
         is_a_new_place = sample.place not in self._places
         self._places.add(sample.place)
         was_woken = any(last.wakeups.get(each, n) != n for each, n in sample.wakeups.items())
         return Signs(
-            goes_on=sample.has_stepped or is_a_new_place,
+            goes_on=sample.has_finished_collective or is_a_new_place,
             is_fed=sample.moved != last.moved or was_woken,
             is_helped=self._helpers.works(sample.now, sample.helpers) or sample.gpu_works,
             computes=self._own.works(sample.now, sample.own),

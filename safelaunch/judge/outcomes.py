@@ -51,7 +51,7 @@ def patience(verdict: Verdict) -> float:
 class Interruption:
     """The time after a signal that asks the job to stop. Ranks that die of it have not crashed."""
 
-    def __init__(self, signal: int, grace: float, now: float):
+    def __init__(self, signal: int, grace: float, now: float) -> None:
         self.signal, self.grace, self._worked_at = signal, grace, now
 
     def consider(self, evidence: Evidence, busy: bool, over: bool, insists: bool) -> Verdict | None:

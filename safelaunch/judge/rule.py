@@ -23,7 +23,7 @@ _TORCHS_TIMEOUTS = {"nccl": 600.0, "gloo": 1800.0}  # where the script gives non
 _TAKE_LISTS = ("all_gather", "reduce_scatter")  # whose tensors may differ in size between ranks
 
 
-class Ending(Enum):
+class EndReason(Enum):
     CLASH = auto()  # Members of a group have issued different calls under one sequence number.
     DEPARTURE = auto()  # A call needs a member that has exited, or has left the group.
     RENDEZVOUS = auto()  # The ranks that we launched cannot fill it, or disagree on it.
@@ -32,7 +32,7 @@ class Ending(Enum):
     STEP_TIMEOUT = auto()
 
 
-CONTRADICTIONS = (Ending.CLASH, Ending.DEPARTURE, Ending.RENDEZVOUS)
+CONTRADICTIONS = (EndReason.CLASH, EndReason.DEPARTURE, EndReason.RENDEZVOUS)
 
 
 class Limits(NamedTuple):
@@ -54,13 +54,15 @@ class Rendezvous(NamedTuple):
     timeout: float = 0  # if the script gave one
 
 
-class Rank(NamedTuple):
+class JudgedRank(NamedTuple):
     """Times are those of the job's clock. inf stands for a time that keeps up with it."""
 
     number: int
-    alive_at: float = inf  # when it last showed a sign of life
+    last_alive_at: float = inf  # when it last showed a sign of life
     waits_since: float = inf  # for its peers
-    stepped_at: float | None = None  # when it last finished a collective, if it is in a group
+    last_collective_at: float | None = (
+        None  # when it last finished a collective, if it is in a group
+    )
     polls: bool = False  # It waits by asking again and again, and so may give up.
     is_gone: bool = False
     has_left: bool = False  # its group
@@ -74,7 +76,7 @@ class Rank(NamedTuple):
 
 class Job(NamedTuple):
     now: float
-    ranks: tuple[Rank, ...]  # those that we hear from
+    ranks: tuple[JudgedRank, ...]  # those that we hear from
     launched: int = 0  # how many ranks there are; 0 if the script starts its own
     is_whole: bool = True  # We hear from all of them.
     has_other_life: bool = False  # in processes that are below no rank, or that we cannot see
@@ -83,19 +85,19 @@ class Job(NamedTuple):
     lag: float = 0  # In so many seconds before `now`, some rank may have gone on unseen.
 
     @property
-    def live(self) -> list[Rank]:
+    def live(self) -> list[JudgedRank]:
         return [rank for rank in self.ranks if not rank.is_gone]
 
 
 class Rule:
     """The clocks, in seconds. Evidence can only reset one, and nothing shortens a limit."""
 
-    def __init__(self, limits: Limits):
+    def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.quiet = 0.0  # since the last sign of life
         self.waited = 0.0  # of the rank that has waited longest for its peers
-        self.unstepped = 0.0  # since any rank finished a collective
-        self._now = self._alive_at = self._held_at = -inf
+        self.since_collective = 0.0  # since any rank finished a collective
+        self._now = self._last_alive_at = self._held_at = -inf
         self._longest_timeout = 0.0
 
     @property
@@ -105,18 +107,18 @@ class Rule:
         # torch's timeout is to come first, since the script may catch its error and go on.
         return max(timings.USUAL_STALL, self._longest_timeout + timings.TORCH_RAISES)
 
-    def consider(self, job: Job) -> Ending | None:
+    def consider(self, job: Job) -> EndReason | None:
         self._read_the_clocks(job)
         # A limit has run out only if that was so when the oldest of the evidence was taken.
         quiet = self.quiet - job.lag
         if quiet >= timings.STILL_FOR_CONTRADICTION and (found := contradiction(job)):
             return found
         if quiet >= self.stall_limit and not _may_be_napping(job):
-            return Ending.STALL_TIMEOUT
+            return EndReason.STALL_TIMEOUT
         if self.waited - job.lag >= self.limits.progress:
-            return Ending.PROGRESS_TIMEOUT
-        if self.unstepped - job.lag >= self.limits.step:
-            return Ending.STEP_TIMEOUT
+            return EndReason.PROGRESS_TIMEOUT
+        if self.since_collective - job.lag >= self.limits.step:
+            return EndReason.STEP_TIMEOUT
         return None
 
     def since(self, time: float) -> float:
@@ -127,16 +129,16 @@ class Rule:
         self._now, live, since = job.now, job.live, self.since
         if job.is_held or self._held_at == -inf:
             self._held_at = job.now
-        signs = [inf] if job.has_other_life else [rank.alive_at for rank in job.ranks]
-        self._alive_at = min(job.now, max([self._alive_at, *signs]))
+        signs = [inf] if job.has_other_life else [rank.last_alive_at for rank in job.ranks]
+        self._last_alive_at = min(job.now, max([self._last_alive_at, *signs]))
         self._longest_timeout = max([self._longest_timeout, *_timeouts(live)])
-        steps = [rank.stepped_at for rank in live if rank.stepped_at is not None]
-        self.quiet = since(self._alive_at)
+        steps = [rank.last_collective_at for rank in live if rank.last_collective_at is not None]
+        self.quiet = since(self._last_alive_at)
         self.waited = since(min((rank.waits_since for rank in live), default=inf))
-        self.unstepped = since(max(steps, default=inf))
+        self.since_collective = since(max(steps, default=inf))
 
 
-def _timeouts(ranks: Sequence[Rank]) -> Iterator[float]:
+def _timeouts(ranks: Sequence[JudgedRank]) -> Iterator[float]:
     for rank in ranks:
         if rendezvous := rank.rendezvous:
             yield rendezvous.timeout or _TORCHS_TIMEOUTS.get(rendezvous.backend, 0)
@@ -155,18 +157,18 @@ def _may_be_napping(job: Job) -> bool:
     return job.now - came[0] < nap + timings.BACK_OFF_SLACK
 
 
-def _is_joining(rank: Rank) -> bool:
+def _is_joining(rank: JudgedRank) -> bool:
     return rank.waits and bool(rank.rendezvous and not rank.rendezvous.is_done)
 
 
-def contradiction(job: Job) -> Ending | None:
+def contradiction(job: Job) -> EndReason | None:
     """Given that nothing works: why a call that some rank waits for can never finish."""
     ranks = {rank.number: rank for rank in job.ranks}
     runs_several_jobs = len(ranks) < len(job.ranks)
     if job.has_driver or runs_several_jobs or not job.is_whole or not job.live:
         return None
     if _cannot_meet(job):
-        return Ending.RENDEZVOUS
+        return EndReason.RENDEZVOUS
     records = {rank.number: rank.record for rank in job.live}
     for (backend, group), pending in pending_by_group(records).items():
         waited_for = {
@@ -178,15 +180,15 @@ def contradiction(job: Job) -> Ending | None:
         if not waited_for or not _is_ours_to_judge(backend, group, ranks, pending):
             continue
         if any(call in waited_for for call in find_clash(backend, group, pending).values()):
-            return Ending.CLASH
+            return EndReason.CLASH
         gone = [ranks[number] for number in group.members() if ranks[number].has_left]
         awaited = [call for call, is_polled in waited_for.items() if not is_polled]
         if any(_has_not_issued(rank, call) for rank in gone for call in awaited):
-            return Ending.DEPARTURE
+            return EndReason.DEPARTURE
     return None
 
 
-def _waits_for(rank: Rank, call: Call) -> bool:
+def _waits_for(rank: JudgedRank, call: Call) -> bool:
     """A call that was only posted is not waited for."""
     return rank.waits and (call.is_awaited or (rank.polls and call.was_polled))
 
@@ -208,7 +210,9 @@ def key_of(record: Record, call: Call) -> tuple[str, Group]:
     return call.backend, Group(call.group, record.group_of(call).runs)
 
 
-def _is_ours_to_judge(backend: str, group: Group, ranks: dict[int, Rank], pending: Pending) -> bool:
+def _is_ours_to_judge(
+    backend: str, group: Group, ranks: dict[int, JudgedRank], pending: Pending
+) -> bool:
     """Every member is a rank of ours, and the script has not said that it will handle a timeout."""
     members = [ranks.get(number) for number in group.members()]
     meetings = {_meeting_of(member) for member in members}
@@ -218,7 +222,7 @@ def _is_ours_to_judge(backend: str, group: Group, ranks: dict[int, Rank], pendin
     return not any(each.is_foreign or _is_shortened(each.timeout, backend) for each in as_made)
 
 
-def _meeting_of(rank: Rank | None) -> object:
+def _meeting_of(rank: JudgedRank | None) -> object:
     """None unless it has joined under the number by which we know it."""
     if not rank or not (rendezvous := rank.rendezvous):
         return None
@@ -261,7 +265,7 @@ def differ(calls: Sequence[Call]) -> bool:
     return len({family for family, _ in terms}) > 1 or len(sizes) > 1
 
 
-def _has_not_issued(rank: Rank, call: Call) -> bool:
+def _has_not_issued(rank: JudgedRank, call: Call) -> bool:
     """Of a rank that has left. It has told its count of calls, unless it died without a word."""
     count = rank.record.group_of(call).calls
     return call.needs_every_member if count is None else count < call.sequence

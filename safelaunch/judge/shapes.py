@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..base import timings
 from ..base.addresses import clean, is_loopback
-from ..model import Detail, Evidence, Launch, Rank, Ranks, Shape, Stack
+from ..model import Detail, Evidence, Launch, Rank, Shape, Stack
 
 
 class Misfit(NamedTuple):
     cause: str
-    ranks: Ranks
+    ranks: Sequence[Rank]
     stack: Stack
     detail: Detail | None = None
     is_certain: bool = True  # If not, the job may be as its owner meant it, and gets a warning.

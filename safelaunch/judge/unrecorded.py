@@ -28,7 +28,9 @@ def with_unrecorded_waits(evidence: Evidence) -> Evidence:
         is_level = all(count == max(counts[key]) for key, count in own)
         if not is_ahead and not (is_level and any(count in blocked[key] for key, count in own)):
             return rank
-        return rank.but(state=WAITING, inside=LATER_CALL)._replace(active=rank.progressed)
+        return rank.with_condition(state=WAITING, inside=LATER_CALL)._replace(
+            last_alive_at=rank.last_working_at
+        )
 
     return evidence._replace(ranks=tuple(map(settle, evidence.ranks)))
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import hmac
+import os
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from math import inf
-from os import uname
 
 from ..base import timings
 from ..base.loop import Channel, Loop, accept, most_descriptors
 from ..base.types import Json
-from ..model import Inquiry, NodeState, Spending, WeightChecks
+from ..model import DetailRequest, NodeState, ProfileSummary, WeightChecks
 from ..rendezvous import network
 from . import messages
 from .invitation import Invitation, nonce, tune
@@ -28,8 +28,8 @@ from .messages import (
     Ended,
     Hello,
     Offer,
+    Profiles,
     Snapshot,
-    Spent,
     Start,
     Status,
     Tried,
@@ -52,12 +52,12 @@ class PeerState(Enum):
 class Peer:
     """Another supervisor of the job, as the leader knows it."""
 
-    def __init__(self, channel: Channel, hello: Hello):
+    def __init__(self, channel: Channel, hello: Hello) -> None:
         self.channel = channel
         self.hello = hello
         self.state = PeerState.PREPARING
         self.node = NodeState()
-        self.spending: tuple[Spending, ...] = ()
+        self.profiles: tuple[ProfileSummary, ...] = ()
         self.heard_at = channel.loop.now()
         self.description: NodeState | None = None  # its answer to the latest Describe
 
@@ -83,7 +83,7 @@ class Peer:
 
 
 class Hub:
-    def __init__(self, loop: Loop, job: str, token: str = "", ports: Sequence[int] = ()):
+    def __init__(self, loop: Loop, job: str, token: str = "", ports: Sequence[int] = ()) -> None:
         self.loop = loop
         self.peers: dict[int, Peer] = {}
         self.askers: dict[Channel, bool] = {}  # for `status` on their node, and if with --stacks
@@ -97,7 +97,7 @@ class Hub:
         self._serial = 0
         self._strangers: dict[Channel, float] = {}
         self._invitations: dict[socket.socket, Invitation] = {}  # by their listeners
-        hosts = (*network.own_addresses(), "localhost", "::1", uname().nodename)
+        hosts = (*network.own_addresses(), "localhost", "::1", os.uname().nodename)
         self.invitation = self.admit(
             Invitation(hosts, tuple(ports), token or nonce().decode(), job)
         )
@@ -171,8 +171,8 @@ class Hub:
             self.say(message, peer.hello.supervisor)
         elif isinstance(message, (Degraded, Ended)):
             peer.state = PeerState.ENDED if isinstance(message, Ended) else PeerState.DEGRADED
-        elif isinstance(message, Spent):
-            peer.spending = message.ranks
+        elif isinstance(message, Profiles):
+            peer.profiles = message.ranks
         elif isinstance(message, WeightChecks):
             self.weight_checks.append(message)
         elif isinstance(message, Claim):
@@ -211,7 +211,7 @@ class Hub:
         while self.askers:
             self.askers.popitem()[0].send(messages.encode(Status(status)))
 
-    def describe(self, peers: list[Peer], inquiry: Inquiry) -> list[Peer]:
+    def describe(self, peers: list[Peer], inquiry: DetailRequest) -> list[Peer]:
         """Gives those from whom an answer is due."""
         self._serial += 1
         for peer in self.peers.values():

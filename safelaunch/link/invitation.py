@@ -5,27 +5,24 @@ import hmac
 import os
 import socket
 from contextlib import suppress
-from os import fsencode, geteuid
-from os.path import dirname
-from socket import IPPROTO_TCP, TCP_NODELAY
 from typing import NamedTuple
 
 from ..base import blocking, timings, wire
-from ..base.types import Environ, Numbers, Texts
+from ..base.types import Environ
 from ..base.wire import Malformed
 from ..plan import TOKEN
 from ..sites.machine import cache_folder
 
 
 class Invitation(NamedTuple):
-    hosts: Texts
-    ports: Numbers
+    hosts: tuple[str, ...]
+    ports: tuple[int, ...]
     token: str
     job: str = ""  # so that one token may serve many jobs
 
     def proof(self, role: str, leaders_nonce: bytes, peers_nonce: bytes) -> bytes:
-        text = b"\0".join([role.encode(), leaders_nonce, peers_nonce, fsencode(self.job)])
-        return hmac.new(fsencode(self.token), text, "sha256").hexdigest().encode()
+        text = b"\0".join([role.encode(), leaders_nonce, peers_nonce, os.fsencode(self.job)])
+        return hmac.new(os.fsencode(self.token), text, "sha256").hexdigest().encode()
 
 
 def nonce() -> bytes:
@@ -33,10 +30,10 @@ def nonce() -> bytes:
 
 
 def digest(job: str) -> str:
-    return hashlib.sha256(fsencode(job)).hexdigest()
+    return hashlib.sha256(os.fsencode(job)).hexdigest()
 
 
-def known_ports(job: str) -> Numbers:
+def known_ports(job: str) -> tuple[int, ...]:
     """Where a leader listens when no file can tell the others."""
     first = 30000 + int(digest(job), 16) % 2700
     return first, first + 1, first + 2
@@ -53,7 +50,7 @@ def read(text: bytes) -> Invitation:
 def publish(environ: Environ, invitation: Invitation) -> None:
     path = _path(environ, invitation.job)
     with suppress(OSError):  # Peers that have the token can do without it.
-        os.makedirs(dirname(path), 0o700, exist_ok=True)
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         blocking.replace(path, wire.encode(invitation).decode(), 0o600)
 
 
@@ -66,10 +63,10 @@ def look_up(environ: Environ, job: str, master: str) -> list[Invitation]:
     found = []
     path = _path(environ, job)
     with suppress(OSError, Malformed):
-        os.listdir(dirname(path))  # Or NFS goes on saying that there is no such file.
+        os.listdir(os.path.dirname(path))  # Or NFS goes on saying that there is no such file.
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
-            if status.st_uid == geteuid() and not status.st_mode & 0o077:
+            if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
                 found.append(read(file.read(1 << 16))._replace(job=job))
     if environ.get(TOKEN) and master:
         found.append(Invitation((master,), known_ports(job), environ[TOKEN], job))
@@ -79,6 +76,6 @@ def look_up(environ: Environ, job: str, master: str) -> list[Invitation]:
 def tune(connection: socket.socket) -> None:
     """A peer that is stopped still acknowledges; one that is cut off closes the connection."""
     with suppress(OSError, AttributeError):  # Only Linux has the second.
-        connection.setsockopt(IPPROTO_TCP, TCP_NODELAY, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         milliseconds = int(timings.LINK_DEAD * 1000)
-        connection.setsockopt(IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

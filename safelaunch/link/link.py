@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from os import fsencode
 
 from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..base.launch import StartedBy
 from ..base.loop import Loop
 from ..model import Secret
-from ..plan import LEADER, TOKEN, Request
+from ..plan import LEADER_VARIABLE, TOKEN, Request
 from .hub import Hub, Peer
 from .invitation import Invitation, known_ports, look_up, publish, read, withdraw
 from .messages import Hello
@@ -18,7 +17,7 @@ from .uplink import Finder, OnSignal, Uplink
 
 
 class Link:
-    def __init__(self, loop: Loop, request: Request, on_signal: OnSignal = lambda *_: None):
+    def __init__(self, loop: Loop, request: Request, on_signal: OnSignal = lambda *_: None) -> None:
         self.loop, self.request, self._on_signal = loop, request, on_signal
         self.hub: Hub | None = None
         self.uplink: Uplink | None = None
@@ -39,7 +38,7 @@ class Link:
         request = self.request
         site = self.request.site
         if request.plan.started_by is StartedBy.OUR_SRUN:
-            invitation = read(fsencode(request.environ[LEADER]))
+            invitation = read(os.fsencode(request.environ[LEADER_VARIABLE]))
             self._follow(request.plan.supervisor, lambda: [invitation])
         elif request.plan.supervisors > 1:
             master = clean(request.settings.master_addr or request.variable("MASTER_ADDR"))[0]
@@ -53,7 +52,7 @@ class Link:
         """Our own leader is gone. Its token still serves, and the first copy takes its place."""
         site = self.request.site
         place = self.request.plan.supervisor
-        invitation = read(fsencode(self.request.environ[LEADER]))
+        invitation = read(os.fsencode(self.request.environ[LEADER_VARIABLE]))
         invitation = invitation._replace(hosts=site.hosts[:1], ports=known_ports(invitation.job))
         if place:
             self._follow(place, lambda: [invitation])

@@ -5,9 +5,18 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Optional
 
 from ..base import wire
-from ..base.types import Json, Numbers, Texts
+from ..base.types import Json
 from ..base.wire import Malformed
-from ..model import Condition, Inquiry, Launch, NodeState, Rank, Record, Spending, WeightChecks
+from ..model import (
+    Condition,
+    DetailRequest,
+    Launch,
+    NodeState,
+    ProfileSummary,
+    Rank,
+    Record,
+    WeightChecks,
+)
 
 # To the leader.
 
@@ -24,14 +33,14 @@ class Hello(NamedTuple):
 class Offer(NamedTuple):
     """From the supervisor of rank 0, and then to all: where its beacon may be reached."""
 
-    hosts: Texts
+    hosts: tuple[str, ...]
     port: int
     nonce: str
 
 
 class Tried(NamedTuple):
-    hosts: Texts
-    reached: Texts  # for each, the address that answered
+    hosts: tuple[str, ...]
+    reached: tuple[str, ...]  # for each, the address that answered
     host: str
     gave_up: bool = False
 
@@ -42,10 +51,10 @@ class Row(NamedTuple):
     condition: int  # a place among the snapshot's parts, as is the record
     record: int
     # The rest are as in model.Rank.
-    active: float
-    progressed: float
-    advanced: float
-    stepped: float
+    last_alive_at: float
+    last_working_at: float
+    last_progress_at: float
+    last_collective_at: float
     left_at: float
     step: Optional[int]
     steps_per_second: float
@@ -54,7 +63,7 @@ class Row(NamedTuple):
 class Snapshot(NamedTuple):
     now: float
     host: str
-    parts: Texts  # as text, so that the leader reads what many nodes say only once
+    parts: tuple[str, ...]  # as text, so that the leader reads what many nodes say only once
     rows: tuple[Row, ...]
     state: NodeState  # with its ranks folded into the two above
 
@@ -66,10 +75,10 @@ class Description(NamedTuple):
     snapshot: Snapshot
 
 
-class Spent(NamedTuple):
+class Profiles(NamedTuple):
     """This comes once a minute, with each description, and when the job ends."""
 
-    ranks: tuple[Spending, ...]
+    ranks: tuple[ProfileSummary, ...]
 
 
 class Beat(NamedTuple):
@@ -97,11 +106,11 @@ class Start(NamedTuple):
 
 
 class Layout(NamedTuple):
-    nodes: Numbers  # as `census.placed` takes them
+    nodes: tuple[int, ...]  # as `census.placed` takes them
 
 
 class Watch(NamedTuple):
-    shares_fate: bool = False
+    is_one_job: bool = False
 
 
 class Signal(NamedTuple):
@@ -112,7 +121,7 @@ class Signal(NamedTuple):
 
 class Describe(NamedTuple):
     serial: int
-    inquiry: Inquiry = Inquiry()
+    inquiry: DetailRequest = DetailRequest()
 
 
 class Status(NamedTuple):
@@ -139,7 +148,7 @@ class Degraded(NamedTuple):
 
 # These hold until another of their kind comes, so they are said again over a new connection.
 STANDING = (Hello, Offer, Tried, Snapshot, Ended, Start, Layout, Watch, End, Degraded)
-_PASSING = (Description, Spent, WeightChecks, Beat, Ask, Signal, Describe, Status, Claim)
+_PASSING = (Description, Profiles, WeightChecks, Beat, Ask, Signal, Describe, Status, Claim)
 KINDS: Json = {kind.__name__: kind for kind in STANDING + _PASSING}
 
 
@@ -166,10 +175,10 @@ def fold(state: NodeState, host: str) -> Snapshot:
             pid=rank.pid,
             condition=place(rank.condition),
             record=place(rank.record),
-            active=rank.active,
-            progressed=rank.progressed,
-            advanced=rank.advanced,
-            stepped=rank.stepped,
+            last_alive_at=rank.last_alive_at,
+            last_working_at=rank.last_working_at,
+            last_progress_at=rank.last_progress_at,
+            last_collective_at=rank.last_collective_at,
             left_at=rank.left_at,
             step=rank.step,
             steps_per_second=rank.steps_per_second,
@@ -192,10 +201,10 @@ def unfold(snapshot: Snapshot, now: float) -> NodeState:
             host=snapshot.host,
             pid=row.pid,
             record=_part(Record, parts[row.record]),
-            active=row.active + shift,
-            progressed=row.progressed + shift,
-            advanced=row.advanced + shift,
-            stepped=row.stepped + shift,
+            last_alive_at=row.last_alive_at + shift,
+            last_working_at=row.last_working_at + shift,
+            last_progress_at=row.last_progress_at + shift,
+            last_collective_at=row.last_collective_at + shift,
             left_at=row.left_at + shift,
             step=row.step,
             steps_per_second=row.steps_per_second,

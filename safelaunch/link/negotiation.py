@@ -10,7 +10,7 @@ from ..base.addresses import is_loopback
 from ..base.console import say
 from ..base.launch import Starts
 from ..base.loop import Loop
-from ..base.types import Callback, Texts
+from ..base.types import Callback
 from ..base.words import some
 from ..plan import HOW_TO_LINK, Endpoint, Note, Request, Run
 from ..rendezvous import endpoints, network
@@ -23,12 +23,12 @@ from .uplink import Uplink
 
 def _first_peers_time(request: Request) -> float:
     """A launcher that goes by ssh or qrsh can start its copies many seconds apart."""
-    has_an_address = endpoints.unagreed(request).address
+    has_an_address = endpoints.without_negotiation(request).address
     return timings.FIRST_PEER_LINKS if has_an_address else timings.FIRST_PEER_NAMES_MASTER
 
 
 class Negotiator:
-    def __init__(self, hub: Hub, run_id: str, request: Request):
+    def __init__(self, hub: Hub, run_id: str, request: Request) -> None:
         self.hub, self.run_id, self.request = hub, run_id, request
 
     async def run(self) -> None:
@@ -56,7 +56,7 @@ class Negotiator:
         ip = next((ip for ip in reached[best] if ip and not is_loopback(ip)), "")
         return Start(self.run_id, best, offer.port, ip)
 
-    def _all_have_tried(self, hosts: Texts) -> bool:
+    def _all_have_tried(self, hosts: tuple[str, ...]) -> bool:
         # With --srun-args, there may be other tasks than we planned.
         told = (peer.hello.supervisors for peer in self.hub.peers.values())
         wanted = next(told, self.request.plan.supervisors)
@@ -87,25 +87,27 @@ async def _attend(
     """The part of each supervisor that starts ranks. It gives the run's id as well."""
     notes: list[Note] = []
     wanted = endpoints.requested(request)
-    beacon = None
+    reserved_port = None
     if request.plan.supervisor == 0:
-        beacon = await loop.in_thread(lambda: open_port(wanted, notes))
-        link.say(Offer(_candidates(request, wanted.address), beacon.port, beacon.nonce))
+        reserved_port = await loop.in_thread(lambda: open_port(wanted, notes))
+        link.say(
+            Offer(_candidates(request, wanted.address), reserved_port.port, reserved_port.nonce)
+        )
     start = await _try_offers(loop, link, request, stop) or Start("")
-    if beacon:
-        await loop.in_thread(beacon.close)
+    if reserved_port:
+        await loop.in_thread(reserved_port.close)
     found = Endpoint(start.host, start.port)
     route = Endpoint()
     if not start.host:
         link.say(Tried((), (), request.machine.host, gave_up=True))
-        found = endpoints.unagreed(request)
+        found = endpoints.without_negotiation(request)
         if request.plan.supervisor == 0 or not start.run_id:
             untested = "the supervisors have not all linked, so MASTER_ADDR is untested"
             notes = [Note(f"{untested}; {HOW_TO_LINK}")]
         if not found.address and notes:
             unset = f"{request.site.name} does not name rank 0's host, so MASTER_ADDR is not set"
             notes = [Note(f"{unset}; give it as --master-addr, or a home folder that all share")]
-    elif beacon and start.host == wanted.address:
+    elif reserved_port and start.host == wanted.address:
         notes += address_note(wanted, start.host)
     if request.site.nodes > 1 and found.address:
         route = await loop.in_thread(lambda: endpoints.toward(start.ip or found.address, request))
@@ -130,7 +132,7 @@ async def _try_offers(
     return link.start
 
 
-def _candidates(request: Request, wanted: str) -> Texts:
+def _candidates(request: Request, wanted: str) -> tuple[str, ...]:
     site = request.site
     names = (site.hosts[site.node] if site.hosts else "", request.machine.host)
     near = LOOPBACKS if site.nodes == 1 else ()

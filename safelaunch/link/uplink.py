@@ -7,7 +7,6 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import product
-from socket import MSG_WAITALL, SHUT_WR
 
 from ..base import timings
 from ..base.loop import Channel, Loop
@@ -41,7 +40,7 @@ _MOST_BYTES = 32_000_000  # the status of a whole job
 
 
 class Uplink:
-    def __init__(self, loop: Loop, hello: Hello, find: Finder, on_signal: OnSignal):
+    def __init__(self, loop: Loop, hello: Hello, find: Finder, on_signal: OnSignal) -> None:
         self.loop, self._find, self._on_signal = loop, find, on_signal
         self.state = LinkState.DIALLING
         self.fallback: list[Invitation] = []  # for where none can be found
@@ -66,7 +65,7 @@ class Uplink:
         return bool(self._channel and self._channel.open)
 
     async def _keep_linked(self) -> None:
-        pause = timings.POLL
+        pause = timings.POLL_INTERVAL
         while self.state in (LinkState.DIALLING, LinkState.DROPPED):
             if not (connection := await self.loop.in_thread(self._dial)):
                 await self.loop.sleep(pause)
@@ -80,7 +79,7 @@ class Uplink:
             await self.loop.wait_for(lambda: not self.is_linked)
             if self.state is LinkState.LINKED:
                 self.state = LinkState.DROPPED
-                pause = timings.POLL
+                pause = timings.POLL_INTERVAL
                 await self.loop.sleep(timings.TICK)  # A leader that has turned us away would again.
 
     def _dial(self) -> socket.socket | None:
@@ -152,7 +151,7 @@ class Uplink:
         self.loop.cancel_tasks_of(self)
         if channel := self._channel:
             with suppress(OSError):
-                channel.socket.shutdown(SHUT_WR)
+                channel.socket.shutdown(socket.SHUT_WR)
                 await self.loop.wait_for(lambda: not channel.open, timings.LEADER_READS)
 
     def close(self) -> None:
@@ -168,10 +167,10 @@ def introduce(invitation: Invitation, host: str, port: int) -> socket.socket | N
         return None
     with suppress(OSError):
         connection.settimeout(timings.HANDSHAKE)
-        theirs = connection.recv(33, MSG_WAITALL).rstrip(b"\n")
+        theirs = connection.recv(33, socket.MSG_WAITALL).rstrip(b"\n")
         ours = nonce()
         connection.sendall(ours + b" " + invitation.proof("peer", theirs, ours) + b"\n")
-        proof = connection.recv(65, MSG_WAITALL).rstrip(b"\n")
+        proof = connection.recv(65, socket.MSG_WAITALL).rstrip(b"\n")
         if hmac.compare_digest(proof, invitation.proof("leader", theirs, ours)):
             tune(connection)
             return connection

@@ -1,19 +1,18 @@
 """What is known of a job at one moment. Times are seconds on the watching supervisor's clock."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any, NamedTuple, Optional
 
 from ..base.iterables import T
 from ..base.launch import Launch as Launch
 from ..base.launch import Obstacle as Obstacle
-from ..base.types import Numbers, Texts
 from .calls import Call, Record
 from .frames import Error, Stack
 from .gpus import Gpu, GpuFault
 from .inspection import Inspection
 from .lines import Branch, LinesRun
-from .pace import Spending
+from .pace import ProfileSummary
 from .states import GONE, SPINNING, UNKNOWN, WAITING, WORKING, Phase
 from .waits import Wait
 
@@ -74,7 +73,7 @@ class Setup(NamedTuple):
     shape: Optional[Shape] = None
     own_group: Stack = ()  # where processes below it joined a group of their own
     own_endpoint: str = ""  # the address at which those met
-    own_ranks: Numbers = ()  # the rank numbers that they took there
+    own_ranks: tuple[int, ...] = ()  # the rank numbers that they took there
     has_no_probe: bool = False  # It runs torch, but a wrapper has taken the probe away.
 
 
@@ -83,7 +82,7 @@ class Failure(NamedTuple):
 
     out_of_memory: bool = False
     failed_on_our_flag: bool = False  # A frame of its traceback holds the word `--devices`.
-    seen: Texts = ()  # sentences on what was short, such as memory, when it failed
+    seen: tuple[str, ...] = ()  # sentences on what was short, such as memory, when it failed
     gpu_fault: Optional[GpuFault] = None
 
 
@@ -135,10 +134,10 @@ class Rank(NamedTuple):
     pid: int = 0
     record: Record = Record()
     # When each of these last happened:
-    active: float = NOW  # it showed any sign of life
-    progressed: float = NOW  # its main thread went on, so that it was `working`
-    advanced: float = NOW  # it got somewhere, as a loop that only polls or retries does not
-    stepped: float = NOW  # it finished a collective
+    last_alive_at: float = NOW  # it showed any sign of life
+    last_working_at: float = NOW  # its main thread went on, so that it was `working`
+    last_progress_at: float = NOW  # it got somewhere, as a loop that only polls or retries does not
+    last_collective_at: float = NOW  # it finished a collective
     left_at: float = NOW
     # A working rank has these two only in a report or in `status`.
     step: Optional[int] = None  # optimizer steps so far
@@ -196,23 +195,20 @@ class Rank(NamedTuple):
         is_unrecorded = self.inside in ("send", "recv", "new_group")
         return calls[0] if calls and (calls[0].backend == "nccl" or not is_unrecorded) else None
 
-    def but(self, **changes: Any) -> "Rank":
+    def with_condition(self, **changes: Any) -> "Rank":
         """The same rank, with those changes to its condition."""
         return self._replace(condition=self.condition._replace(**changes))
 
     def with_details(self, **changes: Any) -> "Rank":
         """Return the same rank, with those changes to its details."""
-        return self.but(details=self.details._replace(**changes))
+        return self.with_condition(details=self.details._replace(**changes))
 
 
-Ranks = Sequence[Rank]
-
-
-def numbers(ranks: Iterable[Rank]) -> Numbers:
+def numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:
     return tuple(sorted({rank.number for rank in ranks}))
 
 
-def by_condition(of: Callable[[Rank], T]) -> Callable[[Rank], T]:
+def cached_by_condition(of: Callable[[Rank], T]) -> Callable[[Rank], T]:
     """Works it out once for each condition, which thousands of ranks may share."""
     known: dict[int, T] = {}
 
@@ -228,8 +224,8 @@ class Evidence(NamedTuple):
     now: float = 0
     ranks: tuple[Rank, ...] = ()
     launch: Launch = Launch()
-    shared_fate: bool = True  # one rank's failure ends them all
-    spending: tuple[Spending, ...] = ()  # This is added only for a report.
+    failure_ends_job: bool = True  # one rank's failure ends them all
+    profiles: tuple[ProfileSummary, ...] = ()  # This is added only for a report.
     others_work: bool = False  # as in NodeState, and so is the next
     has_driver: bool = False
     lag: float = 0.0  # In so many seconds before `now`, some rank may have gone on unseen.
@@ -258,7 +254,7 @@ class Evidence(NamedTuple):
         A script that is itself a rank cannot do so while it waits in a collective.
         """
         failed = (rank for rank in self.ranks if rank.code)
-        return not self.shared_fate and not all(r.condition.is_scripts_child for r in failed)
+        return not self.failure_ends_job and not all(r.condition.is_scripts_child for r in failed)
 
     @property
     def is_partial(self) -> bool:
@@ -292,7 +288,7 @@ class NodeState(NamedTuple):
     script_decides: bool = False  # the script's own launcher may outlive or replace a failed rank
     others_work: bool = False  # those of the job's processes that are below no rank
     has_driver: bool = False  # one of those may replace its ranks, as a sweep does
-    ignored: Numbers = ()  # the signals that all its ranks ignore
+    ignored: tuple[int, ...] = ()  # the signals that all its ranks ignore
     world: int = 0  # as a launcher has told its ranks
     has_saved: bool = False  # a process has written a file that may be a checkpoint
     has_resumed: bool = False  # a process has loaded a checkpoint that this job wrote

@@ -22,15 +22,15 @@ def fault_of(readings: Sequence[GpuReading], seconds: float) -> GpuFault | None:
         for xid in [xid for xid, age in gpu.xids if age <= seconds] or [0]
     ]
     return max(
-        (fault for fault in found if fault.xid or is_hardwares(fault)),
-        key=lambda fault: (fault.xid in _HOSTS_XIDS, is_hardwares(fault), stops_a_job(fault)),
+        (fault for fault in found if fault.xid or is_hardware_fault(fault)),
+        key=lambda fault: (fault.xid in _HOSTS_XIDS, is_hardware_fault(fault), stops_a_job(fault)),
         default=None,
     )
 
 
-def is_hardwares(fault: GpuFault | None) -> bool:
+def is_hardware_fault(fault: GpuFault | None) -> bool:
     return bool(fault and (fault.is_lost or fault.ecc_errors or fault.xid in _HOSTS_XIDS))
 
 
 def stops_a_job(fault: GpuFault | None) -> bool:
-    return is_hardwares(fault) or bool(fault and fault.xid in (*_PROGRAMS_XIDS, EITHERS_XID))
+    return is_hardware_fault(fault) or bool(fault and fault.xid in (*_PROGRAMS_XIDS, EITHERS_XID))

@@ -3,8 +3,6 @@
 from enum import Enum
 from typing import NamedTuple, Optional
 
-from ..base.types import Numbers
-
 
 class Gpu(str, Enum):
     UNSEEN = "unseen"
@@ -24,7 +22,7 @@ class GpuFault(NamedTuple):
 class GpuReading(NamedTuple):
     number: int
     uuid: str = ""
-    pids: Numbers = ()  # as the host numbers them, which a container may not
+    pids: tuple[int, ...] = ()  # as the host numbers them, which a container may not
     busy: Optional[int] = None  # the percentage of the last second in which a kernel ran
     memory: int = 0  # and in which its memory was read or written
     watts: float = 0.0
@@ -36,4 +34,4 @@ class GpuReading(NamedTuple):
     is_throttled: bool = False  # by heat or by the hardware; a power cap is usual
     megahertz: int = 0
     is_idling: bool = False  # The driver has lowered its clocks for lack of work.
-    held: Numbers = ()  # bytes of memory, by each of those pids
+    held: tuple[int, ...] = ()  # bytes of memory, by each of those pids

@@ -2,17 +2,18 @@
 
 from typing import NamedTuple, Optional
 
-from ..base.types import Numbers, Texts
 from .frames import Error, Stack
 from .waits import Awaited
 
 
-class Inquiry(NamedTuple):
+class DetailRequest(NamedTuple):
     """What the leader wants to know of the ranks, beyond their stacks."""
 
-    inspected: Numbers = ()  # the ranks whose values and threads are to be read
-    with_history: Numbers = ()  # those whose past calls are too, which holds the GIL for seconds
-    with_lines: Numbers = ()  # those whose record of lines is wanted
+    inspected: tuple[int, ...] = ()  # the ranks whose values and threads are to be read
+    with_history: tuple[
+        int, ...
+    ] = ()  # those whose past calls are too, which holds the GIL for seconds
+    with_lines: tuple[int, ...] = ()  # those whose record of lines is wanted
     with_digests: bool = False  # of every rank's record of lines
     ending: bool = False  # The job is about to be ended, so it may be disturbed.
     with_threads: bool = False  # of every rank, as `status --stacks` shows them
@@ -44,7 +45,7 @@ class History(NamedTuple):
     sites: tuple[CallSite, ...] = ()
     calls: tuple[tuple[str, int, int], ...] = ()  # group, sequence number and site; oldest first
     is_whole: bool = True  # It goes back to the start of the job.
-    times: Numbers = ()  # at which each of the calls was issued, in µs
+    times: tuple[int, ...] = ()  # at which each of the calls was issued, in µs
 
 
 class Inspection(NamedTuple):
@@ -53,8 +54,8 @@ class Inspection(NamedTuple):
     key: str = ""  # that is being logged
     signal: int = 0  # whose handler the main thread is in
     caught: Optional[Error] = None  # an exception that it has caught, and still holds
-    no_gradient: Texts = ()  # the parameters for which DDP still waits
-    modules: Texts = ()  # that FSDP has run in this step
+    no_gradient: tuple[str, ...] = ()  # the parameters for which DDP still waits
+    modules: tuple[str, ...] = ()  # that FSDP has run in this step
     helpers: tuple[Helper, ...] = ()
     groups_made: History = History()
     history: History = History()

@@ -14,7 +14,7 @@ class LinesRun(NamedTuple):
     newest: tuple[tuple[int, int, int], ...] = ()
 
 
-class Bearing(str, Enum):
+class Relevance(str, Enum):
     """How a branch bears on a fault."""
 
     UNKNOWN = "unknown"
@@ -41,4 +41,4 @@ class Branch(NamedTuple):
     first_run_at: int = 0  # in µs, by the rank's clock; 0 if that was long ago
     calls_ago: Optional[int] = None  # the collectives that its first rank has issued since
     is_exclusive: bool = True  # Every rank of the job was compared, so no other has run it.
-    bearing: Bearing = Bearing.UNKNOWN
+    relevance: Relevance = Relevance.UNKNOWN

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Optional
 
-from ..base.types import Numbers
 from .frames import Frame
 
 
@@ -31,7 +30,7 @@ class Period(NamedTuple):
     lines: tuple[tuple[Frame, int, bool], ...] = ()  # each with its samples, and if it loads data
 
 
-class Spending(NamedTuple):
+class ProfileSummary(NamedTuple):
     """Of one rank, up to its last collective."""
 
     number: int
@@ -55,7 +54,7 @@ class Pace(NamedTuple):
     shares: tuple[Shares, ...] = ()
     seconds: float = 0  # over which those were taken
     held_by: Optional[str] = None  # rank, loader or gpu
-    ranks: Numbers = ()
+    ranks: tuple[int, ...] = ()
     where: Optional[Frame] = None
     cost: float = 0  # the share of the job's time that they cost
     has_no_workers: bool = False  # The DataLoaders of all those ranks have num_workers=0.

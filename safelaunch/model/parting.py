@@ -1,4 +1,4 @@
-"""Where two groups of ranks stopped making the same calls. explain/parting.py works it out."""
+"""Where two groups of ranks stopped making the same calls. explain/find_parting.py works it out."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .frames import Stack
 from .inspection import CallSite, Inspection
 
 
-class Way(str, Enum):
+class PartingKind(str, Enum):
     """How the first side differs from the second."""
 
     GOES_ON = "goes on"  # in a loop that the other has left
@@ -37,7 +37,7 @@ class Parting(NamedTuple):
     first: PartedSide
     second: PartedSide
     shared: Sequence[CallSite] | None  # the calls that both have made; None if there is no record
-    way: Way = Way.UNKNOWN
+    way: PartingKind = PartingKind.UNKNOWN
     is_whole: bool = True  # The counts go back to the start of the job.
     loop: Stack = ()  # the heading of the loop that the second side has left, if there is one
 

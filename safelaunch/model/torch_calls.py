@@ -11,7 +11,12 @@ from .frames import Stack
 RENDEZVOUS = "init_process_group"
 AGENT = "torchrun's rendezvous"
 RPC = "an RPC call"
-BACKWARD, WAIT, POLL, DDP = "backward", "Work.wait", "a polling loop", "DDP's own collective"
+BACKWARD, WAIT, POLLING_LOOP, DDP = (
+    "backward",
+    "Work.wait",
+    "a polling loop",
+    "DDP's own collective",
+)
 LATER_CALL = "a call that needs the GPU"  # NCCL makes the host wait at whichever comes next.
 FUNCTIONAL = "a functional collective"  # as DTensor issues
 GPU_SYNC = "synchronize"  # for all of a GPU's streams
@@ -46,7 +51,7 @@ _LAUNCHERS = (
 
 
 @lru_cache(maxsize=256)
-def passes(stack: Stack, place: str) -> bool:
+def has_frame_matching(stack: Stack, place: str) -> bool:
     """`place` is a regular expression for a frame's label."""
     return any(re.search(place, frame.label) for frame in stack)
 
@@ -54,14 +59,14 @@ def passes(stack: Stack, place: str) -> bool:
 @lru_cache(maxsize=64)
 def distributed_call(stack: Stack) -> str:
     """The call that certainly waits for peers, whatever CPU it burns."""
-    if passes(stack[:8], "torch/distributed/elastic/.*rendezvous.*:"):
+    if has_frame_matching(stack[:8], "torch/distributed/elastic/.*rendezvous.*:"):
         return AGENT
-    if passes(stack[:1], _DDP_CALLS):
+    if has_frame_matching(stack[:1], _DDP_CALLS):
         return DDP
-    if passes(stack, "torch/distributed/rpc/api.py:"):
+    if has_frame_matching(stack, "torch/distributed/rpc/api.py:"):
         return RPC
     names = [frame.function for frame in stack if frame.file.endswith("/distributed_c10d.py")]
-    if passes(stack, _LOCAL_WORK):
+    if has_frame_matching(stack, _LOCAL_WORK):
         return ""
     return next((name for name in reversed(names) if re.fullmatch(_CALLS, name)), "")
 
@@ -77,19 +82,22 @@ def is_in_a_functional_collective(stack: Stack) -> bool:
 def possible_wait(stack: Stack) -> str:
     if is_in_a_functional_collective(stack):
         return WAIT
-    return next((call for place, call in _POSSIBLE_WAITS.items() if passes(stack[:1], place)), "")
+    return next(
+        (call for place, call in _POSSIBLE_WAITS.items() if has_frame_matching(stack[:1], place)),
+        "",
+    )
 
 
-def is_a_launchers(stack: Stack) -> bool:
-    return passes(stack, _LAUNCHERS)
+def is_launcher_stack(stack: Stack) -> bool:
+    return has_frame_matching(stack, _LAUNCHERS)
 
 
 def waits_for_loader(stack: Stack) -> bool:
-    return passes(stack, ":_try_get_data$")
+    return has_frame_matching(stack, ":_try_get_data$")
 
 
 def is_loader_worker(stack: Stack) -> bool:
-    return passes(stack, ":_worker_loop$")
+    return has_frame_matching(stack, ":_worker_loop$")
 
 
 def awaits_an_index(stack: Stack) -> bool:

@@ -6,7 +6,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..base.errors import STALLED
-from ..base.types import Numbers, Texts
 from .evidence import Rank
 from .frames import Frame
 from .lines import Branch
@@ -43,7 +42,7 @@ class Detail(Enum):
 class Side(NamedTuple):
     """The ranks of a mismatch that are in the same call."""
 
-    ranks: Numbers
+    ranks: tuple[int, ...]
     call: str
     value: int | str | None = None  # what the verdict's detail names
 
@@ -51,10 +50,10 @@ class Side(NamedTuple):
 class Verdict(NamedTuple):
     cause: str | None = None  # one of report/causes.md
     detail: Detail | None = None
-    culprits: Numbers = ()
+    culprits: tuple[int, ...] = ()
     subjects: tuple[Rank, ...] = ()  # in which the fault shows, blamed or not; the clearest first
-    waiting: Numbers = ()  # the ranks that those hold up
-    absent: Numbers = ()  # those that a rendezvous expects in vain
+    waiting: tuple[int, ...] = ()  # the ranks that those hold up
+    absent: tuple[int, ...] = ()  # those that a rendezvous expects in vain
     sides: tuple[Side, ...] = ()
     where: Frame | None = None
     outcome: str = "stalled"  # or "succeeded", "failed", "interrupted" or "refused"
@@ -62,7 +61,7 @@ class Verdict(NamedTuple):
     proven: bool = False  # by one of the rule's contradictions
     is_a_cycle: bool = False  # Every rank waits for another, which only something else could end.
     timed_out: tuple[Rank, ...] = ()  # those that torch's own timeout ended, as they had waited
-    hosts: Texts = ()  # at fault, by evidence that is the host's own
+    hosts: tuple[str, ...] = ()  # at fault, by evidence that is the host's own
     is_at_time_limit: bool = False  # It was interrupted because of the limit on its Slurm job.
     parting: Parting | None = None
     branches: tuple[Branch, ...] = ()  # that only some ranks ran; the most telling first

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple, Optional
 
-from ..base.types import Numbers
-
 
 class TensorSample(NamedTuple):
     name: str
@@ -16,7 +14,7 @@ class WeightSample(NamedTuple):
     """A few values from one rank's replica of a module, just before an optimizer step."""
 
     rank: int
-    senders: Numbers  # the ranks of DDP's group that send a sample
+    senders: tuple[int, ...]  # the ranks of DDP's group that send a sample
     step: int
     tensors: tuple[TensorSample, ...]
     # Samples are compared only if the next three agree, so that they are of the same moment.
@@ -50,7 +48,7 @@ class JobWarning(NamedTuple):
 
     cause: str
     summary: str
-    ranks: Numbers
+    ranks: tuple[int, ...]
     step: int
     seen: str = ""
     fix: str = ""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from os import uname
-from shutil import which
+import shutil
 
 from ..base import procfs
 from ..base.errors import Refusal
@@ -26,7 +26,7 @@ def evidence_of(pid: int) -> Evidence | None:
     pids = _numbered(pid, "RANK", "LOCAL_RANK") or _spawned(pid) or _numbered(pid, "SLURM_PROCID")
     if not pids:
         return None
-    if not which("py-spy"):
+    if not shutil.which("py-spy"):
         raise Refusal(
             f"no safelaunch answers for pid {pid}, so its stacks need py-spy", fix=_INSTALL
         )
@@ -92,4 +92,4 @@ def _rank(number: int, pid: int) -> Rank:
         inside=inside,
         details=Details(inspection=Inspection(helpers=tuple(threads[1:]))),
     )
-    return Rank(number, condition, uname().nodename, pid)
+    return Rank(number, condition, os.uname().nodename, pid)

@@ -9,27 +9,26 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
-from os.path import abspath
 
 from ..base import procfs, timings, wire
 from ..base.console import say
 from ..base.errors import Refusal
 from ..base.loop import Channel
 from ..base.wire import Malformed
-from ..judge import gpus
+from ..judge import gpu_work
 from ..model import Gpu, GpuFault, GpuReading
 from ..model import gpu_faults as faults
 from ..process import children
 from ..process.children import of_the_job
-from . import holders
+from . import gpu_holders
 from .roster import LocalRank, Roster
 
-_READER = abspath(f"{__file__}/../nvml_reader.py")
+_READER = os.path.abspath(f"{__file__}/../nvml_reader.py")
 _MOST_BYTES = 1_000_000
 
 
 class GpuSource:
-    def __init__(self, roster: Roster, visible: Sequence[str], chosen: Sequence[str]):
+    def __init__(self, roster: Roster, visible: Sequence[str], chosen: Sequence[str]) -> None:
         """`chosen` names those of the visible GPUs that the ranks were launched for."""
         self.roster = roster
         self.loop = roster.loop
@@ -45,9 +44,11 @@ class GpuSource:
     async def warn_of_holders(self, run_id: str) -> None:
         """Before the ranks have taken any memory, since in a container their pids are not ours."""
         await self.loop.wait_for(lambda: self._readings, timings.SOURCE_ANSWERS)
-        chosen = gpus.unclaimed(self._readings, self._chosen, ours=())
+        chosen = gpu_work.unclaimed(self._readings, self._chosen, ours=())
         ranks = {rank.pid: rank.number for rank in self.roster.ranks}
-        for line in await self.loop.in_thread(partial(holders.at_launch, chosen, ranks, run_id)):
+        for line in await self.loop.in_thread(
+            partial(gpu_holders.at_launch, chosen, ranks, run_id)
+        ):
             say(f"warning: {line}")
 
     def _start(self) -> Channel:
@@ -73,10 +74,10 @@ class GpuSource:
             self._at_launch = {} if is_late else {each.uuid: each for each in self._readings}
         for rank in self.roster.live:
             # Every rank may also have a context on GPU 0, so its own is the least shared.
-            own = gpus.used_by(self._readings, [rank.pid])
+            own = gpu_work.used_by(self._readings, [rank.pid])
             rank.gpus = own or rank.gpus
             if reading := min(own, key=lambda each: len(each.pids), default=None):
-                rank.timesheet.add_reading(self._read_at, reading)
+                rank.profile.add_reading(self._read_at, reading)
 
     def _ask(self, numbers: Iterable[int] = ()) -> Channel | None:
         """A reader that has not answered is neither asked again nor waited for, nor replaced."""
@@ -94,7 +95,7 @@ class GpuSource:
 
     async def poll(self, ranks: Sequence[LocalRank]) -> None:
         self._channel = self._channel or self._start()
-        trains = all(rank.told.has_stepped for rank in ranks)
+        trains = all(rank.probe_state.has_finished_collective for rank in ranks)
         if not trains:
             await self.read()
         elif self.loop.now() - self._read_at >= timings.NVML_WHILE_TRAINING:
@@ -106,33 +107,33 @@ class GpuSource:
         if self.loop.now() - self._read_at > timings.NVML_KNOWN_FOR:
             return Gpu.UNSEEN
         family = self.roster.family(rank)
-        if own := gpus.used_by(self._readings, family):
-            return gpus.state_of(own)
+        if own := gpu_work.used_by(self._readings, family):
+            return gpu_work.state_of(own)
         # A rank that has no CUDA context must not be credited with a stranger's work.
         if not _may_have_a_context(family):
             return Gpu.UNSEEN
         candidates = self._unclaimed(self.visible)
-        return gpus.state_of([each for each in candidates if not self._is_a_neighbours(each)])
+        return gpu_work.state_of([each for each in candidates if not self._is_a_neighbours(each)])
 
     def _is_a_neighbours(self, reading: GpuReading) -> bool:
         can_match_pids = procfs.has_the_hosts_pids() or any(r.gpus for r in self.roster.ranks)
         at_launch = (self._at_launch or {}).get(reading.uuid)
-        is_chosen = not self._chosen or gpus.is_named(reading, self._chosen)
-        return gpus.is_a_neighbours(reading, at_launch, is_chosen, can_match_pids)
+        is_chosen = not self._chosen or gpu_work.is_named(reading, self._chosen)
+        return gpu_work.is_a_neighbours(reading, at_launch, is_chosen, can_match_pids)
 
     def fault_of(self, rank: LocalRank) -> GpuFault | None:
         if not faults.fault_of(self._readings, inf):
             return None
         own = [each for each in self._readings if each.uuid in (gpu.uuid for gpu in rank.gpus)]
-        if not own and not rank.told.uses_nccl:
+        if not own and not rank.probe_state.uses_nccl:
             return None
-        still_for = max(0.0, self._read_at - rank.activity.progressed)
+        still_for = max(0.0, self._read_at - rank.activity.last_working_at)
         return faults.fault_of(
             own or self._unclaimed(self._chosen), still_for + timings.XID_PRECEDES
         )
 
     def _unclaimed(self, among: Sequence[str]) -> list[GpuReading]:
-        return gpus.unclaimed(self._readings, among, of_the_job())
+        return gpu_work.unclaimed(self._readings, among, of_the_job())
 
     def close(self) -> None:
         self.loop.cancel_tasks_of(self)

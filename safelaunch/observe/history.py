@@ -6,7 +6,6 @@ import io
 import pickle
 from typing import NoReturn
 
-from ..base.types import Texts
 from ..model import Call, CallSite, Frame, History, Stack
 from . import recorder
 
@@ -19,7 +18,7 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
-def read(pickles: Texts, joined_ns: int, pending: Call | None) -> tuple[History, Stack]:
+def read(pickles: tuple[str, ...], joined_ns: int, pending: Call | None) -> tuple[History, Stack]:
     """The past calls, and where the pending one was issued. The dumps come in hexadecimal."""
     try:
         dumps = [_PlainData(io.BytesIO(bytes.fromhex(each))).load() for each in pickles]

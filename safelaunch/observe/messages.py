@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Optional
 
-from ..base.types import Json, Numbers
+from ..base.types import Json
 from ..model import Error, Group, Stack
 
 
@@ -15,7 +15,7 @@ class Greeting(NamedTuple):
 class Answer(NamedTuple):
     at: int = 0
     stack: Stack = ()
-    sequences: Numbers = ()  # a count of calls for each group that keeps one
+    sequences: tuple[int, ...] = ()  # a count of calls for each group that keeps one
     has_torch: bool = False
     has_groups: bool = False
     status: Optional[str] = None  # the recorder's counters
@@ -32,7 +32,7 @@ class Answer(NamedTuple):
     cpu: float = 0.0  # of that thread
     # These are left out while the main thread issues collectives:
     threads_cpu: Optional[float] = None  # of the script's other threads
-    awaited_threads: Numbers = ()
+    awaited_threads: tuple[int, ...] = ()
     # And these, unless it stands still:
     socket_bytes: tuple[tuple[int, int], ...] = ()  # by thread
     is_debugged: bool = False
@@ -44,7 +44,7 @@ class Leaving(NamedTuple):
     code: Optional[int]
     stack: Stack
     error: Optional[Error]
-    sequences: Numbers
+    sequences: tuple[int, ...]
     groups: tuple[Group, ...] = ()
     step: Optional[int] = None
     message: str = ""  # that it exits with, as argparse does
@@ -56,7 +56,7 @@ class Reaped(NamedTuple):
     status: int
 
 
-class Output(NamedTuple):
+class OutputPipe(NamedTuple):
     """It comes with a pipe, which brings what that rank writes to that descriptor."""
 
     rank: int

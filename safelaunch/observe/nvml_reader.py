@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from ctypes import CDLL, Structure, byref, c_uint, c_ulonglong, c_void_p, create_string_buffer
-from time import monotonic
 
 _TIMEOUT, _GPU_IS_LOST = 10, 15  # NVML's codes; 0 is success
 _XID_EVENTS, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 8, 1, 0
@@ -37,7 +36,7 @@ class _Event(Structure):
 
 
 class Device:
-    def __init__(self, nvml: CDLL, index: int):
+    def __init__(self, nvml: CDLL, index: int) -> None:
         self.nvml, self.index, self.handle = nvml, index, c_void_p()
         self.is_lost = False
         self.xids: list[tuple[int, float]] = []
@@ -45,7 +44,7 @@ class Device:
         self._get("UUID", uuid := create_string_buffer(96), len(uuid))
         self.uuid = uuid.value.decode(errors="replace")
         self._ecc_errors_before = self._ecc_errors()
-        self._ecc_rise = 0, monotonic()  # the count since we began, and when it was first seen
+        self._ecc_rise = 0, time.monotonic()  # the count since we began, and when it was first seen
 
     def _get(self, name: str, *arguments: object) -> bool:
         function = getattr(self.nvml, f"nvmlDeviceGet{name}", None)  # An old driver lacks some.
@@ -78,7 +77,7 @@ class Device:
             self._get("CurrentClocksThrottleReasons", byref(reasons))
         self._get("ClockInfo", _SM_CLOCK, byref(clock))
         if (ecc_errors := self._ecc_errors() - self._ecc_errors_before) > self._ecc_rise[0]:
-            self._ecc_rise = ecc_errors, monotonic()
+            self._ecc_rise = ecc_errors, time.monotonic()
         return {
             "number": self.index,
             "uuid": self.uuid,
@@ -88,9 +87,9 @@ class Device:
             "memory": rates[1],
             "watts": self._watts("PowerUsage"),
             "most_watts": self._watts("EnforcedPowerLimit"),
-            "xids": [(xid, monotonic() - at) for xid, at in self.xids],
+            "xids": [(xid, time.monotonic() - at) for xid, at in self.xids],
             "ecc_errors": self._ecc_rise[0],
-            "ecc_age": monotonic() - self._ecc_rise[1],
+            "ecc_age": time.monotonic() - self._ecc_rise[1],
             "is_lost": self.is_lost,
             "is_throttled": bool(reasons.value & _SLOWDOWNS),
             "is_idling": bool(reasons.value & _IDLE),
@@ -112,7 +111,7 @@ def listen(nvml: CDLL, devices: list[Device]) -> None:
             # If one GPU is lost, others may yet fail.
             time.sleep(0 if code == _TIMEOUT else _REST)
         elif found := by_handle.get(event.device):
-            found.xids = [*found.xids, (event.xid, monotonic())][-_MOST_XIDS:]
+            found.xids = [*found.xids, (event.xid, time.monotonic())][-_MOST_XIDS:]
 
 
 def main() -> None:

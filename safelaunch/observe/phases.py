@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..model import NOW, Error, Join, Phase
-from ..model.stacks import shutting_down
+from ..model.stacks import is_shutting_down
 from ..model.torch_calls import BACKWARD, possible_wait
 from .messages import Answer, Leaving
 
 
-class Life(NamedTuple):
+class PhaseRecord(NamedTuple):
     """A process's phase, with the messages that brought it there."""
 
     phase: Phase = Phase.STARTED
@@ -19,23 +19,23 @@ class Life(NamedTuple):
     left_at: float = NOW
 
 
-def after_join(join: Join | None) -> Life:
+def after_join(join: Join | None) -> PhaseRecord:
     """From any phase: a rank that joins has not left, whatever it said before."""
     if not join or join.has_failed:
-        return Life(join=join)
-    return Life(Phase.JOINED if join.done else Phase.JOINING, join)
+        return PhaseRecord(join=join)
+    return PhaseRecord(Phase.JOINED if join.done else Phase.JOINING, join)
 
 
-def after_answer(life: Life, answer: Answer) -> Life:
+def after_answer(life: PhaseRecord, answer: Answer) -> PhaseRecord:
     """One that is back in its script after it began to exit has caught its SystemExit."""
     if not (leaving := life.leaving) or answer.at <= leaving.at:
         return life
-    is_back = not answer.handling and not shutting_down(answer.stack)
+    is_back = not answer.handling and not is_shutting_down(answer.stack)
     goes_on = answer.sequences > leaving.sequences or (leaving.how == "exit" and is_back)
     return after_join(life.join) if goes_on else life
 
 
-def after_leaving(life: Life, told: Leaving, at: float) -> Life:
+def after_leaving(life: PhaseRecord, told: Leaving, at: float) -> PhaseRecord:
     """A rank may say so several times. The first gives the place, the time and the error."""
     first = life.leaving or told
     errors = (error for error in (first.error, told.error) if error and error.type != "SystemExit")
@@ -47,22 +47,22 @@ def after_leaving(life: Life, told: Leaving, at: float) -> Life:
         message=told.message or first.message,
     )
     phase = Phase.LEFT_GROUP if told.how == "destroy" else Phase.EXITING
-    return Life(phase, life.join, leaving, life.left_at if life.leaving else at)
+    return PhaseRecord(phase, life.join, leaving, life.left_at if life.leaving else at)
 
 
-def dying_of(life: Life, answer: Answer) -> Error | None:
+def dying_of(life: PhaseRecord, answer: Answer) -> Error | None:
     """Return the error with which the rank has begun to exit, if there is one."""
     leaving = life.leaving
     if leaving and leaving.error:
         return leaving.error
     if leaving and leaving.code:
         return Error("SystemExit", leaving.message, leaving.stack, code=leaving.code)
-    if answer.uncaught and shutting_down(answer.stack):
+    if answer.uncaught and is_shutting_down(answer.stack):
         return answer.uncaught
     return None
 
 
-def has_stepped(answer: Answer, before: Answer) -> bool:
+def has_finished_collective(answer: Answer, before: Answer) -> bool:
     """Its main thread has issued or finished a collective. Another thread's do not count."""
     if answer.finished != before.finished or len(answer.sequences) != len(before.sequences):
         return True

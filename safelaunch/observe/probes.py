@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
+import signal
 import socket
 import struct
+import time
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from os import geteuid, getpid
-from signal import SIGTERM
-from socket import SO_PEERCRED, SOL_SOCKET
-from time import monotonic
 
 from ..base import addresses, procfs, timings, wire
 from ..base.loop import Channel, Loop, Task, accept
 from ..base.procfs import ancestors, is_alive
-from ..base.types import Json, Pids, Texts
+from ..base.types import Json
 from ..base.wire import Malformed
 from ..model import (
     Frame,
@@ -29,15 +28,15 @@ from ..model import (
     WeightChecks,
     WeightSample,
 )
-from ..model.stacks import childs_part, is_in_threading
+from ..model.stacks import frames_after_fork, is_in_threading
 from ..process.logs import Logs
 from . import phases, recorder
 from .line_log import LineLog
-from .messages import Answer, Greeting, Leaving, Output, Reaped
-from .timesheet import Moment
+from .messages import Answer, Greeting, Leaving, OutputPipe, Reaped
+from .profile import ProfileSample
 
-POLL, WATCH, RECORDER, FRAMES = b"p", b"s", b"r", b"f"
-INSPECT, INSPECT_WHILE_BUSY, THREADS, FLUSH = b"v", b"x", b"t", b"e"
+ASK_PROGRESS, ASK_PROGRESS_AND_SOCKETS, ASK_RECORDER, ASK_RECORDER_FRAMES = b"p", b"s", b"r", b"f"
+ASK_VALUES, ASK_VALUES_WHILE_BUSY, ASK_THREADS, ASK_TO_FLUSH = b"v", b"x", b"t", b"e"
 YES = b"y"
 NO = b"n"
 # A message of one of these kinds sets the attribute of that name.
@@ -54,11 +53,11 @@ _FLAGS = (
 _MOST_BYTES = 64_000_000  # a recorder's dump with its frames
 
 
-class Told:
+class ProbeState:
     """What the probe in one process has said. A process that has none has said nothing."""
 
     def __init__(self) -> None:
-        self.life = phases.Life()
+        self.phase_record = phases.PhaseRecord()
         self.answer = Answer()  # the latest
         self.threads_cpu = 0.0
         self.socket_bytes: dict[int, int] = {}  # by thread
@@ -73,15 +72,15 @@ class Told:
         self.dumped: Stack = ()  # by faulthandler, on a crash or at our signal
         self.crashed_elsewhere = False  # That dump has no current thread, so it is the main one's.
         self.worker: Probe | None = None  # the DataLoader worker that it waits for
-        self.workers: Pids = []  # and all that it has
+        self.workers: list[int] = []  # and all that it has
         # As of the last sample:
         self.stack: Stack | None = None  # None if it had not answered since the sample before
-        self.has_stepped = False
+        self.has_finished_collective = False
         self.sampled = self.sampled_before = self.answer
 
     @property
     def join(self) -> Join | None:
-        return self.life.join
+        return self.phase_record.join
 
     @property
     def counts_calls(self) -> bool:
@@ -91,7 +90,7 @@ class Told:
     @property
     def step(self) -> int | None:
         """The number of optimizer steps so far, or None if there has been none."""
-        leaving = self.life.leaving
+        leaving = self.phase_record.leaving
         return max(self.answer.step or 0, (leaving and leaving.step) or 0) or None
 
     def take_sample(self) -> None:
@@ -99,41 +98,43 @@ class Told:
         self.sampled = self.answer
         is_fresh = self.sampled is not self.sampled_before
         self.stack = self.answer.stack if is_fresh else None
-        self.has_stepped = is_fresh and phases.has_stepped(self.sampled, self.sampled_before)
+        self.has_finished_collective = is_fresh and phases.has_finished_collective(
+            self.sampled, self.sampled_before
+        )
 
     def forget_record(self) -> None:
         self.record = Record()
         self.record_holds_until = 0.0
 
-    def moment(self, now: float, status: str) -> Moment:
+    def profile_sample(self, now: float, status: str) -> ProfileSample:
         answer = self.answer
         stack = self.stack or ()
         waits_for_a_thread = answer.is_a_thread_waiting and is_in_threading(stack)
-        return Moment(
+        return ProfileSample(
             now=now,
             stack=stack,
-            worker=childs_part(self.worker.answer.stack) if self.worker else (),
+            worker=frames_after_fork(self.worker.answer.stack) if self.worker else (),
             sleeps=status == "S",
             is_waiting=bool(stack and (answer.is_waiting or waits_for_a_thread)),
-            has_stepped=self.has_stepped,
+            has_finished_collective=self.has_finished_collective,
             collectives=sum(answer.sequences),
             messages=answer.messages,
             uses_nccl=self.uses_nccl,
         )
 
 
-class Probe(Told):
-    def __init__(self, pid: int, channel: Channel):
+class Probe(ProbeState):
+    def __init__(self, pid: int, channel: Channel) -> None:
         super().__init__()
         self.pid = pid
         self.channel = channel
         self.greeting = Greeting(0, {})
-        self.ancestors: Pids = []  # within the job, nearest first
+        self.ancestors: list[int] = []  # within the job, nearest first
         self.questions = 0  # that are still open
         self.is_watched = False  # It counts the bytes on its sockets, until it is polled plainly.
         self.spawned_as: int | None = None  # its index under torch.multiprocessing.spawn
         self.submits_jobs = False  # to Slurm, through submitit
-        self.pickles: Texts = ()
+        self.pickles: tuple[str, ...] = ()
         self.inspection: Inspection | None = None
         self._takes_frames = True  # of the thread that is being dumped
 
@@ -142,15 +143,15 @@ class Probe(Told):
         return self.channel.open and self.questions > 0
 
     def ask(self, question: bytes) -> None:
-        if question in (POLL, WATCH):
-            self.is_watched = question == WATCH
+        if question in (ASK_PROGRESS, ASK_PROGRESS_AND_SOCKETS):
+            self.is_watched = question == ASK_PROGRESS_AND_SOCKETS
         if self.channel.open:
             self.questions += 1
             self.channel.send(question)
 
     def take(self, answer: Answer) -> None:
         self.answer = answer
-        self.life = phases.after_answer(self.life, answer)
+        self.phase_record = phases.after_answer(self.phase_record, answer)
         self.threads_cpu = answer.threads_cpu or self.threads_cpu
         self.socket_bytes = dict(answer.socket_bytes) or self.socket_bytes
 
@@ -169,7 +170,7 @@ class Probe(Told):
 
 
 class Probes:
-    def __init__(self, loop: Loop, listener: socket.socket, logs: Logs):
+    def __init__(self, loop: Loop, listener: socket.socket, logs: Logs) -> None:
         self.on_traceback: Callable[[Probe, str], Task]  # It is set before any probe is heard.
         self.logs = logs
         self.loop, self._listener, self.opened_at = loop, listener, loop.now()
@@ -189,7 +190,7 @@ class Probes:
     def _accept(self) -> None:
         while connection := accept(self._listener):
             pid, user = credentials(connection)
-            if user == geteuid():
+            if user == os.geteuid():
                 self._channels.append(channel := Channel(self.loop, connection, _MOST_BYTES))
                 channel.on_line = partial(self._hear, Probe(pid, channel))
             else:
@@ -224,22 +225,22 @@ class Probes:
             reply = wire.decode(recorder.Reply, {**message, "dumps": [*dumps]})
             probe.record = recorder.read(reply, probe.join.began if probe.join else 0)
         elif kind == "frames":
-            probe.pickles = wire.decode(Texts, message.get("pickles"))
+            probe.pickles = wire.decode(tuple[str, ...], message.get("pickles"))
         elif kind == "inspection":
             probe.inspection = wire.decode(Inspection, message)
         elif kind == "join":
-            probe.life = phases.after_join(wire.decode(Join, message))
+            probe.phase_record = phases.after_join(wire.decode(Join, message))
             probe.forget_record()
         elif kind == "leaving":
             told = wire.decode(Leaving, message)
-            at = self.loop.now() - max(0, monotonic() - told.at / 1e9)
-            probe.life = phases.after_leaving(probe.life, told, at)
+            at = self.loop.now() - max(0, time.monotonic() - told.at / 1e9)
+            probe.phase_record = phases.after_leaving(probe.phase_record, told, at)
             if told.error:
                 self.loop.hurry()  # Its GPU is to be read while it still holds it.
         elif kind == "reaped":
             pid, status = wire.decode(Reaped, message)
             self.reaped[pid] = status, self.loop.now()
-            if 0 > status != -SIGTERM:
+            if 0 > status != -signal.SIGTERM:
                 probe.child_signal = -status
             if status and pid in self.by_pid:
                 self.loop.post(self.catch_up)
@@ -266,7 +267,7 @@ class Probes:
             text = wire.decode(str, message.get("text"))
             self.loop.start(self.on_traceback(probe, text), owner=self)
         elif kind == "output" and probe.channel.fds:
-            self.logs.take(*wire.decode(Output, message), probe.channel.fds.pop(0))
+            self.logs.take(*wire.decode(OutputPipe, message), probe.channel.fds.pop(0))
         elif kind == "line_log" and probe.channel.fds:
             probe.line_log = LineLog(probe.channel.fds.pop(0))
         elif kind == "failed_read":
@@ -281,11 +282,11 @@ class Probes:
             self.loop.hurry()
 
     def _enrol(self, probe: Probe) -> None:
-        if probe.pid == getpid():  # gVisor gives our own credentials for the other end's.
+        if probe.pid == os.getpid():  # gVisor gives our own credentials for the other end's.
             probe.pid = probe.greeting.pid
         above = ancestors(probe.pid)
-        if getpid() in above:
-            probe.ancestors = above[: above.index(getpid())]
+        if os.getpid() in above:
+            probe.ancestors = above[: above.index(os.getpid())]
         elif is_alive(probe.pid):  # Our variables have leaked out of the job.
             return probe.channel.close()
         elif parent := self.by_pid.get(probe.greeting.parent):
@@ -329,7 +330,7 @@ class Probes:
 
 def credentials(connection: socket.socket) -> tuple[int, int]:
     """The pid and user at the other end, as the kernel vouches."""
-    packed = connection.getsockopt(SOL_SOCKET, SO_PEERCRED, 12)
+    packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return struct.unpack("iII", packed)[:2]
 
 

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from os import getpid
 from typing import NamedTuple
 
 from ..base import addresses, procfs, timings
 from ..base.procfs import descendants
-from ..base.types import Pids
-from ..judge.life import Meter, Sample, Usage
+from ..judge.life import Sample, Usage, UsageMeter
 from ..model import Awaited, Wait
 from ..process import children
 from ..process.guard import SUPERVISOR_NAME
-from . import sockets, syscalls, waits
+from . import sockets, syscalls, wait_kinds
 from .probes import Probe
 from .roster import LocalRank, Roster
-from .usage import Tally
+from .usage import UsageCounter
 
 _MOST_AWAITED = 64  # Any more count only by what they add to the floors.
 
@@ -29,12 +28,12 @@ class Reading(NamedTuple):
 
 
 class ProcSource:
-    def __init__(self, roster: Roster, agent_endpoint: str):
+    def __init__(self, roster: Roster, agent_endpoint: str) -> None:
         self.roster = roster
         self._agent_endpoint = agent_endpoint
         self.others_work = False  # those of the job's processes that are below no rank
-        self._others = Tally()
-        self._others_meter = Meter()
+        self._others = UsageCounter()
+        self._others_meter = UsageMeter()
         self._readers: dict[int, _Reader] = {}
         self._is_reading = False
 
@@ -54,7 +53,7 @@ class ProcSource:
     ) -> list[Reading]:
         stores = {
             self._agent_endpoint,
-            *(rank.told.join.endpoint for rank in ranks if rank.told.join),
+            *(rank.probe_state.join.endpoint for rank in ranks if rank.probe_state.join),
         }
         ports = {addresses.clean(endpoint)[1] or 0 for endpoint in stores}
         still = [rank for rank in ranks if not rank.activity.is_plainly_working]
@@ -66,7 +65,7 @@ class ProcSource:
         usage = None
         if still == list(ranks):
             tops = frozenset((*(rank.top for rank in ranks), *children.helpers))
-            others = descendants(getpid(), tops)
+            others = descendants(os.getpid(), tops)
             self._others.count_traffic(others, connections or {}, ports)
             usage = self._others.usage(others, probes)
         self.others_work = self._others_meter.works(now, usage)
@@ -77,20 +76,20 @@ class ProcSource:
 class _Reader:
     """Of one rank."""
 
-    def __init__(self, rank: LocalRank):
-        self.rank, self.pid, self.tally = rank, rank.pid, Tally()
+    def __init__(self, rank: LocalRank) -> None:
+        self.rank, self.pid, self.tally = rank, rank.pid, UsageCounter()
         self._answers = 0  # samples in which native code on its main thread got bytes from a socket
         self._last = 0, 0, 0  # that thread's wake-ups, the process's traffic, and Python's part
 
     def read(
         self,
-        family: Pids,
+        family: list[int],
         probes: Mapping[int, Probe],
         connections: sockets.Connections | None,
         store_ports: set[int],
     ) -> Reading:
         """With no `family`, the rank is known to work, and only its CPU time is read."""
-        pid, probe, stat = self.pid, self.rank.told, procfs.stat(self.pid)
+        pid, probe, stat = self.pid, self.rank.probe_state, procfs.stat(self.pid)
         self.rank.resident = stat.resident or self.rank.resident
         main = probe.answer.main or pid
         status = stat.status if main == pid else procfs.stat(pid, main).status
@@ -98,7 +97,7 @@ class _Reader:
         if not family:
             return Reading(Sample(own=own, is_hidden=False), status)
         call = syscalls.of(pid, main)
-        wait = waits.wait_of(pid, call, probe.stack or (), connections or {})
+        wait = wait_kinds.wait_of(pid, call, probe.stack or (), connections or {})
         others = [each for each in family if each != pid]
         self.tally.count_traffic([pid, *others], connections or {}, store_ports)
         threads = {main, *probe.answer.awaited_threads[:_MOST_AWAITED]}
@@ -110,7 +109,7 @@ class _Reader:
         processes = self._awaited_processes(wait, call, others)[:_MOST_AWAITED]
         awaited = [*((pid, each) for each in threads), *((each, each) for each in processes)]
         calls = {each: syscalls.of(*each) for each in awaited}
-        if any(waits.is_at_a_prompt(each, calls[each, each]) for each in processes):
+        if any(wait_kinds.is_at_a_prompt(each, calls[each, each]) for each in processes):
             wait = Wait(Awaited.PROMPT)
         moved = sum(map(self._moved_by_thread, threads)) + self._native_answers(wait)
         moved += sum(self._moved_by_process(each, probes.get(each)) for each in processes)
@@ -130,17 +129,21 @@ class _Reader:
         )
         return Reading(sample, status, wait)
 
-    def _awaited_processes(self, wait: Wait, call: syscalls.Call, others: Pids) -> Pids:
+    def _awaited_processes(
+        self, wait: Wait, call: syscalls.Syscall, others: list[int]
+    ) -> list[int]:
         if wait.kind is Awaited.LOADER:
-            tops = self.rank.told.workers or others  # Those that have no probe are not known.
+            tops = (
+                self.rank.probe_state.workers or others
+            )  # Those that have no probe are not known.
         elif call.child:
             tops = [call.child]
         else:
-            return others if wait.kind in waits.FOR_PROCESSES else []
+            return others if wait.kind in wait_kinds.FOR_PROCESSES else []
         return [each for top in tops for each in (top, *descendants(top))]
 
     def _moved_by_thread(self, thread: int) -> int:
-        on_sockets = self.rank.told.socket_bytes.get(thread, 0)
+        on_sockets = self.rank.probe_state.socket_bytes.get(thread, 0)
         from_maps = procfs.stat(self.pid, thread).major_faults
         return procfs.io(self.pid, thread).total + from_maps + on_sockets
 
@@ -150,7 +153,7 @@ class _Reader:
 
     def _native_answers(self, wait: Wait) -> int:
         """No counter has a library's bytes by thread. But they end its wait on their socket."""
-        pythons = sum(self.rank.told.socket_bytes.values())
+        pythons = sum(self.rank.probe_state.socket_bytes.values())
         last = self._last
         self._last = (procfs.wakeups(self.pid), self.tally.traffic[self.pid], pythons)
         was_woken, has_traffic, is_pythons = (

@@ -5,7 +5,7 @@ from math import inf, prod
 from typing import NamedTuple, Optional
 
 from ..base.iterables import first
-from ..base.types import Json, Texts
+from ..base.types import Json
 from ..model import MOST_PENDING, Call, Group, Record
 
 Entry = Json
@@ -16,7 +16,7 @@ _BYTES = {name: size for size, names in _TYPES.items() for name in names.split()
 _BARRIERS_BYTES = 4  # On NCCL it is an all-reduce of one float.
 
 
-class Note(NamedTuple):
+class IssuedCall(NamedTuple):
     """What the probe saw of a call as it was issued. Its entry was made between the two times."""
 
     began: int = 0
@@ -33,8 +33,8 @@ class Reply(NamedTuple):
     groups: tuple[Group, ...] = ()
     making: Optional[Group] = None
     made: int = 0
-    notes: tuple[Note, ...] = ()
-    on_gpu: Texts = ()  # the names of the groups that use only NCCL
+    notes: tuple[IssuedCall, ...] = ()
+    on_gpu: tuple[str, ...] = ()  # the names of the groups that use only NCCL
     has_collectives: bool = False
     is_partial: bool = False
 
@@ -147,19 +147,21 @@ def _pending(entries: list[Entry], reply: Reply) -> Iterator[Call]:
             yield Call("nccl", note.group, 0, note.name[:4], peer=note.peer)
 
 
-def _end_of_batch(time: int, notes: Sequence[Note]) -> Entry:
+def _end_of_batch(time: int, notes: Sequence[IssuedCall]) -> Entry:
     """nccl2 makes no entry for a batch, although that is what the script waits for."""
-    ends = next((n for n in notes if n.began > time and n.name.endswith("_coalescing")), Note())
+    ends = next(
+        (n for n in notes if n.began > time and n.name.endswith("_coalescing")), IssuedCall()
+    )
     return {"closed_at": ends.began} if ends.name == "_end_coalescing" else {}
 
 
-def _note_at(time: int, call: Call, notes: Sequence[Note]) -> Note:
+def _note_at(time: int, call: Call, notes: Sequence[IssuedCall]) -> IssuedCall:
     """A call of which the probe has no note is waited for, as DDP's and a plain all_reduce are."""
     groups = (note for note in reversed(notes) if note.group == call.group)
-    return next((n for n in groups if n.began <= time <= (n.returned or inf)), Note())
+    return next((n for n in groups if n.began <= time <= (n.returned or inf)), IssuedCall())
 
 
-def _as_message(call: Call, entry: Entry, notes: Sequence[Note]) -> Call:
+def _as_message(call: Call, entry: Entry, notes: Sequence[IssuedCall]) -> Call:
     """The peers in an entry's name may be those of a communicator that was made for one pair."""
     return call._replace(
         operation=call.operation[:4],

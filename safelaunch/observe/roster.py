@@ -13,20 +13,19 @@ from ..base.addresses import clean
 from ..base.iterables import first
 from ..base.launch import Starts
 from ..base.procfs import descendants, is_alive, oom_kills
-from ..base.types import Pids, Texts
 from ..judge.outcomes import first_failure
 from ..model import Gpu, GpuReading, Stack
-from ..model.torch_calls import is_a_launchers
+from ..model.torch_calls import is_launcher_stack
 from ..process.children import of_the_job
 from .activity import Activity
-from .probes import Probe, Probes, Told
-from .timesheet import Timesheet
+from .probes import Probe, Probes, ProbeState
+from .profile import Profile
 
 Tops = Iterable[tuple[int, int]]  # the rank and the pid of each process that we started
 
 
 class LocalRank:
-    def __init__(self, number: int, top: int):
+    def __init__(self, number: int, top: int) -> None:
         self.number = number
         self.top = top  # the process that was started as this rank; a shell script, perhaps
         self.pid = top  # the one that trains
@@ -40,13 +39,13 @@ class LocalRank:
         self.gpu = Gpu.UNSEEN
         self.gpus: list[GpuReading] = []  # the last on which NVML has listed it
         self.resident = 0  # bytes of memory, when it was last sampled
-        self.seen: Texts | None = None  # once it has failed
+        self.seen: tuple[str, ...] | None = None  # once it has failed
         self.activity = Activity()
-        self.timesheet = Timesheet()
+        self.profile = Profile()
 
     @property
-    def told(self) -> Told:
-        return self.probe or Told()
+    def probe_state(self) -> ProbeState:
+        return self.probe or ProbeState()
 
     @property
     def gpu_works(self) -> bool:
@@ -64,13 +63,13 @@ class LocalRank:
     def follow(self, probe: Probe) -> None:
         if probe.pid != self.pid:
             self.activity = Activity()
-            self.timesheet = Timesheet()
+            self.profile = Profile()
         self.pid = probe.pid
         self.probe = probe
 
 
 class Roster:
-    def __init__(self, probes: Probes, tops: Tops, discovers: bool, starts: Starts):
+    def __init__(self, probes: Probes, tops: Tops, discovers: bool, starts: Starts) -> None:
         self.probes = probes
         self.loop = probes.loop
         self.discovers = discovers
@@ -118,12 +117,12 @@ class Roster:
         wrappers = {pid for rank in self.ranks if rank.probe for pid in rank.probe.ancestors}
         return bool(set(of_the_job()) - ranks - wrappers)
 
-    def family(self, rank: LocalRank) -> Pids:
+    def family(self, rank: LocalRank) -> list[int]:
         """Its processes, without any other rank's."""
         others = frozenset(each.top for each in self.ranks if each is not rank)
         return [rank.root, *descendants(rank.root, others)]
 
-    def above_ranks(self) -> Pids:
+    def above_ranks(self) -> list[int]:
         """The job's processes that are above several ranks. One above a single rank wraps it."""
         ranks = {rank.pid: rank.probe for rank in self.ranks}
         above = Counter(pid for probe in ranks.values() if probe for pid in probe.ancestors)
@@ -132,7 +131,7 @@ class Roster:
     def has_driver(self) -> bool:
         """Any of those may replace the ranks, but for the launchers that are known only to wait."""
         probes = map(self.probes.by_pid.get, self.above_ranks())
-        return not all(probe and is_a_launchers(probe.answer.stack) for probe in probes)
+        return not all(probe and is_launcher_stack(probe.answer.stack) for probe in probes)
 
     @property
     def known(self) -> list[LocalRank]:
@@ -270,8 +269,8 @@ class Roster:
             return None if shift is None and parent else (shift or 0) + probe.spawned_as
         if above and above[0].greeting.variables == probe.greeting.variables:
             return None  # It has only inherited its variables.
-        local_rank = told(probe, "LOCAL_RANK")
-        if (rank := told(probe, "RANK")) is not None:
+        local_rank = int_from_env(probe, "LOCAL_RANK")
+        if (rank := int_from_env(probe, "RANK")) is not None:
             return None if parent and parent.rank == rank else rank
         return parent.rank + local_rank if parent and local_rank else None  # So Lightning does it.
 
@@ -288,7 +287,7 @@ class Roster:
         if not live or not (probe := live[0].probe):
             return None
         variables = probe.greeting.variables
-        local_rank = told(probe, "LOCAL_RANK")
+        local_rank = int_from_env(probe, "LOCAL_RANK")
         if "LOCAL_WORLD_SIZE" in variables and local_rank is not None:
             if variables.get("WORLD_SIZE") == variables["LOCAL_WORLD_SIZE"]:
                 return None
@@ -300,7 +299,7 @@ class Roster:
         return None
 
 
-def told(probe: Probe | None, variable: str) -> int | None:
+def int_from_env(probe: Probe | None, variable: str) -> int | None:
     """A number that the process's launcher gave it."""
     text = str(probe and probe.greeting.variables.get(variable))
     return int(text) if re.fullmatch("[0-9]{1,9}", text) else None

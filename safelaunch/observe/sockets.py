@@ -5,7 +5,6 @@ from __future__ import annotations
 import socket
 import struct
 from collections.abc import Iterator
-from socket import AF_INET, AF_INET6, AF_NETLINK, IPPROTO_TCP, SOCK_DGRAM
 from typing import NamedTuple
 
 from ..base import timings
@@ -29,8 +28,8 @@ Connections = dict[str, Tcp]  # by the name that /proc/PID/fd gives them
 
 def connections() -> Connections | None:
     """None where the kernel will not tell."""
-    wanted = IPPROTO_TCP, 1 << (_TCP_INFO - 1), _CONNECTED
-    queries = [struct.pack("BBBxI48x", each, *wanted) for each in (AF_INET, AF_INET6)]
+    wanted = socket.IPPROTO_TCP, 1 << (_TCP_INFO - 1), _CONNECTED
+    queries = [struct.pack("BBBxI48x", each, *wanted) for each in (socket.AF_INET, socket.AF_INET6)]
     try:
         return dict(map(_parse, _dump(queries)))
     except (OSError, AttributeError, struct.error):
@@ -38,7 +37,7 @@ def connections() -> Connections | None:
 
 
 def _dump(queries: list[bytes]) -> Iterator[bytes]:
-    with socket.socket(AF_NETLINK, SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
         kernel.settimeout(timings.FILE_ANSWERS)
         for query in queries:
             kernel.send(struct.pack("IHH8x", 16 + len(query), _BY_FAMILY, _DUMP_REQUEST) + query)
@@ -73,6 +72,6 @@ def _parse(body: bytes) -> tuple[str, Tcp]:
     counts = struct.unpack_from("QQ", _info(body).ljust(_BYTES_AT + 16, b"\0"), _BYTES_AT)
     family = body[0]
     ports = struct.unpack_from("!HH", body, 4)
-    host = socket.inet_ntop(family, body[24 : 28 if family == AF_INET else 40])
+    host = socket.inet_ntop(family, body[24 : 28 if family == socket.AF_INET else 40])
     name = f"socket:[{struct.unpack_from('I', body, 68)[0]}]"
     return name, Tcp(ports, f"{bracketed(host)}:{ports[1]}", sum(counts))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from functools import cache
-from os import uname
 from typing import NamedTuple
 
 from ..base import procfs
-from ..base.types import Numbers
 
 # The numbers of the calls that do alike. Any other call that blocks is one into a file system.
 _NUMBERS = {
@@ -27,44 +26,44 @@ _TIMEOUTS_PLACE = {"futex": 3, "poll": 2, "ppoll": 2, "select": 4, "epoll": 3, "
 _FUTEX_PRIVATE, _P_PID, _SIGN_BIT = 128, 1, 1 << 31
 
 
-class Call(NamedTuple):
+class Syscall(NamedTuple):
     name: str  # as above; but "semaphore" for a futex between processes, "child", or just "poll"
     has_deadline: bool = False
-    descriptors: Numbers = ()
+    descriptors: tuple[int, ...] = ()
     child: int = 0  # 0 for any
 
 
 @cache
 def _names() -> dict[int, str]:
-    rows = (row.split() for row in _NUMBERS.get(uname().machine, "").split(","))
+    rows = (row.split() for row in _NUMBERS.get(os.uname().machine, "").split(","))
     return {int(number): row[0] for row in rows for number in row[1:]}
 
 
-def of(pid: int, thread: int) -> Call:
+def of(pid: int, thread: int) -> Syscall:
     words = procfs.read(f"/proc/{pid}/task/{thread}/syscall").split()
     if not words or not _names():
-        return Call("unknown", has_deadline=True)
+        return Syscall("unknown", has_deadline=True)
     if words[0] == b"running":
-        return Call("running", has_deadline=True)
+        return Syscall("running", has_deadline=True)
     name = _names().get(int(words[0]), "files")
     given = [int(word, 16) for word in words[1:]]
     if name in ("read", "write", "lock"):
-        return Call(name, descriptors=(given[0],))
+        return Syscall(name, descriptors=(given[0],))
     if name == "wait4":
-        return Call("child", child=0 if given[0] & _SIGN_BIT else given[0])
+        return Syscall("child", child=0 if given[0] & _SIGN_BIT else given[0])
     if name == "waitid":
-        return Call("child", child=given[1] if given[0] == _P_PID else 0)
+        return Syscall("child", child=given[1] if given[0] == _P_PID else 0)
     if name not in _TIMEOUTS_PLACE:
-        return Call(name, has_deadline=name in ("sleep", "signal"))
+        return Syscall(name, has_deadline=name in ("sleep", "signal"))
     # A timeout is a number of milliseconds, which is negative for none, or else a pointer.
     timeout = given[_TIMEOUTS_PLACE[name]]
     has_deadline = not timeout & _SIGN_BIT if name in ("poll", "epoll") else bool(timeout)
     if name == "futex":
-        return Call(name if given[1] & _FUTEX_PRIVATE else "semaphore", has_deadline)
+        return Syscall(name if given[1] & _FUTEX_PRIVATE else "semaphore", has_deadline)
     if name.startswith("epoll"):
         listed = re.findall(rb"tfd: +([0-9]+)", procfs.read(f"/proc/{pid}/fdinfo/{given[0]}"))
-        return Call("poll", has_deadline, tuple(map(int, listed[:16])))
+        return Syscall("poll", has_deadline, tuple(map(int, listed[:16])))
     if name == "select" and given[0] == 1:  # The only descriptor below 1 is standard input.
-        return Call("read", has_deadline, (0,))
+        return Syscall("read", has_deadline, (0,))
     is_a_sleep = not given[0 if name == "select" else 1]
-    return Call("sleep" if is_a_sleep else "poll", has_deadline)
+    return Syscall("sleep" if is_a_sleep else "poll", has_deadline)

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 
 from ..base import procfs
 from ..base.procfs import descriptors
-from ..base.types import Pids
 from ..judge.life import Usage
 from . import sockets
 from .probes import Probe
@@ -15,7 +14,7 @@ from .probes import Probe
 _PAGE = 4096
 
 
-class Tally:
+class UsageCounter:
     """Running totals that do not fall when a socket is closed."""
 
     def __init__(self) -> None:
@@ -23,7 +22,7 @@ class Tally:
         self._moved: dict[str, int] = {}  # by socket
 
     def count_traffic(
-        self, pids: Pids, connections: sockets.Connections, store_ports: Collection[int]
+        self, pids: list[int], connections: sockets.Connections, store_ports: Collection[int]
     ) -> None:
         """A socket that a worker has inherited counts for the first process that holds it."""
         before = self._moved
@@ -35,7 +34,7 @@ class Tally:
                     self._moved[name] = connections[name].moved
                     self.traffic[pid] += self._moved[name] - before.get(name, 0)
 
-    def usage(self, pids: Pids, probes: Mapping[int, Probe], rank: int = 0) -> Usage:
+    def usage(self, pids: list[int], probes: Mapping[int, Probe], rank: int = 0) -> Usage:
         """Of the process `rank`, only the CPU time of the script's other threads counts."""
         cpu, read, written, runnable = 0.0, 0, sum(self.traffic.values()), []
         for pid in pids:

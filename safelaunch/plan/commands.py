@@ -3,16 +3,15 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from os import fsencode
 from typing import NamedTuple
 
 from ..base import timings
 from ..base.addresses import bracketed
 from ..base.iterables import without
 from ..base.launch import StartedBy, Starts
-from ..base.types import Environ, Json, Texts, Variables
+from ..base.types import Environ, Json
 from ..probe import BOOT_FOLDER
-from ..sites import gpus, slurm
+from ..sites import slurm, visible_gpus
 from ..sites.site import Site, number
 from .plan import Plan
 from .request import Request
@@ -63,11 +62,11 @@ class Run(NamedTuple):
 
 class Invocation(NamedTuple):
     argv: list[str]
-    envs: list[Variables]  # one for each process
+    envs: list[dict[str, str]]  # one for each process
     notes: Sequence[Note] = ()
 
 
-def build(request: Request, run: Run) -> tuple[list[Variables], list[Note]]:
+def build(request: Request, run: Run) -> tuple[list[dict[str, str]], list[Note]]:
     """One environment for each process that we start."""
     settings, command, site, plan = request.settings, request.command, request.site, request.plan
     env = {**request.environ, **run.env_fixes}
@@ -96,7 +95,7 @@ def build(request: Request, run: Run) -> tuple[list[Variables], list[Note]]:
     return each, notes
 
 
-def _drop_strays(env: Variables, plan: Plan, notes: list[Note]) -> None:
+def _drop_strays(env: dict[str, str], plan: Plan, notes: list[Note]) -> None:
     strays = [name for name in env if re.fullmatch(_RANK_VARIABLES, name)]
     if "RANK" in env and "WORLD_SIZE" in env:  # Together they are meant: a shard's number, say.
         if plan.starts.is_the_users_command:
@@ -115,7 +114,7 @@ def _drop_strays(env: Variables, plan: Plan, notes: list[Note]) -> None:
         del env[name]
 
 
-def _meet(env: Variables, endpoint: Endpoint, site: Site, notes: list[Note]) -> None:
+def _meet(env: dict[str, str], endpoint: Endpoint, site: Site, notes: list[Note]) -> None:
     names = ("MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")  # in the order of its fields
     env.update({name: str(value) for name, value in zip(names, endpoint) if value})
     if not any(env.get(name) or env.get(name.upper()) for name in _PROXIES):
@@ -129,11 +128,11 @@ def _meet(env: Variables, endpoint: Endpoint, site: Site, notes: list[Note]) -> 
         notes.append(Note("added the job's own hosts to no_proxy"))
 
 
-def _share_the_node(env: Variables, request: Request, notes: list[Note]) -> None:
+def _share_the_node(env: dict[str, str], request: Request, notes: list[Note]) -> None:
     settings, machine, plan = request.settings, request.machine, request.plan
     if settings.devices and settings.devices.picks and plan.launch.ours:
         variable = machine.gpu_variable
-        env.update(gpus.choose(request.gpus, variable, env))
+        env.update(visible_gpus.choose(request.gpus, variable, env))
         notes.append(Note(f"{variable}={env[variable]}, from --devices", variable))
     if plan.launch.devices > 1:
         mine = plan.launch.devices if plan.starts is Starts.TORCHRUN else plan.processes
@@ -143,7 +142,7 @@ def _share_the_node(env: Variables, request: Request, notes: list[Note]) -> None
         env.setdefault("OMP_NUM_THREADS", str(threads))
 
 
-def _for_a_rank(env: Environ, site: Site, plan: Plan, run: Run, at: int) -> Variables:
+def _for_a_rank(env: Environ, site: Site, plan: Plan, run: Run, at: int) -> dict[str, str]:
     launch, rank, local = plan.launch, plan.first_rank + at, plan.first_local_rank + at
     values: Json = {"NODE_RANK": plan.node}
     if site.name != "torchrun" or plan.one_task_per_node:  # torchrun's own are right as they are.
@@ -180,7 +179,7 @@ def _for_a_rank(env: Environ, site: Site, plan: Plan, run: Run, at: int) -> Vari
     return {**defaults, **env, **{name: str(value) for name, value in values.items()}}
 
 
-def _add_probe(env: Variables, request: Request, run: Run) -> None:
+def _add_probe(env: dict[str, str], request: Request, run: Run) -> None:
     settings, plan, launch = request.settings, request.plan, request.plan.launch
     shape = {}
     if launch.world and not request.site.guessed_local_tasks:
@@ -204,7 +203,7 @@ def _add_probe(env: Variables, request: Request, run: Run) -> None:
         "saves": settings.restarts and (run.started or 1),
         "weight_checks": int(not settings.no_weight_checks),
         "secret": _may_link_by_store(request),
-        "submit": not launch.world and fsencode("\0".join(request.for_another_job)).hex(),
+        "submit": not launch.world and os.fsencode("\0".join(request.for_another_job)).hex(),
         "flag": "|".join(request.command.devices_words),
         "unmasked": _gpus_before_masking(request),
         "made_up_local_rank": int(_makes_up_local_rank(request)),
@@ -237,7 +236,7 @@ def _gpus_before_masking(request: Request) -> str:
     if not (request.command.devices_words and devices and devices.picks):
         return ""
     environ = request.ranks_environ
-    names = gpus.choose(request.gpus, request.machine.gpu_variable, environ)
+    names = visible_gpus.choose(request.gpus, request.machine.gpu_variable, environ)
     items = (f"{name}={environ[name]}" if name in environ else name for name in names)
     return "|".join(items).replace(" ", "")
 
@@ -267,7 +266,7 @@ def unbinds_gpus(request: Request) -> bool:
     return shares_a_node and not has_chosen and not request.plan.one_task_per_node
 
 
-def srun(request: Request) -> tuple[list[str], Variables]:
+def srun(request: Request) -> tuple[list[str], dict[str, str]]:
     environ, settings, site, plan = request.environ, request.settings, request.site, request.plan
     # A shell that is itself a step, or that submitted this job, has left its CPU mask behind.
     is_stale = site.overlap or "mask_cpu" in environ.get("SLURM_CPU_BIND", "")
@@ -311,7 +310,7 @@ def srun(request: Request) -> tuple[list[str], Variables]:
     return [*argv, *settings.srun_args, *request.own_command], env
 
 
-def resume_args(request: Request, run: Run) -> Texts:
+def resume_args(request: Request, run: Run) -> tuple[str, ...]:
     """Return --resume-args if this is a restart or a requeued job, and else nothing."""
     is_resuming = run.attempt or number(request.environ, "SLURM_RESTART_COUNT")
     return request.settings.resume_args if is_resuming else ()

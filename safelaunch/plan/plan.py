@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 from ..base.errors import Refusal
 from ..base.launch import Launch, StartedBy, Starts
-from ..base.types import Environ, Numbers, Texts
+from ..base.types import Environ
 from ..base.words import count
 from ..config.cli import Arguments
 from ..config.command import Command
 from ..config.launchers import line_of
 from ..config.settings import Settings
 from ..sites import slurm
-from ..sites.gpus import HIP
 from ..sites.machine import Machine
 from ..sites.site import ALLOCATION, MACHINE, NODE, TASK, Site
+from ..sites.visible_gpus import HIP
 
 
 class Plan(NamedTuple):
@@ -28,9 +28,9 @@ class Plan(NamedTuple):
     supervisor: int = 0  # this one's place among the job's
     supervisors: int = 1
     one_task_per_node: bool = False  # Slurm's tasks are not the ranks: each task starts its node's
-    ranks_per_node: Numbers = ()  # only where those tasks start different numbers
-    hosts: Texts = ()  # those for srun to use, once some have been left out
-    notes: Texts = ()
+    ranks_per_node: tuple[int, ...] = ()  # only where those tasks start different numbers
+    hosts: tuple[str, ...] = ()  # those for srun to use, once some have been left out
+    notes: tuple[str, ...] = ()
     queued_for: float = 0  # seconds in which srun has tried in vain to start its step
     attempt: int = 0
     restarts: int = 0  # the most that this supervisor may make

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import binascii
+import os
 import shlex
 import sys
-from binascii import crc32
-from os import fsencode
-from os.path import abspath
 from typing import NamedTuple
 
 from ..base.errors import Refusal
 from ..base.launch import StartedBy, Starts
-from ..base.types import Environ, Texts, Variables
+from ..base.types import Environ
 from ..base.words import count
 from ..config.cli import Arguments
 from ..config.command import Command
@@ -20,16 +19,16 @@ from ..sites.machine import Machine
 from ..sites.site import TASK, Site
 from .plan import Plan
 
-LEADER = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
+LEADER_VARIABLE = "SAFELAUNCH_LEADER"  # from the outer safelaunch to those under its srun
 NOTIFY = "SAFELAUNCH_NOTIFY"
 ENV = "SAFELAUNCH_ENV"
 _OF_ONE_JOB = """devices nodes node-rank master-addr master-port via run-dir python notify env
     resume-args""".split()
-ENTRY = abspath(f"{__file__}/../../__main__.py")
+ENTRY = os.path.abspath(f"{__file__}/../../__main__.py")
 
 
 class Request(NamedTuple):
-    argv: Texts
+    argv: tuple[str, ...]
     environ: Environ
     arguments: Arguments
     settings: Settings
@@ -40,7 +39,7 @@ class Request(NamedTuple):
     fault: Refusal | None = None  # of this supervisor alone, which the job's others must hear of
 
     @property
-    def ranks_environ(self) -> Variables:
+    def ranks_environ(self) -> dict[str, str]:
         return {**self.environ, **self.settings.env}
 
     def variable(self, name: str) -> str:
@@ -48,7 +47,7 @@ class Request(NamedTuple):
         return self.settings.env.get(name, self.environ.get(name, ""))
 
     @property
-    def speaks(self) -> bool:
+    def is_first_supervisor(self) -> bool:
         """Of a job's supervisors, this is the one that says how it starts."""
         return self.plan.supervisor == 0 and self.plan.started_by is not StartedBy.OUR_SRUN
 
@@ -74,13 +73,13 @@ class Request(NamedTuple):
         return [sys.executable, ENTRY, *(w for at, w in words if at not in self.arguments.secret)]
 
     @property
-    def own_variables(self) -> Variables:
+    def own_variables(self) -> dict[str, str]:
         """The options that may hold secrets, which a command line would show to every user."""
         pairs = [f"{name}={value}" for name, value in self.settings.env.items()]
         return {NOTIFY: "\n".join(self.settings.notify) or "off", ENV: shlex.join(pairs)}
 
     @property
-    def gpus(self) -> Texts:
+    def gpus(self) -> tuple[str, ...]:
         """Those that the ranks on this host will use; all that are visible, if we cannot tell."""
         devices = self.settings.devices
         visible = self.machine.gpus
@@ -150,7 +149,7 @@ class Request(NamedTuple):
             name = f"{master} {settings.master_port} {rdzv}"
         if not name:
             return ""
-        return f"job-{crc32(fsencode(name)):08x}"
+        return f"job-{binascii.crc32(os.fsencode(name)):08x}"
 
 
 def announce(request: Request) -> str:

@@ -1,12 +1,14 @@
 """From the command line to a `Request`. Only this file of the folder asks the system anything."""
 
+from collections.abc import Sequence
+
 from .. import sites
 from ..base import redact, wire
 from ..base.addresses import clean
 from ..base.errors import Refusal
 from ..base.iterables import without
 from ..base.launch import StartedBy, Starts
-from ..base.types import Argv, Environ
+from ..base.types import Environ
 from ..base.wire import Malformed
 from ..config.cli import AFTER_SCRIPT, Arguments, misplaced_options
 from ..config.command import Command, resolve
@@ -16,7 +18,7 @@ from ..sites import slurm
 from ..sites.machine import survey
 from ..sites.site import ALLOCATION, MACHINE, TASK, Site
 from .plan import Plan, as_a_placed_launcher, check_gpus, decide
-from .request import LEADER, Request
+from .request import LEADER_VARIABLE, Request
 
 # What stands in for an option that a job of several hosts has left out, the weakest first.
 _STAND_INS = {
@@ -27,16 +29,16 @@ _STAND_INS = {
 }
 
 
-def resolve_request(argv: Argv, arguments: Arguments, environ: Environ) -> Request:
+def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ) -> Request:
     redact.learn([*environ.items(), *redact.given_in(arguments.target)])
     settings = load(arguments.flags, environ, arguments.script)
     redact.learn([*settings.env.items(), *redact.given_in(settings.resume_args)])
     redact.learn(("notify", each) for each in settings.notify if "://" in each)
     notes = [*misspelt_variables(environ), *files_in_parents(), *misplaced_options(argv, arguments)]
     machine = survey({**environ, **settings.env})
-    if LEADER in environ and not _is_under_our_srun(environ):
-        environ = without(environ, LEADER)
-        notes.append(f"{LEADER} is ignored: only safelaunch's own srun sets it")
+    if LEADER_VARIABLE in environ and not _is_under_our_srun(environ):
+        environ = without(environ, LEADER_VARIABLE)
+        notes.append(f"{LEADER_VARIABLE} is ignored: only safelaunch's own srun sets it")
     site = as_the_user_means_it(sites.detect(environ, machine), settings, environ)
     if settings.via == "local" and arguments.torchrun:  # torchrun would wait for other nodes.
         environ = without(environ, "PET_.*")
@@ -88,7 +90,7 @@ def on_site(request: Request, site: Site) -> Request:
 
 
 def _who_started_us(environ: Environ, site: Site) -> StartedBy:
-    if LEADER in environ:
+    if LEADER_VARIABLE in environ:
         return StartedBy.OUR_SRUN
     return StartedBy.OTHER_LAUNCHER if site.kind == TASK else StartedBy.USER
 
@@ -113,7 +115,7 @@ def _with_restarts(request: Request) -> Plan:
 def _is_under_our_srun(environ: Environ) -> bool:
     needed = ("SLURM_STEP_ID", "SAFELAUNCH_RUN_ID", "SAFELAUNCH_RESTART_COUNT")
     try:
-        return type(wire.parse(environ[LEADER])) is list and all(map(environ.get, needed))
+        return type(wire.parse(environ[LEADER_VARIABLE])) is list and all(map(environ.get, needed))
     except Malformed:
         return False
 
@@ -123,7 +125,7 @@ def as_the_user_means_it(site: Site, settings: Settings, environ: Environ) -> Si
     if settings.via == "local" and not site.owns_rendezvous:
         unused = f"warning: --via local uses only 1 of this job's {site.nodes} nodes"
         return Site(notes=(unused,) if site.kind == ALLOCATION and site.nodes > 1 else ())
-    if site.kind != TASK or LEADER in environ:
+    if site.kind != TASK or LEADER_VARIABLE in environ:
         return site
     nodes = settings.nodes.most if settings.nodes else 0
     if nodes > 1 and site.tasks == 1:  # Each node has a launch of its own, as under torchrun.
@@ -152,7 +154,7 @@ def _said_elsewhere(
         for option in _STAND_INS.keys() - settings.given.keys():
             texts = ((name, environ.get(name, "")) for name in _STAND_INS[option])
             found += [Given(option, text.replace("gpu", "auto"), n) for n, text in texts if text]
-    if site.name == slurm.NAME and LEADER in environ and (line := line_of(command)):
+    if site.name == slurm.NAME and LEADER_VARIABLE in environ and (line := line_of(command)):
         for option, name in (("master-addr", line.names.address), ("master-port", line.names.port)):
             found += [Given(option, line.value(name), name)] if line.value(name) else []
     if command.devices_words:

@@ -20,7 +20,7 @@ finished = polls = 0  # by the main thread: its waits that have ended, and its l
 side_calls = messages = 0
 is_waiting = False  # The main thread is in Work.wait.
 blocked: set[int] = set()  # the other threads that are
-issued: deque[Json] = deque(maxlen=nccl.ENTRIES)  # as observe.recorder.Note has them
+issued: deque[Json] = deque(maxlen=nccl.ENTRIES)  # as observe.recorder.IssuedCall has them
 _by_work: dict[int, tuple[Json, Any]] = {}  # those whose Work the script still holds
 
 

@@ -73,7 +73,7 @@ class Exit:
 
     __name__ = __qualname__ = "exit"
 
-    def __init__(self, original: Callable[..., NoReturn]):
+    def __init__(self, original: Callable[..., NoReturn]) -> None:
         self.__wrapped__ = original
 
     def __call__(self, status: object = None, /) -> NoReturn:

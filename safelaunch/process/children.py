@@ -4,52 +4,36 @@ from __future__ import annotations
 
 import ctypes
 import os
+import resource
 import shlex
 import signal
+import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from os import getpid, getppid
-from resource import RLIMIT_NOFILE, getrlimit, setrlimit
-from signal import (
-    SIG_BLOCK,
-    SIG_DFL,
-    SIG_IGN,
-    SIG_SETMASK,
-    SIGCHLD,
-    SIGHUP,
-    SIGINT,
-    SIGKILL,
-    SIGQUIT,
-    SIGTERM,
-    SIGTTOU,
-    SIGUSR1,
-    SIGUSR2,
-)
-from subprocess import Popen
 from typing import Any
 
 from ..base import blocking, console, debug_log, procfs, redact, timings, words
 from ..base.console import say
 from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
 from ..base.procfs import descendants, descriptors, is_alive
-from ..base.types import Argv, Callback, Environ, Pids
+from ..base.types import Callback, Environ
 
 PARENT_DEATH_SIGNAL, NAME, SUBREAPER = 1, 15, 36  # prctl's options
 
-STOPPING = (SIGTERM, SIGINT, SIGHUP, SIGQUIT)
-_RELAYED = (*STOPPING, SIGUSR1, SIGUSR2)  # unless inherited ignored, as from nohup
-CAUGHT = {SIGCHLD, *(n for n in _RELAYED if signal.getsignal(n) != SIG_IGN)}
+STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_RELAYED = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)  # unless inherited ignored, as from nohup
+CAUGHT = {signal.SIGCHLD, *(n for n in _RELAYED if signal.getsignal(n) != signal.SIG_IGN)}
 
 helpers: set[int] = set()  # children of our own, which are no part of the job
-couriers: set[int] = set()  # those of them that outlast an attempt
+notification_senders: set[int] = set()  # those of them that outlast an attempt
 _slow_to_exit: set[int] = (
     set()
 )  # They have had SIGKILL, and we have said that they are still there.
 
 # What a child of the user's own shell would have had.
-_MASK = signal.pthread_sigmask(SIG_BLOCK, ())
-_FILE_LIMIT = getrlimit(RLIMIT_NOFILE)
+_MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -66,7 +50,7 @@ def rename(title: str) -> None:
     Python has its own copy of the arguments, so their memory may be overwritten.
     """
     prctl(NAME, title.split()[0].encode())
-    start, end = procfs.stat(getpid()).arguments
+    start, end = procfs.stat(os.getpid()).arguments
     if _LIBC and start:
         room = end - start
         ctypes.memmove(start, title.encode()[: room - 1].ljust(room, b"\0"), room)
@@ -75,30 +59,30 @@ def rename(title: str) -> None:
 def allow_many_files() -> None:
     """One for each Python process below us, and for each linked supervisor."""
     with suppress(OSError, ValueError):
-        setrlimit(RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
 
 
 @contextmanager
 def _signals_blocked() -> Iterator[None]:
     """Block signals around a fork, so that none runs our handler in the child and is lost."""
-    mask = signal.pthread_sigmask(SIG_BLOCK, CAUGHT)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)
     try:
         yield
     finally:
-        signal.pthread_sigmask(SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def fork_a_courier(deliver: Callback) -> None:
+def fork_a_sender(deliver: Callback) -> None:
     """A fork needs no file of ours, which may be gone. It ignores the signals that stop the job."""
 
-    def be_a_courier() -> None:
+    def run_in_child() -> None:
         try:
             signal.set_wakeup_fd(-1)
-            for number in (*_RELAYED, SIGTTOU):
-                signal.signal(number, SIG_IGN)
-            signal.pthread_sigmask(SIG_SETMASK, _MASK)
+            for number in (*_RELAYED, signal.SIGTTOU):
+                signal.signal(number, signal.SIG_IGN)
+            signal.pthread_sigmask(signal.SIG_SETMASK, _MASK)
             os.setpgid(0, 0)
-            os.closerange(3, max(descriptors(getpid()), default=0) + 1)
+            os.closerange(3, max(descriptors(os.getpid()), default=0) + 1)
             console.stderr = console.Stream(2)  # The supervisor's may be locked, or have a backlog.
             deliver()
         finally:
@@ -106,13 +90,17 @@ def fork_a_courier(deliver: Callback) -> None:
 
     with _signals_blocked():
         if not (pid := os.fork()):
-            be_a_courier()
+            run_in_child()
     helpers.add(pid)
-    couriers.add(pid)
+    notification_senders.add(pid)
 
 
 def spawn(
-    argv: Argv, env: Environ, streams: Mapping[int, int], launcher: bool, pid_variable: str = ""
+    argv: Sequence[str],
+    env: Environ,
+    streams: Mapping[int, int],
+    launcher: bool,
+    pid_variable: str = "",
 ) -> int:
     """Start a program, and return its pid.
 
@@ -121,25 +109,25 @@ def spawn(
 
     This uses Popen, not fork and exec, because that is how an IDE's debugger follows a child.
     """
-    parent = getpid()
+    parent = os.getpid()
 
     def prepare_child() -> None:
         signal.set_wakeup_fd(-1)
         for number in CAUGHT:
-            signal.signal(number, SIG_DFL)
-        prctl(PARENT_DEATH_SIGNAL, SIGTERM if launcher else SIGKILL)
-        if getppid() != parent:  # We died before the line above took effect.
+            signal.signal(number, signal.SIG_DFL)
+        prctl(PARENT_DEATH_SIGNAL, signal.SIGTERM if launcher else signal.SIGKILL)
+        if os.getppid() != parent:  # We died before the line above took effect.
             os._exit(CANNOT_RUN)
         if launcher:
             os.setpgid(0, 0)
-            signal.signal(SIGTTOU, SIG_IGN)  # It writes to our terminal.
-        setrlimit(RLIMIT_NOFILE, _FILE_LIMIT)
-        _set_environment({**env, pid_variable: str(getpid())} if pid_variable else env)
-        signal.pthread_sigmask(SIG_SETMASK, _MASK)
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It writes to our terminal.
+        resource.setrlimit(resource.RLIMIT_NOFILE, _FILE_LIMIT)
+        _set_environment({**env, pid_variable: str(os.getpid())} if pid_variable else env)
+        signal.pthread_sigmask(signal.SIG_SETMASK, _MASK)
 
     try:
         with _signals_blocked():
-            child = Popen(
+            child = subprocess.Popen(
                 argv,
                 stdin=streams.get(0),
                 stdout=streams.get(1),
@@ -171,30 +159,30 @@ def reap() -> dict[int, int]:
     for pid, code in codes.items():
         debug_log.log("pid %d has ended with status %d", pid, code)
     helpers.difference_update(codes)
-    couriers.difference_update(codes)
+    notification_senders.difference_update(codes)
     return codes
 
 
-def alive(spared: frozenset[int] = frozenset()) -> Pids:
-    return [pid for pid in descendants(getpid(), spared) if is_alive(pid)]
+def alive(spared: frozenset[int] = frozenset()) -> list[int]:
+    return [pid for pid in descendants(os.getpid(), spared) if is_alive(pid)]
 
 
-def of_the_job() -> Pids:
+def of_the_job() -> list[int]:
     return alive(frozenset(helpers))
 
 
 def send(pids: Iterable[int], number: int) -> None:
     """Only to processes that are below us now: a remembered pid may have been reused."""
-    ours = set(descendants(getpid()))
+    ours = set(descendants(os.getpid()))
     for pid in (pid for pid in pids if pid in ours):
-        if number != SIGKILL:  # That is repeated until the process has gone; see kill_all.
-            debug_log.log("sending %s to pid %d", words.signal(number), pid)
+        if number != signal.SIGKILL:  # That is repeated until the process has gone; see kill_all.
+            debug_log.log("sending %s to pid %d", words.signal_name(number), pid)
         with suppress(OSError):
             os.kill(pid, number)
 
 
 def send_to_main_thread(pid: int, number: int) -> None:
-    if hasattr(_LIBC, "tgkill") and pid in descendants(getpid()):
+    if hasattr(_LIBC, "tgkill") and pid in descendants(os.getpid()):
         _LIBC.tgkill(pid, pid, number)
     else:
         send([pid], number)
@@ -205,14 +193,14 @@ def kill_all(spared: frozenset[int] = frozenset(), reaps: bool = True) -> None:
     # Killed outright, srun would leave its step running on the other nodes.
     sruns = [pid for pid in alive(spared) if procfs.stat(pid).name == "srun"]
     # Each has a child of the same name, which cancels the step if its parent is killed.
-    send([pid for pid in sruns if procfs.stat(pid).parent not in sruns], SIGTERM)
+    send([pid for pid in sruns if procfs.stat(pid).parent not in sruns], signal.SIGTERM)
     blocking.wait_for(lambda: not any(map(is_alive, sruns)), timings.SRUN_CANCELS)
 
     if doomed := alive(spared):
         debug_log.log("sending SIGKILL to pids %s", doomed)
 
     def all_dead() -> bool:
-        send(left := alive(spared), SIGKILL)
+        send(left := alive(spared), signal.SIGKILL)
         if reaps:
             reap()
         return not left and not alive(spared)

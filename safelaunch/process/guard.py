@@ -12,8 +12,6 @@ import signal
 import time
 from collections.abc import Callable
 from math import inf
-from os import getpid
-from signal import SIG_BLOCK, SIGCHLD, SIGCONT
 
 from ..base import procfs, timings
 from ..base.debug_log import report_internal_error
@@ -31,9 +29,9 @@ def run(supervise: Callable[[int], int]) -> int:
 
     `supervise` gets a pipe that brings each signal's number, and closes if we die.
     """
-    signal.signal(SIGCHLD, lambda *_: None)  # If ignored, children would vanish unreaped.
-    signal.pthread_sigmask(SIG_BLOCK, children.CAUGHT)
-    inherited = frozenset(procfs.children(getpid()))  # A shell that `exec`s may leave a `tee`.
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # If ignored, children would vanish unreaped.
+    signal.pthread_sigmask(signal.SIG_BLOCK, children.CAUGHT)
+    inherited = frozenset(procfs.children(os.getpid()))  # A shell that `exec`s may leave a `tee`.
     children.prctl(children.SUBREAPER, 1)
     gc.freeze()  # A collection would copy the pages that we share, and would slow our exit.
     from_guard, to_supervisor = os.pipe()
@@ -44,7 +42,7 @@ def run(supervise: Callable[[int], int]) -> int:
             children.prctl(children.SUBREAPER, 1)
             # With our own name in it, `pkill -f safelaunch` would look like a killpg.
             children.rename(f"{SUPERVISOR_NAME} of the training job in pid {os.getppid()}")
-            children.prctl(children.PARENT_DEATH_SIGNAL, SIGCONT)  # It may be stopped.
+            children.prctl(children.PARENT_DEATH_SIGNAL, signal.SIGCONT)  # It may be stopped.
             code = supervise(from_guard)
         except Exception as error:
             report_internal_error(error, "the job could not be started")
@@ -52,7 +50,7 @@ def run(supervise: Callable[[int], int]) -> int:
             os._exit(code)
     ctrl_c = _CtrlC()
     while True:
-        if (number := _next_signal(ctrl_c)) % FROM_THE_JOB != SIGCHLD:
+        if (number := _next_signal(ctrl_c)) % FROM_THE_JOB != signal.SIGCHLD:
             os.write(to_supervisor, bytes([number]))  # We hold both ends, so this cannot fail.
         elif (status := children.reap().get(supervisor)) is not None:
             break
@@ -83,7 +81,7 @@ def _next_signal(ctrl_c: _CtrlC) -> int:
     info = signal.sigwaitinfo(children.CAUGHT)
     if info.si_pid and procfs.stat(info.si_pid).name == "slurmstepd":
         return info.si_signo | FROM_SLURM
-    is_the_jobs = info.si_pid and getpid() in ancestors(info.si_pid)
+    is_the_jobs = info.si_pid and os.getpid() in ancestors(info.si_pid)
     if is_the_jobs:
         return info.si_signo | FROM_THE_JOB
     if info.si_signo == signal.SIGINT and ctrl_c.is_a_copy(info.si_pid):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
+import subprocess
 from contextlib import suppress
 from functools import partial
-from subprocess import DEVNULL, Popen
 
 from ..base import console, timings
 from ..base.blocking import Worker
@@ -84,9 +84,11 @@ class LogFiles:
         self._bytes_written += size
 
     def _keep_copying(self, rank: int, pipe: int) -> None:
-        file = self._files.get(rank, DEVNULL)
+        file = self._files.get(rank, subprocess.DEVNULL)
         with suppress(OSError):
-            Popen(["cat"], stdin=pipe, stdout=file, stderr=DEVNULL, start_new_session=True)
+            subprocess.Popen(
+                ["cat"], stdin=pipe, stdout=file, stderr=subprocess.DEVNULL, start_new_session=True
+            )
         os.close(pipe)
 
     def _close(self) -> None:

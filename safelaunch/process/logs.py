@@ -27,11 +27,11 @@ class Logs:
         self.loop = loop
         self.prefixes = prefixes
         self.files = LogFiles()
-        self.open_line: tuple[Output, bool] | None = None  # whose it is, and if it is a bar
+        self.open_line: tuple[RankStream, bool] | None = None  # whose it is, and if it is a bar
         self._shown = shown
         self._tails: dict[int, bytes] = {}
         self._revealed: set[int] = set()
-        self._outputs: list[Output] = []
+        self._outputs: list[RankStream] = []
 
     def is_hidden(self, rank: int) -> bool:
         if rank in self._revealed or rank in self.files.failed:
@@ -47,7 +47,7 @@ class Logs:
         os.set_inheritable(pipe, False)
         stream = console.stdout if fd == 1 else console.stderr
         self.files.open(rank)
-        self._outputs.append(Output(self, rank, stream, pipe))
+        self._outputs.append(RankStream(self, rank, stream, pipe))
 
     def keep(self, rank: int, data: bytes, fallback: console.Stream | None) -> None:
         self._tails[rank] = (self._tails.get(rank, b"") + data[-_TAIL:])[-_TAIL:]
@@ -79,10 +79,10 @@ class Logs:
         self.files.close()
 
 
-class Output:
+class RankStream:
     """One rank's standard output or error."""
 
-    def __init__(self, logs: Logs, rank: int, stream: console.Stream, pipe: int):
+    def __init__(self, logs: Logs, rank: int, stream: console.Stream, pipe: int) -> None:
         self.logs, self.loop, self.rank, self.stream, self.fd = logs, logs.loop, rank, stream, pipe
         self._prefix = b"[rank %d] " % rank if logs.prefixes else b""
         self._held = b""  # the start of a line

@@ -11,7 +11,6 @@ import os
 import signal
 from collections.abc import Awaitable, Callable
 from math import inf
-from signal import SIG_UNBLOCK, SIGCHLD, SIGINT
 from typing import NamedTuple
 
 from ..base import debug_log, timings, words
@@ -21,8 +20,14 @@ from .children import CAUGHT, STOPPING
 from .guard import FROM_SLURM, FROM_THE_JOB
 
 NOBODY, OUR_GROUP, EVERYBODY = "nobody", "our process group", "everybody"
-GUARD, WITNESS, LEADER, SLURM, NO_OTHER = "guard", "witness", "leader", "slurm", "no other"
-JOB = "the job itself"
+VIA_GUARD, DIRECTLY, VIA_LEADER, SENT_BY_SLURM, NO_COPY_FOLLOWS = (
+    "guard",
+    "witness",
+    "leader",
+    "slurm",
+    "no other",
+)
+SENT_BY_THE_JOB = "the job itself"
 TIME_LIMIT = "the time limit"
 
 
@@ -47,27 +52,34 @@ class Arrivals:
         """The signals whose twins have had time to arrive."""
         arrivals = []
         for number, (first, sources) in list(self.heard.items()):
-            wait = timings.WITNESS_HEARS if sources & {GUARD, JOB} else timings.GUARD_TELLS
-            if NO_OTHER not in sources and now - first < wait:
+            wait = (
+                timings.WITNESS_HEARS
+                if sources & {VIA_GUARD, SENT_BY_THE_JOB}
+                else timings.GUARD_TELLS
+            )
+            if NO_COPY_FOLLOWS not in sources and now - first < wait:
                 continue
             del self.heard[number]
-            if {JOB, WITNESS} <= sources:  # It is for its own group, as when it ends its helpers.
+            if {
+                SENT_BY_THE_JOB,
+                DIRECTLY,
+            } <= sources:  # It is for its own group, as when it ends its helpers.
                 continue
             reached = NOBODY
-            from_leader = LEADER in sources
-            if {GUARD, WITNESS} <= sources:
-                reached = EVERYBODY if SLURM in sources else OUR_GROUP
+            from_leader = VIA_LEADER in sources
+            if {VIA_GUARD, DIRECTLY} <= sources:
+                reached = EVERYBODY if SENT_BY_SLURM in sources else OUR_GROUP
             # Slurm signals the leader too, which then tells us of what we have already had.
             earlier, was_leaders = self._delivered.pop(number, (-inf, False))
             is_echo = was_leaders != from_leader and now - earlier < timings.SIGNAL_ECHOES
-            if not is_echo or NO_OTHER in sources:
+            if not is_echo or NO_COPY_FOLLOWS in sources:
                 self._delivered[number] = now, from_leader
                 arrivals.append(Arrival(number, reached, from_leader, TIME_LIMIT in sources))
         return arrivals
 
 
 class Signals:
-    def __init__(self, loop: Loop, from_guard: int, on_orphaned: Callback):
+    def __init__(self, loop: Loop, from_guard: int, on_orphaned: Callback) -> None:
         self.stopping = 0  # the first signal that asked the job to stop
         self.came_directly = False  # and not only by word of the leader, or of a peer
         self.ignored: set[int] = set()  # by every rank, so that they ask nothing
@@ -81,15 +93,15 @@ class Signals:
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in CAUGHT:
             signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(SIG_UNBLOCK, CAUGHT)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)
         loop.watch(self._wakeup, self._read_own)
         loop.watch(from_guard, self._read_guard)
 
     def _read_own(self) -> None:
         numbers = set(os.read(self._wakeup, 4096))
-        for number in numbers - {SIGCHLD}:
-            self._hear(number, WITNESS)
-        if SIGCHLD in numbers and self.on_child:
+        for number in numbers - {signal.SIGCHLD}:
+            self._hear(number, DIRECTLY)
+        if signal.SIGCHLD in numbers and self.on_child:
             self.on_child()
 
     def _read_guard(self) -> None:
@@ -97,15 +109,17 @@ class Signals:
             self._on_orphaned()
         for byte in data:
             number = byte % FROM_THE_JOB
-            self._hear(number, JOB if byte & FROM_THE_JOB else GUARD)
-            if byte == SIGINT and self.stopping:  # One that every rank ignores does not count.
+            self._hear(number, SENT_BY_THE_JOB if byte & FROM_THE_JOB else VIA_GUARD)
+            if (
+                byte == signal.SIGINT and self.stopping
+            ):  # One that every rank ignores does not count.
                 self._interrupts.append(self._loop.now())
             if byte & FROM_SLURM:
-                self._hear(number, SLURM)
+                self._hear(number, SENT_BY_SLURM)
 
     def stop_after_saving(self, number: int) -> None:
         """Act as if the user had sent that signal, but let a rank finish its checkpoint first."""
-        for source in (GUARD, TIME_LIMIT, NO_OTHER):
+        for source in (VIA_GUARD, TIME_LIMIT, NO_COPY_FOLLOWS):
             self._hear(number, source)
 
     @property
@@ -117,23 +131,23 @@ class Signals:
     ) -> None:
         if waits_for_saves:
             self._hear(number, TIME_LIMIT)
-        self._hear(number, LEADER)
+        self._hear(number, VIA_LEADER)
         if only_it_got_it:  # We do not wait, then: Lightning's handlers must begin close together.
-            self._hear(number, NO_OTHER)
+            self._hear(number, NO_COPY_FOLLOWS)
 
     def _hear(self, number: int, source: str) -> None:
-        debug_log.log("heard of %s from: %s", words.signal(number), source)
+        debug_log.log("heard of %s from: %s", words.signal_name(number), source)
         self._arrivals.hear(number, source, self._loop.now())
         if number in (signal.SIGUSR1, signal.SIGUSR2):
             self._user_signal_at = self._loop.now()
-        if source in (GUARD, LEADER):  # Only the guard can tell who has sent it.
+        if source in (VIA_GUARD, VIA_LEADER):  # Only the guard can tell who has sent it.
             self._stop(number)
-            self.came_directly |= source == GUARD and number == self.stopping
+            self.came_directly |= source == VIA_GUARD and number == self.stopping
         self._loop.hurry()
 
     def _stop(self, number: int) -> None:
         if number in STOPPING and number not in self.ignored and not self.stopping:
-            debug_log.log("decision: %s stops the job", words.signal(number))
+            debug_log.log("decision: %s stops the job", words.signal_name(number))
             self.stopping = number
 
     async def settle(self) -> None:
@@ -154,7 +168,7 @@ class Signals:
     def forgive_interrupt(self) -> None:
         """A Ctrl-C that a debugger takes is not meant for the job."""
         self._interrupts.clear()
-        self.stopping = 0 if self.stopping == SIGINT else self.stopping
+        self.stopping = 0 if self.stopping == signal.SIGINT else self.stopping
 
     @property
     def undecided(self) -> bool:
@@ -166,12 +180,12 @@ class Signals:
         while await self._loop.wait_for(lambda: self.undecided):
             self._due += self._arrivals.take(self._loop.now())
             for arrival in self._due:
-                name = words.signal(arrival.number)
+                name = words.signal_name(arrival.number)
                 debug_log.log("passing on %s, which has also reached %s", name, arrival.reached)
                 self._stop(arrival.number)
             while self._due:
                 await pass_on(self._due[0])
                 del self._due[0]  # If that failed, the relay of a degraded supervisor tries again.
             if self._arrivals.heard:
-                await self._loop.sleep(timings.POLL)
+                await self._loop.sleep(timings.POLL_INTERVAL)
             self._loop.hurry()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import binascii
 import random
 import socket
 import sys
-from binascii import crc32
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from itertools import compress
-from socket import AF_UNIX
 from typing import NamedTuple
 
 from ..base import blocking, timings
@@ -18,7 +17,7 @@ from ..base.errors import Refusal
 from ..plan import Endpoint, Note, Request
 from ..sites.site import NODE
 from . import network
-from .network import Beacon
+from .network import ReservedPort
 
 LOOPBACKS = ("localhost", "127.0.0.1", "::1")
 PORTS = range(20000, 29000)  # Any connection may take an ephemeral port, so we stay below those.
@@ -49,7 +48,7 @@ def requested(request: Request) -> RequestedEndpoint:
     return RequestedEndpoint(host, number, bool(settings.master_port), as_written=address)
 
 
-def unagreed(request: Request) -> Endpoint:
+def without_negotiation(request: Request) -> Endpoint:
     """What every supervisor of a job works out alike, when they cannot confer."""
     wanted = requested(request)
     site = request.site
@@ -58,13 +57,13 @@ def unagreed(request: Request) -> Endpoint:
         address = address or "localhost"
     elif not address or is_loopback(address):
         address = site.master_addr
-    return Endpoint(address, wanted.port or PORTS[crc32(site.job.encode()) % len(PORTS)])
+    return Endpoint(address, wanted.port or PORTS[binascii.crc32(site.job.encode()) % len(PORTS)])
 
 
 def _claim(port: int) -> bool:
     """Keep other safelaunch jobs off a port in the seconds before rank 0 binds it."""
     if port not in _claims and sys.platform == "linux":
-        lock = socket.socket(AF_UNIX)
+        lock = socket.socket(socket.AF_UNIX)
         try:
             lock.bind(f"\0safelaunch-port-{port}")
         except OSError:
@@ -80,16 +79,16 @@ def release_ports() -> None:
         _claims.popitem()[1].close()
 
 
-def _beacon(port: int) -> Beacon | None:
+def _beacon(port: int) -> ReservedPort | None:
     try:
-        return Beacon(port) if _claim(port) else None
+        return ReservedPort(port) if _claim(port) else None
     except OSError:
         return None
 
 
-def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> Beacon:
-    if wanted.port and (beacon := _beacon(wanted.port)):
-        return beacon
+def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> ReservedPort:
+    if wanted.port and (reserved_port := _beacon(wanted.port)):
+        return reserved_port
     if wanted.port and wanted.port_is_firm:
         raise Refusal(
             f"port {wanted.port} is taken by {network.holder(wanted.port)}",
@@ -97,29 +96,29 @@ def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> Beacon:
         )
     for _ in range(200):
         port = random.choice(PORTS)
-        if port not in _used and (beacon := _beacon(port)):
+        if port not in _used and (reserved_port := _beacon(port)):
             if wanted.port:
                 notes.append(
                     Note(f"MASTER_PORT={wanted.port} is taken; using {port}", "MASTER_PORT")
                 )
-            return beacon
+            return reserved_port
     raise Refusal(f"no port from {PORTS[0]} to {PORTS[-1]} can be opened", fix="give --master-port")
 
 
-def _first_that_works(hosts: Sequence[str], beacon: Beacon) -> str:
+def _first_that_works(hosts: Sequence[str], reserved_port: ReservedPort) -> str:
     # Nearly always the first works, and a dead one after it would cost its time limit.
     for batch in (hosts[:1], hosts[1:]):
-        for host in compress(batch, network.reach(batch, beacon.port, beacon.nonce)):
+        for host in compress(batch, network.reach(batch, reserved_port.port, reserved_port.nonce)):
             return host
     return ""
 
 
 def leads_here(host: str, port: int) -> bool:
     """Even by way of a translated address. Not if another process has that port."""
-    if not (beacon := _beacon(port)):
+    if not (reserved_port := _beacon(port)):
         return False
-    with closing(beacon):
-        return network.is_this_host(host) or bool(_first_that_works([host], beacon))
+    with closing(reserved_port):
+        return network.is_this_host(host) or bool(_first_that_works([host], reserved_port))
 
 
 def address_note(wanted: RequestedEndpoint, chosen: str) -> list[Note]:
@@ -133,10 +132,10 @@ def on_this_machine(request: Request, default: str = "localhost") -> Endpoint:
     """`default` is the address that the script's own launcher would take."""
     wanted = requested(request)
     notes = list[Note]()
-    with closing(open_port(wanted, notes)) as beacon:
+    with closing(open_port(wanted, notes)) as reserved_port:
         hosts = list(dict.fromkeys([wanted.address or default, *LOOPBACKS]))
-        address = _first_that_works(hosts, beacon) or _first_that_works(
-            network.own_addresses(), beacon
+        address = _first_that_works(hosts, reserved_port) or _first_that_works(
+            network.own_addresses(), reserved_port
         )
         if not address:
             address = hosts[0]
@@ -144,8 +143,10 @@ def on_this_machine(request: Request, default: str = "localhost") -> Endpoint:
         elif not wanted.as_written and address != hosts[0]:
             notes.append(Note(f"{hosts[0]} does not connect; using MASTER_ADDR={address}"))
         is_named = "GLOO_SOCKET_IFNAME" in request.ranks_environ
-        interface = "" if is_named else _local_interface(beacon, notes)
-    return Endpoint(address, beacon.port, interface, (*address_note(wanted, address), *notes))
+        interface = "" if is_named else _local_interface(reserved_port, notes)
+    return Endpoint(
+        address, reserved_port.port, interface, (*address_note(wanted, address), *notes)
+    )
 
 
 def gloo_address() -> str:
@@ -161,12 +162,12 @@ def gloo_address() -> str:
     return blocking.within(timings.CONNECT, first_bindable) or "127.0.0.1"
 
 
-def _local_interface(beacon: Beacon, notes: list[Note]) -> str:
+def _local_interface(reserved_port: ReservedPort, notes: list[Note]) -> str:
     usual = gloo_address()
-    if _first_that_works([usual], beacon):
+    if _first_that_works([usual], reserved_port):
         return ""
     others = {ips[0]: name for name, ips in network.interfaces().items() if ips[0] != usual}
-    if ip := _first_that_works(list(others), beacon):
+    if ip := _first_that_works(list(others), reserved_port):
         notes += [Note(f"gloo's address {usual} does not connect; GLOO_SOCKET_IFNAME={others[ip]}")]
         return others[ip]
     notes.append(Note(f"gloo would use {usual}, which does not connect; check the firewall"))

@@ -7,7 +7,6 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from socket import AF_INET, AF_INET6, SHUT_RDWR, SOCK_DGRAM, SOCK_STREAM
 from threading import Thread
 
 from ..base import procfs, timings
@@ -20,7 +19,7 @@ from ..base.launch import Obstacle
 def listen(port: int = 0) -> socket.socket:
     """On every interface and both families, as torch's store does."""
     if socket.has_dualstack_ipv6():
-        family = AF_INET6
+        family = socket.AF_INET6
         return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=True)
     return socket.create_server(("", port), backlog=4096)
 
@@ -28,7 +27,7 @@ def listen(port: int = 0) -> socket.socket:
 def resolve(host: str) -> list[str]:
     """IPv6 first, which is the order in which torch tries them."""
     try:
-        found = socket.getaddrinfo(host, None, type=SOCK_STREAM)
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError):
         return []
     return sorted(dict.fromkeys(str(row[4][0]) for row in found), key=lambda ip: ":" not in ip)
@@ -59,15 +58,15 @@ def obstacle(host: str, port: int) -> Obstacle | None:
     return Obstacle("timed out") if found is None else first(found)
 
 
-class Beacon:
+class ReservedPort:
     """Gives a nonce to whoever connects, so that they know that they have reached us."""
 
-    def __init__(self, port: int = 0):
+    def __init__(self, port: int = 0) -> None:
         self.listener = listen(port)
         self.port: int = self.listener.getsockname()[1]
         self.nonce = os.urandom(8).hex()
         self._closing = False
-        self.listener.settimeout(timings.POLL)  # On macOS, nothing else interrupts accept.
+        self.listener.settimeout(timings.POLL_INTERVAL)  # On macOS, nothing else interrupts accept.
         self._serving = Thread(target=self._serve, daemon=True)
         self._serving.start()
 
@@ -79,7 +78,7 @@ class Beacon:
     def close(self) -> None:
         self._closing = True
         with suppress(OSError):
-            self.listener.shutdown(SHUT_RDWR)
+            self.listener.shutdown(socket.SHUT_RDWR)
         self._serving.join()
         self.listener.close()
 
@@ -114,7 +113,7 @@ def interfaces() -> dict[str, list[str]]:
     import psutil  # It is slow to load, and a job on one host starts without it.
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    families = (AF_INET, AF_INET6)
+    families = (socket.AF_INET, socket.AF_INET6)
     found = {}
     for name, every in psutil.net_if_addrs().items():
         found[name] = [a.address for a in every if a.family in families and "%" not in a.address]
@@ -128,9 +127,9 @@ def own_addresses() -> list[str]:
 
 def source_address(ip: str) -> str:
     """Our end of the route to an address. Nothing is sent."""
-    family = AF_INET6 if ":" in ip else AF_INET
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     try:
-        with socket.socket(family, SOCK_DGRAM) as route:
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
             route.connect((ip, 9))
             return str(route.getsockname()[0])
     except OSError:

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 from ..base import wire, words
 from ..base.toml import tomllib
-from ..base.types import Json, Texts
+from ..base.types import Json
 from ..explain.facts import Facts
 
 
-class Line(NamedTuple):
+class AdviceLine(NamedTuple):
     label: str
     text: str
-    to_copy: Texts = ()  # These are never wrapped.
+    to_copy: tuple[str, ...] = ()  # These are never wrapped.
 
 
-class Entry(NamedTuple):
+class AdviceRule(NamedTuple):
     """advice.toml explains these."""
 
     name: str
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     adds: bool = False
     likely: str = ""
     fix: str = ""
-    to_copy: Texts = ()
+    to_copy: tuple[str, ...] = ()
     note: str = ""
 
     def fits(self, facts: Facts) -> bool:
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 
 PAGE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-ENTRIES = [wire.decode(Entry, {"name": name, **table}) for name, table in PAGE.items()]
+RULES = [wire.decode(AdviceRule, {"name": name, **table}) for name, table in PAGE.items()]
 
 
 def _fits(fact: object, wanted: bool | str) -> bool:
@@ -43,18 +43,22 @@ def _fits(fact: object, wanted: bool | str) -> bool:
     return bool(re.search(wanted, str(fact), re.M))
 
 
-def chosen(facts: Facts) -> list[Entry]:
-    fitting = [entry for entry in ENTRIES if entry.fits(facts)]
+def chosen(facts: Facts) -> list[AdviceRule]:
+    fitting = [entry for entry in RULES if entry.fits(facts)]
     main = [entry for entry in fitting if not entry.adds]
     return main[:1] + [entry for entry in fitting if entry.adds]
 
 
-def advise(facts: Facts) -> tuple[Line, ...]:
+def advise(facts: Facts) -> tuple[AdviceLine, ...]:
     def filled(text: str) -> str:
         return words.fill(text, facts)
 
     lines = []
     for entry in chosen(facts):
-        fix = Line("fix", filled(entry.fix), tuple(map(filled, entry.to_copy)))
-        lines += [Line("likely", filled(entry.likely)), fix, Line("note", filled(entry.note))]
+        fix = AdviceLine("fix", filled(entry.fix), tuple(map(filled, entry.to_copy)))
+        lines += [
+            AdviceLine("likely", filled(entry.likely)),
+            fix,
+            AdviceLine("note", filled(entry.note)),
+        ]
     return tuple(line for line in lines if line.text)

@@ -1,10 +1,10 @@
 """`safelaunch explain`: the page on causes, a section at a time."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..base.errors import Refusal
-from ..base.types import Argv
 from ..base.words import shorten
 from ..config.options import nearest
 
@@ -24,7 +24,7 @@ def sections() -> dict[str, str]:
     return dict(re.findall(r"(?ms)^## (\S+)\s+(.*?)\s*(?=^## |\Z)", page))
 
 
-def explain(words: Argv) -> str:
+def explain(words: Sequence[str]) -> str:
     known = sections()
     if not words or words[0] in ("-h", "--help"):
         rows = [f"  {cause:20} {text.splitlines()[0]}" for cause, text in known.items()]

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from ..base import words
 from ..base.iterables import grouped
 from ..base.types import Json
 from ..base.words import count, shorten
-from ..explain import contrast, ways
-from ..model import Bearing, Branch, CallSite, Evidence, Parting, Rank, Ranks, Stack, Verdict, Way
-from ..model.stacks import place_of, users_frame
-from ..model.torch_calls import passes
+from ..explain import parting_kinds, side_values
+from ..model import (
+    Branch,
+    CallSite,
+    Evidence,
+    Parting,
+    PartingKind,
+    Rank,
+    Relevance,
+    Stack,
+    Verdict,
+)
+from ..model.stacks import innermost_user_frame, place_of
+from ..model.torch_calls import has_frame_matching
 
 _MOST_VALUE_LINES = 4
 _MOST_LOOPS = 3
@@ -40,20 +51,20 @@ def parted(verdict: Verdict) -> list[str]:
     lines = []
     # No punctuation follows a file and line, so that a terminal can link to it.
     # After a skipped call the ranks are out of step, and where their calls differ is chance.
-    has_skipped = any(branch.bearing is Bearing.SKIPS_A_CALL for branch in verdict.branches)
+    has_skipped = any(branch.relevance is Relevance.SKIPS_A_CALL for branch in verdict.branches)
     if found.shared is not None and not has_skipped:
         lines = [
             f"after {_call(found.shared[-1])}" if found.shared else "at their first call",
-            _went_on(found, with_count=found.way is not Way.UNKNOWN),
+            _went_on(found, with_count=found.way is not PartingKind.UNKNOWN),
             _went_on(found.turned, with_count=False),
         ]
-        for loop in found.loop if found.way is Way.GOES_ON else ():
+        for loop in found.loop if found.way is PartingKind.GOES_ON else ():
             left = words.ranks_that(found.second.ranks, "has", "have")
             lines += (
                 [f"{left} left `{loop.text.rstrip(':')}` at {place_of(loop)}"] if loop.line else []
             )
-    tests = ways.tests_at_the_fork(found) if found.way is Way.MAKES_EXTRA else []
-    test = ways.rank_test(found) or next(reversed(tests), None)
+    tests = parting_kinds.tests_at_the_fork(found) if found.way is PartingKind.MAKES_EXTRA else []
+    test = parting_kinds.rank_test(found) or next(reversed(tests), None)
     if test and not verdict.branches:
         inside = "the `else` of " if test.kind == "else" else ""
         who = words.ranks_that(found.first.ranks, "is", "are")
@@ -66,7 +77,7 @@ def still_in(verdict: Verdict, evidence: Evidence) -> list[str]:
     return [
         f"{words.ranks_that(ranks, 'is', 'are')} still in `{loop.text.rstrip(':')}` at "
         f"{place_of(loop)}"
-        for loop, ranks in ways.loops_still_open(verdict, evidence)[:_MOST_LOOPS]
+        for loop, ranks in parting_kinds.loops_still_open(verdict, evidence)[:_MOST_LOOPS]
     ]
 
 
@@ -74,7 +85,7 @@ def _went_on(found: Parting, with_count: bool) -> str:
     text = f"{words.ranks(found.first.ranks)} went on to {_call(found.first.site)}"
     own, theirs = found.first.counts
     others = words.ranks(found.second.ranks)
-    if found.way is Way.SAME_LINE or own <= theirs:
+    if found.way is PartingKind.SAME_LINE or own <= theirs:
         return text
     if not theirs:
         return f"{text} (never called by {others})" if found.is_whole else text
@@ -82,7 +93,7 @@ def _went_on(found: Parting, with_count: bool) -> str:
 
 
 def _call(site: CallSite) -> str:
-    line = users_frame(site.stack)
+    line = innermost_user_frame(site.stack)
     place = f" at {place_of(line)}" if line else ""
     # Under a Trainer, that line is `fit()` for every call.
     hooks = (f.function for f in site.stack if re.fullmatch(r"on_\w+|\w+_step", f.function))
@@ -124,10 +135,10 @@ def as_json(branch: Branch) -> Json:
 
 def phase_of(stack: Stack) -> str:
     """Return what Lightning or a Hugging Face Trainer is doing, or an empty text."""
-    return next((text for place, text in _PHASES.items() if passes(stack, place)), "")
+    return next((text for place, text in _PHASES.items() if has_frame_matching(stack, place)), "")
 
 
-def values_of(group: Ranks, verdict: Verdict) -> list[str]:
+def values_of(group: Sequence[Rank], verdict: Verdict) -> list[str]:
     """Return the hook and the values of ranks that stand at one place.
 
     A line without ranks is true of the whole group. Any other names the ranks that it is true of.
@@ -144,8 +155,8 @@ def values_of(group: Ranks, verdict: Verdict) -> list[str]:
 def _values_text(rank: Rank, verdict: Verdict) -> str:
     told = rank.details.inspection
     assert told
-    parts = [f"in the handler of {words.signal(told.signal)}"] if told.signal else []
+    parts = [f"in the handler of {words.signal_name(told.signal)}"] if told.signal else []
     parts += [f"in {told.hook}"] if told.hook else []
     parts += [f"logging {told.key!r}"] if told.key else []
-    values = contrast.shown_values(told, rank.stack, verdict)
+    values = side_values.shown_values(told, rank.stack, verdict)
     return "; ".join(filter(None, (", ".join(parts), values)))

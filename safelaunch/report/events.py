@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import shlex
-from signal import SIGINT, SIGPIPE
+import signal
 from typing import NamedTuple
 
 from ..base import redact
-from ..base.types import Texts, Variables
 from ..config.command import Command
-from ..explain import facts, pace
+from ..explain import facts, slowness
 from ..explain.facts import CommandFacts
 from ..model import END, SIGNALLED, Evidence, JobWarning, Verdict
 from ..plan import Plan, Request, Run
-from .advice import Line, advise
+from .advice import AdviceLine, advise
 from .files import timestamp
 from .summary import summarise
-from .text import Account
+from .text import Report
 
 
 class Event(NamedTuple):
@@ -25,13 +24,13 @@ class Event(NamedTuple):
     evidence: Evidence = Evidence()
     seconds: float = 0  # until the job is ended, which may be never; for a note, its age
     next_plan: Plan | None = None  # if another attempt follows this one
-    excluded: Texts = ()  # if the job is to be requeued, the nodes that it is not to get
+    excluded: tuple[str, ...] = ()  # if the job is to be requeued, the nodes that it is not to get
     requeues: bool = False  # The job goes back into the queue, because of its time limit.
     leads: bool = True  # this supervisor speaks for the whole job
     note: str = ""  # on something of ours, or of the scheduler's, that may have caused this
     earlier: Event | None = None  # the stall in which a signal, or a failure of its own, found it
     report: str = ""  # the path of report.txt, once a sink has written it
-    saved_account: Account | None = None  # Wording it again would take a large job a second.
+    saved_report: Report | None = None  # Wording it again would take a large job a second.
 
     @property
     def is_final(self) -> bool:
@@ -43,7 +42,7 @@ class Context(NamedTuple):
 
     request: Request
     run: Run
-    variables: Variables
+    variables: dict[str, str]
     warnings: list[JobWarning]  # of the whole run so far
 
     def is_news(self, event: Event) -> bool:
@@ -55,13 +54,13 @@ class Context(NamedTuple):
             return bool(verdict.cause)
         status = ranks[0].code or 0
         joined = ranks[0].join
-        was_killed = status < 0 and -status not in (SIGINT, SIGPIPE)
+        was_killed = status < 0 and -status not in (signal.SIGINT, signal.SIGPIPE)
         is_about_us = request.command.devices_words or request.fault or request.settings.show_ranks
         return bool(was_killed or joined or is_about_us or verdict.hosts or ranks[0].failure.seen)
 
-    def account(self, event: Event) -> Account:
-        if event.saved_account:
-            return event.saved_account
+    def account(self, event: Event) -> Report:
+        if event.saved_report:
+            return event.saved_report
         shown = event.earlier or event
         command = self.request.command
         verdict = shown.verdict
@@ -72,7 +71,7 @@ class Context(NamedTuple):
             script=_script(command),
         )
         advice = advise(facts.collect(verdict, evidence, given))
-        advice += (Line("note", event.note),) if event.note else ()
+        advice += (AdviceLine("note", event.note),) if event.note else ()
         summary = summarise(verdict, evidence)
         if event.earlier or (verdict.cause and verdict.outcome == "interrupted"):
             ending = event.verdict
@@ -88,14 +87,14 @@ class Context(NamedTuple):
             "started": timestamp(self.run.started),
             "ended": timestamp() if event.is_final else None,
         }
-        return Account(
+        return Report(
             verdict,
             evidence,
             summary,
             advice,
             not event.is_final,
             about,
-            pace.of_job(evidence),
+            slowness.of_job(evidence),
             tuple(self.warnings),
         )
 

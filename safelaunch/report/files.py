@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from os.path import isdir
 
 from ..base import blocking, timings
 from ..base.console import safe, safe_json, say
@@ -22,7 +21,7 @@ from ..base.iterables import first
 from ..base.types import Environ, Json
 from ..model import Evidence, Frame, Pace, Rank, Stack, Verdict
 from ..sites.machine import cache_folder
-from . import differences, index, pace, text, waits
+from . import differences, index, pace_text, text, wait_text
 
 SCHEMA = 1
 _OF_NO_RUN = {"command": (), **dict.fromkeys(("python", "job_id", "log_file", "started", "ended"))}
@@ -69,7 +68,7 @@ def state_of(rank: Rank) -> Json:
         "pid": rank.pid,
         "state": text.state_of(rank),
         "step": rank.step,
-        "waits": waits.of(rank.condition),
+        "waits": wait_text.of(rank.condition),
         "gpu": rank.condition.gpu.value,
     }
 
@@ -92,7 +91,7 @@ def timestamp(seconds: float | None = None) -> str:
     return datetime.fromtimestamp(seconds or time.time()).astimezone().isoformat(timespec="seconds")
 
 
-def as_json(account: text.Account, variables: Environ) -> str:
+def as_json(account: text.Report, variables: Environ) -> str:
     verdict = account.verdict
     where = verdict.where
     advice = [" ".join([f"{label}:", text, *more]) for label, text, more in account.advice]
@@ -122,7 +121,7 @@ def as_json(account: text.Account, variables: Environ) -> str:
     return f'{head},\n "ranks": [\n  {ranks}\n ]\n}}\n'
 
 
-def as_text(account: text.Account, variables: Environ) -> str:
+def as_text(account: text.Report, variables: Environ) -> str:
     told = {**account.about, "at fault": ", ".join(account.verdict.hosts)}
     told["command"] = shlex.join(told.get("command", ()))
     parts = [
@@ -132,7 +131,7 @@ def as_text(account: text.Account, variables: Environ) -> str:
             for name, value in told.items()
             if value
         ],
-        pace.table(account.pace),
+        pace_text.table(account.pace),
         text.full_stacks(account.evidence)[1:],
         [f"{n}={v}" for n, v in variables.items()],
     ]
@@ -140,7 +139,7 @@ def as_text(account: text.Account, variables: Environ) -> str:
     return "".join([text.screen(account), *lines])
 
 
-def write(folder: str, account: text.Account, environ: Environ, root: str = "") -> str:
+def write(folder: str, account: text.Report, environ: Environ, root: str = "") -> str:
     """Each file whole or not at all. Gives the folder that has them, or nothing.
 
     `root` is the run's own folder, of which `folder` may be a part.
@@ -192,7 +191,7 @@ def make_way(folder: str, since: float) -> bool:
 
 def _set_aside(folder: str, run: Mapping[str, object], requeues: str) -> None:
     """A job that has been requeued finds its own earlier reports in its --run-dir."""
-    if not requeues.isdecimal() or not isdir(folder):
+    if not requeues.isdecimal() or not os.path.isdir(folder):
         return
     earlier = index.read(folder)
     if earlier.get("job_id") == run["job_id"] and earlier.get("started") != run.get("started"):
@@ -202,10 +201,10 @@ def _set_aside(folder: str, run: Mapping[str, object], requeues: str) -> None:
                 os.rename(f"{folder}/{name}", f"{aside}/{name}")
 
 
-def account_of(refusal: Refusal, job_id: str) -> text.Account:
+def report_of_refusal(refusal: Refusal, job_id: str) -> text.Report:
     verdict = Verdict(outcome=refusal.outcome, exit_code=refusal.code, hosts=refusal.hosts)
     about = {"job_id": job_id or None, "ended": timestamp()}
-    return text.Account(verdict, Evidence(), " ".join(str(refusal).split()), about=about)
+    return text.Report(verdict, Evidence(), " ".join(str(refusal).split()), about=about)
 
 
 def remove(folder: str, environ: Environ) -> None:

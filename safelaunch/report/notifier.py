@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from os.path import abspath
-from signal import SIGINT
+import os
+import signal
 
 from ..base import timings, words
 from ..base.console import safe, say
@@ -11,13 +11,13 @@ from ..base.loop import Loop
 from ..base.procfs import is_alive
 from ..model import END, RECOVERED, RESTART, SIGNALLED, JobWarning
 from ..process import children
-from . import courier, files, text
-from .courier import Parcel
+from . import delivery, files, text
+from .delivery import Notification
 from .events import Context, Event
 
 
 class Notifier:
-    def __init__(self, loop: Loop, context: Context):
+    def __init__(self, loop: Loop, context: Context) -> None:
         self.loop = loop
         self.context = context
         self._last = ""  # the last event that was told
@@ -26,7 +26,7 @@ class Notifier:
     async def take(self, event: Event) -> Event:
         self._report = event.report or self._report
         action = event.action
-        is_quiet_end = event.is_final and event.verdict.exit_code in (0, 128 + SIGINT)
+        is_quiet_end = event.is_final and event.verdict.exit_code in (0, 128 + signal.SIGINT)
         if action == RESTART or is_quiet_end or not event.leads:
             return event
         ending = "restarted" if event.next_plan or event.excluded or event.requeues else "ended"
@@ -46,8 +46,10 @@ class Notifier:
         lines = list(map(safe, text.warning_lines(warning)))
         foot = safe(f"warning: run {run} on {request.machine.host}.")
         screen = "\n".join([f"safelaunch: {lines[0]}", *lines[1:], "", foot, ""])
-        parcel = Parcel("warning", lines[0], screen, whole=screen, run=run, cause=warning.cause)
-        courier.send(parcel, request.settings.notify)
+        notification = Notification(
+            "warning", lines[0], screen, whole=screen, run=run, cause=warning.cause
+        )
+        delivery.send(notification, request.settings.notify)
 
     def _tell(self, name: str, event: Event) -> None:
         request = self.context.request
@@ -55,7 +57,7 @@ class Notifier:
         self._last = name
         if is_repeated or not (request.settings.notify or request.slurm_job):
             return
-        report = abspath(self._report) if self._report else ""
+        report = os.path.abspath(self._report) if self._report else ""
         run = self.context.run.id
         if name == "recovered":
             headline, cause, comment = "the job has recovered, and is working again", "", name
@@ -70,7 +72,7 @@ class Notifier:
             blamed = f" {words.ranks(culprits)}" if (culprits := account.verdict.culprits) else ""
             comment = cause and safe(f"{name} [{cause}]{blamed} {report}".strip())
         foot = safe(f"{name}: run {run} on {request.machine.host}. {report}".strip())
-        parcel = Parcel(
+        notification = Notification(
             name,
             headline,
             f"{screen}\n{foot}\n",
@@ -82,13 +84,13 @@ class Notifier:
             slurm_job=request.slurm_job,
             excluded=event.excluded,
         )
-        courier.send(parcel, request.settings.notify)
+        delivery.send(notification, request.settings.notify)
 
 
 async def deliver(loop: Loop) -> None:
     """Give the messages that are on their way a last few seconds."""
     if not await loop.poll(
-        lambda: not any(map(is_alive, children.couriers)), timings.NOTICES_AT_EXIT
+        lambda: not any(map(is_alive, children.notification_senders)), timings.NOTICES_AT_EXIT
     ):
         say("a notification has not been sent in time, and is given up")
-    children.couriers.clear()
+    children.notification_senders.clear()

@@ -12,18 +12,18 @@ from ..base.loop import Loop
 from ..model import END, Evidence, JobWarning, Verdict
 from . import text
 from .events import Context, Event
-from .keeper import Keeper
 from .notifier import Notifier
+from .report_writer import ReportWriter
 from .summary import summarise
 from .terminal import Terminal
 
 
 class Reporter:
-    def __init__(self, loop: Loop, context: Context):
+    def __init__(self, loop: Loop, context: Context) -> None:
         self.host = context.request.machine.host
         self.warnings = context.warnings
         self._notifier = Notifier(loop, context)
-        self.sinks = Keeper(loop, context), Terminal(context), self._notifier
+        self.sinks = ReportWriter(loop, context), Terminal(context), self._notifier
 
     def warn(self, warning: JobWarning) -> None:
         """Say and send a warning, once in a run for each cause. Later reports include it."""
@@ -33,7 +33,7 @@ class Reporter:
             self._notifier.warn(warning)
 
     def headline_for_peers(self, verdict: Verdict, evidence: Evidence) -> str:
-        headline = text.headline(text.Account(verdict, evidence, summarise(verdict, evidence)))
+        headline = text.headline(text.Report(verdict, evidence, summarise(verdict, evidence)))
         return safe(f"{headline} (the report is on {self.host})") if verdict.cause else ""
 
     async def publish(self, event: Event) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..base import words
 from ..base.console import safe_lines
@@ -18,9 +18,8 @@ from ..model import (
     GpuFault,
     Join,
     Rank,
-    Ranks,
     Verdict,
-    by_condition,
+    cached_by_condition,
     numbers,
 )
 
@@ -99,7 +98,7 @@ def _for_each_kind(template: str, verdict: Verdict, evidence: Evidence) -> str:
         terms = {**_terms((rank,), verdict._replace(waiting=()), evidence), "who": "", "hosts": ""}
         return words.fill(template, terms)
 
-    kinds = list(grouped(verdict.subjects, by_condition(wording)).values())
+    kinds = list(grouped(verdict.subjects, cached_by_condition(wording)).values())
     if verdict.cause == "rank-crashed" and kinds[1:]:  # Several messages would not fit one line.
         rest = words.ranks(rank.number for ranks in kinds[1:] for rank in ranks)
         return f"{words.fill(template, _terms(kinds[0], verdict, evidence))}; {rest} failed too"
@@ -120,7 +119,7 @@ def _settings_differ(verdict: Verdict, evidence: Evidence) -> str:
     return f"{what} differs: {', '.join(parts[:4])}" + (", and more" if parts[4:] else "")
 
 
-def _terms(subjects: Ranks, verdict: Verdict, evidence: Evidence) -> Json:
+def _terms(subjects: Sequence[Rank], verdict: Verdict, evidence: Evidence) -> Json:
     first = subjects[0]
     waiting = ranks_that(verdict.waiting, "waits", "wait")
     return {
@@ -167,13 +166,13 @@ def how_it_ended(rank: Rank, plural: bool = False) -> str:
     if rank.code >= 0:
         return f"exited with code {rank.code}"
     memory = " when memory ran out" if rank.failure.out_of_memory else ""
-    return f"{'were' if plural else 'was'} killed by {words.signal(-rank.code)}{memory}"
+    return f"{'were' if plural else 'was'} killed by {words.signal_name(-rank.code)}{memory}"
 
 
 def _no_fault(verdict: Verdict) -> str:
     if verdict.outcome != "interrupted":
         return f"exit code {verdict.exit_code}"
-    text = f"ended by {words.signal(verdict.exit_code - 128)}"
+    text = f"ended by {words.signal_name(verdict.exit_code - 128)}"
     if verdict.is_at_time_limit:
         text += " at Slurm's time limit"
     if verdict.detail:
@@ -206,10 +205,11 @@ def _gpu_fault(verdict: Verdict) -> str:
     fault = first.failure.gpu_fault
     assert fault
     alike = (r for r in verdict.subjects if (r.host, r.failure.gpu_fault) == (first.host, fault))
-    return f"GPU {fault.gpu} on {first.host} ({words.ranks(numbers(alike))}) {what_befell(fault)}"
+    who = words.ranks(numbers(alike))
+    return f"GPU {fault.gpu} on {first.host} ({who}) {describe_gpu_fault(fault)}"
 
 
-def what_befell(fault: GpuFault) -> str:
+def describe_gpu_fault(fault: GpuFault) -> str:
     events = {
         "has fallen off the bus": fault.is_lost,
         f"raised Xid {fault.xid}": fault.xid,

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import signal
 from math import inf
-from signal import SIGTERM
 
 from ..base import console, debug_log, timings
 from ..base.console import say
 from ..base.words import count, duration, some
 from ..config.settings import Settings
-from ..explain import pace, timeouts
+from ..explain import slowness, timeouts
 from ..model import END, LOST, NOTE, RECOVERED, RESTART, SIGNALLED, Evidence, Gpu, Phase
-from ..model.stacks import name_of, users_frame
+from ..model.stacks import innermost_user_frame, name_of
 from ..plan import HOW_TO_LINK
-from . import pace as pace_text
+from . import pace_text
 from .events import Context, Event, has_quit_the_debugger
 from .text import headline, ranks, screen
 
 
 class Terminal:
-    def __init__(self, context: Context):
+    def __init__(self, context: Context) -> None:
         self.context = context
 
     async def take(self, event: Event) -> Event:
@@ -28,7 +28,7 @@ class Terminal:
         if action == RECOVERED:
             say("the job has recovered, and is working again")
         elif action == RESTART:
-            if self.context.request.speaks and (plan := event.next_plan):
+            if self.context.request.is_first_supervisor and (plan := event.next_plan):
                 where = f" on {some(plan.hosts, 8)}" if plan.hosts else ""
                 say(f"starting the ranks again{where} (restart {plan.attempt} of {plan.restarts})")
         elif action == NOTE:
@@ -38,7 +38,7 @@ class Terminal:
                 say(f"the report of the stall is kept: {event.report}")
             elif verdict.cause:
                 self._show(event)
-            elif self.context.request.slurm_job and verdict.exit_code == 128 + SIGTERM:
+            elif self.context.request.slurm_job and verdict.exit_code == 128 + signal.SIGTERM:
                 what_came = "the time limit" if verdict.is_at_time_limit else "SIGTERM"
                 say(_where_it_was(event.evidence, what_came))
         elif action != END or self.context.is_news(event):
@@ -47,7 +47,7 @@ class Terminal:
             say(f"the debugger of rank {verdict.subjects[0].number} was quit, so the job has ended")
         else:
             if verdict.outcome == "interrupted" and verdict.detail:
-                without_stall = event._replace(earlier=None, saved_account=None)
+                without_stall = event._replace(earlier=None, saved_report=None)
                 say(self.context.account(without_stall).summary)
             if event.note:
                 say(f"note: {event.note}")
@@ -74,10 +74,10 @@ def _where_it_was(evidence: Evidence, what_came: str) -> str:
     """Return one line for a job that is stopped while it works, as at Slurm's time limit."""
     parts = [f"{what_came} found the job working"]
     for rank in evidence.ranks:
-        if line := users_frame(rank.stack):
+        if line := innermost_user_frame(rank.stack):
             parts.append(f"rank {rank.number} was at {name_of(line)}")
             break
-    if rate := pace_text.rate(pace.of_job(evidence)):
+    if rate := pace_text.rate(slowness.of_job(evidence)):
         parts.append(f"pace: {rate}")
     return "; ".join(parts)
 

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from ..base import words
 from ..base.console import safe, safe_lines
 from ..base.iterables import grouped
-from ..base.types import Lines
 from ..base.words import count, duration, shorten, some
 from ..explain import failures
 from ..explain.mismatch import call_of
-from ..explain.stalls import callback_of, helpers_of, telling_helpers
+from ..explain.stalls import callback_of, helpers_of, relevant_helpers
 from ..model import (
     Condition,
     Evidence,
@@ -24,17 +23,22 @@ from ..model import (
     Pace,
     Phase,
     Rank,
-    Ranks,
     Stack,
     Verdict,
-    by_condition,
+    cached_by_condition,
 )
-from ..model.stacks import is_users, name_of, place_of, users_frame, users_part
+from ..model.stacks import (
+    innermost_user_frame,
+    is_user_frame,
+    name_of,
+    place_of,
+    user_frame_as_stack,
+)
 from ..model.states import DEBUGGER, GONE, IDLE, LOST, SPINNING, STOPPED, UNKNOWN, WAITING, WORKING
 from ..model.torch_calls import distributed_call
-from . import differences, pace, waits
-from .advice import Line
-from .summary import how_it_ended, what_befell
+from . import differences, pace_text, wait_text
+from .advice import AdviceLine
+from .summary import describe_gpu_fault, how_it_ended
 
 _SCREEN_HEIGHT = 30
 _MOST_LINES = 18  # for the ranks' rows
@@ -49,20 +53,20 @@ _DOING = {SPINNING: "busy", DEBUGGER: "in a debugger, or at a prompt", LOST: "no
 _GPU = {Gpu.WORKS: "its GPU works", Gpu.SPINS: "its GPU is held by a kernel that shows no work"}
 
 
-class Account(NamedTuple):
+class Report(NamedTuple):
     """A verdict with its words."""
 
     verdict: Verdict
     evidence: Evidence
     summary: str
-    advice: tuple[Line, ...] = ()
+    advice: tuple[AdviceLine, ...] = ()
     is_warning: bool = False
     about: Mapping[str, Any] = {}  # which run it is of, by the keys of report.json
     pace: Pace = Pace()
     warnings: tuple[JobWarning, ...] = ()
 
 
-def _label(account: Account) -> str:
+def _label(account: Report) -> str:
     verdict = account.verdict
     kind = "deadlock" if verdict.proven else verdict.outcome.replace("stalled", "stall")
     if account.is_warning:
@@ -74,11 +78,11 @@ def _label(account: Account) -> str:
     return f"{kind} [{verdict.cause}]" if verdict.cause else kind
 
 
-def headline(account: Account) -> str:
+def headline(account: Report) -> str:
     return f"{_label(account)}: {account.summary}"
 
 
-def screen(account: Account, foot: str = "", colour: bool = False) -> str:
+def screen(account: Report, foot: str = "", colour: bool = False) -> str:
     head = (_IN_COLOUR if colour else "{}: {}").format(_label(account), safe(account.summary))
     message = _message(account)
     below = [differences.only_some_ran(account.verdict), _explanation(account), foot.splitlines()]
@@ -88,7 +92,7 @@ def screen(account: Account, foot: str = "", colour: bool = False) -> str:
     return "\n".join([f"safelaunch: {head}", *lines, ""])
 
 
-def _scene(account: Account, most_lines: int) -> Lines:
+def _scene(account: Report, most_lines: int) -> list[str]:
     """A job is refused for one line of its script, whatever its ranks are doing by then."""
     verdict = account.verdict
     evidence = account.evidence
@@ -110,7 +114,7 @@ def _scene(account: Account, most_lines: int) -> Lines:
     return lines
 
 
-def _message(account: Account) -> Lines:
+def _message(account: Report) -> list[str]:
     """The error of the rank that is blamed, where the headline has had to cut it."""
     verdict = account.verdict
     has_raised = verdict.cause in ("rank-crashed", "stuck-exiting")
@@ -131,22 +135,22 @@ def _message(account: Account) -> Lines:
     return [f"  {line}" for line in lines]
 
 
-def _explanation(account: Account) -> Lines:
+def _explanation(account: Report) -> list[str]:
     parted = differences.parted(account.verdict)
     parted += differences.still_in(account.verdict, account.evidence)
-    items = [Line("" if at else "parted", line) for at, line in enumerate(parted)]
+    items = [AdviceLine("" if at else "parted", line) for at, line in enumerate(parted)]
     subjects = account.verdict.subjects[:1]
-    items += [Line("seen", f"{each}.") for rank in subjects for each in rank.failure.seen]
-    items += [*account.advice, Line("pace", pace.holder(account.pace))]
+    items += [AdviceLine("seen", f"{each}.") for rank in subjects for each in rank.failure.seen]
+    items += [*account.advice, AdviceLine("pace", pace_text.holder(account.pace))]
     return _labelled(items)
 
 
-def warning_lines(warning: JobWarning) -> Lines:
-    items = [Line("seen", warning.seen), Line("fix", warning.fix)]
+def warning_lines(warning: JobWarning) -> list[str]:
+    items = [AdviceLine("seen", warning.seen), AdviceLine("fix", warning.fix)]
     return [f"warning [{warning.cause}]: {warning.summary}", *_labelled(items)]
 
 
-def _labelled(items: Sequence[Line]) -> Lines:
+def _labelled(items: Sequence[AdviceLine]) -> list[str]:
     """Return paragraphs that are wrapped, each after its label."""
     wrapper = textwrap.TextWrapper(
         _WIDTH, subsequent_indent=" " * 10, break_on_hyphens=False, break_long_words=False
@@ -161,9 +165,9 @@ def _labelled(items: Sequence[Line]) -> Lines:
     return lines
 
 
-def fold(every: Ranks, key: Callable[[Rank], Hashable]) -> list[list[Rank]]:
+def fold(every: Sequence[Rank], key: Callable[[Rank], Hashable]) -> list[list[Rank]]:
     """`key` is worked out once for each condition. Ranks in different calls stay apart."""
-    key = by_condition(key)
+    key = cached_by_condition(key)
 
     def with_its_call(rank: Rank) -> object:
         call = rank.oldest_call
@@ -172,7 +176,7 @@ def fold(every: Ranks, key: Callable[[Rank], Hashable]) -> list[list[Rank]]:
     return list(grouped(every, with_its_call).values())
 
 
-def ranks(evidence: Evidence, verdict: Verdict, most_lines: int = _MOST_LINES) -> Lines:
+def ranks(evidence: Evidence, verdict: Verdict, most_lines: int = _MOST_LINES) -> list[str]:
     """Return the rows that say what each group of ranks does, the culprits first."""
     culprits = set(verdict.culprits)
     is_blamed = grouped(evidence.ranks, lambda rank: rank.number in culprits)
@@ -180,7 +184,7 @@ def ranks(evidence: Evidence, verdict: Verdict, most_lines: int = _MOST_LINES) -
         *fold(is_blamed[True], look),
         *sorted(fold(is_blamed[False], look), key=len, reverse=True),
     ]
-    lines: Lines = []
+    lines: list[str] = []
     for at, group in enumerate(folds):
         shown = next((rank for rank in group if rank.details.inspection), group[0])
         header = _header(evidence, group)
@@ -202,18 +206,18 @@ def look(rank: Rank) -> Hashable:
     return doing(rank), retried and retried.label, re.sub("pid [0-9]+", "", places)
 
 
-def _who_and_where(group: Ranks) -> str:
+def _who_and_where(group: Sequence[Rank]) -> str:
     return f"{words.ranks(r.number for r in group)} ({some(r.host for r in group)})"
 
 
-def _header(evidence: Evidence, group: Ranks) -> str:
-    age = evidence.age(max(rank.progressed for rank in group))
+def _header(evidence: Evidence, group: Sequence[Rank]) -> str:
+    age = evidence.age(max(rank.last_working_at for rank in group))
     is_timed = state_of(group[0]) not in (GONE, LOST, WORKING, _FAILING) and age >= 1
     how_long = f", for {duration(age)}" if is_timed else ""
     return f"  {_who_and_where(group):20} {doing(group[0], len(group) > 1)}{how_long}{_step(group)}"
 
 
-def _step(group: Ranks) -> str:
+def _step(group: Sequence[Rank]) -> str:
     """Return how many optimizer steps the ranks have made, if every one of them has made any."""
     steps = [rank.step for rank in group if rank.step]
     if len(steps) < len(group):
@@ -245,7 +249,7 @@ def doing(rank: Rank, are_several: bool = False) -> str:
     return _DOING.get(rank.state, rank.state)
 
 
-def _places(rank: Rank, values: Sequence[str] = ()) -> Lines:
+def _places(rank: Rank, values: Sequence[str] = ()) -> list[str]:
     condition = rank.condition
     error = rank.error
     lines = []
@@ -260,7 +264,7 @@ def _places(rank: Rank, values: Sequence[str] = ()) -> Lines:
         was_killed = (rank.code or 0) < 0 and condition.phase is not Phase.EXITING
         lines = lines or _place(condition.left_from, "last seen at " if was_killed else "")
     if fault := condition.failure.gpu_fault:
-        lines.append(f"    its GPU {fault.gpu} {what_befell(fault)}")
+        lines.append(f"    its GPU {fault.gpu} {describe_gpu_fault(fault)}")
     if is_over:
         return lines
     lines += [] if error else _callers(rank.stack)
@@ -268,15 +272,15 @@ def _places(rank: Rank, values: Sequence[str] = ()) -> Lines:
     if phase := differences.phase_of(rank.stack):
         lines.append(f"      {phase}")
     lines += [shorten(f"      {each}", 140) for each in values]
-    if rank.state != WAITING and rank.stack[:1] != users_part(rank.stack):
+    if rank.state != WAITING and rank.stack[:1] != user_frame_as_stack(rank.stack):
         lines.append(f"      inside {name_of(rank.stack[0])}")
-    if users_frame(condition.details.issued_at) != users_frame(rank.stack):
+    if innermost_user_frame(condition.details.issued_at) != innermost_user_frame(rank.stack):
         lines += _place(condition.details.issued_at, "issued at ")
     lines += _place(condition.details.worker, "its worker: ")
     lines += [] if error else _caught(condition)
     lines += _place(callback_of(rank), "its callback: ")
-    lines += [f"    {wait}" for wait in waits.of(condition)]
-    for helper in list({each.stack: each for each in telling_helpers(rank)}.values())[:2]:
+    lines += [f"    {wait}" for wait in wait_text.of(condition)]
+    for helper in list({each.stack: each for each in relevant_helpers(rank)}.values())[:2]:
         call = distributed_call(helper.stack) or "a collective"
         lines += [
             f"    {_who(helper)} {f'waits in {call}' if helper.communicates else 'is at'}",
@@ -289,12 +293,12 @@ def _places(rank: Rank, values: Sequence[str] = ()) -> Lines:
     return lines
 
 
-def _caught(condition: Condition) -> Lines:
+def _caught(condition: Condition) -> list[str]:
     """Return the exception that a rank keeps catching, or whose handler it is in."""
     retried = condition.details.inspection and condition.details.inspection.retried
     handling = condition.details.handling
     # A library may wait inside a handler of its own, which says nothing of the job.
-    if not retried and not (handling and handling.stack and is_users(handling.stack[-1])):
+    if not retried and not (handling and handling.stack and is_user_frame(handling.stack[-1])):
         return []
     error = retried or handling
     assert error
@@ -309,10 +313,10 @@ def _who(helper: Helper) -> str:
     return f"its thread {helper.name}" if helper.name else "a native thread"
 
 
-def _callers(stack: Stack) -> Lines:
+def _callers(stack: Stack) -> list[str]:
     """Return the chain of the user's own frames that leads to the innermost one."""
-    innermost = users_frame(stack)
-    own = [frame for frame in reversed(stack) if is_users(frame) and "/bin/" not in frame.file]
+    innermost = innermost_user_frame(stack)
+    own = [frame for frame in reversed(stack) if is_user_frame(frame) and "/bin/" not in frame.file]
     own = own[:-1] if own and own[-1] == innermost else own
     if own and own[0].function == "<module>" and re.search(r"main\b.*\(", own[0].text):
         del own[0]  # Every rank has called main().
@@ -324,12 +328,14 @@ def _callers(stack: Stack) -> Lines:
     return [f"    {line}".replace("\0", " ") for line in lines]
 
 
-def _place(stack: Stack, label: str = "") -> Lines:
-    lines = (f"    {label + name_of(frame):34}   {frame.text}" for frame in users_part(stack))
+def _place(stack: Stack, label: str = "") -> list[str]:
+    lines = (
+        f"    {label + name_of(frame):34}   {frame.text}" for frame in user_frame_as_stack(stack)
+    )
     return [shorten(line.rstrip(), 140) for line in lines]
 
 
-def full_stacks(evidence: Evidence) -> Lines:
+def full_stacks(evidence: Evidence) -> list[str]:
     lines = []
     for group in fold(evidence.ranks, lambda rank: (doing(rank), tuple(_stacks(rank)))):
         pids = some(str(rank.pid) for rank in group)

@@ -16,7 +16,7 @@ from .supervisor import Supervisor
 
 
 class Attempts:
-    def __init__(self, loop: Loop, signals: Signals):
+    def __init__(self, loop: Loop, signals: Signals) -> None:
         self.signals = signals
         self.recovery = Recovery(loop)
 

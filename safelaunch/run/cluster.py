@@ -6,37 +6,37 @@ from collections.abc import Collection
 
 from ..base import debug_log, timings
 from ..base.launch import StartedBy, Starts
-from ..base.types import Callback, Variables
-from ..judge import fate
+from ..base.types import Callback
+from ..judge import roles
 from ..link.hub import Peer
 from ..link.messages import End
-from ..model import Evidence, Inquiry, Launch, LinkState, NodeState, Role
+from ..model import DetailRequest, Evidence, Launch, LinkState, NodeState, Role
 from ..watchers.watcher import Watcher
 
-_ONLY_STACKS = Inquiry()
+_ONLY_STACKS = DetailRequest()
 
 
 class ClusterView:
-    def __init__(self, watcher: Watcher):
+    def __init__(self, watcher: Watcher) -> None:
         self.loop, self.watcher, self.link = watcher.loop, watcher, watcher.link
         self.role = Role.LEADER
         self.own = NodeState()
         plan = watcher.request.plan
         is_ours = plan.launch.ours or plan.starts is Starts.SRUN
         is_ours |= plan.started_by is StartedBy.OUR_SRUN
-        self.shares_fate = is_ours or plan.supervisors == 1
+        self.is_one_job = is_ours or plan.supervisors == 1
 
     @property
     def peers(self) -> list[Peer]:
         """Those whose fate we share."""
-        return self.link.peers if self.shares_fate else []
+        return self.link.peers if self.is_one_job else []
 
     @property
     def states(self) -> list[NodeState]:
         return [self.own, *(peer.node for peer in self.peers)]
 
     @property
-    def slurm_names(self) -> Variables:
+    def slurm_names(self) -> dict[str, str]:
         """Slurm's name for each host that has ranks, by the host's own."""
         hellos = [peer.hello for peer in self.peers] + (
             [self.link.hello(0)] if self.own.ranks else []
@@ -57,12 +57,12 @@ class ClusterView:
 
     def update_role(self, seconds_watched: float) -> Role:
         states = (self.own, *(peer.node for peer in self.link.peers))
-        self.shares_fate |= any(state.needs_peers for state in states)
+        self.is_one_job |= any(state.needs_peers for state in states)
         state = LinkState.NO_LEADER
         if uplink := self.link.uplink:
-            self.shares_fate |= uplink.watch.shares_fate
+            self.is_one_job |= uplink.watch.is_one_job
             state = uplink.state
-        role = fate.role_of(state, self.shares_fate, seconds_watched)
+        role = roles.role_of(state, self.is_one_job, seconds_watched)
         if role is not self.role:
             debug_log.log("this supervisor's role is now: %s", role.name.lower())
         self.role = role
@@ -75,11 +75,13 @@ class ClusterView:
     def _combine(self, own: NodeState, states: list[tuple[Peer, NodeState]]) -> Evidence:
         now = self.loop.now()
         launch = self.watcher.launch
-        theirs = [fate.as_heard(state, p.silence(now), p.is_degraded) for p, state in states]
-        launch = launch if self.shares_fate else Launch(probed=launch.probed)
-        return fate.combine(now, [own, *theirs], launch, self.role)
+        theirs = [roles.as_heard(state, p.silence(now), p.is_degraded) for p, state in states]
+        launch = launch if self.is_one_job else Launch(probed=launch.probed)
+        return roles.combine(now, [own, *theirs], launch, self.role)
 
-    async def describe(self, inquiry: Inquiry = _ONLY_STACKS, is_patient: bool = False) -> Evidence:
+    async def describe(
+        self, inquiry: DetailRequest = _ONLY_STACKS, is_patient: bool = False
+    ) -> Evidence:
         """Return a copy of the evidence, with the details that are not taken every second."""
         hub = self.link.hub
         asked = hub.describe(self.heard(), inquiry) if hub else []
@@ -88,11 +90,11 @@ class ClusterView:
             seconds = timings.PEERS_DESCRIBE if is_patient or any(inquiry) else timings.TICK
             await self.loop.wait_for(lambda: hub.have_described(asked), seconds)
         states = [(peer, peer.description or peer.node) for peer in self.peers]
-        return self.with_spending(self._combine(own, states))
+        return self.with_profiles(self._combine(own, states))
 
-    def with_spending(self, evidence: Evidence) -> Evidence:
-        theirs = (each for peer in self.peers for each in peer.spending)
-        return evidence._replace(spending=(*self.watcher.spending(), *theirs))
+    def with_profiles(self, evidence: Evidence) -> Evidence:
+        theirs = (each for peer in self.peers for each in peer.profiles)
+        return evidence._replace(profiles=(*self.watcher.profiles(), *theirs))
 
     async def end(self, order: End, grace: float, is_stopping: Callback) -> None:
         hub, heard, evidence = self.link.hub, self.heard(), self.evidence()

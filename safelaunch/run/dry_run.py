@@ -5,7 +5,7 @@ import shlex
 from ..base import redact
 from ..base.console import safe
 from ..base.launch import Starts
-from ..base.types import Environ, Lines
+from ..base.types import Environ
 from ..base.words import count, some
 from ..config.options import OPTIONS
 from ..plan import Request, Run, announce
@@ -30,7 +30,7 @@ def describe(request: Request) -> str:
     return "\n".join(map(safe, lines))
 
 
-def _commands(request: Request) -> Lines:
+def _commands(request: Request) -> list[str]:
     starter = starter_for(request.plan)
     found = starter.find_endpoint(request)
     argv, each, notes = starter.invocation(request, Run(endpoint=found))
@@ -46,12 +46,12 @@ def _commands(request: Request) -> Lines:
     return lines
 
 
-def _changes(env: Environ, before: Environ) -> Lines:
+def _changes(env: Environ, before: Environ) -> list[str]:
     changed = sorted(name for name in env if before.get(name) != env[name])
     return [f"{name}={shlex.quote(env[name])}" for name in changed]
 
 
-def _settings(request: Request) -> Lines:
+def _settings(request: Request) -> list[str]:
     given = request.settings.given
     rows = []
     for name in (*OPTIONS, *(key for key in given if key.startswith("env "))):

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..model import Evidence, Verdict
-from .recovery import Sequel
+from .recovery import NextAttempt
 
 
 class EndedBy(Enum):
@@ -41,7 +41,7 @@ class AttemptResult(NamedTuple):
     code: int
     verdict: Verdict | None = None  # None leaves the report to another supervisor.
     evidence: Evidence = Evidence()
-    sequel: Sequel = Sequel()
+    next_attempt: NextAttempt = NextAttempt()
 
 
 class WindDown(Enum):

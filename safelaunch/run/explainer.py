@@ -18,11 +18,11 @@ from ..base.types import Json
 from ..explain import enrich, inquiries, timeouts
 from ..explain.source import Source
 from ..judge import outcomes
-from ..model import END, Evidence, Inquiry, Verdict
+from ..model import END, DetailRequest, Evidence, Verdict
 from ..report import live
 from . import source_files
 from .cluster import ClusterView
-from .judge import Explanation, Ruling
+from .decider import Decision, Explanation
 
 
 async def guarded(step: Coroutine[Any, Any, T], fallback: T) -> T:
@@ -41,9 +41,9 @@ class Explainer:
         self._view = view
         self._started_at = time.time()
 
-    async def explain(self, ruling: Ruling, evidence: Evidence) -> tuple[Verdict, Evidence]:
+    async def explain(self, decision: Decision, evidence: Evidence) -> tuple[Verdict, Evidence]:
         """Look closer at the ranks. Return the verdict, and the evidence that it rests on."""
-        return await guarded(self._explain(ruling, evidence), (ruling.fallback, evidence))
+        return await guarded(self._explain(decision, evidence), (decision.fallback, evidence))
 
     async def explain_as_it_is(
         self, explanation: Explanation, evidence: Evidence, fallback: Verdict
@@ -65,20 +65,20 @@ class Explainer:
 
         async def reply() -> Json:
             stuck = inquiries.busy_without_progress(self._view.evidence())
-            inquiry = Inquiry(inspected=stuck, with_threads=with_stacks)
+            inquiry = DetailRequest(inspected=stuck, with_threads=with_stacks)
             evidence = await self._with_source(await self._view.describe(inquiry))
             return live.status(run_id, evidence, stall and stall(evidence), with_stacks)
 
         failed = {"stalled": bool(stall), "text": "safelaunch has failed to describe this job."}
         return await guarded(reply(), failed)
 
-    async def _explain(self, ruling: Ruling, evidence: Evidence) -> tuple[Verdict, Evidence]:
-        first_verdict = ruling.explain(evidence)  # It shows which ranks are worth a closer look.
-        described = await self._look_closer(first_verdict, evidence, ruling.action == END)
+    async def _explain(self, decision: Decision, evidence: Evidence) -> tuple[Verdict, Evidence]:
+        first_verdict = decision.explain(evidence)  # It shows which ranks are worth a closer look.
+        described = await self._look_closer(first_verdict, evidence, decision.action == END)
         described = await self._with_source(described)
-        if ruling.before:
-            ruling = ruling._replace(before=await self._with_source(ruling.before))
-        verdict = ruling.explain(described)
+        if decision.before:
+            decision = decision._replace(before=await self._with_source(decision.before))
+        verdict = decision.explain(described)
         return verdict, timeouts.where_they_waited(described, verdict)
 
     async def _look_closer(self, verdict: Verdict, evidence: Evidence, ending: bool) -> Evidence:
@@ -86,7 +86,7 @@ class Explainer:
             return evidence
         digests = evidence
         if len(evidence.ranks) > inquiries.MOST_COMPARED:
-            digests = await self._view.describe(Inquiry(with_digests=True))
+            digests = await self._view.describe(DetailRequest(with_digests=True))
         inquiry = inquiries.for_verdict(verdict, evidence, ending)
         inquiry = inquiry._replace(with_lines=inquiries.to_compare(verdict, digests))
         described = await self._view.describe(inquiry)

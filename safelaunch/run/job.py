@@ -5,12 +5,11 @@ from __future__ import annotations
 import errno
 import os
 import re
+import signal
 import time
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from os import getpid
-from signal import SIGKILL
 
 from .. import __version__
 from ..base import console, debug_log, procfs, timings
@@ -19,10 +18,10 @@ from ..base.debug_log import report_internal_error
 from ..base.errors import REFUSED, Killed, Refusal
 from ..base.folders import RUNS
 from ..base.iterables import T
-from ..base.launch import Birth, StartedBy
+from ..base.launch import StartedBy, StartInfo
 from ..base.loop import Loop
-from ..base.types import Callback, Variables
-from ..base.words import signal as signal_name
+from ..base.types import Callback
+from ..base.words import signal_name
 from ..config.cli import Arguments
 from ..config.help import completion, help_text
 from ..doctor import preflight
@@ -41,9 +40,9 @@ _FOREIGN_PROC = (
 )
 
 
-def run(words: list[str], birth: Birth, from_guard: int) -> int:
+def run(words: list[str], start_info: StartInfo, from_guard: int) -> int:
     loop, arguments, request, code = Loop(), Arguments(), None, REFUSED
-    signals = Signals(loop, from_guard, on_orphaned=partial(_abandon, words, birth))
+    signals = Signals(loop, from_guard, on_orphaned=partial(_abandon, words, start_info))
     environ = dict(os.environ)
 
     def unless_stopped(call: Callable[[], T]) -> T | None:
@@ -61,7 +60,7 @@ def run(words: list[str], birth: Birth, from_guard: int) -> int:
             code = console.show(text) if text else 128 + signals.stopping
         else:
             children.allow_many_files()
-            code = loop.run(_job(loop, request, signals, _new_run(request, birth)))
+            code = loop.run(_job(loop, request, signals, _new_run(request, start_info)))
     except Refusal as refusal:
         from .attempts import refuse
 
@@ -84,11 +83,13 @@ def _answer(arguments: Arguments) -> str:
     return help_text() if arguments.asks == "help" else f"safelaunch {__version__}"
 
 
-def _new_run(request: Request, birth: Birth) -> Run:
+def _new_run(request: Request, start_info: StartInfo) -> Run:
     job = re.sub(r"[^\w.]", "", request.job_id)[:40]
-    date = time.strftime("%Y%m%d-%H%M%S", time.localtime(birth.time))
-    name = "-".join(filter(None, (date, job and f"job{job}", str(birth.pid))))
-    return Run(name, folder=os.path.join(RUNS, name), started=birth.time, supervisor=getpid())
+    date = time.strftime("%Y%m%d-%H%M%S", time.localtime(start_info.time))
+    name = "-".join(filter(None, (date, job and f"job{job}", str(start_info.pid))))
+    return Run(
+        name, folder=os.path.join(RUNS, name), started=start_info.time, supervisor=os.getpid()
+    )
 
 
 async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
@@ -97,7 +98,7 @@ async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
         _configure_log(request, request.settings.run_dir or run.folder)
     if site.guessed_local_tasks or (site.guessed_nodes and site.nodes > 1):
         request = await _with_its_node(loop, request, signals.is_stopping)
-    if request.speaks:
+    if request.is_first_supervisor:
         notes = [*request.arguments.notes, *request.plan.notes]
         notes += [] if procfs.AVAILABLE else [_FOREIGN_PROC if procfs.IS_FOREIGN else _ONLY_LINUX]
         for line in (announce(request), *notes):
@@ -121,7 +122,7 @@ async def _job(loop: Loop, request: Request, signals: Signals, run: Run) -> int:
             _configure_log(request, attempt.folder)
             _log_start(request, attempt)
             await starter.start(attempt)
-            if request.speaks and request.settings.show_ranks and not attempt.attempt:
+            if request.is_first_supervisor and request.settings.show_ranks and not attempt.attempt:
                 say(f"the ranks that are not shown write to {attempt.folder}/rankN.log")
             # The ranks start first. Then all the rest is loaded, since the package may be upgraded.
             from .attempts import Attempts
@@ -148,7 +149,7 @@ def _configure_log(request: Request, folder: str) -> None:
 
 def _log_start(request: Request, run: Run) -> None:
     settings = request.settings
-    debug_log.log("safelaunch %s on %s, pid %d", __version__, request.machine.host, getpid())
+    debug_log.log("safelaunch %s on %s, pid %d", __version__, request.machine.host, os.getpid())
     debug_log.log("attempt %d: %s", run.attempt, announce(request))
     debug_log.log("the ranks meet at %s:%s", run.endpoint.address or "?", run.endpoint.port or "?")
     debug_log.log(
@@ -161,13 +162,15 @@ def _log_start(request: Request, run: Run) -> None:
 
 
 async def _with_its_node(loop: Loop, request: Request, stop: Callback) -> Request:
-    from ..link import census
+    from ..link import node_layout
 
-    site = await census.take(loop, request, stop)
+    site = await node_layout.take(loop, request, stop)
     return request if site == request.site else on_site(request, site)
 
 
-async def _preflight(loop: Loop, request: Request, stop: Callback) -> tuple[Request, Variables]:
+async def _preflight(
+    loop: Loop, request: Request, stop: Callback
+) -> tuple[Request, dict[str, str]]:
     """Gives the request for the nodes that have passed, and the variables that those need."""
     try:
         return request, await loop.in_thread(lambda: preflight.run(request, stop))
@@ -214,16 +217,16 @@ async def _flush(loop: Loop, signals: Signals, has_succeeded: bool) -> None:
             return
 
 
-def _abandon(words: list[str], birth: Birth) -> None:
+def _abandon(words: list[str], start_info: StartInfo) -> None:
     """The guard was killed, so all that is below this process must go at once."""
     try:
         kill_all()
-        tell_of_a_kill(words, birth, "safelaunch", SIGKILL)
+        report_kill(words, start_info, "safelaunch", signal.SIGKILL)
     finally:
-        os._exit(128 + SIGKILL)
+        os._exit(128 + signal.SIGKILL)
 
 
-def tell_of_a_kill(words: list[str], birth: Birth, victim: str, number: int) -> None:
+def report_kill(words: list[str], start_info: StartInfo, victim: str, number: int) -> None:
     """In the one of our two processes that is left, which need know nothing of the job."""
     from .attempts import refuse
 
@@ -232,4 +235,4 @@ def tell_of_a_kill(words: list[str], birth: Birth, victim: str, number: int) -> 
     request = resolve_request(words, arguments, environ)
     why = f"{victim} was killed by {signal_name(number)}, so the job was ended"
     killed = Killed(f"{why}. If nobody sent that, see dmesg for a lack of memory", 128 + number)
-    loop.run(refuse(loop, killed, request, arguments, environ, _new_run(request, birth)))
+    loop.run(refuse(loop, killed, request, arguments, environ, _new_run(request, start_info)))

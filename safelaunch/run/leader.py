@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import signal
 from functools import partial
 from math import inf
-from signal import SIGTERM
 
 from ..base import debug_log, timings
 from ..base.launch import Starts
-from ..explain import hosts, pace, verdicts
-from ..explain.weights import WeightWatch
+from ..explain import hosts, slowness, verdicts
+from ..explain.weight_warnings import WeightComparer
 from ..judge import outcomes
 from ..judge.outcomes import Interruption, with_parents_code
 from ..judge.rule import Limits
@@ -18,24 +18,26 @@ from ..model import DEBUGGER, END, LOST, RECOVERED, SIGNALLED, Evidence, Verdict
 from ..plan.restarts import Attempt
 from ..process.signals import Signals
 from ..report.events import Event
-from ..report.remarks import (
-    remark_on,
-    remark_on_devices_flag,
-    remark_on_pace,
-    remark_on_step_timeout,
+from ..report.notes import (
+    note_on_devices_flag,
+    note_on_launch,
+    note_on_pace,
+    note_on_step_timeout,
 )
 from ..report.reporter import Reporter
 from ..sites.controller import down
 from .cluster import ClusterView
+from .decider import Decider, Decision, explain_or
 from .endings import AttemptResult, EndedBy, WindDown
 from .explainer import Explainer, guarded
-from .judge import Judge, Ruling, if_it_can
 from .recovery import Recovery
 from .time_limit import TimeLimit
 
 
 class Leader:
-    def __init__(self, view: ClusterView, signals: Signals, reporter: Reporter, recovery: Recovery):
+    def __init__(
+        self, view: ClusterView, signals: Signals, reporter: Reporter, recovery: Recovery
+    ) -> None:
         self.view, self.signals, self.reporter, self.recovery = view, signals, reporter, recovery
         self.loop = view.loop
         self.link = view.link
@@ -45,26 +47,26 @@ class Leader:
         self.grace = settings.grace
         self._watched_from = view.loop.now()
         limits = Limits(settings.stall_timeout, settings.progress_timeout, settings.step_timeout)
-        self.judge = Judge(limits, may_end=settings.on_stall == "kill")
+        self.decider = Decider(limits, may_end=settings.on_stall == "kill")
         self.explainer = Explainer(view)
         self.time_limit = TimeLimit(view.loop, view.watcher.request, signals)
-        self._weights = WeightWatch()
+        self._weights = WeightComparer()
         self._interruption: Interruption | None = None
         self._undisturbed = Evidence()  # the last from before any signal
         self._asked_slurm_at = -inf
         self._has_awaited_signal = False
         self._paced_at = self._watched_from
-        self._slow = pace.SlowWatch()
+        self._slow = slowness.SlownessMonitor()
         self._logged_states: dict[int, str] = {}
 
     async def step(self) -> AttemptResult | None:
         view, signals, evidence = self.view, self.signals, self.view.evidence()
-        remark_on(evidence, evidence.now - self._watched_from)
+        note_on_launch(evidence, evidence.now - self._watched_from)
         await guarded(self._check_weights(), None)
         if flag := " ".join(self.request.command.devices_words):
-            remark_on_devices_flag(evidence, flag)
-        if self.judge.rule.limits.step < inf:
-            remark_on_step_timeout(evidence)
+            note_on_devices_flag(evidence, flag)
+        if self.decider.rule.limits.step < inf:
+            note_on_step_timeout(evidence)
         number = next((peer.node.stopping for peer in view.peers if peer.node.stopping), 0)
         if not signals.stopping and await self._has_lost_a_node(evidence, bool(number)):
             return await self._end(EndedBy.NODE_DOWN, Verdict(), evidence)
@@ -77,15 +79,21 @@ class Leader:
             return None
         self._remember(evidence)
         self._log_remote_ranks(evidence)
-        if ruling := self.judge.consider(evidence):
-            verdict, described = await self._explain(ruling, evidence)
-            if ruling.action == END:
+        if decision := self.decider.consider(evidence):
+            verdict, described = await self._explain(decision, evidence)
+            if decision.action == END:
                 return await self._end(EndedBy.for_verdict(verdict), verdict, described)
             verdict = hosts.with_hosts(verdict, described)
             await self._publish(
-                Event(ruling.action, verdict, described, ruling.seconds, leads=not self.link.uplink)
+                Event(
+                    decision.action,
+                    verdict,
+                    described,
+                    decision.seconds,
+                    leads=not self.link.uplink,
+                )
             )
-        await self._mind_the_pace(evidence)
+        await self._check_pace(evidence)
         return await self._if_all_have_exited(evidence)
 
     async def _check_weights(self) -> None:
@@ -107,13 +115,13 @@ class Leader:
                 self._logged_states[rank.number] = rank.state
                 message = "rank %d on %s: %s; last sign of life %.0f s ago"
                 debug_log.log(
-                    message, rank.number, rank.host, rank.state, evidence.age(rank.active)
+                    message, rank.number, rank.host, rank.state, evidence.age(rank.last_alive_at)
                 )
 
     async def _awaits_its_signal(self, evidence: Evidence) -> bool:
         """A scheduler signals one process after another, so ours may follow a rank's SIGTERM."""
         codes = [rank.code for rank in evidence.ranks]
-        if self._has_awaited_signal or -SIGTERM not in codes:
+        if self._has_awaited_signal or -signal.SIGTERM not in codes:
             return False
         self._has_awaited_signal = True
         await self.loop.wait_for(self.signals.is_stopping, timings.FAILURE_SETTLES)
@@ -131,11 +139,11 @@ class Leader:
             and outcomes.failed(evidence)
         )
 
-    async def _explain(self, ruling: Ruling, evidence: Evidence) -> tuple[Verdict, Evidence]:
-        if ruling.action == RECOVERED:
+    async def _explain(self, decision: Decision, evidence: Evidence) -> tuple[Verdict, Evidence]:
+        if decision.action == RECOVERED:
             return Verdict(), evidence
-        verdict, described = await self.explainer.explain(ruling, evidence)
-        self.judge.long_waits.described = described
+        verdict, described = await self.explainer.explain(decision, evidence)
+        self.decider.long_waits.described = described
         return verdict, described
 
     async def _publish(self, event: Event) -> None:
@@ -144,7 +152,7 @@ class Leader:
 
     async def _if_all_have_exited(self, evidence: Evidence) -> AttemptResult | None:
         view = self.view
-        is_settling = self.judge.failed_at is not None and evidence.live
+        is_settling = self.decider.failed_at is not None and evidence.live
         if view.own.code is None or is_settling or not self.watcher.peers_are_done():
             return None
         if not view.own.code and (self.link.uplink or self.watcher.starts is Starts.SRUN):
@@ -152,8 +160,8 @@ class Leader:
         verdict = outcomes.finished(view.own.code, evidence)
         if verdict.exit_code:
             return await self._end(EndedBy.EXIT, verdict, evidence)
-        remark_on(evidence, evidence.now - self._watched_from, has_succeeded=True)
-        if not view.shares_fate:  # Each copy keeps its own exit code, but the report is of all.
+        note_on_launch(evidence, evidence.now - self._watched_from, has_succeeded=True)
+        if not view.is_one_job:  # Each copy keeps its own exit code, but the report is of all.
             evidence = view.evidence(of_every_copy=True)
             verdict = outcomes.finished(0, evidence)
             if outcomes.failed(evidence):
@@ -165,30 +173,28 @@ class Leader:
         """A scheduler's signal also ends the copies that share no fate with us, and maybe first."""
         if outcomes.failed(evidence) or evidence.having(LOST):
             return
-        whole = evidence if self.view.shares_fate else self.view.evidence(of_every_copy=True)
+        whole = evidence if self.view.is_one_job else self.view.evidence(of_every_copy=True)
         if all(whole.age(rank.left_at) > timings.SIGNAL_ECHOES for rank in outcomes.failed(whole)):
             self._undisturbed = whole
 
-    async def _mind_the_pace(self, evidence: Evidence) -> None:
+    async def _check_pace(self, evidence: Evidence) -> None:
         if evidence.now - self._paced_at < timings.PACE_TOLD_EVERY or len(evidence.live) < 2:
             return
         self._paced_at = evidence.now
-        is_due = self._slow.is_due(self.view.with_spending(evidence).spending)
+        is_due = self._slow.is_due(self.view.with_profiles(evidence).profiles)
         if is_due and not self.link.uplink:
             # Only a description brings the lines of other nodes' ranks.
             described = await guarded(self.view.describe(), evidence)
-            recent = pace.of_job(described)
-            found = pace.in_the_long_run(described.spending)
-            remark_on_pace(
-                found._replace(step=recent.step, steps_per_second=recent.steps_per_second)
-            )
+            recent = slowness.of_job(described)
+            found = slowness.in_the_long_run(described.profiles)
+            note_on_pace(found._replace(step=recent.step, steps_per_second=recent.steps_per_second))
 
     async def _has_lost_a_node(self, evidence: Evidence, is_signalled: bool) -> bool:
         """Slurm has taken it down. It signals the ranks there, if it can still reach them."""
         is_busy = self.view.own.busy or any(peer.node.busy for peer in self.view.heard())
         is_silent = evidence.having(LOST) and not is_busy
         is_due = evidence.now - self._asked_slurm_at > timings.SLURM_ASKED_EVERY
-        if not (is_signalled or (is_silent and is_due and self.judge.may_end)):
+        if not (is_signalled or (is_silent and is_due and self.decider.may_end)):
             return False
         self._asked_slurm_at = evidence.now
         return bool(self.view.hosts_named(await self._down()))
@@ -209,7 +215,7 @@ class Leader:
         if has_stopped and not self._interruption:
             self._interruption = Interruption(signals.stopping, self.grace, evidence.now)
             if not self.link.uplink:
-                await self.tell_of_signal(self._undisturbed)
+                await self.report_signal(self._undisturbed)
         if self._wind_down_state() is not WindDown.GRACE or not self._interruption:
             return None
         is_busy = any(state.busy for state in self.view.states)
@@ -233,17 +239,17 @@ class Leader:
             return True
         return self.view.own.code is not None and all(peer.is_done for peer in self.view.peers)
 
-    async def tell_of_signal(self, before: Evidence) -> None:
+    async def report_signal(self, before: Evidence) -> None:
         """At once, since the scheduler's SIGKILL may come as soon as our own grace ends."""
-        await guarded(self._tell_of_signal(before), None)
+        await guarded(self._report_signal(before), None)
 
-    async def _tell_of_signal(self, before: Evidence) -> None:
+    async def _report_signal(self, before: Evidence) -> None:
         number = self.signals.stopping
         if verdicts.at_signal(before, number).cause in ("no-progress", None):
             # Our peers answer late, since they first wait to see whether the signal kills us.
             described = await self.view.describe(is_patient=True)
             before = verdicts.with_working_stacks(before, described)
-        before = await self.explainer.with_source(self.view.with_spending(before))
+        before = await self.explainer.with_source(self.view.with_profiles(before))
         await self.time_limit.check_reason_for_sigterm()
         verdict = verdicts.at_signal(before, number)
         verdict = verdict._replace(is_at_time_limit=self.time_limit.is_reached)
@@ -266,16 +272,18 @@ class Leader:
             resumed=any(state.has_resumed for state in view.states),
         )
         faulty = [] if self.link.uplink else [view.slurm_names.get(h, h) for h in verdict.hosts]
-        sequel = await self.recovery.after(self.request, attempt, faulty, down)
-        headline = if_it_can(partial(self.reporter.headline_for_peers, verdict), evidence, "")
-        order = End(verdict.exit_code, outcomes.patience(verdict), bool(sequel.request), headline)
+        next_attempt = await self.recovery.after(self.request, attempt, faulty, down)
+        headline = explain_or(partial(self.reporter.headline_for_peers, verdict), evidence, "")
+        order = End(
+            verdict.exit_code, outcomes.patience(verdict), bool(next_attempt.request), headline
+        )
         debug_log.log(
             "decision: end the ranks; %s, cause %s, culprits %s, exit code %d, restart: %s",
             verdict.outcome,
             verdict.cause,
             list(verdict.culprits),
             verdict.exit_code,
-            "yes" if sequel.request else "no",
+            "yes" if next_attempt.request else "no",
         )
         await view.end(order, self.grace, self.signals.is_stopping)
-        return AttemptResult(ended_by, verdict.exit_code, verdict, evidence, sequel)
+        return AttemptResult(ended_by, verdict.exit_code, verdict, evidence, next_attempt)

@@ -15,7 +15,6 @@ from ..base.checkpoints import may_be_a_checkpoint
 from ..base.console import say
 from ..base.errors import Refusal
 from ..base.loop import Loop
-from ..base.types import Texts
 from ..base.words import some
 from ..model import JobWarning
 from ..plan import Request, spares
@@ -25,22 +24,22 @@ from ..sites import controller
 _MOST_FOLDERS = 2000
 
 
-class Sequel(NamedTuple):
+class NextAttempt(NamedTuple):
     request: Request | None = None  # for the next attempt
-    excluded: Texts = ()  # or else, the nodes without which to requeue the job
+    excluded: tuple[str, ...] = ()  # or else, the nodes without which to requeue the job
 
 
 class Recovery:
     """It outlasts the attempts."""
 
-    def __init__(self, loop: Loop):
+    def __init__(self, loop: Loop) -> None:
         self.loop, self.history, self.began = loop, list[Attempt](), time.time()
         self.warnings: list[JobWarning] = []  # Each is given once, whichever attempt it is from.
         self._faulty: set[str] = set()  # as Slurm names them
 
     async def after(
         self, request: Request, attempt: Attempt, faulty: Collection[str], down: Collection[str]
-    ) -> Sequel:
+    ) -> NextAttempt:
         plan = request.plan
         verdict = attempt.verdict
         self.history.append(attempt)
@@ -63,31 +62,33 @@ class Recovery:
             again = None
         self.began = time.time()
         if verdict.outcome not in ("failed", "stalled") or not (faulty or down):
-            return Sequel(again and request._replace(plan=again))
-        sequel = await self.around(request._replace(plan=again or plan), faulty, down, bool(again))
-        if sequel.request or sequel.excluded or not again:
-            return sequel
+            return NextAttempt(again and request._replace(plan=again))
+        next_attempt = await self.around(
+            request._replace(plan=again or plan), faulty, down, bool(again)
+        )
+        if next_attempt.request or next_attempt.excluded or not again:
+            return next_attempt
         if set(down) & set(plan.hosts or request.site.hosts[: plan.launch.nodes]):
             say(f"not restarting: Slurm has taken {some(down)} down, and no node is spare")
-            return Sequel()
-        return Sequel(request._replace(plan=again))
+            return NextAttempt()
+        return NextAttempt(request._replace(plan=again))
 
     async def around(
         self, request: Request, faulty: Collection[str], down: Collection[str], may_go_on: bool
-    ) -> Sequel:
+    ) -> NextAttempt:
         self._faulty.update(faulty)
         if may_go_on and (narrowed := spares.without(request, {*self._faulty, *down})):
-            return Sequel(narrowed)
+            return NextAttempt(narrowed)
         if not faulty or not request.settings.requeue or not request.slurm_job:
-            return Sequel()
+            return NextAttempt()
         try:
             if not spares.may_requeue(request):
                 raise Refusal("it has been requeued as often as --requeue allows")
             check = partial(controller.exclusions, request.slurm_job, self._faulty)
-            return Sequel(excluded=tuple(await self.loop.in_thread(check)))
+            return NextAttempt(excluded=tuple(await self.loop.in_thread(check)))
         except Refusal as refusal:
             say(f"not requeueing the job: {refusal}")
-            return Sequel()
+            return NextAttempt()
 
 
 def _has_saved(since: float) -> bool:

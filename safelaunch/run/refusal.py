@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from functools import partial
-from os.path import abspath
 
 from ..base.console import safe, say
 from ..base.errors import Refusal
 from ..base.loop import Loop
-from ..base.types import Variables
 from ..config.cli import Arguments
 from ..config.settings import load
-from ..plan import LEADER, Request, Run
-from ..report import courier, files, text
+from ..plan import LEADER_VARIABLE, Request, Run
+from ..report import delivery, files, text
 from ..report.notifier import deliver
 from .recovery import Recovery
 
@@ -25,7 +24,7 @@ async def refuse(
     refusal: Refusal,
     request: Request | None,
     arguments: Arguments,
-    environ: Variables,
+    environ: dict[str, str],
     run: Run | None = None,
 ) -> int:
     """`run` is that of a job which had started, and so is owed a report even with no --run-dir."""
@@ -35,29 +34,33 @@ async def refuse(
             partial(load, arguments.flags, environ, arguments.script)
         )
     folder = settings.run_dir if settings else arguments.run_dir(environ)
-    is_first = LEADER not in environ and all(environ.get(name, "0") == "0" for name in _PLACES)
+    is_first = LEADER_VARIABLE not in environ and all(
+        environ.get(name, "0") == "0" for name in _PLACES
+    )
     say(str(refusal))
     if run:
         folder = (folder or run.folder) if is_first else None
         if folder and not await loop.in_thread(partial(files.make_way, folder, run.started)):
             return refusal.code
-    account = files.account_of(refusal, request.job_id if request else "")
+    account = files.report_of_refusal(refusal, request.job_id if request else "")
     if folder:
         folder = await loop.in_thread(partial(files.write, folder, account, environ))
     if not settings or settings.dry_run or not is_first:
         return refusal.code
     screen = text.screen(account)
-    report = abspath(f"{folder}/report.txt") if folder else ""
-    parcel = courier.Parcel("ended", safe(text.headline(account)), screen, screen, report=report)
+    report = os.path.abspath(f"{folder}/report.txt") if folder else ""
+    notification = delivery.Notification(
+        "ended", safe(text.headline(account)), screen, screen, report=report
+    )
     if request and refusal.hosts:
-        sequel = await Recovery(loop).around(request, refusal.hosts, (), may_go_on=False)
-        if sequel.excluded:
-            parcel = parcel._replace(
+        next_attempt = await Recovery(loop).around(request, refusal.hosts, (), may_go_on=False)
+        if next_attempt.excluded:
+            notification = notification._replace(
                 event="restarted",
                 comment="refused",
                 slurm_job=request.slurm_job,
-                excluded=sequel.excluded,
+                excluded=next_attempt.excluded,
             )
-    courier.send(parcel, settings.notify)
+    delivery.send(notification, settings.notify)
     await deliver(loop)
     return refusal.code

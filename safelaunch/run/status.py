@@ -6,17 +6,13 @@ import json
 import os
 import re
 import shlex
+import shutil
 import socket
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import starmap
-from os import geteuid, uname
-from os.path import basename
-from shutil import which
-from socket import AF_UNIX
-from time import monotonic
 
 from ..base import blocking, console, procfs, timings, wire
 from ..base.blocking import each_within
@@ -24,7 +20,7 @@ from ..base.console import safe_json, safe_lines
 from ..base.errors import Refusal
 from ..base.iterables import first, without
 from ..base.procfs import abstract_sockets
-from ..base.types import Argv, Json, Lines
+from ..base.types import Json
 from ..base.wire import Malformed
 from ..base.words import duration, shorten
 from ..explain import enrich
@@ -60,7 +56,7 @@ _MOST_LISTED = 20
 _CLEAR = "\x1b[H\x1b[2J"
 
 
-def status(words: Argv) -> int:
+def status(words: Sequence[str]) -> int:
     named = [word for word in words if word not in _FLAGS]
     if "--help" in words or "-h" in words:
         return console.show(HELP)
@@ -68,17 +64,17 @@ def status(words: Argv) -> int:
         raise Refusal(HELP.partition("\n")[0])
     flags = [word for word in words if word in _FLAGS and word != "--watch"]
     while True:
-        began = monotonic()
+        began = time.monotonic()
         text, code = _look("".join(named), flags)
         console.show(_CLEAR + text if "--watch" in words and os.isatty(1) else text)
         console.stdout.flush(None)
         if code or "--watch" not in words or console.stdout.has_lost_its_reader:
             return code
         # A look that takes long, as through Slurm, is taken seldom.
-        time.sleep(timings.TICK + timings.WATCH_RESTS * (monotonic() - began))
+        time.sleep(timings.TICK + timings.WATCH_RESTS * (time.monotonic() - began))
 
 
-def _look(name: str, flags: Argv) -> tuple[str, int]:
+def _look(name: str, flags: Sequence[str]) -> tuple[str, int]:
     """The text to show, and the exit code."""
     found, lines = _afterwards(name, flags) if name == _LAST else _here(name, flags)
     if name not in ("", _LAST) and not found["jobs"]:
@@ -86,7 +82,7 @@ def _look(name: str, flags: Argv) -> tuple[str, int]:
             return answer
         found, lines = _afterwards(name, flags)
     elif not lines:
-        lines = [f"You have no safelaunch job on {uname().nodename}.", *_slurm_jobs()]
+        lines = [f"You have no safelaunch job on {os.uname().nodename}.", *_slurm_jobs()]
     if "--all" in flags:
         found["recent"] = recent = list(starmap(_listed, index.recent(os.environ).items()))
         lines += ["", "Recent reports:" if recent else "No run has left a report."]
@@ -97,7 +93,7 @@ def _look(name: str, flags: Argv) -> tuple[str, int]:
     return safe_lines("\n".join(lines)), code
 
 
-def _here(name: str, flags: Argv) -> tuple[Json, Lines]:
+def _here(name: str, flags: Sequence[str]) -> tuple[Json, list[str]]:
     sockets = abstract_sockets(f"{SOCKET_PREFIX}{os.getuid()}-")
     replies = _ask_each(sockets, "identify", timings.JOB_IDENTIFIES)
     found = {each: reply for each, reply in zip(sockets, replies) if reply and reply.get("run")}
@@ -130,7 +126,7 @@ def _ask_each(sockets: Iterable[str], kind: str, seconds: float) -> list[Json | 
     return each_within(seconds, [partial(_ask, each, kind) for each in sockets])
 
 
-def _named(name: str, jobs: dict[str, Json]) -> Lines:
+def _named(name: str, jobs: dict[str, Json]) -> list[str]:
     for key in ("job_id", "run", "pid"):
         if exact := [each for each in jobs if str(jobs[each].get(key)) == name]:
             return exact
@@ -140,9 +136,9 @@ def _named(name: str, jobs: dict[str, Json]) -> Lines:
 
 
 def _ask(name: str, kind: str) -> Json | None:
-    with socket.socket(AF_UNIX) as connection:
+    with socket.socket(socket.AF_UNIX) as connection:
         connection.connect("\0" + name)
-        if credentials(connection)[1] != geteuid():  # Anybody may bind such a name.
+        if credentials(connection)[1] != os.geteuid():  # Anybody may bind such a name.
             return {}
         connection.sendall(wire.encode({"kind": kind}))
         try:
@@ -155,7 +151,7 @@ def _is_a_job_id(name: str) -> bool:
     return bool(re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", name))
 
 
-def _through_slurm(job: str, flags: Argv) -> tuple[str, int] | None:
+def _through_slurm(job: str, flags: Sequence[str]) -> tuple[str, int] | None:
     """Run this very command in a small step of the job, since firewalls may bar any other way."""
     if not _is_a_job_id(job) or controller.field(job, "State") != "RUNNING":
         return None
@@ -175,10 +171,10 @@ def _through_slurm(job: str, flags: Argv) -> tuple[str, int] | None:
     )
 
 
-def _afterwards(name: str, flags: Argv) -> tuple[Json, Lines]:
+def _afterwards(name: str, flags: Sequence[str]) -> tuple[Json, list[str]]:
     state = controller.field(name, "State").lower() if _is_a_job_id(name) else ""
     for folder, report in index.recent(os.environ).items():
-        if name in (report["job_id"], basename(folder), _LAST):
+        if name in (report["job_id"], os.path.basename(folder), _LAST):
             path = os.path.join(report.pop("folder"), "report.txt")
             lines = [f"Job {name} is {state}. This is its last report.", ""] if state else []
             # The part that fits a screen ends where the facts of the run begin.
@@ -201,7 +197,7 @@ def _afterwards(name: str, flags: Argv) -> tuple[Json, Lines]:
         return {"jobs": []}, [f"Job {name} is {state}. {why}."]
     # One look cannot tell whether a job has stalled, so --check takes no other launcher's.
     checks = "--check" in flags
-    if checks and _is_a_job_id(name) and which("squeue"):
+    if checks and _is_a_job_id(name) and shutil.which("squeue"):
         return {"jobs": []}, [f"Slurm says nothing of job {name}: it has ended, or Slurm is slow."]
     if not checks and name.isdecimal() and (evidence := foreign.evidence_of(int(name))):
         source = Source(source_files.read(enrich.files_needed(evidence), time.time()))
@@ -227,14 +223,14 @@ def _entry_in_list(run: Json) -> str:
     began = run["started"][:16].replace("T", " ") if run["started"] else run["time"]
     job = f"job {run['job_id']}  " if run["job_id"] else ""
     program, *arguments = run["command"] or ["(no command was started)"]
-    command = shorten(" ".join([basename(program), shlex.join(arguments)]).strip(), 200)
+    command = shorten(" ".join([os.path.basename(program), shlex.join(arguments)]).strip(), 200)
     cause = f" [{run['cause']}]" if run["cause"] else ""
     return (
         f"{began}  {job}{run['folder']}\n  {command}\n  {run['outcome']}{cause}: {run['summary']}"
     )
 
 
-def _slurm_jobs() -> Lines:
+def _slurm_jobs() -> list[str]:
     jobs = blocking.ask("squeue", "-h", "-u", str(os.getuid()), "-o", "  %i  %T  %j").splitlines()
     hint = "Your Slurm jobs; see one with `safelaunch status JOBID`:"
     return [hint, *jobs[:_MOST_LISTED]] if jobs else []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import random
 from contextlib import suppress
-from os import getppid
 
 from ..base import console, debug_log, redact, timings
 from ..base.console import say
@@ -13,7 +12,7 @@ from ..base.debug_log import report_internal_error
 from ..base.launch import StartedBy, Starts
 from ..base.procfs import is_alive
 from ..judge import outcomes
-from ..link.messages import Degraded, Spent, Watch
+from ..link.messages import Degraded, Profiles, Watch
 from ..link.uplink import Uplink
 from ..model import END, GONE, RESTART, Evidence, NodeState, Role
 from ..plan import Request, Run
@@ -24,23 +23,23 @@ from ..report.notifier import deliver
 from ..report.reporter import Reporter
 from ..sites.site import TASK
 from ..watchers.watcher import Watcher
-from . import orphans
+from . import lost_leader
 from .cluster import ClusterView
 from .endings import AttemptResult, EndedBy
 from .explainer import guarded
 from .leader import Leader
-from .recovery import Recovery, Sequel
+from .recovery import NextAttempt, Recovery
 from .tracebacks import Tracebacks
 
 _ONLY_WAITS = "from now on it only waits, forwards signals, and ends the job if a rank fails"
 
 
 class Supervisor:
-    def __init__(self, watcher: Watcher, signals: Signals, run: Run, recovery: Recovery):
+    def __init__(self, watcher: Watcher, signals: Signals, run: Run, recovery: Recovery) -> None:
         self.watcher, self.link, self.signals, self.run_id = watcher, watcher.link, signals, run.id
         self.loop, self.request, self.probes = watcher.loop, watcher.request, watcher.roster.probes
         command = redact.words(self.request.command.typed)
-        self.probes.identity = {"run": run.id, "pid": getppid(), "command": command}
+        self.probes.identity = {"run": run.id, "pid": os.getppid(), "command": command}
         if self.request.job_id:
             self.probes.identity["job_id"] = self.request.job_id
         if self.request.slurm_job:
@@ -68,7 +67,7 @@ class Supervisor:
         # The report must come after all that the ranks wrote.
         await self.watcher.close(has_succeeded=not ending.code)
         ending = _with_lost_output(ending)
-        again = ending.sequel.request
+        again = ending.next_attempt.request
         requeues = self.leader.time_limit.will_requeue and self.signals.is_stopping()
         try:
             if ending.verdict:
@@ -76,10 +75,10 @@ class Supervisor:
                     END,
                     ending.verdict,
                     await self.leader.explainer.with_source(
-                        self.view.with_spending(ending.evidence)
+                        self.view.with_profiles(ending.evidence)
                     ),
                     next_plan=again and again.plan,
-                    excluded=ending.sequel.excluded,
+                    excluded=ending.next_attempt.excluded,
                     requeues=requeues,
                     leads=not self.link.uplink or self._has_taken_over,
                 )
@@ -142,14 +141,14 @@ class Supervisor:
         ):
             before = self._undisturbed
             self._undisturbed = NodeState()
-            if evidence := await orphans.gather(self.link, before, self.watcher.launch):
+            if evidence := await lost_leader.gather(self.link, before, self.watcher.launch):
                 self._has_taken_over = True
-                await self.leader.tell_of_signal(evidence)
+                await self.leader.report_signal(evidence)
 
     def _interval(self) -> float:
-        if self.leader.judge.failed_at is not None:
+        if self.leader.decider.failed_at is not None:
             return timings.FAILURE_TICK
-        if self.leader.judge.rule.quiet > timings.EXPLAIN_A_CYCLE and not self.signals.stopping:
+        if self.leader.decider.rule.quiet > timings.EXPLAIN_A_CYCLE and not self.signals.stopping:
             return timings.DOZING_TICK
         return timings.TICK * (1 + random.uniform(-1, 1) * timings.TICKS_VARY_BY)
 
@@ -169,7 +168,7 @@ class Supervisor:
         state = self.view.own
         try:
             state = await self.watcher.describe(state, asked.inquiry)
-            uplink.say(Spent(self.watcher.spending()))
+            uplink.say(Profiles(self.watcher.profiles()))
         except Exception as error:
             report_internal_error(error, "the report says less")
         uplink.send_description(asked.serial, state)
@@ -189,7 +188,7 @@ class Supervisor:
             is_over = self.signals.stopping or any(rank.state == GONE for rank in state.ranks)
             if (is_over, minute := self.loop.now() // timings.PACE_TOLD_EVERY) != self._pace_told:
                 self._pace_told = is_over, minute
-                uplink.say(Spent(self.watcher.spending(with_lines=bool(is_over))))
+                uplink.say(Profiles(self.watcher.profiles(with_lines=bool(is_over))))
             if view.role is Role.FOLLOWER and any(checks := self.probes.take_weight_checks()):
                 uplink.say(checks)
             uplink.report(view.own)
@@ -214,7 +213,7 @@ class Supervisor:
             # Under our own srun, the leader starts new supervisors for the next attempt.
             restarts_itself = end.again and self.request.plan.started_by is not StartedBy.OUR_SRUN
             again = self.request._replace(plan=self.request.plan.again) if restarts_itself else None
-            return AttemptResult(EndedBy.LEADERS_ORDER, end.code, sequel=Sequel(again))
+            return AttemptResult(EndedBy.LEADERS_ORDER, end.code, next_attempt=NextAttempt(again))
         # A failure is the leader's to judge. After a success, a peer may yet cause a restart.
         may_be_restarted = settings.restarts and self.request.plan.starts is Starts.TORCHRUN
         awaits_the_leader = own.code or may_be_restarted
@@ -225,11 +224,11 @@ class Supervisor:
 
     async def _judge(self) -> AttemptResult | None:
         if hub := self.link.hub:
-            hub.order(Watch(self.view.shares_fate))
+            hub.order(Watch(self.view.is_one_job))
         if askers := {**self.probes.visitors, **(hub.askers if hub else {})}:
             with_stacks = any(askers.values())
             reply = await self.leader.explainer.status(
-                self.run_id, self.leader.judge.stall, with_stacks
+                self.run_id, self.leader.decider.stall, with_stacks
             )
             reply = live.with_warnings(reply, self.reporter.warnings)
             self.probes.answer_visitors(reply)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 import time
 from collections.abc import Callable
 from functools import partial
-from signal import SIGTERM
 
 from ..base import debug_log, timings
 from ..base.console import say
@@ -35,7 +35,7 @@ class TimeLimit:
         A script that has had its own warning, by `#SBATCH --signal=USR1`, may be saving and about
         to requeue itself. It gets no SIGTERM from us.
         """
-        if not (self._job and self._request.settings.requeue and self._request.speaks):
+        if not (self._job and self._request.settings.requeue and self._request.is_first_supervisor):
             return
         seconds_left = await self._until_it_is_near()
         deadline = self._loop.now() + seconds_left - timings.LAST_MOMENT_TO_REQUEUE
@@ -48,7 +48,7 @@ class TimeLimit:
                 f"the time limit is in {duration(seconds_left)}, so the ranks get SIGTERM, and the "
                 "job will be requeued"
             )
-            self._signals.stop_after_saving(SIGTERM)
+            self._signals.stop_after_saving(signal.SIGTERM)
         await self._loop.sleep(deadline - self._loop.now())
         await self.requeue()
 
@@ -57,7 +57,7 @@ class TimeLimit:
 
         `watch` misses a limit that has just been shortened. scancel gives another reason.
         """
-        if not self._job or self.is_reached or self._signals.stopping != SIGTERM:
+        if not self._job or self.is_reached or self._signals.stopping != signal.SIGTERM:
             return
         ask = partial(controller.field, self._job, "Reason")
         self.is_reached = await self._loop.within(timings.FILE_ANSWERS, ask) == "TimeLimit"

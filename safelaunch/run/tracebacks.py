@@ -15,7 +15,7 @@ _OF_TORCHRUN = ("ChildFailedError", "SignalException")
 
 
 class Tracebacks:
-    def __init__(self, view: ClusterView):
+    def __init__(self, view: ClusterView) -> None:
         self.view, self.roster, self.link = view, view.watcher.roster, view.link
         self._first: dict[str, int] = {}  # the rank that has printed each, by its digest
 
@@ -26,7 +26,7 @@ class Tracebacks:
         roster = self.roster
         logs = roster.probes.logs
         roster.refresh()
-        error = probe.life.leaving and probe.life.leaving.error
+        error = probe.phase_record.leaving and probe.phase_record.leaving.error
         if roster.found and roster.starts.is_any_launcher and error and error.type in _OF_TORCHRUN:
             return True
         rank = next((rank for rank in roster.ranks if rank.probe is probe), None)
@@ -45,7 +45,7 @@ class Tracebacks:
 
         A script that has started the rank may go on after it fails, and then no report follows.
         """
-        join = rank.told.join
+        join = rank.probe_state.join
         is_top = not self.roster.found or rank.top == self.roster.started[0].top
         return bool(join and join.world > 1) and (is_top or self.roster.starts.is_any_launcher)
 

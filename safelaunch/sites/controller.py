@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from stat import S_ISREG
-from time import monotonic
 
 from ..base import blocking, timings
 from ..base.errors import Refusal
@@ -34,10 +33,10 @@ def down(job: str, hosts: Collection[str]) -> set[str]:
 
 
 def _control(*words: str, within: float = timings.STEP_ANSWERS) -> None:
-    deadline = monotonic() + within
+    deadline = time.monotonic() + within
     run = partial(blocking.run, ["scontrol", *words], within, with_errors=True)
     # A job that has just lost a node cannot be changed until the database has caught up.
-    while "not available right now" in (result := run()).output and monotonic() < deadline:
+    while "not available right now" in (result := run()).output and time.monotonic() < deadline:
         time.sleep(timings.TICK)
     if result.code != 0:
         raise Refusal(result.last_line or "scontrol does not answer")
@@ -146,6 +145,6 @@ def details(job: str) -> dict[str, str]:
 def log_file(job: str) -> str:
     """Return the path of the file that gets the job's output, or an empty text."""
     with suppress(OSError):
-        if S_ISREG(os.fstat(1).st_mode):
+        if stat.S_ISREG(os.fstat(1).st_mode):
             return os.readlink("/proc/self/fd/1")
     return details(job).get("StdOut", "")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..base.errors import Refusal
-from ..base.types import Environ, Numbers, Texts
+from ..base.types import Environ
 from ..base.words import shorten
 
 MOST_TASKS = 10_000_000
@@ -23,12 +23,12 @@ class Site(NamedTuple):
     local_tasks: int = 1
     node: int = 0
     nodes: int = 1
-    tasks_per_node: Numbers = ()  # where the scheduler tells
-    hosts: Texts = ()
+    tasks_per_node: tuple[int, ...] = ()  # where the scheduler tells
+    hosts: tuple[str, ...] = ()
     gpus: int = 0  # on this node, or on the one that has the fewest, by the scheduler's count
-    gpus_per_node: Numbers = ()  # only where they differ
+    gpus_per_node: tuple[int, ...] = ()  # only where they differ
     gpus_per_task: int = 0
-    ranks_per_node: Numbers = ()  # as our own leader has planned them, if they differ
+    ranks_per_node: tuple[int, ...] = ()  # as our own leader has planned them, if they differ
     job: str = ""  # the same on all copies of this launch, and on no others; empty if unknown
     master_addr: str = ""  # what the scheduler says, not what the user set
     master_port: int = 0
@@ -37,7 +37,7 @@ class Site(NamedTuple):
     guessed_local_tasks: bool = False  # nor how many copies it has started here
     overlap: bool = False  # this shell is a Slurm step that holds the resources
     launch_with: str = ""  # the words that start a copy on each of this allocation's nodes
-    notes: Texts = ()
+    notes: tuple[str, ...] = ()
 
 
 def number(environ: Environ, name: str, default: int = 0) -> int:

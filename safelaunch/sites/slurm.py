@@ -7,7 +7,7 @@ import re
 from itertools import product
 
 from ..base.errors import Refusal
-from ..base.types import Environ, Numbers, Texts
+from ..base.types import Environ
 from ..base.words import shorten
 from ..config.options import MOST_NODES
 from .machine import Machine
@@ -64,7 +64,7 @@ def detect(environ: Environ, machine: Machine) -> Site | None:
     )
 
 
-def _tasks_per_node(environ: Environ, nodes: int, in_step: bool) -> Numbers:
+def _tasks_per_node(environ: Environ, nodes: int, in_step: bool) -> tuple[int, ...]:
     text = environ.get("SLURM_STEP_TASKS_PER_NODE") if in_step else None
     # With no task count asked for, SLURM_TASKS_PER_NODE is only how many would fit.
     if not text and "SLURM_NTASKS" in environ:
@@ -107,7 +107,7 @@ def _with_gpus(site: Site, environ: Environ, machine: Machine, in_step: bool) ->
     )
 
 
-def expand_counts(text: str) -> Numbers:
+def expand_counts(text: str) -> tuple[int, ...]:
     """`2(x3),1` is (2, 2, 2, 1)."""
     counts: list[int] = []
     for part in text.split(","):
@@ -122,7 +122,7 @@ def expand_counts(text: str) -> Numbers:
     return tuple(counts)
 
 
-def expand_hosts(text: str) -> Texts:
+def expand_hosts(text: str) -> tuple[str, ...]:
     """`a,n[01-02,7],r[0-1]b[0-1]`, as `scontrol show hostnames` would print it."""
     malformed = _unreadable("host list", text, "one looks like a,n[01-03,7]")
     names = re.findall(r"(?:[^\s,\[\]]|\[[0-9,-]+\])+", text)

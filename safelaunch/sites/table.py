@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..base.addresses import clean, is_loopback
 from ..base.errors import Refusal
-from ..base.types import Environ, Texts
+from ..base.types import Environ
 from .machine import Machine
 from .site import ALLOCATION, NODE, TASK, Site, joined, number
 
@@ -25,8 +25,8 @@ class Launcher(NamedTuple):
     local_tasks: str = ""
     node: str = ""
     nodes: str = ""
-    job: Texts = ()  # Only those that no two launches can share belong here.
-    needs: Texts = ()
+    job: tuple[str, ...] = ()  # Only those that no two launches can share belong here.
+    needs: tuple[str, ...] = ()
 
     def __call__(self, environ: Environ) -> Site | None:
         if not all(map(environ.get, (self.task, self.tasks, self.local_task, *self.needs))):

@@ -19,13 +19,13 @@ class Local(Starter):
             master = request.variable("MASTER_ADDR")
             return endpoints.toward(master, request) if request.site.nodes > 1 else Endpoint()
         if request.runs_launcher_on_each_node:
-            return endpoints.unagreed(request)
+            return endpoints.without_negotiation(request)
         if request.plan.starts is Starts.USERS_LAUNCHER:
             return Endpoint()
         if request.plan.starts is Starts.ONE_PROCESS:
             return _for_one_process(request)
         if request.plan.supervisors > 1:
-            return endpoints.unagreed(request)
+            return endpoints.without_negotiation(request)
         return endpoints.on_this_machine(request)
 
     @staticmethod

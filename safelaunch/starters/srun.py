@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..base.console import say
-from ..plan import LEADER, Invocation, Note, Request, Run, commands
+from ..plan import LEADER_VARIABLE, Invocation, Note, Request, Run, commands
 from .starter import Starter
 
 _UNBOUND = Note(
@@ -21,7 +21,7 @@ class Srun(Starter):
 
     async def start(self, run: Run) -> None:
         invocation = self.invocation(self.request, run)
-        invocation.envs[0][LEADER] = run.invitation
+        invocation.envs[0][LEADER_VARIABLE] = run.invitation
         for note in invocation.notes if not run.attempt else ():
             say(note.text)
         await self.spawn(invocation, run)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 from contextlib import ExitStack
-from socket import AF_UNIX
 
 from ..base import procfs
 from ..base.launch import Starts
@@ -21,7 +20,7 @@ class Starter:
     run_id = ""
     agent_endpoint = ""  # where our torchrun meets the other nodes'
 
-    def __init__(self, loop: Loop, request: Request):
+    def __init__(self, loop: Loop, request: Request) -> None:
         self.loop = loop
         self.request = request
         self.launch = request.plan.launch._replace(
@@ -30,7 +29,7 @@ class Starter:
         )
         self.variables: Environ = request.environ  # for the report
         self.began = loop.now()
-        self.listener = socket.socket(AF_UNIX)  # for the probes
+        self.listener = socket.socket(socket.AF_UNIX)  # for the probes
         self.pids: list[int] = []
         self.logs = Logs(loop, request.settings.log_ranks, request.settings.show_ranks)
         self._held = ExitStack()  # the descriptors that last as long as the attempt

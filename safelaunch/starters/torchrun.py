@@ -43,12 +43,12 @@ def _for_one_node(request: Request, host: str, port: int | None) -> Endpoint:
     port = port or (_C10DS_PORT if backend == "c10d" else 0)
     if not port or backend not in ("", "static", "c10d") or not network.is_this_host(host):
         return Endpoint()
-    beacon = open_port(RequestedEndpoint(host, port), [])
-    beacon.close()
-    if beacon.port == port:
+    reserved_port = open_port(RequestedEndpoint(host, port), [])
+    reserved_port.close()
+    if reserved_port.port == port:
         return Endpoint()
-    note = Note(f"port {port} is taken, so this job's one node meets on port {beacon.port}")
-    return Endpoint(host, beacon.port, notes=(note,))
+    note = Note(f"port {port} is taken, so this job's one node meets on port {reserved_port.port}")
+    return Endpoint(host, reserved_port.port, notes=(note,))
 
 
 def _check_node_rank(request: Request, host: str, port: int | None) -> None:

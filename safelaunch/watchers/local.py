@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-from signal import SIGINT, SIGTERM
+import signal
 
 from ..base import procfs, timings
 from ..base.launch import Starts
 from ..base.procfs import descendants
-from ..base.types import Numbers, Pids
 from ..link.link import Link
 from ..link.messages import Signal
-from ..model import DEBUGGER, Awaited, Inquiry, NodeState
+from ..model import DEBUGGER, Awaited, DetailRequest, NodeState
 from ..observe.gpu_source import GpuSource
 from ..observe.observer import Observer
 from ..observe.roster import LocalRank
@@ -19,13 +18,13 @@ from ..process import children
 from ..process.children import STOPPING, of_the_job
 from ..process.signals import EVERYBODY, OUR_GROUP, Arrival
 from ..starters.starter import Starter
-from .ending import end_ranks, is_saving, until_saved
 from .leftovers import Leftovers
+from .termination import end_ranks, is_saving, until_saved
 from .watcher import Watcher
 
 
 class LocalWatcher(Watcher):
-    def __init__(self, starter: Starter, link: Link):
+    def __init__(self, starter: Starter, link: Link) -> None:
         super().__init__(starter, link)
         request = self.request
         devices = request.settings.devices
@@ -70,7 +69,7 @@ class LocalWatcher(Watcher):
                 return state._replace(code=None)
         return state._replace(ignored=self._ignored_signals())
 
-    def _ignored_signals(self) -> Numbers:
+    def _ignored_signals(self) -> tuple[int, ...]:
         """By the ranks, and by a parent of theirs that would get the signal too."""
         parents = (rank.top for rank in self._parents if rank.is_alive)
         masks = [procfs.stat(pid).ignored for pid in {*parents, *(r.pid for r in self.roster.live)}]
@@ -82,7 +81,7 @@ class LocalWatcher(Watcher):
         known = len(own.ranks) + sum(len(peer.node.ranks) for peer in self.link.peers)
         return max(self.launch.world, own.world, *worlds) - known
 
-    async def describe(self, state: NodeState, inquiry: Inquiry) -> NodeState:
+    async def describe(self, state: NodeState, inquiry: DetailRequest) -> NodeState:
         if self.request.fault:
             return state
         return state._replace(ranks=await self.observer.describe(inquiry))
@@ -102,14 +101,14 @@ class LocalWatcher(Watcher):
         if savers:
             await until_saved(self.loop, savers, self.request.settings.grace)
             children.send(savers, number)
-        return number == SIGINT and await self.observer.is_being_debugged()
+        return number == signal.SIGINT and await self.observer.is_being_debugged()
 
-    async def _savers_among(self, pids: Pids, number: int) -> Pids:
+    async def _savers_among(self, pids: list[int], number: int) -> list[int]:
         """Return those that the signal would kill while they write a checkpoint."""
         would_die = [pid for pid in pids if not procfs.handles(pid, number)]
         return [pid for pid in would_die if await is_saving(self.loop, [pid, *descendants(pid)])]
 
-    def addressees(self, number: int) -> Pids:
+    def addressees(self, number: int) -> list[int]:
         """The ranks, never their workers. A parent that passes a signal on gets it instead."""
         pids = []
         for started in self.roster.started:
@@ -141,7 +140,7 @@ class LocalWatcher(Watcher):
         awaited = self.roster.ranks + self._parents
         # With its ranks gone, SIGTERM would only make our torchrun print a traceback.
         if any(rank.is_alive for rank in awaited):
-            await end_ranks(self.roster, self.addressees(SIGTERM), awaited, patience, grace)
+            await end_ranks(self.roster, self.addressees(signal.SIGTERM), awaited, patience, grace)
         await self.kill()
 
     async def close(self, has_succeeded: bool) -> None:
@@ -153,8 +152,8 @@ def _passes_on(started: LocalRank, number: int) -> bool:
     """A parent's handler passes the signal on, unless the parent is a rank or a shell."""
     own = started.probe if started.pid == started.top else None
     if own and own.join:  # Of the ranks that start their peers, only a Trainer tells them.
-        return bool(own.shape and own.shape.maker == "Trainer" and number == SIGTERM)
-    return bool(own) or number != SIGINT  # A shell only holds SIGINT back.
+        return bool(own.shape and own.shape.maker == "Trainer" and number == signal.SIGTERM)
+    return bool(own) or number != signal.SIGINT  # A shell only holds SIGINT back.
 
 
 def _is_in_our_group(pid: int) -> bool:

@@ -6,7 +6,6 @@ import os
 import re
 import socket
 from functools import partial
-from socket import AF_UNIX
 
 from ..base import blocking, timings
 from ..base.console import say
@@ -27,13 +26,13 @@ from .watcher import Watcher
 
 
 class SrunWatcher(Watcher):
-    def __init__(self, starter: Starter, link: Link):
+    def __init__(self, starter: Starter, link: Link) -> None:
         super().__init__(starter, link)
         assert link.hub
         self._hub = link.hub
         # The socket's name tells this job's other launches of this one.
         self._marks = f"safelaunch-step-{self.request.environ['SLURM_JOB_ID'][:20]}-"
-        self._mark = socket.socket(AF_UNIX)
+        self._mark = socket.socket(socket.AF_UNIX)
         self._mark.bind(f"\0{self._marks}{os.urandom(8).hex()}")
         self._had_company = self._has_company()
 

@@ -10,7 +10,7 @@ from ..base.launch import Starts
 from ..base.types import Callback
 from ..base.words import duration
 from ..link.link import Link
-from ..model import Evidence, Inquiry, NodeState, Spending
+from ..model import DetailRequest, Evidence, NodeState, ProfileSummary
 from ..observe.probes import Probes
 from ..observe.roster import Roster
 from ..plan import Request
@@ -23,7 +23,7 @@ from ..starters.starter import Starter
 class Watcher:
     """Its defaults are those for ranks that are all its peers' to supervise."""
 
-    def __init__(self, starter: Starter, link: Link):
+    def __init__(self, starter: Starter, link: Link) -> None:
         self.starter = starter
         self.link = link
         self.loop, self.request, self.launch = starter.loop, starter.request, starter.launch
@@ -39,12 +39,12 @@ class Watcher:
     async def look(self) -> NodeState:
         raise NotImplementedError
 
-    async def describe(self, state: NodeState, inquiry: Inquiry) -> NodeState:
+    async def describe(self, state: NodeState, inquiry: DetailRequest) -> NodeState:
         """The same state, with the stacks that are not taken every second."""
         return state
 
-    def spending(self, with_lines: bool = True) -> tuple[Spending, ...]:
-        found = (rank.timesheet.spending(rank.number, with_lines) for rank in self.roster.ranks)
+    def profiles(self, with_lines: bool = True) -> tuple[ProfileSummary, ...]:
+        found = (rank.profile.summary(rank.number, with_lines) for rank in self.roster.ranks)
         return tuple(each for each in found if any(each.recent.counts))
 
     async def forward(self, arrival: Arrival) -> bool:
@@ -86,7 +86,7 @@ class Watcher:
                 self.loop.post(roster.probes.catch_up)
 
     async def kill(self) -> None:
-        if children.alive(spared := frozenset(children.couriers)):
+        if children.alive(spared := frozenset(children.notification_senders)):
             await self.loop.in_thread(partial(kill_all, spared, reaps=False))
         self.reap()
 

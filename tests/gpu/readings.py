@@ -13,7 +13,7 @@ import torch.distributed as dist
 from common import data, finish, join, work
 
 from safelaunch.base import wire
-from safelaunch.judge.gpus import state_of
+from safelaunch.judge.gpu_work import state_of
 from safelaunch.model import GpuReading
 from safelaunch.observe import nvml_reader
 

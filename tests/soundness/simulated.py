@@ -2,7 +2,7 @@
 
 import math
 
-from histories import at, evidence, inside, new_judge, rank
+from histories import at, evidence, inside, new_decider, rank
 
 from safelaunch.model import END, NOW, RECOVERED, Call, Group, Phase, Record
 
@@ -16,7 +16,7 @@ _WAITS = ("call", "try", "send", "recv", "sync")
 class Watched:
     def __init__(self, run, number):
         self.run, self.number = run, number
-        self.place, self.progressed, self.active = None, 0, 0
+        self.place, self.last_working_at, self.last_alive_at = None, 0, 0
 
     def _record(self, live):
         groups, pending, calls = [], [], self.run.calls
@@ -45,12 +45,12 @@ class Watched:
         live = {n: step for n in threads if (step := run.step((self.number, n)))}
         place = run.at[self.number, 0]
         if place != self.place:
-            self.place, self.progressed, self.active = place, now, now
+            self.place, self.last_working_at, self.last_alive_at = place, now, now
         if computes := any(step[0] == "compute" for step in live.values()):
-            self.active = now
-        facts = {"record": self._record(live), "phase": Phase.JOINED, "since": self.progressed}
+            self.last_alive_at = now
+        facts = {"record": self._record(live), "phase": Phase.JOINED, "since": self.last_working_at}
         if not live:
-            return rank(self.number, "gone", world, code=0, left_at=self.progressed, **facts)
+            return rank(self.number, "gone", world, code=0, left_at=self.last_working_at, **facts)
         if (kind := live[0][0]) in _WAITS:
             name = (
                 live[0][2] if kind == "call" else kind if kind in ("send", "recv") else "all_reduce"
@@ -59,22 +59,22 @@ class Watched:
         else:
             state, facts = "working" if computes else "idle", {**facts, "stack": at(10 + place)}
         found = rank(self.number, state, world, helped=computes, **facts)
-        return found._replace(active=NOW if computes else self.active)
+        return found._replace(last_alive_at=NOW if computes else self.last_alive_at)
 
 
 def watch(program):
     """With the default options: the verdict that ended it, if any, and whether it had spoken."""
-    run, judge, has_spoken = Run(program), new_judge(), False
+    run, judge, has_spoken = Run(program), new_decider(), False
     watched = [Watched(run, number) for number in range(len(program.ranks))]
     while run.live_ranks:
         until = run.next_event
         last = [until - 0.1] if until < math.inf else []
         for now in [*(run.now + after for after in LOOKS if run.now + after < until - 0.1), *last]:
             seen = evidence([each.look(now) for each in watched], now)
-            if ruling := judge.consider(seen):
-                if ruling.action == END:
-                    return ruling.explain(seen), has_spoken
-                has_spoken = ruling.action != RECOVERED
+            if decision := judge.consider(seen):
+                if decision.action == END:
+                    return decision.explain(seen), has_spoken
+                has_spoken = decision.action != RECOVERED
         if until == math.inf:
             break
         run.advance()

@@ -12,16 +12,16 @@ from ..base.debug_log import report_internal_error
 from ..base.errors import REFUSED
 from ..base.iterables import T
 from ..explain import failures, stalls, timeouts, verdicts
-from ..explain.speaking import Speaker
+from ..explain.warning_schedule import WarningSchedule
 from ..judge import inputs, outcomes, shapes
 from ..judge.outcomes import first_failure
-from ..judge.rule import Ending, Job, Limits, Rule
+from ..judge.rule import EndReason, Job, Limits, Rule
 from ..model import END, NOTE, RECOVERED, WARN, Evidence, Verdict
 
 Explanation = Callable[[Evidence], Verdict]
 
 
-class Ruling(NamedTuple):
+class Decision(NamedTuple):
     """What the judge wants done, and how to explain it. run/explainer.py does the explaining."""
 
     action: str
@@ -36,7 +36,7 @@ class Ruling(NamedTuple):
         )
 
 
-def if_it_can(explain: Callable[[Evidence], T], evidence: Evidence, otherwise: T) -> T:
+def explain_or(explain: Callable[[Evidence], T], evidence: Evidence, otherwise: T) -> T:
     """Call a function that bears only on what is said. If it raises, return `otherwise`."""
     try:
         return explain(evidence)
@@ -45,39 +45,39 @@ def if_it_can(explain: Callable[[Evidence], T], evidence: Evidence, otherwise: T
         return otherwise
 
 
-class Judge:
-    def __init__(self, limits: Limits, may_end: bool):
+class Decider:
+    def __init__(self, limits: Limits, may_end: bool) -> None:
         self.rule = Rule(limits)
         self.may_end = may_end
         self.failed_at: float | None = None  # when it first saw that a rank had failed
-        self._speaker = Speaker(self.rule)
+        self._schedule = WarningSchedule(self.rule)
         self.long_waits = timeouts.LongWaits()
         self._began_at = inf
         self._has_warned_of_misfit = False
         self._logged_state = ""
         self._explain_stall: Explanation = verdicts.on_stall
 
-    def consider(self, evidence: Evidence) -> Ruling | None:
+    def consider(self, evidence: Evidence) -> Decision | None:
         job = inputs.job_of(evidence)
         ending = self.rule.consider(job)
         self._log_clock(job, ending)
         if misfit := self._misfit(evidence):
             return misfit
-        if evidence.shared_fate and outcomes.failed(evidence):
+        if evidence.failure_ends_job and outcomes.failed(evidence):
             return self._failure(evidence)
-        if_it_can(self.long_waits.note, evidence, None)
+        explain_or(self.long_waits.note, evidence, None)
         self._explain_stall = explain = partial(verdicts.on_stall, ending=ending)
         may_end = self.may_end and evidence.launch.probed
         if ending and may_end:
-            return Ruling(END, explain)
-        action = if_it_can(partial(self._speaker.consider, overdue=ending), evidence, None)
+            return Decision(END, explain)
+        action = explain_or(partial(self._schedule.consider, overdue=ending), evidence, None)
         if action == NOTE:
-            return Ruling(NOTE, stalls.no_progress, self._speaker.fruitless)
+            return Decision(NOTE, stalls.no_progress, self._schedule.seconds_without_progress)
         if action and action != RECOVERED and may_end and self.rule.quiet:
-            return Ruling(action, explain, self.rule.stall_limit - self.rule.quiet)
-        return Ruling(action, explain) if action else None
+            return Decision(action, explain, self.rule.stall_limit - self.rule.quiet)
+        return Decision(action, explain) if action else None
 
-    def _log_clock(self, job: Job, ending: Ending | None) -> None:
+    def _log_clock(self, job: Job, ending: EndReason | None) -> None:
         """Log what the rule makes of the job, whenever that changes."""
         rule = self.rule
         if ending:
@@ -101,10 +101,10 @@ class Judge:
     def stall(self) -> Explanation | None:
         """Of a job that shows no sign of life, and has been left to run."""
         quiet = self.rule.quiet
-        is_overdue = self._speaker.said == WARN and quiet >= timings.STILL_FOR_CONTRADICTION
+        is_overdue = self._schedule.said == WARN and quiet >= timings.STILL_FOR_CONTRADICTION
         return self._explain_stall if is_overdue or quiet >= timings.EXPLAIN_AFTER else None
 
-    def _misfit(self, evidence: Evidence) -> Ruling | None:
+    def _misfit(self, evidence: Evidence) -> Decision | None:
         self._began_at = min(self._began_at, evidence.now)
         if self._has_warned_of_misfit or not (misfit := shapes.misfit(evidence)):
             return None
@@ -112,18 +112,18 @@ class Judge:
         is_refused = self.may_end and misfit.is_certain and is_early
         self._has_warned_of_misfit = not is_refused
         fallback = Verdict(outcome="refused", exit_code=REFUSED)
-        return Ruling(END if is_refused else WARN, verdicts.on_misfit, fallback=fallback)
+        return Decision(END if is_refused else WARN, verdicts.on_misfit, fallback=fallback)
 
-    def _failure(self, evidence: Evidence) -> Ruling | None:
+    def _failure(self, evidence: Evidence) -> Decision | None:
         """The group is ended once there has been time for news of the first rank to fail."""
         if self.failed_at is None:
             self.failed_at = evidence.now
-        has_origin = if_it_can(lambda each: bool(failures.origins(each)), evidence, False)
+        has_origin = explain_or(lambda each: bool(failures.origins(each)), evidence, False)
         settles = timings.FAILURE_SETTLES if has_origin else timings.FAILURE_SETTLES_WITHOUT_ORIGIN
         if evidence.live and evidence.now - self.failed_at < settles:
             return None
         code = first_failure((r.left_at, r.code or 0) for r in evidence.ranks)
-        return Ruling(
+        return Decision(
             END,
             verdicts.on_failure,
             fallback=Verdict(outcome="failed", exit_code=code),

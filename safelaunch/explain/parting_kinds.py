@@ -7,9 +7,20 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from ..base.iterables import grouped
-from ..model import Block, CallSite, Evidence, Frame, PartedSide, Parting, Rank, Stack, Verdict, Way
-from ..model.stacks import are_one, is_users, users_frame
-from ..model.torch_calls import passes
+from ..model import (
+    Block,
+    CallSite,
+    Evidence,
+    Frame,
+    PartedSide,
+    Parting,
+    PartingKind,
+    Rank,
+    Stack,
+    Verdict,
+)
+from ..model.stacks import have_same_lines, innermost_user_frame, is_user_frame
+from ..model.torch_calls import has_frame_matching
 from . import blocks
 from .blocks import is_guarded, variables_of
 
@@ -26,14 +37,14 @@ Loop = tuple[str, int]  # its file and line
 def of(ours: PartedSide, theirs: PartedSide, shared: Sequence[CallSite] | None = None) -> Parting:
     """Each way is tried for both sides, from the strongest evidence to the weakest."""
     parting = Parting(ours, theirs, shared)
-    if ours.site.stack and are_one(ours.site.stack, theirs.site.stack):
-        return parting._replace(way=Way.SAME_LINE)
+    if ours.site.stack and have_same_lines(ours.site.stack, theirs.site.stack):
+        return parting._replace(way=PartingKind.SAME_LINE)
     # A side that has taken a path of its own is more likely the one that strays.
     orders = sorted((parting, parting.turned), key=lambda each: not is_on_own_path(each))
     for each in orders:
         if loop := _loop_left(each):
             return _by_rounds(each._replace(loop=loop))
-    for way, fits in ((Way.MAKES_EXTRA, _is_extra), (Way.WAS_SKIPPED, _is_skipped)):
+    for way, fits in ((PartingKind.MAKES_EXTRA, _is_extra), (PartingKind.WAS_SKIPPED, _is_skipped)):
         for each in filter(fits, orders):
             return each._replace(way=way)
     return parting if is_on_own_path(orders[1]) else orders[0]
@@ -47,8 +58,8 @@ def _by_rounds(parting: Parting) -> Parting:
     if is_next_round is None and not is_known:
         is_next_round = is_on_own_path(other)
     if is_next_round:
-        return other._replace(way=Way.WAS_SKIPPED if is_known else Way.MAKES_EXTRA)
-    return parting._replace(way=Way.GOES_ON)
+        return other._replace(way=PartingKind.WAS_SKIPPED if is_known else PartingKind.MAKES_EXTRA)
+    return parting._replace(way=PartingKind.GOES_ON)
 
 
 def _is_extra(parting: Parting) -> bool:
@@ -70,7 +81,9 @@ def _is_extra(parting: Parting) -> bool:
 def _is_ahead_in_its_round(parting: Parting) -> bool:
     """Return whether both sides are in the same round of a loop, and the first is further down."""
     ours, theirs = parting.first.site.stack, parting.second.site.stack
-    if not all(are_one(side.stack, side.site.stack) for side in (parting.first, parting.second)):
+    if not all(
+        have_same_lines(side.stack, side.site.stack) for side in (parting.first, parting.second)
+    ):
         return False  # They have gone on since, so their counters say nothing of the parting.
     shared = [heading for place, heading in loops(ours).items() if place in loops(theirs)]
     rounds = counters(parting, [name for loop in shared for name in variables_of(loop)])
@@ -95,7 +108,9 @@ def _loop_left(parting: Parting) -> Stack:
     left = [loop for loop in ours if loop not in theirs]
     if parting.shared and parting.was_made(parting.first):
         # On a GPU, the calls of the backward pass have no line of the user's.
-        last = next((s.stack for s in reversed(parting.shared) if users_frame(s.stack)), ())
+        last = next(
+            (s.stack for s in reversed(parting.shared) if innermost_user_frame(s.stack)), ()
+        )
         left = [loop for loop in left if loop in loops(last)]
     elif _is_behind_any_test(parting) or _comes_before(second, first):
         return ()  # The second may never have entered it, or has yet to reach it.
@@ -111,7 +126,7 @@ def _comes_before(ours: Stack, theirs: Stack) -> bool:
             break
         if a[:3] != b[:3]:
             is_one_function = (a.file, a.function) == (b.file, b.function)
-            return is_one_function and is_users(a) and a.line < b.line
+            return is_one_function and is_user_frame(a) and a.line < b.line
     return False
 
 
@@ -145,12 +160,12 @@ def own_tests(parting: Parting) -> list[Frame]:
 
 
 def _is_behind_any_test(parting: Parting) -> bool:
-    return is_on_own_path(parting) or any(map(is_users, own_tests(parting)))
+    return is_on_own_path(parting) or any(map(is_user_frame, own_tests(parting)))
 
 
 def is_on_own_path(parting: Parting) -> bool:
     """Return whether the first side's call is behind a rank test, or a branch that only it ran."""
-    is_decorated = passes(parting.first.site.stack, "/rank_zero.py:")
+    is_decorated = has_frame_matching(parting.first.site.stack, "/rank_zero.py:")
     has_a_test = any(is_guarded((test,)) for test in own_tests(parting))
     return parting.first.is_on_own_branch or is_decorated or has_a_test
 
@@ -158,7 +173,7 @@ def is_on_own_path(parting: Parting) -> bool:
 def _fork(parting: Parting) -> tuple[Frame | None, Frame | None]:
     """Return each side's frame where their call chains part, in the user's code if they do."""
     stacks = parting.first.site.stack, parting.second.site.stack
-    users_frames = [tuple(filter(is_users, stack)) for stack in stacks]
+    users_frames = [tuple(filter(is_user_frame, stack)) for stack in stacks]
     for first, second in (users_frames, stacks):
         for ours, theirs in zip_longest(reversed(first), reversed(second)):
             if not ours or not theirs or ours[:3] != theirs[:3]:
@@ -179,7 +194,7 @@ def rank_test(parting: Parting) -> Frame | None:
 
 def _is_a_librarys(stack: Stack) -> bool:
     callers = [frame for frame in stack if "c10d" not in frame.file]
-    return not callers or not is_users(callers[0])
+    return not callers or not is_user_frame(callers[0])
 
 
 def counters(parting: Parting, names: Sequence[str]) -> list[tuple[int, int]]:
@@ -199,7 +214,7 @@ def _outer_counters(parting: Parting) -> list[tuple[int, int]]:
 
 def _is_in_a_later_round(parting: Parting) -> bool | None:
     theirs = parting.second.site.stack
-    is_in_fit = passes(theirs, "/(fit_loop|trainer).py:")
+    is_in_fit = has_frame_matching(theirs, "/(fit_loop|trainer).py:")
     if not is_in_fit and not loops(theirs).keys() & loops(parting.first.site.stack).keys():
         return False  # They share no loop that could come round.
     outer = _outer_counters(parting)
@@ -232,7 +247,7 @@ def loops_still_open(verdict: Verdict, evidence: Evidence) -> list[tuple[Frame, 
     by_stack = grouped((rank for rank in evidence.ranks if rank.number in waiting), call_stack)
     for stack, ranks in by_stack.items():
         for place, heading in loops(stack).items():
-            if is_users(heading) and heading.line and place not in leavers_loops:
+            if is_user_frame(heading) and heading.line and place not in leavers_loops:
                 ranks_in.setdefault(heading, []).extend(rank.number for rank in ranks)
     return list(ranks_in.items())
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..base import timings
-from ..judge import fate
+from ..judge import roles
 from ..link.link import Link
 from ..model import Evidence, Launch, NodeState, Role
 
@@ -27,6 +27,6 @@ async def gather(link: Link, own: NodeState, launch: Launch) -> Evidence | None:
         await loop.wait_for(
             lambda: sum(bool(p.node.ranks) for p in among.peers) >= others, timings.ORPHANS_GATHER
         )
-        return fate.combine(loop.now(), [own, *(p.node for p in among.peers)], launch, Role.LEADER)
+        return roles.combine(loop.now(), [own, *(p.node for p in among.peers)], launch, Role.LEADER)
     finally:
         await among.close()

@@ -6,10 +6,9 @@ import re
 from collections import Counter
 from itertools import chain
 
-from ..base.types import Texts
 from ..model import Error, Inspection, PartedSide, Parting, Stack, Verdict
-from ..model.stacks import are_one
-from . import ways
+from ..model.stacks import have_same_lines
+from . import parting_kinds
 from .blocks import is_over_data, variables_of
 
 _ALWAYS_DIFFER = r"(?i)^_$|rank|pid|seed|device|process_index|is_(main|master|global_zero)"
@@ -23,7 +22,7 @@ _TEXT = "text "  # The probe gives only a digest of a text, after this word.
 
 def shown_values(inspection: Inspection, stack: Stack, verdict: Verdict) -> str:
     """Return one rank's loop counters, and then its values that bear on the verdict."""
-    counters = map(variables_of, ways.headings(stack))
+    counters = map(variables_of, parting_kinds.headings(stack))
     names = ["epoch", "step", *chain(*counters)]
     names += _telling(verdict.parting, verdict) if verdict.parting else []
     values = inspection.values_by_name
@@ -47,9 +46,13 @@ def _telling(parting: Parting, verdict: Verdict) -> list[str]:
     ours = parting.first.inspection.values_by_name
     theirs = parting.second.inspection.values_by_name
     differing = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
-    if are_one(parting.first.stack, parting.second.stack):
+    if have_same_lines(parting.first.stack, parting.second.stack):
         return [name for name in differing if name.endswith((".shape", ")"))]
-    headings = [*ways.own_tests(parting), *ways.own_tests(parting.turned), *parting.loop]
+    headings = [
+        *parting_kinds.own_tests(parting),
+        *parting_kinds.own_tests(parting.turned),
+        *parting.loop,
+    ]
     texts = [each.text for each in headings] + [branch.test for branch in verdict.branches]
     read = [*re.findall(r"[\w.]+", " ".join(texts)), "batches_per_epoch"]
     found = [name for name in differing if re.sub(r"^len\(|\)$|\.shape$", "", name) in read]
@@ -64,21 +67,21 @@ def stop_flag(parting: Parting) -> str:
 
 def head_start(parting: Parting) -> str:
     """A counter that differs by more than the calls that both sides have made can explain."""
-    loops = ways.headings(parting.first.stack + parting.second.stack)
+    loops = parting_kinds.headings(parting.first.stack + parting.second.stack)
     # A loop with a fixed start begins again, so its variable may differ by any amount.
     fixed = (loop for loop in loops if not re.search(r"range\([^\d,][^,]*,", loop.text))
     restarted = set(chain(*map(variables_of, fixed)))
     rounds = max(Counter(parting.shared or ()).values(), default=0)
     # On NCCL the host runs on beyond the call that is stuck.
     stand_there = all(
-        are_one(each.stack, each.site.stack) for each in (parting.first, parting.second)
+        have_same_lines(each.stack, each.site.stack) for each in (parting.first, parting.second)
     )
     differing = set(_differing(parting))
     # A range whose end differs too is a rank's share of the work.
     ranges = re.findall(_RANGE, " ".join(loop.text for loop in loops))
     starts = [start for start, end in ranges if end not in differing]
     for name in differing - restarted:
-        for ours, theirs in ways.counters(parting, [name]):
+        for ours, theirs in parting_kinds.counters(parting, [name]):
             is_far = rounds > 1 and abs(ours - theirs) > 2 + min(ours, theirs) // rounds
             if name in starts or (re.fullmatch(_STEPS, name) and is_far and stand_there):
                 return name
@@ -88,7 +91,7 @@ def head_start(parting: Parting) -> str:
 def items(parting: Parting) -> str:
     """Whether the sides are at other items of the innermost loop, if that goes over items."""
     own, theirs = parting.first.counts
-    for loop in ways.headings(parting.first.site.stack)[-1:]:
+    for loop in parting_kinds.headings(parting.first.site.stack)[-1:]:
         if is_over_data(loop) or re.search(r"^while| in (range\(|[(\[])", loop.text):
             break
         names = set(variables_of(loop))
@@ -100,7 +103,7 @@ def items(parting: Parting) -> str:
     return ""
 
 
-def other_modules(parting: Parting) -> Texts:
+def other_modules(parting: Parting) -> tuple[str, ...]:
     """The first sharded module that each side has run where the other has run another."""
     pairs = zip(parting.first.inspection.modules, parting.second.inspection.modules)
     return next(((ours, theirs) for ours, theirs in pairs if ours != theirs), ())

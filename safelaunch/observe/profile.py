@@ -7,9 +7,9 @@ from math import inf
 from typing import NamedTuple
 
 from ..base import timings
-from ..model import Counts, Frame, GpuLoad, GpuReading, Period, Spending, Stack
-from ..model.stacks import called_part, is_a_frameworks, users_frame
-from ..model.torch_calls import distributed_call, passes, possible_wait
+from ..model import Counts, Frame, GpuLoad, GpuReading, Period, ProfileSummary, Stack
+from ..model.stacks import frames_below_user_code, innermost_user_frame, is_framework_frame
+from ..model.torch_calls import distributed_call, has_frame_matching, possible_wait
 
 _MOST_SAMPLES = 1000
 _MOST_LINES = 3
@@ -17,13 +17,13 @@ _MOST_LINES = 3
 _SAVES = r"(?i)(?<!torch/utils/checkpoint.py):((\w*_)?(save|ckpt)\w*|\w*checkpoint)$"
 
 
-class Entry(NamedTuple):
+class _CountedSample(NamedTuple):
     at: float
     doing: str  # a field of Counts
     line: Frame | None
 
 
-class Moment(NamedTuple):
+class ProfileSample(NamedTuple):
     """One sample of a rank."""
 
     now: float
@@ -31,60 +31,64 @@ class Moment(NamedTuple):
     worker: Stack = ()  # of the DataLoader worker that it waits for
     sleeps: bool = False
     is_waiting: bool = False  # for a Work, itself or by way of a thread
-    has_stepped: bool = False
+    has_finished_collective: bool = False
     collectives: int = 0
     messages: int = 0
     uses_nccl: bool = False
 
 
-def doing(moment: Moment) -> str:
-    stack = moment.stack
+def doing(sample: ProfileSample) -> str:
+    stack = sample.stack
     # gloo's wait in a backward pass shows only in that the thread sleeps.
-    sleeps_in_torch = moment.sleeps and possible_wait(stack)
-    if moment.is_waiting or sleeps_in_torch or distributed_call(stack):
+    sleeps_in_torch = sample.sleeps and possible_wait(stack)
+    if sample.is_waiting or sleeps_in_torch or distributed_call(stack):
         return "peers"
-    if passes(stack, "torch/utils/data/dataloader.py:"):
+    if has_frame_matching(stack, "torch/utils/data/dataloader.py:"):
         return "loader"
-    return "saving" if passes(stack, _SAVES) else "own"
+    return "saving" if has_frame_matching(stack, _SAVES) else "own"
 
 
 def _telling_line(stack: Stack) -> Frame | None:
     """Return the user's line, unless it is only a `fit()` inside which a framework loads data."""
-    is_in_a_loader = passes(called_part(stack), "torch/utils/data/dataloader.py:")
-    callers = [frame for frame in called_part(stack) if "/torch/" not in frame.file]
-    if is_in_a_loader and any(map(is_a_frameworks, callers)):
+    is_in_a_loader = has_frame_matching(
+        frames_below_user_code(stack), "torch/utils/data/dataloader.py:"
+    )
+    callers = [frame for frame in frames_below_user_code(stack) if "/torch/" not in frame.file]
+    if is_in_a_loader and any(map(is_framework_frame, callers)):
         return None
-    return users_frame(stack)
+    return innermost_user_frame(stack)
 
 
-class Timesheet:
+class Profile:
     """A sample counts once a collective has followed it, so a stall is no part of the pace."""
 
     def __init__(self) -> None:
-        self._entries: deque[Entry] = deque(maxlen=_MOST_SAMPLES)
-        self._unconfirmed: deque[Entry] = deque(maxlen=_MOST_SAMPLES)
+        self._entries: deque[_CountedSample] = deque(maxlen=_MOST_SAMPLES)
+        self._unconfirmed: deque[_CountedSample] = deque(maxlen=_MOST_SAMPLES)
         self._readings: deque[tuple[float, GpuLoad]] = deque(maxlen=_MOST_SAMPLES)
         self._totals: deque[tuple[float, int]] = deque()  # of collectives, lately
         self._steps: deque[tuple[float, int]] = deque()  # when the count of steps last changed
-        self._last = Moment(0)
+        self._last = ProfileSample(0)
         self._messaged_at = -inf
         self._has_no_workers = False
 
-    def add(self, moment: Moment) -> None:
-        now = moment.now
-        total = moment.collectives
-        line = users_frame(moment.worker) or _telling_line(moment.stack)
-        if passes(moment.stack, "/torch/utils/data/dataloader.py:_next_data$"):
-            self._has_no_workers = passes(moment.stack, "/torch/utils/data/_utils/fetch.py:")
-        self._unconfirmed.append(Entry(now, doing(moment), line))
-        by_a_thread = moment.is_waiting and total != self._last.collectives
+    def add(self, sample: ProfileSample) -> None:
+        now = sample.now
+        total = sample.collectives
+        line = innermost_user_frame(sample.worker) or _telling_line(sample.stack)
+        if has_frame_matching(sample.stack, "/torch/utils/data/dataloader.py:_next_data$"):
+            self._has_no_workers = has_frame_matching(
+                sample.stack, "/torch/utils/data/_utils/fetch.py:"
+            )
+        self._unconfirmed.append(_CountedSample(now, doing(sample), line))
+        by_a_thread = sample.is_waiting and total != self._last.collectives
         self._totals.append((now, total))
         while now - self._totals[0][0] > timings.RECENT_PACE:
             self._totals.popleft()
-        if moment.messages != self._last.messages:
+        if sample.messages != self._last.messages:
             self._messaged_at = now
-        self._last = moment
-        if (moment.has_stepped or by_a_thread) and total:
+        self._last = sample
+        if (sample.has_finished_collective or by_a_thread) and total:
             # What comes before its first collective is its start.
             self._entries += self._unconfirmed if self._entries else [self._unconfirmed[-1]]
             self._unconfirmed.clear()
@@ -109,12 +113,12 @@ class Timesheet:
             load = GpuLoad(of.busy / 100, of.memory / 100, of.is_throttled, of.megahertz)
             self._readings.append((now, load))
 
-    def spending(self, number: int, with_lines: bool) -> Spending:
+    def summary(self, number: int, with_lines: bool) -> ProfileSummary:
         if not self._entries:
-            return Spending(number)
+            return ProfileSummary(number)
         (began, before) = self._totals[0]
         (now, total) = self._totals[-1]
-        return Spending(
+        return ProfileSummary(
             number,
             recent=self._period(timings.RECENT_PACE, with_lines),
             long=self._period(timings.LONG_PACE, with_lines),

@@ -15,14 +15,14 @@ from .unrecorded import with_unrecorded_waits
 UNSEEN_HOSTS = "the rest of the job"  # as a supervisor that is cut off calls them
 
 
-def role_of(link: LinkState, shares_fate: bool, seconds_watched: float) -> Role:
+def role_of(link: LinkState, is_one_job: bool, seconds_watched: float) -> Role:
     if link is LinkState.NO_LEADER:
         return Role.LEADER
     if link is LinkState.LEADER_DEGRADED:
         return Role.DEGRADED
     if link is LinkState.DIALLING:
         return Role.DIALLING if seconds_watched < timings.PEERS_LINK else Role.INDEPENDENT
-    if not shares_fate:
+    if not is_one_job:
         return Role.INDEPENDENT
     return Role.CUT_OFF if link is LinkState.DROPPED else Role.FOLLOWER
 
@@ -43,7 +43,7 @@ def as_heard(state: NodeState, silence: float, is_degraded: bool) -> NodeState:
     if state.code is not None or silence < timings.PEER_STALE:
         return state
     if silence < timings.PEER_LOST:
-        ranks = (r.but(fresh=False) for r in state.ranks)
+        ranks = (r.with_condition(fresh=False) for r in state.ranks)
         return state._replace(ranks=tuple(ranks), lag=state.lag + silence)
     unheard = Condition(UNKNOWN if is_degraded else LOST, fresh=False)
     ranks = (r if r.state == GONE else Rank(r.number, unheard, r.host, r.pid) for r in state.ranks)
@@ -64,7 +64,7 @@ def combine(now: float, states: Sequence[NodeState], launch: Launch, role: Role)
         now=now,
         ranks=tuple(ranks),
         launch=launch,
-        shared_fate=not any(state.script_decides for state in states),
+        failure_ends_job=not any(state.script_decides for state in states),
         others_work=any(state.others_work for state in states),
         has_driver=any(state.has_driver for state in states),
         lag=max(state.lag for state in states),

@@ -8,36 +8,41 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 from functools import partial
-from signal import SIGCONT
 
 from ..base import procfs, timings
-from ..base.types import Texts
 from ..model import (
     GONE,
     IDLE,
     WAITING,
+    DetailRequest,
     Error,
     Helper,
     History,
-    Inquiry,
     Inspection,
     Rank,
-    Ranks,
     Stack,
 )
-from ..model.stacks import childs_part, users_frame
-from ..model.torch_calls import BACKWARD, distributed_call, passes
+from ..model.stacks import frames_after_fork, innermost_user_frame
+from ..model.torch_calls import BACKWARD, distributed_call, has_frame_matching
 from ..process import children
-from . import history, py_spy, syscalls, waits
+from . import history, py_spy, syscalls, wait_kinds
 from .line_log import LineLog, digest_of
-from .probes import FRAMES, INSPECT, INSPECT_WHILE_BUSY, POLL, THREADS, Probe, Probes
+from .probes import (
+    ASK_PROGRESS,
+    ASK_RECORDER_FRAMES,
+    ASK_THREADS,
+    ASK_VALUES,
+    ASK_VALUES_WHILE_BUSY,
+    Probe,
+    Probes,
+)
 
 _STACK_SIGNAL = getattr(signal, "SIGRTMAX", 0) - 3  # as in probe/connection.py
 _MOST_SPIED = 2
 _MOST_CHILDREN = 32
 
 
-def with_lines(rank: Rank, log: LineLog | None, inquiry: Inquiry) -> Rank:
+def with_lines(rank: Rank, log: LineLog | None, inquiry: DetailRequest) -> Rank:
     """Add the lines that a rank has run, or only their digest, as the inquiry asks."""
     is_wanted = rank.number in inquiry.with_lines
     lines = log.read() if log and (is_wanted or inquiry.with_digests) else None
@@ -46,7 +51,7 @@ def with_lines(rank: Rank, log: LineLog | None, inquiry: Inquiry) -> Rank:
     return rank.with_details(lines_digest=digest_of(lines), lines=lines if is_wanted else None)
 
 
-async def add(probes: Probes, ranks: Ranks, inquiry: Inquiry) -> list[Rank]:
+async def add(probes: Probes, ranks: Sequence[Rank], inquiry: DetailRequest) -> list[Rank]:
     """Return the ranks with their values, helpers and past calls, as the inquiry asks."""
     live = {probes.by_pid[r.pid]: r for r in ranks if r.state != GONE and r.pid in probes.by_pid}
     asked = {
@@ -70,8 +75,8 @@ async def add(probes: Probes, ranks: Ranks, inquiry: Inquiry) -> list[Rank]:
         if inspection := inspections.get(probe):
             retried = inspection.retried or retries.get(worker)
             inspection = inspection._replace(history=past, retried=retried)
-        found[rank.pid] = rank.but(stack=spied.get(probe) or rank.stack).with_details(
-            worker=childs_part(spied.get(worker) or worker.answer.stack) if worker else (),
+        found[rank.pid] = rank.with_condition(stack=spied.get(probe) or rank.stack).with_details(
+            worker=frames_after_fork(spied.get(worker) or worker.answer.stack) if worker else (),
             issued_at=issued_at,
             inspection=inspection,
         )
@@ -90,22 +95,24 @@ async def _retries_of(
     asked = list(filter(None, workers))
     for worker in asked:
         worker.inspection = None
-    await probes.ask(dict.fromkeys(asked, INSPECT_WHILE_BUSY), timings.INSPECTION_ANSWERS)
+    await probes.ask(dict.fromkeys(asked, ASK_VALUES_WHILE_BUSY), timings.INSPECTION_ANSWERS)
     return {worker: worker.inspection.retried for worker in asked if worker.inspection}
 
 
 async def _inspect(
-    probes: Probes, asked: dict[Probe, Rank], inquiry: Inquiry
+    probes: Probes, asked: dict[Probe, Rank], inquiry: DetailRequest
 ) -> dict[Probe, Inspection]:
     idle = [p for p, rank in asked.items() if rank.state == IDLE or rank.details.main_is_idle]
     below = {probe: probes.below(probe.pid)[:_MOST_CHILDREN] for probe in idle}
-    questions = {child: POLL for each in below.values() for child in each}
+    questions = {child: ASK_PROGRESS for each in below.values() for child in each}
     for probe, rank in asked.items():
         probe.inspection = None
         if rank.number not in inquiry.inspected:
-            questions[probe] = THREADS
+            questions[probe] = ASK_THREADS
         else:
-            questions[probe] = INSPECT if rank.state in (WAITING, IDLE) else INSPECT_WHILE_BUSY
+            questions[probe] = (
+                ASK_VALUES if rank.state in (WAITING, IDLE) else ASK_VALUES_WHILE_BUSY
+            )
     await probes.ask(questions, timings.INSPECTION_ANSWERS)
     found = {}
     for probe in asked:
@@ -117,20 +124,20 @@ async def _inspect(
 
 def _as_helper(child: Probe) -> Helper:
     pid = child.pid
-    stack = childs_part(child.answer.stack)
+    stack = frames_after_fork(child.answer.stack)
     return Helper(
         name=procfs.name_of(pid),
         stack=stack,
         pid=pid,
-        wait=waits.wait_of(pid, syscalls.of(pid, pid), stack, {}).kind,
-        is_forked=passes(child.answer.stack, "/popen_fork.py:"),
+        wait=wait_kinds.wait_of(pid, syscalls.of(pid, pid), stack, {}).kind,
+        is_forked=has_frame_matching(child.answer.stack, "/popen_fork.py:"),
     )
 
 
 async def _pasts(probes: Probes, asked: dict[Probe, Rank]) -> dict[Probe, tuple[History, Stack]]:
     """Each waiting rank's past calls, and where it issued the one that is pending."""
     waiting = [p for p, rank in asked.items() if rank.state == WAITING and rank.record.is_whole]
-    await probes.ask(dict.fromkeys(waiting, FRAMES), timings.HISTORY_ARRIVES)
+    await probes.ask(dict.fromkeys(waiting, ASK_RECORDER_FRAMES), timings.HISTORY_ARRIVES)
     found = {}
     for probe in waiting:
         read = partial(_past, probe, probe.pickles, asked[probe])
@@ -140,13 +147,13 @@ async def _pasts(probes: Probes, asked: dict[Probe, Rank]) -> dict[Probe, tuple[
     return found
 
 
-def _past(probe: Probe, pickles: Texts, rank: Rank) -> tuple[History, Stack]:
+def _past(probe: Probe, pickles: tuple[str, ...], rank: Rank) -> tuple[History, Stack]:
     call = rank.oldest_call
     past, issued_at = history.read(pickles, probe.join.began if probe.join else 0, call)
     is_in_the_call = rank.inside == BACKWARD or distributed_call(rank.stack)
     if not call or (call.backend != "nccl" and is_in_the_call):
         return past, ()
-    return past, () if call.in_backward and not users_frame(issued_at) else issued_at
+    return past, () if call.in_backward and not innermost_user_frame(issued_at) else issued_at
 
 
 async def _stacks_of_the_silent(
@@ -157,12 +164,12 @@ async def _stacks_of_the_silent(
     spied = {}
     for probe in silent[:_MOST_SPIED]:
         for main in (await loop.in_thread(partial(py_spy.threads, probe.pid, may_disturb)))[:1]:
-            spied[probe] = main.stack if users_frame(main.stack) else ()
+            spied[probe] = main.stack if innermost_user_frame(main.stack) else ()
     rest = [probe for probe in silent if may_disturb and not spied.get(probe)]
     asked = [p for p in rest if p.channel.open and procfs.handles(p.pid, _STACK_SIGNAL)]
     for probe in asked:
         children.send_to_main_thread(probe.pid, _STACK_SIGNAL)
-    children.send([probe.pid for probe in asked], SIGCONT)
+    children.send([probe.pid for probe in asked], signal.SIGCONT)
     if asked and await loop.wait_for(lambda: all(probe.dumped for probe in asked), timings.TICK):
         await loop.sleep(timings.LINE_COMPLETES)  # A dump comes a line at a time.
     return {probe: spied.get(probe) or probe.dumped for probe in silent}

@@ -7,40 +7,44 @@ from math import inf
 
 from ..base import timings
 from ..judge import inputs
-from ..judge.rule import Ending, Rule, contradiction
+from ..judge.rule import EndReason, Rule, contradiction
 from ..model import EXPLAIN, LOST, NOTE, RECOVERED, SPINNING, WARN, WORKING, Evidence, Gpu
 from . import stalls
 
 
-class Speaker:
+class WarningSchedule:
     """An episode goes from NOTE to EXPLAIN to WARN, perhaps skipping some, and to RECOVERED."""
 
-    def __init__(self, rule: Rule):
+    def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.said = RECOVERED
         self.still = 0.0  # seconds since any rank showed a sign of life
-        self.fruitless = 0.0  # since any got somewhere, or for which some have waited
+        self.seconds_without_progress = (
+            0.0  # since any got somewhere, or for which some have waited
+        )
         self._stuck_at = 0.0
         self._has_moved_on = False  # since we last spoke
         self._spoken_after: dict[str, float] = defaultdict(float)
 
-    def consider(self, evidence: Evidence, overdue: Ending | None) -> str | None:
+    def consider(self, evidence: Evidence, overdue: EndReason | None) -> str | None:
         """`overdue` is an ending that the user has told us only to warn of."""
         heard = [rank for rank in evidence.live if rank.state != LOST]
-        alive_at = max((rank.active for rank in heard), default=evidence.now - self.rule.quiet)
-        self.still = self.rule.since(alive_at)
-        unmoved = self.rule.since(max((rank.advanced for rank in heard), default=inf))
-        self.fruitless = max(unmoved, self.rule.waited)
+        last_alive_at = max(
+            (rank.last_alive_at for rank in heard), default=evidence.now - self.rule.quiet
+        )
+        self.still = self.rule.since(last_alive_at)
+        unmoved = self.rule.since(max((rank.last_progress_at for rank in heard), default=inf))
+        self.seconds_without_progress = max(unmoved, self.rule.waited)
         # A job may get somewhere after a note, and stick again before it is said to recover.
-        self._has_moved_on |= not self.fruitless
+        self._has_moved_on |= not self.seconds_without_progress
         action = self._choose(evidence, overdue)
         self._has_moved_on &= not action
         self.said = action or self.said
         return action
 
-    def _choose(self, evidence: Evidence, overdue: Ending | None) -> str | None:
+    def _choose(self, evidence: Evidence, overdue: EndReason | None) -> str | None:
         if overdue:
-            seconds = max(self.still, self.rule.waited, self.rule.unstepped)
+            seconds = max(self.still, self.rule.waited, self.rule.since_collective)
             return WARN if self.said != WARN and self._is_due(WARN, seconds, 0) else None
         if self._has_recovered(evidence) and self.said != RECOVERED:
             return RECOVERED
@@ -55,12 +59,12 @@ class Speaker:
         is_busy = not self.still or (evidence.others_work and self.said == RECOVERED)
         if (self.said in (RECOVERED, EXPLAIN) or self._has_moved_on) and is_busy:
             limit = min(timings.NOTE_AFTER, self.rule.stall_limit)
-            return NOTE if self._is_due(NOTE, self.fruitless, limit) else None
+            return NOTE if self._is_due(NOTE, self.seconds_without_progress, limit) else None
         return None
 
     def _has_recovered(self, evidence: Evidence) -> bool:
         goes_on = bool(evidence.having(WORKING, SPINNING)) and not self.rule.waited
-        if not goes_on or (self.said == NOTE and self.fruitless):
+        if not goes_on or (self.said == NOTE and self.seconds_without_progress):
             self._stuck_at = evidence.now
         # Ranks also stir when torch's timeout or a driver is ending them.
         return evidence.now - self._stuck_at >= timings.RECOVERY_HOLDS

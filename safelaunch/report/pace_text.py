@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from ..base import timings, words
 from ..base.iterables import grouped
-from ..base.types import Lines
 from ..base.words import duration
 from ..model import Pace, Shares
 from ..model.stacks import name_of
@@ -38,7 +37,7 @@ def rate(pace: Pace) -> str:
     return f"{pace.collectives_per_second:.2f} collectives a second" if pace.seconds else ""
 
 
-def table(pace: Pace) -> Lines:
+def table(pace: Pace) -> list[str]:
     heading = [f"pace: {rate(pace)}"] if rate(pace) else []
     if pace.seconds < timings.SHORTEST_PACE:  # Shares of a few samples would mean nothing.
         return heading

@@ -13,14 +13,14 @@ from ..model import (
     Inspection,
     PartedSide,
     Parting,
+    PartingKind,
     Rank,
     Stack,
     Verdict,
-    Way,
     numbers,
 )
-from ..model.stacks import are_one, is_a_frameworks, is_at_backward, users_frame
-from . import aborts, contrast, sides, strays, ways
+from ..model.stacks import have_same_lines, innermost_user_frame, is_at_backward, is_framework_frame
+from . import aborts, branch_blame, parting_kinds, side_values, sides
 from .blocks import is_guarded
 from .mismatch import call_of, path_of
 
@@ -29,7 +29,7 @@ def find(verdict: Verdict, evidence: Evidence) -> Parting | None:
     """Compare the culprits with the largest other side, or with the one that a new group lacks."""
     if verdict.detail is Detail.CALL_ABORTED:
         ours, theirs = aborts.sides_of(verdict, evidence)
-        return ways.of(*_with_branches(ours, theirs, evidence))
+        return parting_kinds.of(*_with_branches(ours, theirs, evidence))
     found = [side for side in sides.of(verdict, evidence) if side[0].inside]
     if verdict.cause != "collective-mismatch" or len(found) < 2:
         return None
@@ -41,7 +41,7 @@ def find(verdict: Verdict, evidence: Evidence) -> Parting | None:
     else:
         pasts = ours.inspection.history, theirs.inspection.history
     by_history = _from_histories(ours, theirs, pasts, evidence)
-    return by_history or ways.of(*_with_branches(ours, theirs, evidence))
+    return by_history or parting_kinds.of(*_with_branches(ours, theirs, evidence))
 
 
 def _as_it_stands(ranks: list[Rank]) -> PartedSide:
@@ -70,7 +70,9 @@ def _with_branches(
     ours: PartedSide, theirs: PartedSide, evidence: Evidence
 ) -> tuple[PartedSide, PartedSide]:
     def marked(side: PartedSide, other: PartedSide) -> PartedSide:
-        is_own = strays.is_on_own_branch(side.site.stack, side.ranks[0], other.ranks[0], evidence)
+        is_own = branch_blame.is_on_own_branch(
+            side.site.stack, side.ranks[0], other.ranks[0], evidence
+        )
         return side._replace(is_on_own_branch=is_own)
 
     return marked(ours, theirs), marked(theirs, ours)
@@ -84,7 +86,9 @@ def _from_histories(
     a, b = _in_common(pasts, (ours, theirs))
     at = _first_difference(a, b)
     is_whole = all(past.is_whole for past in pasts)
-    if at == len(a) == len(b) > 0 and are_one(a[-1].stack, ours.site.stack, theirs.site.stack):
+    if at == len(a) == len(b) > 0 and have_same_lines(
+        a[-1].stack, ours.site.stack, theirs.site.stack
+    ):
         at -= 1  # The calls that are pending come from one line.
     elif not (a or b or is_whole):
         return None
@@ -94,7 +98,7 @@ def _from_histories(
         return branch._replace(site=site, counts=(own.count(site) or 1, others.count(site)))
 
     ours, theirs = _with_branches(went_on(ours, a, b), went_on(theirs, b, a), evidence)
-    return ways.of(ours, theirs, a[:at])._replace(is_whole=is_whole)
+    return parting_kinds.of(ours, theirs, a[:at])._replace(is_whole=is_whole)
 
 
 def _in_common(pasts: Sequence[History], branches: Sequence[PartedSide]) -> list[list[CallSite]]:
@@ -140,7 +144,9 @@ def refined(verdict: Verdict, evidence: Evidence) -> Verdict:
     """Add the parting, and point at the call that is extra or was skipped, not at the next one."""
     verdict = _blaming_the_odd_history(verdict, evidence)
     found = find(verdict, evidence)
-    return strays.refine(_pointing_at(found, verdict._replace(parting=found), evidence), evidence)
+    return branch_blame.refine(
+        _pointing_at(found, verdict._replace(parting=found), evidence), evidence
+    )
 
 
 def _blaming_the_odd_history(verdict: Verdict, evidence: Evidence) -> Verdict:
@@ -161,7 +167,7 @@ def _blaming_the_odd_history(verdict: Verdict, evidence: Evidence) -> Verdict:
     if support(weakest) == support(second) or set(weakest.ranks) <= set(verdict.culprits):
         return verdict
     ranks = tuple(groups[found.index(weakest)])
-    where = users_frame(weakest.site.stack) or verdict.where
+    where = innermost_user_frame(weakest.site.stack) or verdict.where
     return verdict._replace(culprits=weakest.ranks, subjects=ranks, where=where)
 
 
@@ -172,17 +178,23 @@ def _have_the_same_past(ours: PartedSide, theirs: PartedSide) -> bool:
 
 
 def _pointing_at(found: Parting | None, verdict: Verdict, evidence: Evidence) -> Verdict:
-    if found and (catcher := contrast.catcher(found)):
-        return verdict._replace(where=users_frame(catcher[1].stack) or verdict.where)
-    if not found or found.shared is None or found.way in (Way.SAME_LINE, Way.UNKNOWN):
+    if found and (catcher := side_values.catcher(found)):
+        return verdict._replace(where=innermost_user_frame(catcher[1].stack) or verdict.where)
+    if (
+        not found
+        or found.shared is None
+        or found.way in (PartingKind.SAME_LINE, PartingKind.UNKNOWN)
+    ):
         return verdict
-    stray = {Way.MAKES_EXTRA: found.first, Way.WAS_SKIPPED: found.second}.get(found.way)
-    if found.way is Way.GOES_ON:
-        stray = ways.breaks_its_pattern(found)
+    stray = {PartingKind.MAKES_EXTRA: found.first, PartingKind.WAS_SKIPPED: found.second}.get(
+        found.way
+    )
+    if found.way is PartingKind.GOES_ON:
+        stray = parting_kinds.breaks_its_pattern(found)
     if stray and len(verdict.culprits) == len(evidence.live):  # There was no majority to go by.
         verdict = verdict._replace(culprits=stray.ranks)
-    where, theirs = (users_frame(each.site.stack) for each in (found.first, found.second))
-    test = ways.rank_test(found)
-    if where == theirs and test and not is_a_frameworks(test):
+    where, theirs = (innermost_user_frame(each.site.stack) for each in (found.first, found.second))
+    test = parting_kinds.rank_test(found)
+    if where == theirs and test and not is_framework_frame(test):
         where = test  # A line that both sides pass says nothing.
     return verdict._replace(where=where or verdict.where)

@@ -12,7 +12,7 @@ _ROUNDING_STEPS = 4  # In half precision, rounding is more than that.
 _MOST_INCOMPLETE = 256
 
 
-class WeightWatch:
+class WeightComparer:
     """Collects the ranks' samples, and compares each set once it is complete."""
 
     def __init__(self) -> None:

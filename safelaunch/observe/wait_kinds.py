@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from itertools import takewhile
-from os import getpid
 
 from ..base import procfs
 from ..base.iterables import first
 from ..base.procfs import descriptors, lock_holder
 from ..model import Awaited, Stack, Wait
-from ..model.stacks import is_standard
-from ..model.torch_calls import passes, waits_for_loader
+from ..model.stacks import is_stdlib_frame
+from ..model.torch_calls import has_frame_matching, waits_for_loader
 from . import sockets, syscalls
 
 FOR_PROCESSES = (Awaited.LOADER, Awaited.CHILD, Awaited.PROCESS, Awaited.RESULT)
@@ -30,7 +29,9 @@ _BY_CALL = {"futex": "lock", "semaphore": "process", "accept": "caller", "write"
 _TERMINALS = ("/dev/pts/", "/dev/tty", "/dev/console")
 
 
-def wait_of(pid: int, call: syscalls.Call, stack: Stack, connections: sockets.Connections) -> Wait:
+def wait_of(
+    pid: int, call: syscalls.Syscall, stack: Stack, connections: sockets.Connections
+) -> Wait:
     if waits_for_loader(stack):
         return Wait(Awaited.LOADER)
     if call.name in ("running", "unknown"):
@@ -55,11 +56,11 @@ def wait_of(pid: int, call: syscalls.Call, stack: Stack, connections: sockets.Co
 
 
 def _by_stack(stack: Stack) -> Awaited | None:
-    standard = tuple(takewhile(is_standard, stack))
-    return first(kind for place, kind in _BY_STACK.items() if passes(standard, place))
+    standard = tuple(takewhile(is_stdlib_frame, stack))
+    return first(kind for place, kind in _BY_STACK.items() if has_frame_matching(standard, place))
 
 
-def is_at_a_prompt(pid: int, call: syscalls.Call) -> bool:
+def is_at_a_prompt(pid: int, call: syscalls.Syscall) -> bool:
     """It reads what is typed, and the job is in the terminal's foreground."""
     try:
         if call.name not in ("read", "poll") or os.tcgetpgrp(0) != os.getpgrp():
@@ -67,6 +68,6 @@ def is_at_a_prompt(pid: int, call: syscalls.Call) -> bool:
     except OSError:
         return False
     # What is typed reaches the ranks of our own torchrun through a pipe that we hold too.
-    ours = {name for name in descriptors(getpid()).values() if name.startswith("pipe:")}
+    ours = {name for name in descriptors(os.getpid()).values() if name.startswith("pipe:")}
     names = (procfs.descriptor(pid, fd) for fd in call.descriptors)
     return any(name.startswith(_TERMINALS) or name in ours for name in names)

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+import resource
 import shutil
+import signal
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from os import fsdecode
-from resource import RLIM_INFINITY, RLIMIT_MEMLOCK, getrlimit
-from signal import SIGABRT, SIGBUS, SIGKILL
-from stat import S_ISREG
 
 from ..base import procfs, timings, words
 from ..base.blocking import each_within
 from ..base.procfs import memory_limit
-from ..base.types import Texts
 from ..model import Error
 from ..process.children import of_the_job
 from ..rendezvous import network
-from . import holders
+from . import gpu_holders
 from .roster import LocalRank, Roster
 
 _NO_MEMORY = r"^MemoryError|Cannot allocate memory|can't allocate memory"
@@ -35,11 +33,13 @@ _SHARED_OUTPUT_READ = 1 << 20  # bytes
 ABORTED = "it was aborted by a C++ exception:"
 
 
-def look(roster: Roster, rank: LocalRank, error: Error | None, run_id: str, output: bytes) -> Texts:
+def look(
+    roster: Roster, rank: LocalRank, error: Error | None, run_id: str, output: bytes
+) -> tuple[str, ...]:
     """Return sentences on why the rank failed. `output` is the end of its log, if we keep one."""
     with suppress(OSError):
         found = list(_findings(roster, rank, error, run_id))
-        has_only_aborted = rank.code == -SIGABRT and not (error and error.type)
+        has_only_aborted = rank.code == -signal.SIGABRT and not (error and error.type)
         if has_only_aborted and (reason := _reason_for_abort(rank.number, output)):
             found.append(f"{ABORTED} {reason}")
         return tuple(found)
@@ -53,7 +53,7 @@ def _reason_for_abort(rank: int, output: bytes) -> str:
     write there too, so the message must then name this rank, as those of NCCL's watchdog do.
     """
     message = rb"(?m)^ *what\(\): +(.*)" if output else rb"what\(\): +(\[[^]]*Rank %d\].*)" % rank
-    if not output and S_ISREG(os.fstat(2).st_mode):
+    if not output and stat.S_ISREG(os.fstat(2).st_mode):
         with open("/proc/self/fd/2", "rb") as file:
             file.seek(max(0, os.fstat(2).st_size - _SHARED_OUTPUT_READ))
             output = file.read(_SHARED_OUTPUT_READ)
@@ -63,21 +63,25 @@ def _reason_for_abort(rank: int, output: bytes) -> str:
 
 def _findings(roster: Roster, rank: LocalRank, error: Error | None, run_id: str) -> Iterator[str]:
     text = error.label if error else ""
-    probe = rank.told
+    probe = rank.probe_state
     child_signal = probe.child_signal if re.search("worker|Pool", text) else 0
     if child_signal:
-        yield f"its worker was killed by {words.signal(child_signal)}"
+        yield f"its worker was killed by {words.signal_name(child_signal)}"
     if re.search("(CUDA|HIP).* out of memory", text):
         pids = {each.pid: each.number for each in roster.ranks}
         for gpu in rank.gpus:
-            yield from holders.of(gpu, pids, run_id)
+            yield from gpu_holders.of(gpu, pids, run_id)
     if re.search(_NO_LOCKED_MEMORY, text):
-        limit = getrlimit(RLIMIT_MEMLOCK)[0]
-        shown = "unlimited" if limit == RLIM_INFINITY else words.size(limit)
+        limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        shown = "unlimited" if limit == resource.RLIM_INFINITY else words.size(limit)
         yield f"InfiniBand needs locked memory, and the limit on that (ulimit -l) is {shown}"
-    elif rank.oom or child_signal == SIGKILL or re.search(f"{_NO_MEMORY}|signal: Killed", text):
+    elif (
+        rank.oom
+        or child_signal == signal.SIGKILL
+        or re.search(f"{_NO_MEMORY}|signal: Killed", text)
+    ):
         yield _memory(roster)
-    if SIGBUS in (child_signal, -(rank.code or 0)) or re.search(_NO_SHARED_MEMORY, text):
+    if signal.SIGBUS in (child_signal, -(rank.code or 0)) or re.search(_NO_SHARED_MEMORY, text):
         size, _, free = map(words.size, shutil.disk_usage("/dev/shm"))
         yield f"/dev/shm has {size}, of which {free} is free now (in Docker, raise --shm-size)"
     elif re.search(_NO_SPACE, text):
@@ -115,7 +119,9 @@ def _memory(roster: Roster) -> str:
 
 
 def _full_file_systems() -> Iterator[str]:
-    mounts = sorted({*re.findall(r"(?m)^\S+ (\S+) \S+ rw", fsdecode(procfs.read("/proc/mounts")))})
+    mounts = sorted(
+        {*re.findall(r"(?m)^\S+ (\S+) \S+ rw", os.fsdecode(procfs.read("/proc/mounts")))}
+    )
     usages = each_within(timings.FILE_ANSWERS, [partial(os.statvfs, m) for m in mounts])
     for mount, usage in zip(mounts, usages):
         if usage and usage.f_bavail < usage.f_blocks * _NEARLY_FULL:

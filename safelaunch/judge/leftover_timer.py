@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from .life import Meter, Usage
+from .life import Usage, UsageMeter
 
 
-class Patience:
+class LeftoverTimer:
     """For as long as they save or send. Else for `stall`, of which they may idle for `grace`."""
 
-    def __init__(self, now: float, grace: float, stall: float):
+    def __init__(self, now: float, grace: float, stall: float) -> None:
         self.grace, self.stall, self.has_seen_work = grace, stall, False
         self._saved_at = self._worked_at = now
-        self._anything = Meter()
-        self._bulk = Meter()
+        self._anything = UsageMeter()
+        self._bulk = UsageMeter()
 
     def is_spent(self, now: float, usage: Usage, is_saving: bool) -> bool:
         """A trickle below the floors renews nothing, or a monitor would hold us for ever."""

@@ -13,8 +13,8 @@ from .events import Context, Event
 from .files import remove, write
 
 
-class Keeper:
-    def __init__(self, loop: Loop, context: Context):
+class ReportWriter:
+    def __init__(self, loop: Loop, context: Context) -> None:
         self.loop, self.context, self.folder = loop, context, context.run.folder
         self._stall: Event | None = None  # the latest that has been written
         self._has_recovered = False
@@ -67,4 +67,4 @@ class Keeper:
         keep = partial(write, folder, account, self.context.variables, self.folder)
         self._kept_in = await self.loop.in_thread(keep)
         report = self._kept_in and os.path.join(self._kept_in, "report.txt")
-        return event._replace(report=report, saved_account=account)
+        return event._replace(report=report, saved_report=account)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from math import comb
 
 from ..base import timings
-from ..model import Evidence, Frame, GpuLoad, Pace, Period, Shares, Spending
+from ..model import Evidence, Frame, GpuLoad, Pace, Period, ProfileSummary, Shares
 
 _LEAST_COST, _STILL_COSTS = 0.25, 0.1  # shares of the job's time
 _CHANCE = 0.015  # that the samples of an even job single out some rank
@@ -19,9 +19,9 @@ _CHECKS_THAT_AGREE = 7
 
 def of_job(evidence: Evidence) -> Pace:
     """Return the job's pace, with its optimizer steps if it has made any."""
-    pace = of(evidence.spending)
+    pace = of(evidence.profiles)
     if pace.held_by == "loader":
-        without_workers = {each.number for each in evidence.spending if each.has_no_workers}
+        without_workers = {each.number for each in evidence.profiles if each.has_no_workers}
         pace = pace._replace(has_no_workers=without_workers >= set(pace.ranks))
     stepping = sorted((rank.step, rank.steps_per_second) for rank in evidence.ranks if rank.step)
     if not stepping:
@@ -30,7 +30,7 @@ def of_job(evidence: Evidence) -> Pace:
     return pace._replace(step=step, steps_per_second=steps_per_second)
 
 
-def of(every: Sequence[Spending]) -> Pace:
+def of(every: Sequence[ProfileSummary]) -> Pace:
     """By the last half minute. A longer time shows a smaller cost, if that still goes on."""
     if not every:
         return Pace()
@@ -41,14 +41,14 @@ def of(every: Sequence[Spending]) -> Pace:
     return recent.pace()
 
 
-def in_the_long_run(every: Sequence[Spending]) -> Pace:
+def in_the_long_run(every: Sequence[ProfileSummary]) -> Pace:
     return _Periods(every, is_long=True).pace()
 
 
 class _Periods:
     """One period, of every rank."""
 
-    def __init__(self, every: Sequence[Spending], is_long: bool):
+    def __init__(self, every: Sequence[ProfileSummary], is_long: bool) -> None:
         self.every = every = sorted(every, key=lambda each: each.number)
         self.periods = {each.number: each.long if is_long else each.recent for each in every}
         self.on_gpus = any(each.uses_nccl for each in every)
@@ -151,14 +151,14 @@ def _chance(own: int, of_own: int, usual: int, of_usual: int) -> float:
     return ways / comb(of_own + of_usual, waits)
 
 
-class SlowWatch:
+class SlownessMonitor:
     """It is asked once a minute. One long pause can cost as much as a rank that is always slow."""
 
     def __init__(self) -> None:
         self._suspects: deque[set[int]] = deque(maxlen=_CHECKS)
         self._has_spoken = False
 
-    def is_due(self, every: Sequence[Spending]) -> bool:
+    def is_due(self, every: Sequence[ProfileSummary]) -> bool:
         """Once, when the same ranks have cost the job a quarter of its time for ten minutes."""
         if self._has_spoken or len(every) < 2:
             return False

@@ -7,13 +7,13 @@ branch are to blame, wherever the others wait by now.
 
 from __future__ import annotations
 
+import os.path
 import re
 from collections.abc import Iterable, Iterator
-from os.path import normpath
 
-from ..model import Bearing, Branch, Evidence, Frame, Stack, Verdict, Way
-from ..model.stacks import is_users
-from . import ways
+from ..model import Branch, Evidence, Frame, PartingKind, Relevance, Stack, Verdict
+from ..model.stacks import is_user_frame
+from . import parting_kinds
 from .blocks import is_a_rank_test
 
 _MOST_SHOWN = 3
@@ -45,7 +45,7 @@ def is_on_own_branch(stack: Stack, rank: int, other_rank: int, evidence: Evidenc
 def _of_a_mismatch(verdict: Verdict, evidence: Evidence) -> Verdict:
     call_lines = set(_lines_that_communicate(evidence))
     skips = [
-        branch._replace(bearing=Bearing.SKIPS_A_CALL)
+        branch._replace(relevance=Relevance.SKIPS_A_CALL)
         for branch in evidence.branches
         if _skips_a_call(branch, call_lines)
     ]
@@ -55,8 +55,8 @@ def _of_a_mismatch(verdict: Verdict, evidence: Evidence) -> Verdict:
     # What a rank did after it had gone astray is a consequence.
     cause = causes[0]
     rivals = [each for each in causes if not set(each.ranks) & set(cause.ranks)]
-    if cause.bearing is Bearing.SKIPS_A_CALL:
-        rivals = [each for each in rivals if each.bearing is Bearing.SKIPS_A_CALL]
+    if cause.relevance is Relevance.SKIPS_A_CALL:
+        rivals = [each for each in rivals if each.relevance is Relevance.SKIPS_A_CALL]
     shown = sorted([cause, *rivals[:1]], key=lambda branch: len(branch.ranks))
     cause = shown[0]
     is_a_tie = len(shown) > 1 and len(shown[1].ranks) == len(cause.ranks)
@@ -64,12 +64,12 @@ def _of_a_mismatch(verdict: Verdict, evidence: Evidence) -> Verdict:
     return verdict._replace(
         branches=tuple(shown),
         culprits=verdict.culprits if is_a_tie else culprits,
-        where=cause.shown if cause.bearing is Bearing.SKIPS_A_CALL else verdict.where,
+        where=cause.shown if cause.relevance is Relevance.SKIPS_A_CALL else verdict.where,
     )
 
 
 def _age_order(branch: Branch) -> tuple[int, bool]:
-    return branch.first_run_at, branch.bearing is not Bearing.SKIPS_A_CALL
+    return branch.first_run_at, branch.relevance is not Relevance.SKIPS_A_CALL
 
 
 def _lines_that_communicate(evidence: Evidence) -> Iterator[tuple[str, int]]:
@@ -80,7 +80,12 @@ def _lines_that_communicate(evidence: Evidence) -> Iterator[tuple[str, int]]:
             stacks.append(condition.error.stack)
         if condition.details.inspection:
             stacks += [site.stack for site in condition.details.inspection.history.sites]
-        yield from ((normpath(f.file), f.line) for stack in stacks for f in stack if is_users(f))
+        yield from (
+            (os.path.normpath(f.file), f.line)
+            for stack in stacks
+            for f in stack
+            if is_user_frame(f)
+        )
 
 
 def _skips_a_call(branch: Branch, call_lines: set[tuple[str, int]]) -> bool:
@@ -98,20 +103,20 @@ def _with_the_odd_call(verdict: Verdict, evidence: Evidence) -> Iterator[Branch]
         calls = [(side.site.stack, side.ranks[0]) for side in (parting.first, parting.second)]
     else:
         waiting = [rank for rank in evidence.ranks if rank.number in verdict.waiting]
-        calls = [(ways.call_stack(rank), rank.number) for rank in waiting[:1]]
+        calls = [(parting_kinds.call_stack(rank), rank.number) for rank in waiting[:1]]
     for stack, number in calls:
         for branch in _leading_to(stack, number, evidence)[:1]:
             # Ranks that have left a loop sooner come first to whatever follows it.
-            is_only_ahead = parting and parting.way is Way.GOES_ON
+            is_only_ahead = parting and parting.way is PartingKind.GOES_ON
             if not is_only_ahead or is_a_rank_test(branch.test):
-                yield branch._replace(bearing=Bearing.LEADS_TO_THE_CALL)
+                yield branch._replace(relevance=Relevance.LEADS_TO_THE_CALL)
 
 
 def _leading_to(stack: Stack, rank: int, evidence: Evidence) -> list[Branch]:
     """Return the rank's branches that hold a line of the stack, outermost first."""
     found = []
-    for frame in filter(is_users, reversed(stack)):
-        path = normpath(frame.file)
+    for frame in filter(is_user_frame, reversed(stack)):
+        path = os.path.normpath(frame.file)
         for branch in evidence.branches:
             holds_it = (
                 branch.heading.file == path and branch.span[0] <= frame.line <= branch.span[1]
@@ -132,8 +137,8 @@ def _with_unexplained(verdict: Verdict, evidence: Evidence) -> Verdict:
         and not _is_a_finished_chore(branch, evidence)
     ]
     # Where the sides differ in how long a loop ran, only what can bear on that loop is shown.
-    loops = [heading for heading, _ in ways.loops_still_open(verdict, evidence)]
-    if verdict.parting and verdict.parting.way is Way.GOES_ON:
+    loops = [heading for heading, _ in parting_kinds.loops_still_open(verdict, evidence)]
+    if verdict.parting and verdict.parting.way is PartingKind.GOES_ON:
         loops += verdict.parting.loop
     if loops:
         looped_over = " ".join(re.sub(r"^for .*? in ", "", loop.text) for loop in loops)
@@ -154,8 +159,12 @@ def _is_a_finished_chore(branch: Branch, evidence: Evidence) -> bool:
     sets_an_attribute = any(re.match(r"\w+\.[\w.]+ \S?= ", line.text) for line in branch.lines)
     if branch.jump or sets_an_attribute or not is_a_rank_test(branch.test):
         return False
-    stacks = {id(rank.condition): ways.call_stack(rank) for rank in evidence.ranks}.values()
-    running = {(normpath(frame.file), frame.function) for stack in stacks for frame in stack}
+    stacks = {
+        id(rank.condition): parting_kinds.call_stack(rank) for rank in evidence.ranks
+    }.values()
+    running = {
+        (os.path.normpath(frame.file), frame.function) for stack in stacks for frame in stack
+    }
     return (branch.heading.file, branch.heading.function) not in running
 
 
@@ -176,9 +185,9 @@ def _of_a_crash(verdict: Verdict, evidence: Evidence) -> tuple[Branch, ...]:
     found = []
     for branch in evidence.branches:
         if rank.number in branch.others and (line := _line_that_names(quoted, branch.lines)):
-            found.append(branch._replace(shown=line, bearing=Bearing.NAMED_BY_THE_ERROR))
+            found.append(branch._replace(shown=line, relevance=Relevance.NAMED_BY_THE_ERROR))
     for branch in _leading_to(error.stack, rank.number, evidence)[:1]:
-        found.append(branch._replace(bearing=Bearing.LEADS_TO_THE_ERROR))
+        found.append(branch._replace(relevance=Relevance.LEADS_TO_THE_ERROR))
     return tuple(found or _nearby(error.stack, evidence))
 
 
@@ -191,7 +200,7 @@ def _line_that_names(names: set[str], lines: Iterable[Frame]) -> Frame | None:
 
 def _nearby(stack: Stack, evidence: Evidence) -> list[Branch]:
     """Return the newest branch that sets the crashed ranks apart, in a function of the stack."""
-    functions = {(normpath(frame.file), frame.function) for frame in stack}
+    functions = {(os.path.normpath(frame.file), frame.function) for frame in stack}
     crashed_alike = {r.number for r in evidence.ranks if r.error and r.error.stack == stack}
     found = [
         branch

@@ -6,15 +6,14 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 
-from ..base.types import Numbers
 from ..judge import rule
 from ..model import GONE, MOST_PENDING, Call, Evidence, Group, Phase, Rank, Record
 
 Key = tuple[str, Group]  # a backend, and a group's name and members
 
 
-class Ledger:
-    def __init__(self, evidence: Evidence):
+class PendingCalls:
+    def __init__(self, evidence: Evidence) -> None:
         self.ranks = {rank.number: rank for rank in evidence.ranks}
         self.pending = rule.pending_by_group({n: rank.record for n, rank in self.ranks.items()})
         self.absent = cache(self._absent)
@@ -98,7 +97,7 @@ class Ledger:
         return False
 
 
-def awaited_peer(rank: Rank) -> Numbers:
+def awaited_peer(rank: Rank) -> tuple[int, ...]:
     """Of a send or receive on gloo, which records none. The probe has noted the last."""
     is_in_one = rank.inside in ("send", "recv") and not rank.record.pending
     return rank.record.last_peer if is_in_one else ()

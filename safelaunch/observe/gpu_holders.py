@@ -5,11 +5,9 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
-from os import geteuid
 
 from ..base import procfs, words
 from ..base.procfs import command_of
-from ..base.types import Lines
 from ..base.words import ranks_that
 from ..model import GpuReading
 
@@ -29,12 +27,12 @@ def _stranger(pid: int) -> str:
         owner = os.stat(f"/proc/{pid}").st_uid
     except OSError:
         return f"pid {pid}, outside this container,"
-    if owner == geteuid():
+    if owner == os.geteuid():
         return f"{command_of(pid)}, yours but not of this job,"
     return f"{procfs.name_of(pid)}, of {words.user(owner)},"
 
 
-def at_launch(readings: Sequence[GpuReading], ranks: dict[int, int], run_id: str) -> Lines:
+def at_launch(readings: Sequence[GpuReading], ranks: dict[int, int], run_id: str) -> list[str]:
     return [
         f"GPU {gpu.number} is in use already: {_stranger(pid)} holds {words.size(held)}"
         for gpu in readings
@@ -43,7 +41,7 @@ def at_launch(readings: Sequence[GpuReading], ranks: dict[int, int], run_id: str
     ]
 
 
-def of(gpu: GpuReading, ranks: dict[int, int], run_id: str) -> Lines:
+def of(gpu: GpuReading, ranks: dict[int, int], run_id: str) -> list[str]:
     ours = Counter[int]()
     parts = []
     for pid, held in sorted(zip(gpu.pids, gpu.held), key=lambda each: -each[1]):

@@ -6,7 +6,7 @@ from ..base import timings
 from ..base.console import say
 from ..base.iterables import first
 from ..model import Evidence, Pace
-from . import pace
+from . import pace_text
 
 _said: set[str] = set()  # This outlasts an attempt.
 
@@ -17,14 +17,14 @@ def _once(name: str, text: str) -> None:
         say(text)
 
 
-def remark_on(evidence: Evidence, seconds: float, has_succeeded: bool = False) -> None:
+def note_on_launch(evidence: Evidence, seconds: float, has_succeeded: bool = False) -> None:
     """`seconds` is for how long the ranks have run."""
     _once("debug", _late_debug(evidence))
     if has_succeeded or seconds >= timings.NOTE_AFTER:
         _once("alone", _never_met(evidence, has_succeeded))
 
 
-def remark_on_devices_flag(evidence: Evidence, flag: str) -> None:
+def note_on_devices_flag(evidence: Evidence, flag: str) -> None:
     """Warn if the script has used the `--devices` after its name to start ranks of its own."""
     if len(evidence.ranks) > 1 and all(rank.setup.own_group for rank in evidence.ranks):
         _once(
@@ -35,7 +35,7 @@ def remark_on_devices_flag(evidence: Evidence, flag: str) -> None:
         )
 
 
-def remark_on_step_timeout(evidence: Evidence) -> None:
+def note_on_step_timeout(evidence: Evidence) -> None:
     if not all(rank.condition.counts_calls for rank in evidence.ranks):
         _once(
             "steps",
@@ -43,9 +43,12 @@ def remark_on_step_timeout(evidence: Evidence) -> None:
         )
 
 
-def remark_on_pace(found: Pace) -> None:
+def note_on_pace(found: Pace) -> None:
     if found.held_by:
-        lines = [f"note: {pace.holder(found)} The job is left running.", *pace.table(found)]
+        lines = [
+            f"note: {pace_text.holder(found)} The job is left running.",
+            *pace_text.table(found),
+        ]
         _once("pace", "\n".join(lines))
 
 
