@@ -7,8 +7,8 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-from harness import Job, wait_for
-from lab import Batch, Lab, is_possible
+from support.harness import Job, wait_for
+from support.lab import Batch, Lab, is_possible
 
 from safelaunch.base import timings as durations
 
@@ -122,12 +122,40 @@ def frozen_mount(launch, tmp_path):
         subprocess.run(["umount", "--lazy", mount], check=True)
 
 
+class SharedLab:
+    """One Slurm for all the tests of a worker. It is made anew if a test has changed it."""
+
+    def __init__(self):
+        self._stack = contextlib.ExitStack()
+        self._lab = self._when_new = None
+
+    def take(self):
+        if not self._lab:
+            self._lab = self._stack.enter_context(Lab(4))
+            self._when_new = self._lab.snapshot()
+        return self._lab
+
+    def give_back(self):
+        if not self._lab.returns_to(self._when_new):
+            self.close()
+
+    def close(self):
+        self._lab = None
+        self._stack.close()
+
+
+@pytest.fixture(scope="session")
+def shared_lab():
+    with contextlib.closing(SharedLab()) as shared:
+        yield shared
+
+
 @pytest.fixture
-def lab():
+def lab(shared_lab):
     if not is_possible():
         pytest.skip("needs root, Slurm, iproute2 and nftables")
-    with Lab(4) as cluster:
-        yield cluster
+    yield shared_lab.take()
+    shared_lab.give_back()
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import recordings
 from gpu.run import CASES, FOLDER, HERE
-from harness import BIN, ROOT, SAFELAUNCH, Job, wait_for
+from support.harness import BIN, ROOT, SAFELAUNCH, Job, wait_for
 
 VENV = Path(os.environ.get("TESTS_GPU_VENV") or ROOT / ".venv-gpu")
 PYTHON = VENV / "bin/python"

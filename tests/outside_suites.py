@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import Job
+from support.harness import Job
 
 CPYTHON_MODULES = "argparse atexit cmd_line faulthandler subprocess threading".split()
 # Some builds leave out the packages that `python -m test` needs for these, so we load them.

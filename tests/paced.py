@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import Job
+from support.harness import Job
 
 SCRIPT = """\
 import os, random, time, torch, torch.distributed as dist

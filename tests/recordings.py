@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import NamedTuple, Optional
 
 import scoring
-from histories import LIBRARY, account
 from scoring import CASES, faults_of, name_of
+from support.histories import LIBRARY, account
 
 from safelaunch.base import wire
 from safelaunch.judge.rule import Limits

@@ -15,8 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import newer_python
-from harness import Job, wait_for
+from support import newer_python
+from support.harness import Job, wait_for
 
 if sys.version_info >= (3, 11):
     import tomllib

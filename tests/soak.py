@@ -15,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import Job, wait_for
+from support.harness import Job, wait_for
 
-SCRIPT = Path(__file__).parent / "soak_rank.py"
+SCRIPT = Path(__file__).parent / "support/soak_rank.py"
 STEPS = 6
 MOMENTS = ["start", "imported", *(f"step {step}" for step in range(STEPS)), "end"]
 LULLS = ["python", "native", "subprocess", "trickle", "download", "thread"]

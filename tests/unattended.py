@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import ROOT, Job, wait_for
-from lab import Batch, Lab
+from support.harness import ROOT, Job, wait_for
+from support.lab import Batch, Lab
 
 STEPS = 60
 TRAIN = f"""

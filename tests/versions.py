@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 
-from harness import ROOT
+from support.harness import ROOT
 
 # Python, packages, and the tests that cannot apply: docs/figures.md gives the reasons.
 SETS = {
@@ -75,7 +75,7 @@ def main(names):
         if subprocess.run([python, "-c", HAS_RECORDER], capture_output=True).returncode:
             env["TESTS_HAVE_NO_RECORDER"] = "1"
         chosen = " and ".join(f"not {test}" for test in left_out.split())
-        files = [f"tests/test_{test}.py" for test in TESTS]
+        files = [next(ROOT.glob(f"tests/*/test_{test}.py")) for test in TESTS]
         argv = [python, "-m", "pytest", "-q", "--tb=short", "-n4", "-k", chosen, *files]
         argv += ["-m", "not (full or cluster or gpu_lab)"]
         failed |= bool(subprocess.run(argv, cwd=ROOT, env=env).returncode)

@@ -1,6 +1,6 @@
 """Every duration that safelaunch chooses for itself, in seconds.
 
-The code reads them here at each use, so a test can change or scale them (tests/altered.py).
+The code reads them here at each use, so a test can change or scale them (tests/support/altered.py).
 """
 
 # Watching. The looks come faster once a rank has failed, and slower while the job stands still.

@@ -8,7 +8,7 @@ import time
 
 import psutil
 from common import BIN, Job, folder_with
-from lab import Lab
+from support.lab import Lab
 
 TIMES = """
 import subprocess, time

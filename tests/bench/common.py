@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from harness import BIN, ROOT, Job, wait_for
+from support.harness import BIN, ROOT, Job, wait_for
 from versions import make_environment
 
 __all__ = ["BIN", "LAUNCHERS", "ROOT", "Job", "folder_with", "installed_from_a_wheel", "wait_for"]

@@ -9,7 +9,7 @@ import time
 
 import psutil
 from common import folder_with
-from histories import crowd
+from support.histories import crowd
 
 from safelaunch.base.loop import Loop
 from safelaunch.explain.verdicts import on_stall

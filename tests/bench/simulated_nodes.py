@@ -5,7 +5,7 @@ import os
 import time
 
 import common  # noqa: F401 - for the path to histories
-from histories import crowd, rank
+from support.histories import crowd, rank
 
 from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation

@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import altered
-from harness import Job, wait_for
+from support import altered
+from support.harness import Job, wait_for
 
 SCRIPT = Path(__file__).parent / "rank.py"
 

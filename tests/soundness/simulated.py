@@ -2,7 +2,7 @@
 
 import math
 
-from histories import at, evidence, inside, new_decider, rank
+from support.histories import at, evidence, inside, new_decider, rank
 
 from safelaunch.model import END, NOW, RECOVERED, Call, Group, Phase, Record
 

@@ -1,0 +1,1 @@
+"""Jobs on several nodes, most of them on a real Slurm."""

@@ -1,0 +1,1 @@
+"""GPUs and NCCL, from data and on the lab."""

@@ -1,0 +1,1 @@
+"""Starting a job: options, plans, addresses, other launchers and the doctor."""

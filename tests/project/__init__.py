@@ -1,0 +1,1 @@
+"""The project as a whole: its structure, its docs and its parsers."""

@@ -1,0 +1,1 @@
+"""What safelaunch says: reports, advice, warnings and `status`."""

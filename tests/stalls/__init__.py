@@ -1,0 +1,1 @@
+"""Signs of life, and the rule for ending a job."""

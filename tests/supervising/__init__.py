@@ -1,0 +1,1 @@
+"""A running job: its signals, output, restarts and end, and the probe."""
