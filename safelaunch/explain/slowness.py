@@ -99,7 +99,8 @@ class _Periods:
     def _if_all_starve(self, pace: Pace) -> Pace:
         """No rank stands out when each waits for its own DataLoader."""
         cost = min(each.loader for each in pace.shares)
-        if cost < _LEAST_COST:
+        # In a job's first seconds, every loader is slow, since it starts its workers.
+        if cost < _LEAST_COST or pace.seconds < timings.RECENT_PACE / 2:
             return pace
         where = self._line(self.usual.number, loads=True, usual=Period())
         return pace._replace(held_by="loader", ranks=tuple(self.periods), where=where, cost=cost)

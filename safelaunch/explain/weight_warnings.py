@@ -91,7 +91,7 @@ def _differ(ours: TensorSample, theirs: TensorSample) -> bool:
 
 def _reason(samples: Sequence[WeightSample], late: Sequence[str]) -> tuple[str, str]:
     """Return what the hooks have shown of the cause, if anything, and a fix."""
-    bypassing = [each.rank for each in samples if not each.synced_passes + each.unsynced_passes]
+    bypassing = [each.rank for each in samples if not each.passes]
     if bypassing:
         return (
             f"In the last step, {words.ranks(bypassing)} never called the DDP wrapper.",
@@ -108,10 +108,14 @@ def _reason(samples: Sequence[WeightSample], late: Sequence[str]) -> tuple[str, 
             "The ranks' learning rates differ.",
             "step the scheduler on every rank, with a value that is the same on all of them.",
         )
-    if any(each.unsynced_passes for each in samples):
+    if any(not each.last_pass_was_synced for each in samples):
         return (
-            "In the last step, some forward passes ran with gradient sync off.",
+            "The last forward pass of the step ran with gradient sync off.",
             "sync must be on during the last forward pass of each step. no_sync() and "
             "require_backward_grad_sync take effect at the forward pass, and not at backward().",
         )
-    return "", "look for code that changes the weights or gradients on some ranks only."
+    return (
+        "",
+        "look for code that changes the weights or gradients on some ranks only, or that lets a "
+        "rank skip a backward pass.",
+    )

@@ -21,8 +21,8 @@ class WeightSample(NamedTuple):
     optimizer_step: int = 0
     collectives: int = 0  # on DDP's group
     rendezvous: str = ""
-    synced_passes: int = 0  # through the wrapper in the last step, with gradients averaged
-    unsynced_passes: int = 0
+    passes: int = 0  # forward passes through DDP's wrapper in the last step
+    last_pass_was_synced: bool = True  # DDP was to average the gradients of the last of those.
     rates: tuple[float, ...] = ()  # the learning rate of each parameter group
 
 

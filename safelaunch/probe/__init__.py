@@ -2,7 +2,8 @@
 
 It is loaded by `boot/sitecustomize.py`, under another package name, and must do a healthy job no
 harm. So it imports only at start-up and only modules written in C, never imports torch or calls
-CUDA, and runs none of the user's code from its thread. tests/supervising/test_probe.py provokes each harm.
+CUDA, and runs none of the user's code from its thread.
+tests/supervising/test_probe.py provokes each harm.
 """
 
 import os

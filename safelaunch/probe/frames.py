@@ -16,6 +16,8 @@ from .safely import quietly
 _MOST_FRAMES = 120
 _IS_A_FUNCTION = 1
 _SEE_THAT_DICTIONARY = frozenset(("locals", "vars", "exec", "eval"))
+_LOAD_GLOBAL = 116  # These two opcodes hold up to Python 3.12. The probe may not import `dis`.
+_EXTENDED_ARG = 144
 _call = methodcaller("__call__")
 _RESTORE = {True: gc.enable, False: bool}
 _OF_SYNTAX = ("filename", "lineno", "msg")
@@ -115,13 +117,28 @@ def variables_of(frame: Any) -> Json | None:
         return {}
     if not getattr(sys, "_is_gil_enabled", lambda: True)():  # Its thread may change them meanwhile.
         return None
-    if frame.f_trace or _SEE_THAT_DICTIONARY.intersection(frame.f_code.co_names):
+    if frame.f_trace or _uses_its_locals_dictionary(frame.f_code):
         return None
     found = _gathered(map(attrgetter("f_locals"), [frame]))
     values = dict(found[0].items())
     if type(found[0]) is dict and sys.getrefcount(found[0]) <= 3:  # the frame, `found`, this call
         found[0].clear()
     return values
+
+
+def _uses_its_locals_dictionary(code: Any) -> bool:
+    """Return whether a function calls a built-in such as `eval`. `model.eval()` does not count."""
+    if sys.version_info >= (3, 13) or _SEE_THAT_DICTIONARY.isdisjoint(code.co_names):
+        return False
+    bytecode = code.co_code
+    high_bits = 0
+    for opcode, low_bits in zip(bytecode[::2], bytecode[1::2]):
+        argument = high_bits | low_bits
+        high_bits = argument << 8 if opcode == _EXTENDED_ARG else 0
+        index = argument >> 1 if sys.version_info >= (3, 11) else argument
+        if opcode == _LOAD_GLOBAL and code.co_names[index] in _SEE_THAT_DICTIONARY:
+            return True
+    return False
 
 
 def shape_of(value: Any) -> str:

@@ -55,6 +55,7 @@ class Replica:
         self.ignored = set(wrapper.parameters_to_ignore)
         self.synced_passes = 0
         self.unsynced_passes = 0
+        self.last_pass_was_synced = True
         self.first_optimizer: OptimizerState | None = None
         self.may_differ = False  # The script lets the replicas differ on purpose.
 
@@ -73,7 +74,8 @@ def count_pass(wrapper: Any) -> None:
     replica = _replicas.get(id(wrapper._modules.get("module")))
     if replica is None or not sys.modules["torch"].is_grad_enabled():
         return
-    if wrapper.require_backward_grad_sync:
+    replica.last_pass_was_synced = bool(wrapper.require_backward_grad_sync)
+    if replica.last_pass_was_synced:
         replica.synced_passes += 1
     else:
         replica.unsynced_passes += 1
@@ -204,7 +206,6 @@ def _send_samples(state: OptimizerState, job_step: int) -> None:
         members = dist.get_process_group_ranks(group)
         senders = sorted({*members[:_SENDERS_AT_EACH_END], *members[-_SENDERS_AT_EACH_END:]})
         if len(senders) > 1 and dist.get_rank() in senders and (tensors := _sample(state, replica)):
-            synced, unsynced = state.last_passes.get(replica, (0, 0))
             rates = (each.get("lr") for each in state.optimizer().param_groups)
             message = {
                 "kind": "weights",
@@ -214,8 +215,8 @@ def _send_samples(state: OptimizerState, job_step: int) -> None:
                 "optimizer_step": state.steps,
                 "collectives": group._get_sequence_number_for_group(),
                 "tensors": tensors,
-                "synced_passes": synced,
-                "unsynced_passes": unsynced,
+                "passes": sum(state.last_passes.get(replica, ())),
+                "last_pass_was_synced": replica.last_pass_was_synced,
                 "rates": [rate for rate in rates if type(rate) is float][:_MOST_TENSORS],
             }
             connection.tell(message)

@@ -18,6 +18,7 @@ from ..model import (
     GpuFault,
     Join,
     Rank,
+    Relevance,
     Verdict,
     cached_by_condition,
     numbers,
@@ -72,12 +73,20 @@ def summarise(verdict: Verdict, evidence: Evidence) -> str:
     if verdict.cause == "no-progress" and any(r.setup.has_no_probe for r in evidence.live):
         return "safelaunch cannot see whether the job advances, because PYTHONPATH was overwritten"
     if verdict.cause == "collective-mismatch":
-        return _aborted(verdict) if verdict.detail is Detail.CALL_ABORTED else _mismatch(verdict)
+        text = _aborted(verdict) if verdict.detail is Detail.CALL_ABORTED else _mismatch(verdict)
+        return text + _after_a_skip(verdict)
     if verdict.detail in _SETTINGS:
         return _settings_differ(verdict, evidence)
     if template := _HEADLINES.get(verdict.detail or verdict.cause):
         return _for_each_kind(template, verdict, evidence)
     return _gpu_fault(verdict) if verdict.cause == "gpu-fault" else _shape(verdict, evidence)
+
+
+def _after_a_skip(verdict: Verdict) -> str:
+    """Name the ranks that skipped a collective, since they may now wait among the others."""
+    if verdict.branches and verdict.branches[0].relevance is Relevance.SKIPS_A_CALL:
+        return f", after {words.ranks(verdict.branches[0].ranks)} skipped a collective"
+    return ""
 
 
 def _unknown(evidence: Evidence) -> str:
@@ -123,7 +132,9 @@ def _terms(subjects: Sequence[Rank], verdict: Verdict, evidence: Evidence) -> Js
     first = subjects[0]
     waiting = ranks_that(verdict.waiting, "waits", "wait")
     return {
-        **first.condition._asdict(),
+        "join": first.join,
+        "error": first.error,
+        "shape": first.setup.shape,
         "who": words.ranks(numbers(subjects)),
         "waiting": words.ranks(verdict.waiting),
         "meanwhile": f", while {waiting}" if verdict.waiting else "",

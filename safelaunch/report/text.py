@@ -141,7 +141,9 @@ def _explanation(account: Report) -> list[str]:
     items = [AdviceLine("" if at else "parted", line) for at, line in enumerate(parted)]
     subjects = account.verdict.subjects[:1]
     items += [AdviceLine("seen", f"{each}.") for rank in subjects for each in rank.failure.seen]
-    items += [*account.advice, AdviceLine("pace", pace_text.holder(account.pace))]
+    items += account.advice
+    if account.verdict.cause in (None, "no-progress"):  # Beside a fault, the pace only distracts.
+        items.append(AdviceLine("pace", pace_text.holder(account.pace)))
     return _labelled(items)
 
 
@@ -267,6 +269,8 @@ def _places(rank: Rank, values: Sequence[str] = ()) -> list[str]:
         lines.append(f"    its GPU {fault.gpu} {describe_gpu_fault(fault)}")
     if is_over:
         return lines
+    if condition.phase is Phase.LEFT_GROUP and not error:
+        lines += _place(condition.left_from, "has left its group at ")
     lines += [] if error else _callers(rank.stack)
     lines += _place(rank.stack, "now at " if error else "")
     if phase := differences.phase_of(rank.stack):

@@ -156,3 +156,16 @@ def test_a_restart_quotes_the_script_as_it_is_now(launch, script):
     script("import os\nos.replace('new.py', 'train.py')\nraise OSError('first attempt')")
     job = launch("--devices", 1, "--restarts", 1, "--run-dir", "run", "train.py").ends_with(1)
     assert "rate = config['lr']" in (job.cwd / "run/report.txt").read_text()
+
+
+@pytest.mark.slow
+def test_values_are_shown_in_a_function_that_calls_model_eval(launch, script):
+    script("""
+        import time, types
+        def validate(model):
+            model.eval()
+            for batch_index in range(9):
+                time.sleep(9999 * (batch_index == 3))
+        validate(types.SimpleNamespace(eval=int))
+    """)
+    assert "batch_index=3" in launch("--stall-timeout", 2, "train.py").ends_with(124).err

@@ -17,7 +17,7 @@ def sample(rank, values, late=(), ranks=3, precision=0.0, **more):
         TensorSample(f"p{at}", (1.0, value), at in late, precision)
         for at, value in enumerate(values)
     )
-    return WeightSample(rank, tuple(range(ranks)), 7, tensors, **{"synced_passes": 1, **more})
+    return WeightSample(rank, tuple(range(ranks)), 7, tensors, **{"passes": 1, **more})
 
 
 def test_the_rank_that_differs_from_the_majority_is_named():
@@ -43,13 +43,17 @@ def test_what_counts_as_drift(theirs, more, warns):
 @pytest.mark.parametrize(
     ("theirs", "reason"),
     [
-        ({"synced_passes": 0}, "rank 1 never called the DDP wrapper"),
+        ({"passes": 0}, "rank 1 never called the DDP wrapper"),
         ({"rates": (0.1,)}, "learning rates differ"),
-        ({"unsynced_passes": 3}, "gradient sync off"),
+        ({"passes": 3, "last_pass_was_synced": False}, "gradient sync off"),
     ],
 )
 def test_the_reason_is_given_where_the_hooks_show_one(theirs, reason):
     assert reason in compare([sample(0, [0.5]), sample(1, [0.9], **theirs)]).seen
+
+
+def test_ordinary_gradient_accumulation_is_not_given_as_the_reason():
+    assert "sync" not in compare([sample(0, [0.5], passes=4), sample(1, [0.9], passes=4)]).seen
 
 
 @pytest.mark.parametrize(
