@@ -93,6 +93,7 @@ def fork_a_sender(deliver: Callback) -> None:
             run_in_child()
     helpers.add(pid)
     notification_senders.add(pid)
+    debug_log.log("started pid %d, which sends a notification", pid)
 
 
 def spawn(

@@ -19,16 +19,19 @@ from ..base.types import Callback
 from .children import CAUGHT, STOPPING
 from .guard import FROM_SLURM, FROM_THE_JOB
 
-NOBODY, OUR_GROUP, EVERYBODY = "nobody", "our process group", "everybody"
-VIA_GUARD, DIRECTLY, VIA_LEADER, SENT_BY_SLURM, NO_COPY_FOLLOWS = (
-    "guard",
-    "witness",
-    "leader",
-    "slurm",
-    "no other",
-)
-SENT_BY_THE_JOB = "the job itself"
-TIME_LIMIT = "the time limit"
+# Which other processes have had a signal. The texts here and below are for the debug log.
+NOBODY = "no rank"
+OUR_GROUP = "our process group"
+EVERYBODY = "every process"
+
+# The ways in which we hear of a signal, and what is known of it.
+VIA_GUARD = "it was sent to safelaunch"
+DIRECTLY = "it was sent to the supervisor, as a signal to the whole process group is"
+VIA_LEADER = "another supervisor of the job has passed it on"
+SENT_BY_SLURM = "Slurm has sent it"
+SENT_BY_THE_JOB = "one of the job's own processes has sent it"
+NO_COPY_FOLLOWS = "it will not come by any other way"
+TIME_LIMIT = "it is our own, for the time limit"
 
 
 class Arrival(NamedTuple):
@@ -136,7 +139,7 @@ class Signals:
             self._hear(number, NO_COPY_FOLLOWS)
 
     def _hear(self, number: int, source: str) -> None:
-        debug_log.log("heard of %s from: %s", words.signal_name(number), source)
+        debug_log.log("%s: %s", words.signal_name(number), source)
         self._arrivals.hear(number, source, self._loop.now())
         if number in (signal.SIGUSR1, signal.SIGUSR2):
             self._user_signal_at = self._loop.now()
@@ -181,7 +184,7 @@ class Signals:
             self._due += self._arrivals.take(self._loop.now())
             for arrival in self._due:
                 name = words.signal_name(arrival.number)
-                debug_log.log("passing on %s, which has also reached %s", name, arrival.reached)
+                debug_log.log("passing on %s, which has so far reached %s", name, arrival.reached)
                 self._stop(arrival.number)
             while self._due:
                 await pass_on(self._due[0])

@@ -83,6 +83,8 @@ class Decider:
         if ending:
             state = f"the rule would end the job: {ending.name.lower().replace('_', ' ')}"
             state += "" if self.may_end else ", but --on-stall is warn"
+        elif not job.live:
+            state = "no rank is running"
         elif job.is_held:
             state = "no clock runs, since the job is suspended or at a prompt"
         elif rule.quiet:

@@ -148,17 +148,14 @@ def _configure_log(request: Request, folder: str) -> None:
 
 
 def _log_start(request: Request, run: Run) -> None:
-    settings = request.settings
-    debug_log.log("safelaunch %s on %s, pid %d", __version__, request.machine.host, os.getpid())
+    host = request.machine.host
+    debug_log.log("safelaunch %s on %s, pid %d", __version__, host, os.getppid())
     debug_log.log("attempt %d: %s", run.attempt, announce(request))
-    debug_log.log("the ranks meet at %s:%s", run.endpoint.address or "?", run.endpoint.port or "?")
-    debug_log.log(
-        "stall timeout %s, progress timeout %s, step timeout %s, on a stall %s",
-        settings.stall_timeout or "auto",
-        settings.progress_timeout,
-        settings.step_timeout,
-        settings.on_stall,
-    )
+    if run.endpoint.port:
+        debug_log.log("the ranks meet at %s:%d", run.endpoint.address, run.endpoint.port)
+    for name, given in request.settings.given.items():
+        value = "(hidden)" if given.option in ("env", "notify") else given.text
+        debug_log.log("option %s = %s, from %s", name, value, given.origin)
 
 
 async def _with_its_node(loop: Loop, request: Request, stop: Callback) -> Request:

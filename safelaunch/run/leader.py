@@ -278,9 +278,9 @@ class Leader:
             verdict.exit_code, outcomes.patience(verdict), bool(next_attempt.request), headline
         )
         debug_log.log(
-            "decision: end the ranks; %s, cause %s, culprits %s, exit code %d, restart: %s",
+            "decision: end the attempt; %s, cause %s, culprits %s, exit code %d, restart: %s",
             verdict.outcome,
-            verdict.cause,
+            verdict.cause or "none",
             list(verdict.culprits),
             verdict.exit_code,
             "yes" if next_attempt.request else "no",

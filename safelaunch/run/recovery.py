@@ -97,6 +97,11 @@ def _has_saved(since: float) -> bool:
         for folder, inner, files in islice(os.walk(".", followlinks=True), _MOST_FOLDERS):
             inner[:] = [name for name in inner if name[0] != "." and name != "site-packages"]
             paths = filter(may_be_a_checkpoint, (os.path.join(folder, name) for name in files))
-            if any(os.lstat(path).st_mtime > since for path in paths):
+            if any(_is_new(os.lstat(path), since) for path in paths):
                 return True
     return False
+
+
+def _is_new(file: os.stat_result, since: float) -> bool:
+    """Return whether a file was written since then, and is not where the job's output goes."""
+    return file.st_mtime > since and not any(os.path.samestat(file, os.fstat(fd)) for fd in (1, 2))

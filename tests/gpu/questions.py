@@ -28,18 +28,21 @@ def context_after_a_dump():
     """
     c10d = torch._C._distributed_c10d
 
-    def current_context():
+    def has_a_current_context():
         context = ctypes.c_void_p()
         if code := ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)):
             raise OSError(f"cuCtxGetCurrent gave error {code}")
-        return "a context" if context.value else "no context"
+        return bool(context.value)
 
     def dump():
         c10d._dump_nccl_trace_json(includeCollectives=True, onlyActive=False)
         if chosen:
             has_one = torch._C._cuda_hasPrimaryContext(0)
             answer(f"a rank on GPU {chosen} has {'a' if has_one else 'no'} context on GPU 0")
-        answer(f"the thread that dumped has {current_context()}")
+        if has_a_current_context():
+            answer("yes: the dump has given its thread the context of GPU 0")
+        else:
+            answer("no: the dump has needed no context")
 
     chosen = torch.cuda.current_device()
     torch.cuda._sleep(2_000_000_000)
@@ -108,7 +111,8 @@ def compiled():
         optimizer.zero_grad()
         forward(batch).square().mean().backward()
         optimizer.step()
-    graphs = counters["stats"]["unique_graphs"]
+    if not (graphs := counters["stats"]["unique_graphs"]):
+        raise RuntimeError("torch.compile has made no graph")
     answer(f"weights {digest_of(model)}, {graphs} graphs, {len(counters['graph_break'])} breaks")
 
 

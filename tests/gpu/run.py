@@ -151,6 +151,8 @@ def show_answers(seconds_left):
     for name, question in QUESTIONS.items():
         launchers = [], SAFELAUNCH
         answers = [ask(name, each) if seconds_left() > 0 else "out of time" for each in launchers]
+        if name == "weight_checks" and not re.search("not-finite|FAILED|out of time", answers[1]):
+            answers[1] += "; FAILED: no warning of NaN"
         print(f"| {question} | {' | '.join(answers)} |", flush=True)
 
 
@@ -159,7 +161,7 @@ def show_last_screens(seconds_left):
         if seconds_left() > 0:
             report, output = run([*SAFELAUNCH, "--run-dir=run", HERE / "questions.py", name], {})
             screen = output[output.rfind("safelaunch: ") :].strip()[-3000:]
-            shown = screen if report.get("cause") else f"FAILED: no crash ({last_line(output)})"
+            shown = screen if report.get("cause") else "FAILED: the program did not crash"
             print(f"\nThe last screen after {title}:\n```\n{shown}\n```", flush=True)
 
 
@@ -219,7 +221,9 @@ def main(names):
         print(
             f"| {case.name} | {result} | {verdict} | {time.monotonic() - start:.0f} |", flush=True
         )
-    print(f"\n{sum(results)} of {len(results)} right, in {time.monotonic() - began:.0f} s")
+    seconds = time.monotonic() - began
+    print(f"\n{sum(results)} of {len(results)} cases right, in {seconds:.0f} s")
+    print("That count leaves out the questions above. On the lab, several of those must fail.")
     return not all(results)
 
 

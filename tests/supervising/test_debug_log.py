@@ -23,7 +23,7 @@ def test_it_has_what_was_started_each_state_and_the_decision(launch, script, tmp
         "rank 1: working; sign of life: it has",
         r"rank 1: idle; sign of life: none, at \S+train.py:3",
         "decision: the rule would end the job: stall timeout",
-        "decision: end the ranks; stalled, cause rank-blocked",
+        "decision: end the attempt; stalled, cause rank-blocked",
         "sending SIGTERM to pid",
         "exiting with code 124",
     ]

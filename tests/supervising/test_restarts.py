@@ -157,3 +157,9 @@ def test_a_script_that_saves_and_does_not_resume_is_not_restarted_again(launch, 
 def test_one_that_resumes_is_restarted_although_it_always_lasts_as_many_steps(launch, script):
     job = launch("--restarts", 9, script(CRASHES_AFTER_FIVE_STEPS), "--resume").ends_with(0)
     assert job.out == "from 0\nfrom 5\nfrom 10\n"
+
+
+def test_the_jobs_own_output_is_no_checkpoint(launch, script, tmp_path):
+    line = f"safelaunch --restarts 3 {script('1 / 0')} > out 2>&1"
+    launch("-c", line, program=["sh"]).ends_with(1)
+    assert "not restarting" in (tmp_path / "out").read_text()
