@@ -70,7 +70,7 @@ def strike(job, kind, step):
     else:
         restarts = int(job.field("Restarts"))
         lab.run("scontrol", "update", f"job={running}", "EndTime=now+75")
-        job.prints("the job will be requeued", restarts + 1)
+        job.prints("The job will be requeued", restarts + 1)
         struck_at = time.time()
         wait_for(lambda: job.field("JobState") == "PENDING", lambda: job, every=0.2)
         (job.cwd / f"pause-{step}").unlink()

@@ -20,7 +20,7 @@ def install(job_started_at: float) -> None:
     imports.patch("torch.serialization", "_open_zipfile_writer", _save)
     imports.patch("safetensors.torch", "save_file", _save)
     imports.patch("torch.serialization", "_open_file_like", _load)
-    imports.patch("safetensors.torch", "load_file", _load)
+    imports.patch("safetensors", "safe_open", _load)
     imports.patch("torch.optim.optimizer", "Optimizer.load_state_dict", _load_optimizer)
 
 
@@ -32,7 +32,8 @@ def _save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _load(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_for_writing = args[1:2] == ("wb",)
-    if args and not is_for_writing and quietly(_is_from_this_job, args[0]):
+    file = args[0] if args else kwargs.get("filename")
+    if not is_for_writing and quietly(_is_from_this_job, file):
         connection.tell({"kind": "has_resumed"}, standing=True)
     return original(*args, **kwargs)
 

@@ -11,7 +11,7 @@ from _functools import partial  # type: ignore[import-not-found]
 from _weakref import ref
 from time import monotonic
 
-from . import connection, streams
+from . import connection, frames, streams
 from .hints import Any, Function, Json
 from .unpatched import get_ident
 
@@ -79,7 +79,8 @@ def count_pass(wrapper: Any) -> None:
         replica.synced_passes += 1
     else:
         replica.unsynced_passes += 1
-    if vars(wrapper).get("_comm_hooks"):  # A hook may average seldom, or never.
+    # A hook may average seldom or never, and under join() some ranks stop before the others.
+    if vars(wrapper).get("_comm_hooks") or wrapper._join_config.enable:
         replica.may_differ = True
 
 
@@ -162,7 +163,7 @@ def _parameters_of(state: OptimizerState) -> list[Any]:
 
 def _check_for_nan(state: OptimizerState, job_step: int) -> None:
     global _has_found_nan
-    if _has_found_nan:
+    if _has_found_nan or _is_in_a_learning_rate_finder():
         return
     parameters = _spread(_parameters_of(state), _MOST_TENSORS)
     samples = _read(parameters)
@@ -175,6 +176,12 @@ def _check_for_nan(state: OptimizerState, job_step: int) -> None:
         found = {"rank": _own_rank(), "step": job_step, "finite_at": state.finite_at}
         connection.tell({"kind": "not_finite", **found, "bad": len(bad), "read": len(samples)})
     state.finite_at = job_step
+
+
+def _is_in_a_learning_rate_finder() -> bool:
+    """Return whether this is a search that lets training diverge, and then restores the weights."""
+    functions = (function for _, _, function in frames.stack_here())
+    return any(name.strip("_") in ("lr_find", "range_test") for name in functions)
 
 
 def _are_finite(values: list[float]) -> bool:

@@ -25,7 +25,8 @@ class Event(NamedTuple):
     seconds: float = 0  # until the job is ended, which may be never; for a note, its age
     next_plan: Plan | None = None  # if another attempt follows this one
     excluded: tuple[str, ...] = ()  # if the job is to be requeued, the nodes that it is not to get
-    requeues: bool = False  # The job goes back into the queue, because of its time limit.
+    requeues: bool = False  # The job goes back into the queue, as at its time limit.
+    is_our_signal: bool = False  # We have sent it, so no SIGKILL is about to follow.
     leads: bool = True  # this supervisor speaks for the whole job
     note: str = ""  # on something of ours, or of the scheduler's, that may have caused this
     earlier: Event | None = None  # the stall in which a signal, or a failure of its own, found it

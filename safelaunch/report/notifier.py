@@ -31,7 +31,8 @@ class Notifier:
             return event
         ending = "restarted" if event.next_plan or event.excluded or event.requeues else "ended"
         if action == SIGNALLED:
-            self.loop.later(timings.ENDS_AFTER_SIGNAL, lambda: self._tell(ending, event))
+            if not event.is_our_signal:
+                self.loop.later(timings.ENDS_AFTER_SIGNAL, lambda: self._tell(ending, event))
         elif action == END:
             self._tell(ending, event)
         elif action != RECOVERED:

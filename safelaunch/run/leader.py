@@ -253,8 +253,14 @@ class Leader:
         await self.time_limit.check_reason_for_sigterm()
         verdict = verdicts.at_signal(before, number)
         verdict = verdict._replace(is_at_time_limit=self.time_limit.is_reached)
-        requeues = self.time_limit.will_requeue
-        await self.reporter.publish(Event(SIGNALLED, verdict, before, requeues=requeues))
+        event = Event(
+            SIGNALLED,
+            verdict,
+            before,
+            requeues=self.time_limit.has_requeued,
+            is_our_signal=self.time_limit.has_stopped_the_ranks,
+        )
+        await self.reporter.publish(event)
 
     async def _end(self, ended_by: EndedBy, verdict: Verdict, evidence: Evidence) -> AttemptResult:
         view = self.view

@@ -59,6 +59,8 @@ class Recovery:
             and not await self.loop.within(timings.CHECKPOINT_SEARCH, search)
         ):
             say("not restarting: the same fault at the same line, and no progress since")
+            if request.settings.resume_args and not any(each.saved for each in self.history):
+                say("note: --resume-args may have made the script look for a missing checkpoint")
             again = None
         self.began = time.time()
         if verdict.outcome not in ("failed", "stalled") or not (faulty or down):

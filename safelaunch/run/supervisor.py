@@ -68,7 +68,7 @@ class Supervisor:
         await self.watcher.close(has_succeeded=not ending.code)
         ending = _with_lost_output(ending)
         again = ending.next_attempt.request
-        requeues = self.leader.time_limit.will_requeue and self.signals.is_stopping()
+        requeues = await self.leader.time_limit.will_requeue()
         try:
             if ending.verdict:
                 event = Event(

@@ -22,12 +22,13 @@ class TimeLimit:
 
     def __init__(self, loop: Loop, request: Request, signals: Signals) -> None:
         self.is_reached = False  # The job is being stopped because of its time limit.
-        self.will_requeue = False
+        self.has_stopped_the_ranks = False
+        self.has_requeued = False  # by us, or by the script
         self._loop = loop
         self._request = request
         self._signals = signals
         self._job = request.slurm_job
-        self._has_requeued = False
+        self._wants_requeue = False
 
     async def watch(self, script_has_been_warned: Callable[[], bool]) -> None:
         """Wait until the limit is near, ask the ranks to stop, and requeue in time regardless.
@@ -39,46 +40,64 @@ class TimeLimit:
             return
         seconds_left = await self._until_it_is_near()
         deadline = self._loop.now() + seconds_left - timings.LAST_MOMENT_TO_REQUEUE
-        if self._signals.stopping or not await self._may_requeue():
+        details = await self._loop.in_thread(partial(controller.details, self._job))
+        if self._signals.stopping:
+            return
+        if details.get("BatchFlag") == "0":
+            say("the time limit is near, and only a job from sbatch can be requeued")
             return
         self.is_reached = True
-        self.will_requeue = True
+        self._wants_requeue = spares.may_requeue(self._request)
         if not script_has_been_warned():
-            say(
-                f"the time limit is in {duration(seconds_left)}, so the ranks get SIGTERM, and the "
-                "job will be requeued"
-            )
+            self.has_stopped_the_ranks = True
+            what_next = "The job will be requeued"
+            if not self._wants_requeue:
+                what_next = "The job has been requeued as often as --requeue allows, so it ends"
+            left = duration(seconds_left)
+            say(f"the time limit is in {left}, so the ranks get SIGTERM. {what_next}")
             self._signals.stop_after_saving(signal.SIGTERM)
-        await self._loop.sleep(deadline - self._loop.now())
-        await self.requeue()
+        if self._wants_requeue:
+            await self._loop.sleep(deadline - self._loop.now())
+            await self.requeue()
 
     async def check_reason_for_sigterm(self) -> None:
-        """Ask Slurm whether its SIGTERM was for the time limit, and if so, requeue at once.
+        """Ask Slurm why it has sent SIGTERM. If that was for the time limit, requeue at once.
 
         `watch` misses a limit that has just been shortened. scancel gives another reason.
         """
         if not self._job or self.is_reached or self._signals.stopping != signal.SIGTERM:
             return
-        ask = partial(controller.field, self._job, "Reason")
-        self.is_reached = await self._loop.within(timings.FILE_ANSWERS, ask) == "TimeLimit"
+        ask = partial(controller.details, self._job)
+        details = await self._loop.within(timings.FILE_ANSWERS, ask) or {}
+        requeues_before = self._request.environ.get("SLURM_RESTART_COUNT", "0")
+        self.has_requeued = details.get("Restarts", requeues_before) != requeues_before
+        self.is_reached = details.get("Reason") == "TimeLimit"
         if self.is_reached and spares.may_requeue(self._request):
-            self.will_requeue = True
             await self.requeue(has_timed_out=True)
+
+    async def will_requeue(self) -> bool:
+        """Return whether the job goes back into the queue. It may have been cancelled meanwhile."""
+        if self.has_requeued or not (self._wants_requeue and self._signals.stopping):
+            return self.has_requeued
+        return await self._is_running()
 
     async def requeue(self, has_timed_out: bool = False) -> None:
         """Requeue the job once, unless it has been cancelled or has requeued itself."""
-        if self._has_requeued:
+        if self.has_requeued or not (has_timed_out or await self._is_running()):
             return
-        self._has_requeued = True
-        state = await self._loop.in_thread(partial(controller.field, self._job, "State"))
-        debug_log.log("at the time limit, the job's state is %s", state or "unknown")
-        if state not in ("RUNNING", "") and not has_timed_out:
-            return
+        self.has_requeued = True
         say("requeueing the job")
         try:
             await self._loop.in_thread(partial(controller.requeue, self._job, has_timed_out))
         except Refusal as refusal:
+            self.has_requeued = False
             say(f"the job could not be requeued: {refusal}")
+
+    async def _is_running(self) -> bool:
+        """Return whether Slurm still runs the job. If it does not answer, assume so."""
+        state = await self._loop.in_thread(partial(controller.field, self._job, "State"))
+        debug_log.log("at the time limit, the job's state is %s", state or "unknown")
+        return state in ("RUNNING", "")
 
     async def _until_it_is_near(self) -> float:
         """Return the seconds that are left. Slurm is asked repeatedly, as limits can change."""
@@ -95,14 +114,3 @@ class TimeLimit:
                     return left
                 pause = min(pause, left - lead)
             await self._loop.sleep(pause)
-
-    async def _may_requeue(self) -> bool:
-        details = await self._loop.in_thread(partial(controller.details, self._job))
-        if details.get("BatchFlag") == "0":
-            reason = "only a job from sbatch can be requeued"
-        elif not spares.may_requeue(self._request):
-            reason = "it has been requeued as often as --requeue allows"
-        else:
-            return True
-        say(f"the time limit is near, and the job will not be requeued: {reason}")
-        return False

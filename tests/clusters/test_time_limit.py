@@ -18,6 +18,7 @@ SAVES_AT_SIGTERM = """
 """
 # With this grace and a limit of one minute, the ranks are asked to stop after half of it.
 LINE = "safelaunch --requeue 1 --resume-args=--resume"
+TELL = "--notify \"sh -c 'echo \\$SAFELAUNCH_EVENT \\$SAFELAUNCH_SUMMARY >> told'\""
 NEAR = "--time=1 --open-mode=append"
 
 
@@ -41,8 +42,7 @@ def start_again(job, restarts=1):
     ],
 )
 def test_the_ranks_save_and_the_job_goes_on_with_its_resume_args(sbatch, script, tmp_path, line):
-    tell = "--notify \"sh -c 'echo \\$SAFELAUNCH_EVENT \\$SAFELAUNCH_SUMMARY >> told'\""
-    job = sbatch(f"-N2 {NEAR}", f"{line} {tell} {script(SAVES_AT_SIGTERM)}").prints("up []", 2)
+    job = sbatch(f"-N2 {NEAR}", f"{line} {TELL} {script(SAVES_AT_SIGTERM)}").prints("up []", 2)
     assert "time left: " in job.lab.run("safelaunch", "status", job.id, cwd=tmp_path)
     start_again(job).ends_with(0)
     assert (job.out.count("saved"), job.out.count("up ['--resume']")) == (2, 2), job
@@ -72,10 +72,12 @@ def test_a_checkpoint_that_is_being_written_is_finished_first(sbatch, script, tm
 )
 def test_scancel_never_requeues(lab, sbatch, script, when):
     script(SAVES_AT_SIGTERM.replace("time.sleep(1)", "time.sleep(4)"))
-    job = sbatch(f"-N1 {NEAR}", f"exec {LINE} --run-dir run train.py").prints(when)
+    line = f"exec {LINE} {TELL} --run-dir run train.py"
+    job = sbatch(f"-N1 {NEAR}", line).prints(when)
     lab.run("scancel", job.id)
     job.wait()
     assert (job.field("JobState"), job.field("Restarts")) == ("CANCELLED", "0")
+    assert (job.cwd / "told").read_text().startswith("ended")
     report = json.loads((job.cwd / "run/report.json").read_text())
     assert report["log_file"] == f"{job.cwd}/slurm-{job.id}.out"
 
@@ -103,8 +105,8 @@ def test_a_script_that_requeues_itself_is_left_to_do_so(sbatch, script):
 @pytest.mark.full
 def test_the_count_of_requeues_holds(sbatch, script):
     job = sbatch(f"-N1 {NEAR}", f"exec safelaunch --requeue 1 {script(SAVES_AT_SIGTERM)}")
-    start_again(job).prints("requeued as often as --requeue allows").wait()
-    assert (job.field("JobState"), job.field("Restarts")) == ("TIMEOUT", "1")
+    start_again(job).prints("requeued as often as --requeue allows").ends_with(143)
+    assert (job.field("Restarts"), job.out.count("saved")) == ("1", 2)
 
 
 @pytest.mark.full

@@ -169,3 +169,16 @@ def test_an_error_in_a_check_only_switches_it_off(launch, script):
     """)
     job = launch("--run-dir", "run", "train.py").ends_with(0)
     assert job.out == "1\n" and job.report["ranks"][0]["step"] == 20
+
+
+@pytest.mark.torch
+def test_a_learning_rate_finder_may_diverge(launch, script):
+    script("""
+        import torch
+        model = torch.nn.Linear(2, 2)
+        def lr_find(optimizer):
+            for _ in range(9):
+                model(torch.ones(2)).sum().backward(), optimizer.step()
+        lr_find(torch.optim.SGD(model.parameters(), lr=float("inf")))
+    """)
+    assert "warning" not in launch("train.py").ends_with(0).err

@@ -163,3 +163,13 @@ def test_the_jobs_own_output_is_no_checkpoint(launch, script, tmp_path):
     line = f"safelaunch --restarts 3 {script('1 / 0')} > out 2>&1"
     launch("-c", line, program=["sh"]).ends_with(1)
     assert "not restarting" in (tmp_path / "out").read_text()
+
+
+@pytest.mark.torch
+@pytest.mark.full
+def test_resuming_through_safetensors_counts(launch, script):
+    text = CRASHES_AFTER_FIVE_STEPS.replace("sys, torch", "sys, torch, safetensors.torch")
+    text = text.replace('torch.load("last.pt")', 'int(safetensors.torch.load_file("last.pt")["n"])')
+    saves = 'safetensors.torch.save_file({"n": torch.tensor(step + 1)}, "last.pt")'
+    script(text.replace('torch.save(step + 1, "last.pt")', saves))
+    assert "from 10" in launch("--restarts", 9, "train.py", "--resume").ends_with(0).out
