@@ -51,7 +51,7 @@ def test_a_rank_that_nvml_does_not_list_may_use_any_visible_gpu_that_is_not_a_pe
 
 
 @pytest.mark.parametrize(
-    ("xids", "named", "is_hardwares"),
+    ("xids", "named", "is_hardware_fault"),
     [
         ([(79, 5.0)], 79, True),
         ([(43, 9.0), (48, 9.0), (45, 8.0)], 48, True),

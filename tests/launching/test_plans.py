@@ -260,9 +260,9 @@ def launcher(line):
         ("torchrun --nnodes 2 t.py", "srun", False),
         ("torchrun --nnodes=1:4 t.py", "srun", False),
         ("accelerate launch --multi_gpu --num_machines 2 t.py", "srun", False),
-        ("torchrun --standalone t.py --nnodes 2", "one process", True),
-        ("torchrun --nnodes 2 --node-rank 1 t.py", "one process", False),
-        ("srun python t.py", "one process", False),
+        ("torchrun --standalone t.py --nnodes 2", "the user's launcher", True),
+        ("torchrun --nnodes 2 --node-rank 1 t.py", "the user's launcher", False),
+        ("srun python t.py", "the user's launcher", False),
     ],
 )
 def test_a_launcher_in_a_batch_shell(line, via, is_warned):

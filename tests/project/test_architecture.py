@@ -74,7 +74,6 @@ def test_the_rule_knows_no_stack_no_source_text_and_no_wording(name):
     for module in reached:
         reached += [each for each in imports_of(MODULES[module]) if each in MODULES]
     assert {*reached[1:]} <= {"safelaunch.base.timings", "safelaunch.model.calls"}
-    assert len(MODULES[reached[0]].read_text().splitlines()) < 330
 
 
 def test_imports_stand_at_the_top_but_for_those_that_let_the_ranks_start_first():

@@ -177,8 +177,10 @@ def test_a_learning_rate_finder_may_diverge(launch, script):
         import torch
         model = torch.nn.Linear(2, 2)
         def lr_find(optimizer):
-            for _ in range(9):
+            saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+            for _ in range(99):
                 model(torch.ones(2)).sum().backward(), optimizer.step()
+            model.load_state_dict(saved)
         lr_find(torch.optim.SGD(model.parameters(), lr=float("inf")))
     """)
     assert "warning" not in launch("train.py").ends_with(0).err
