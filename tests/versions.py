@@ -70,7 +70,7 @@ def main(names):
         site_packages = folder / f"lib/python{version}/site-packages"
         if " lightning" not in packages:
             (site_packages / "lightning.py").write_text(ALIAS)
-        shutil.copy(ROOT / "tests/collect_less.pth", site_packages)  # as tests/run does
+        shutil.copy(ROOT / "tests/support/collect_less.pth", site_packages)  # as tests/run does
         env = {**os.environ, "TESTS_COLLECT_LESS": "1"}
         if subprocess.run([python, "-c", HAS_RECORDER], capture_output=True).returncode:
             env["TESTS_HAVE_NO_RECORDER"] = "1"
