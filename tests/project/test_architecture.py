@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md, checked on the source."""
+"""The rules of docs/maintainers/architecture.md, checked on the source."""
 
 import ast
 import re
@@ -99,7 +99,7 @@ def test_imports_run_one_way(folder):
     }
     assert {pair for pair in used if pair[1] not in {folder, *allowed}} == set()
     row = re.search(
-        rf"(?m)^\| `{folder}/` .*\|(.*)\|$", (ROOT / "docs/architecture.md").read_text()
+        rf"(?m)^\| `{folder}/` .*\|(.*)\|$", (ROOT / "docs/maintainers/architecture.md").read_text()
     )
     assert (
         folder in ("probe", "run") or row[1].replace(",", "").split() == MAY_IMPORT[folder].split()

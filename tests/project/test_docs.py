@@ -10,7 +10,8 @@ from safelaunch.config.cli import Arguments
 from safelaunch.config.options import OPTIONS
 from safelaunch.config.settings import merge
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+PAGES += sorted((ROOT / "docs").rglob("*.md"))
 
 
 def blocks(language):
@@ -70,4 +71,9 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists() and (not anchor or anchor in anchors(linked)), (page, target)
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+    assert all(f"({page.relative_to(ROOT)})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_the_changelog_begins_with_this_version(launch):
+    newest = re.search(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[1]
+    assert launch("--version").ends_with(0).out.split()[-1] == newest
