@@ -1,3 +1,3 @@
 """A launcher for distributed PyTorch that explains hangs and ends them."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
