@@ -1,1 +1,5 @@
-"""Whether a job is ended, and with which code. Nothing here acts, or knows a stack or a word."""
+"""Decide whether a job is ended, and with which exit code.
+
+This package only computes decisions from data. run/ carries them out, explain/ finds the cause, and
+report/ puts it into words. docs/verdicts.md describes the policy for users.
+"""

@@ -1,4 +1,9 @@
-"""Whether a GPU shows work. That is a sign of life, and the lack of it shows nothing."""
+"""Decide from NVML's readings whether a rank's GPU is doing work. observe/gpu_source.py calls this.
+
+GPU work is a sign of life, which keeps a job from being ended as hung. The absence of GPU work
+proves nothing by itself. Utilization alone cannot tell the two apart, because an NCCL kernel that
+waits for a peer keeps the GPU 100% busy.
+"""
 
 from __future__ import annotations
 
@@ -15,30 +20,44 @@ _WORKING_POWER = 0.85  # of the limit; a T4 that only waits has been seen to dra
 
 
 def state_of(readings: Sequence[GpuReading]) -> Gpu:
-    """Of the GPUs that one rank may use."""
+    """Return the combined state of the GPUs that one rank may be using."""
     if any(map(_works, readings)):
         return Gpu.WORKS
-    if not readings or any(each.busy is None for each in readings):
+    if not readings or any(reading.busy is None for reading in readings):
         return Gpu.UNSEEN
-    return Gpu.SPINS if any((each.busy or 0) >= _ALWAYS_BUSY for each in readings) else Gpu.IDLE
+    if any((reading.busy or 0) >= _ALWAYS_BUSY for reading in readings):
+        return Gpu.SPINS
+    return Gpu.IDLE
 
 
 def _works(reading: GpuReading) -> bool:
-    """Work that fits in the cache touches no memory, but draws power or has gaps."""
+    """Return whether a GPU is computing, as opposed to being idle or spinning in a wait.
+
+    Memory traffic is the main sign. Work that fits in the cache causes none, but it either draws
+    much power or leaves gaps between kernels.
+    """
     if reading.busy is None or (reading.is_idling and reading.busy < _MOST_FOR_A_DESKTOP):
         return False
-    is_hot = reading.busy > 0 and reading.watts > _WORKING_POWER * reading.most_watts > 0
-    return reading.memory >= _LEAST_MEMORY or _LEAST_BUSY <= reading.busy < _ALWAYS_BUSY or is_hot
+    uses_memory = reading.memory >= _LEAST_MEMORY
+    has_gaps = _LEAST_BUSY <= reading.busy < _ALWAYS_BUSY
+    working_watts = _WORKING_POWER * reading.most_watts  # 0 if the power limit is unknown
+    draws_power = reading.busy > 0 and working_watts > 0 and reading.watts > working_watts
+    return uses_memory or has_gaps or draws_power
 
 
 def used_by(readings: Sequence[GpuReading], pids: Collection[int]) -> list[GpuReading]:
+    """Return the GPUs on which NVML lists any of these processes."""
     return [each for each in readings if any(pid in pids for pid in each.pids)]
 
 
 def unclaimed(
     readings: Sequence[GpuReading], visible: Sequence[str], ours: Collection[int]
 ) -> list[GpuReading]:
-    """The candidates for a rank that NVML does not list, since it has died or is in a container."""
+    """Return the GPUs that may belong to a rank that NVML does not list.
+
+    NVML does not list a rank that has died or that runs in a container. The candidates are the GPUs
+    that list none of the pids in `ours`, narrowed to the names in `visible` if there are any.
+    """
     left = [each for each in readings if not used_by([each], ours)]
     return [each for each in left if is_named(each, visible)] if visible else left
 

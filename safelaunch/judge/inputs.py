@@ -1,4 +1,8 @@
-"""From all the evidence to the little that the rule may see."""
+"""Reduce the full `Evidence` about a job to the small `Job` record that judge/rule.py decides on.
+
+The evidence holds stacks, errors and source text. Leaving them out here ensures that the rule,
+which may end a job, cannot depend on them. run/decider.py calls `job_of` for every sample.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +17,21 @@ from . import rule
 
 
 def job_of(evidence: Evidence) -> rule.Job:
-    heard = [rank for rank in evidence.ranks if rank.state != LOST]
-    live = [rank.condition for rank in heard if rank.state != GONE]
-    # A job whose only ranks are on lost nodes shows no life, and is not held.
-    unlost = live or [rank.condition for rank in evidence.live]
-    is_suspended = all(each.state == STOPPED and not each.uninterruptible for each in unlost)
-    # Ranks that we never heard from may be working, unless ours could not even meet them.
+    """Return the rule's view of a job. Lost ranks, whose supervisor is silent, are left out."""
+    reachable = [rank for rank in evidence.ranks if rank.state != LOST]
+    live = [rank.condition for rank in reachable if rank.state != GONE]
+    # If only lost ranks remain, the job must not count as suspended, as it would with an empty
+    # list. It shows no sign of life, and its timeouts have to keep running.
+    live_or_lost = live or [rank.condition for rank in evidence.live]
+    is_suspended = all(each.state == STOPPED and not each.uninterruptible for each in live_or_lost)
+    # Ranks that we have never heard from may be working, so they count as a sign of life. The
+    # exception is when all our ranks are stuck in a rendezvous that cannot reach them.
     cannot_meet = all(each.join and each.join.is_in_vain for each in live)
     return rule.Job(
         now=evidence.now,
-        ranks=tuple(_rank_of(rank, evidence.launch) for rank in heard),
+        ranks=tuple(_rank_of(rank, evidence.launch) for rank in reachable),
         launched=evidence.launch.world,
-        is_whole=not evidence.is_partial and len(heard) == len(evidence.ranks),
+        is_whole=not evidence.is_partial and len(reachable) == len(evidence.ranks),
         has_other_life=evidence.others_work or (evidence.is_partial and not cannot_meet),
         is_held=is_suspended or any(each.is_attended for each in live),
         has_driver=evidence.has_driver or evidence.may_be_mended,
@@ -33,6 +40,7 @@ def job_of(evidence: Evidence) -> rule.Job:
 
 
 def _rank_of(rank: Rank, launch: Launch) -> rule.JudgedRank:
+    """Return the rule's view of one rank."""
     condition = rank.condition
     is_gone = rank.state == GONE
     is_in_a_group = condition.phase is Phase.JOINED and condition.counts_calls
@@ -50,7 +58,9 @@ def _rank_of(rank: Rank, launch: Launch) -> rule.JudgedRank:
 
 
 def _rendezvous_of(join: Join, number: int, launch: Launch) -> rule.Rendezvous:
-    # A larger world may be filled by a rank's child, or by outsiders who know the user's port.
+    """Return the rule's view of a call of init_process_group by the rank with this number."""
+    # A world size above the number of launched ranks may still be reached: a rank's child may join,
+    # and so may processes outside the job if the user chose the port.
     others_may_come = launch.port_was_given or join.has_spare_process
     is_open_to_others = others_may_come and join.world > launch.world
     is_ours = bool(launch.endpoint) and meeting(join.endpoint) == meeting(launch.endpoint)
@@ -68,5 +78,8 @@ def _rendezvous_of(join: Join, number: int, launch: Launch) -> rule.Rendezvous:
 
 @lru_cache(maxsize=64)
 def meeting(endpoint: str) -> object:
-    """One host has many names, so only the port tells two rendezvous apart."""
+    """Return a key that is equal for endpoints that refer to the same rendezvous.
+
+    One host has many names, so the key is only the port. Without a port it is the whole endpoint.
+    """
     return clean(endpoint)[1] or endpoint

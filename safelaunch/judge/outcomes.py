@@ -1,4 +1,8 @@
-"""How a job ends when it has not stalled: in success, in failure, or by a signal."""
+"""Decide the outcome and exit code of a job that succeeds, fails or is stopped by a signal.
+
+The result is a `Verdict`, the record of how a job ended and why. run/leader.py and
+run/supervisor.py call these functions. Jobs that hang are handled by judge/rule.py.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +15,21 @@ from ..model import LOST, Detail, Evidence, Rank, Verdict, numbers
 
 
 def failed(evidence: Evidence) -> list[Rank]:
+    """Return the ranks that have exited with a non-zero code or died of a signal."""
     return [rank for rank in evidence.ranks if rank.code]
 
 
 def first_failure(exits: Iterable[tuple[float, int]]) -> int:
-    """The exit code for processes that have ended, from each one's time and status."""
-    return errors.exit_code(first(status for _, status in sorted(exits, key=itemgetter(0))) or 0)
+    """Return the exit code of the earliest failure among (time, status) pairs, or 0 if none."""
+    statuses = (status for _, status in sorted(exits, key=itemgetter(0)))
+    return errors.exit_code(first(statuses) or 0)
 
 
 def finished(code: int, evidence: Evidence, signal: int = 0) -> Verdict:
-    """All that we started has ended by itself, and the judge has found no rank to blame."""
+    """Return the verdict for a job whose processes have all exited, with no rank to blame.
+
+    `signal` is the signal that asked the job to stop, or 0 if none did.
+    """
     if signal:
         return Verdict(outcome="interrupted", exit_code=128 + signal)
     if lost := tuple(evidence.having(LOST)):
@@ -35,30 +44,49 @@ def finished(code: int, evidence: Evidence, signal: int = 0) -> Verdict:
 
 
 def with_parents_code(verdict: Verdict, evidence: Evidence, code: int | None) -> Verdict:
-    """A script whose own rank failed may choose its code. 1, and 128 and up, are no choice."""
+    """Return the verdict with the exit code of the ranks' parent, if that chose one on purpose.
+
+    A script that starts its own ranks may pick its exit code when one of them fails. Code 1 (any
+    uncaught exception) and codes from 128 up (signals) do not count as its choice.
+    """
     if code and 1 < code < 128 and verdict.outcome == "failed" and failed(evidence):
         return verdict._replace(exit_code=code)
     return verdict
 
 
 def patience(verdict: Verdict) -> float:
-    """From SIGTERM to SIGKILL. A stalled rank will not use it; an interrupted one has had it."""
+    """Return the seconds to wait between SIGTERM and SIGKILL when ending a job with this verdict.
+
+    A stalled rank gets little time, since it will not use it. An interrupted rank gets none, since
+    it has already had its grace period.
+    """
     if verdict.outcome == "interrupted":
         return 0
     return timings.TERM_AFTER_FAILURE if verdict.outcome == "failed" else timings.TERM_AFTER_STALL
 
 
 class Interruption:
-    """The time after a signal that asks the job to stop. Ranks that die of it have not crashed."""
+    """The grace period after a signal that asks the job to stop.
+
+    Ranks that die of the signal are not counted as crashed.
+    """
 
     def __init__(self, signal: int, grace: float, now: float) -> None:
-        self.signal, self.grace, self._worked_at = signal, grace, now
+        self.signal = signal
+        self.grace = grace
+        self._worked_at = now
 
     def consider(self, evidence: Evidence, busy: bool, over: bool, insists: bool) -> Verdict | None:
-        """`insists` is a second Ctrl-C. Without one, ranks may take as long as they work."""
+        """Return the verdict if the job is to be ended now, or None to keep waiting.
+
+        `busy` means that the job is still working, `over` that all its processes have exited, and
+        `insists` that the user has pressed Ctrl-C a second time. Without a second Ctrl-C, the ranks
+        may take as long as they keep working: only `grace` seconds of idleness end them.
+        """
         if busy:
             self._worked_at = evidence.now
-        if not (over or insists or evidence.now - self._worked_at >= self.grace):
+        is_grace_spent = evidence.now - self._worked_at >= self.grace
+        if not (over or insists or is_grace_spent):
             return None
         verdict = finished(0, evidence, self.signal)
         if over or not evidence.live:

@@ -1,7 +1,10 @@
-"""Whose fate a supervisor shares, which role that gives it, and whose ranks it judges.
+"""Decide a supervisor's role, and merge what several supervisors know into one `Evidence`.
 
-Supervisors that another launcher started may be independent runs. They share one fate only once a
-rank of one of them needs the others'.
+A supervisor is one safelaunch process that watches ranks. The leader is the supervisor that decides
+for the whole job, and the others are its peers. run/cluster.py is the main caller.
+
+Supervisors that another launcher started, as in `srun safelaunch`, may be independent runs. They
+are treated as one job only once a rank of one of them needs the ranks of the others.
 """
 
 from collections.abc import Sequence
@@ -12,10 +15,12 @@ from ..model import Condition, Evidence, Launch, NodeState, Rank
 from ..model.states import GONE, LOST, UNKNOWN, LinkState, Role
 from .unrecorded import with_unrecorded_waits
 
-UNSEEN_HOSTS = "the rest of the job"  # as a supervisor that is cut off calls them
+# The host name that a supervisor shows for ranks that it cannot see, having lost its leader.
+UNSEEN_HOSTS = "the rest of the job"
 
 
 def role_of(link: LinkState, is_one_job: bool, seconds_watched: float) -> Role:
+    """Return a supervisor's role, given the state of its link to the leader."""
     if link is LinkState.NO_LEADER:
         return Role.LEADER
     if link is LinkState.LEADER_DEGRADED:
@@ -28,9 +33,15 @@ def role_of(link: LinkState, is_one_job: bool, seconds_watched: float) -> Role:
 
 
 def needs_peers(condition: Condition, local_ranks: int, starts_its_own: bool = False) -> bool:
-    """It is in a group that does not fit inside this supervisor, or has a Trainer that will be."""
+    """Return whether a rank needs ranks that belong to other supervisors.
+
+    It does if its process group is larger than the `local_ranks` of this supervisor, or if its
+    Lightning Trainer is going to create such a group. `starts_its_own` means that the script starts
+    ranks itself.
+    """
     if join := condition.join:
-        # Ranks of the script's own making are counted only as they come.
+        # Ranks that the script starts are counted only as they appear, so an unfinished local
+        # rendezvous may still turn out to fit inside this supervisor.
         is_local = join.endpoint.startswith("file:") or is_loopback(clean(join.endpoint)[0])
         may_yet_fit = starts_its_own and is_local and not join.done
         return not join.world or (join.world > local_ranks and not may_yet_fit)
@@ -39,19 +50,30 @@ def needs_peers(condition: Condition, local_ranks: int, starts_its_own: bool = F
 
 
 def as_heard(state: NodeState, silence: float, is_degraded: bool) -> NodeState:
-    """A peer's state, for what its last word is still worth. A closed link is endless silence."""
+    """Return a peer's last reported state, adjusted for `silence` seconds without news from it.
+
+    After a short silence its ranks are marked as stale. After a long one they are lost, or unknown
+    if the peer is degraded, meaning that safelaunch's own code has failed there. A closed link
+    counts as infinite silence.
+    """
     if state.code is not None or silence < timings.PEER_STALE:
         return state
     if silence < timings.PEER_LOST:
-        ranks = (r.with_condition(fresh=False) for r in state.ranks)
+        ranks = (rank.with_condition(fresh=False) for rank in state.ranks)
         return state._replace(ranks=tuple(ranks), lag=state.lag + silence)
     unheard = Condition(UNKNOWN if is_degraded else LOST, fresh=False)
-    ranks = (r if r.state == GONE else Rank(r.number, unheard, r.host, r.pid) for r in state.ranks)
+    ranks = (
+        rank if rank.state == GONE else Rank(rank.number, unheard, rank.host, rank.pid)
+        for rank in state.ranks
+    )
     return state._replace(ranks=tuple(ranks), others_work=False, lag=0.0)
 
 
 def combine(now: float, states: Sequence[NodeState], launch: Launch, role: Role) -> Evidence:
-    """The evidence of all the supervisors that share one fate."""
+    """Merge the states of all the supervisors of one job into its evidence.
+
+    A supervisor that is cut off from its leader adds every rank that it cannot see as lost.
+    """
     launch = launch._replace(world=max(state.world for state in states) or launch.world)
     ranks = [rank for state in states for rank in state.ranks]
     if role is Role.CUT_OFF:

@@ -1,4 +1,9 @@
-"""A job that cannot work as it was launched. It is refused only before any work could be lost."""
+"""Detect a script that cannot work with the way in which it was launched.
+
+A job's shape is its number of nodes and of devices on each. A misfit is a conflict between the
+script and the launch, such as `Trainer(devices=2)` in a job of four ranks on one node.
+run/decider.py ends ("refuses") such a job only while no work could be lost, and warns otherwise.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +17,27 @@ from ..model import Detail, Evidence, Launch, Rank, Shape, Stack
 
 
 class Misfit(NamedTuple):
-    cause: str
-    ranks: Sequence[Rank]
-    stack: Stack
+    """A conflict between the script and the launch."""
+
+    cause: str  # "wrong-shape" or "ranks-alone"
+    ranks: Sequence[Rank]  # the ranks in which it shows
+    stack: Stack  # where the script set up the Trainer, Fabric or group in question
     detail: Detail | None = None
-    is_certain: bool = True  # If not, the job may be as its owner meant it, and gets a warning.
+    is_certain: bool = True  # If False, the user may have meant it, so the job only gets a warning.
 
 
 def misfit(evidence: Evidence) -> Misfit | None:
+    """Return the job's misfit, or None if it has none or the script starts its own ranks."""
     if not evidence.launch.world:
         return None
     return _wrong_shape(evidence) or _ranks_alone(evidence) or _groups_of_their_own(evidence)
 
 
 def may_be_refused(evidence: Evidence, seconds_watched: float) -> bool:
-    """The script has only imported and set things up, or a rank has failed already."""
+    """Return whether the job can be ended for a misfit without losing work.
+
+    It can if the script has only imported and set things up, or if a rank has already failed.
+    """
     conditions = [rank.condition for rank in evidence.ranks]
     prepared_for = max(
         (each.setup.shape.prepared_for for each in conditions if each.setup.shape), default=0
@@ -36,6 +47,7 @@ def may_be_refused(evidence: Evidence, seconds_watched: float) -> bool:
 
 
 def fits(shape: Shape, launch: Launch) -> bool:
+    """Return whether the shape of a Trainer or Fabric agrees with the ranks that were launched."""
     if not shape.distributed:
         return True
     if shape.environment == "SLURMEnvironment" and shape.nodes != launch.nodes:
@@ -44,41 +56,47 @@ def fits(shape: Shape, launch: Launch) -> bool:
 
 
 def _wrong_shape(evidence: Evidence) -> Misfit | None:
+    """Return a misfit if some rank's Trainer or Fabric has a shape other than the launch's."""
     for rank in evidence.ranks:
         shape = rank.setup.shape
         # Lightning's fallback environment means that the script has hidden the launch from it.
         if not shape or shape.environment == "LightningEnvironment" or fits(shape, evidence.launch):
             continue
-        # One that is never used does no harm, unless it could not even be made.
+        # A Trainer that is never used does no harm, unless the rank failed while constructing it.
         if shape.is_used or (shape.environment == "unknown" and rank.code):
             return Misfit("wrong-shape", [rank], shape.stack)
     return None
 
 
 def _all_ours(evidence: Evidence) -> bool:
+    """Return whether safelaunch itself launched several ranks, and sees exactly those."""
     return evidence.launch.ours and len(evidence.ranks) == evidence.launch.world > 1
 
 
 def _ranks_alone(evidence: Evidence) -> Misfit | None:
-    """Each rank may train a fold or a trial of its own, so this is never refused."""
-    shapes = [(rank.setup.shape, rank.join) for rank in evidence.ranks]
-    # A script that has joined a group before its first Trainer does its own communication.
-    alone = [
-        shape
-        for shape, join in shapes
-        if shape and shape.trains_alone and (shape.follows_ddp or not join)
-    ]
+    """Return an uncertain misfit if every rank trains by itself, without the other ranks.
+
+    Each rank may be training a fold or a trial of its own, so such a job is never refused.
+    """
+    alone = []
+    for rank in evidence.ranks:
+        shape = rank.setup.shape
+        # A script that has joined a group before its first Trainer does its own communication.
+        if shape and shape.trains_alone and (shape.follows_ddp or not rank.join):
+            alone.append(shape)
     if not _all_ours(evidence) or len(alone) < len(evidence.ranks):
         return None
     return Misfit("ranks-alone", evidence.ranks, alone[0].stack, is_certain=False)
 
 
 def _groups_of_their_own(evidence: Evidence) -> Misfit | None:
+    """Return a misfit if our ranks each start ranks of their own, and those collide."""
     starters = [rank for rank in evidence.ranks if rank.setup.own_group]
     if not starters or not _all_ours(evidence):
         return None
-    # Each may run an engine on a port of its own, or start its share of one larger group. It is
-    # only certain to go wrong where two processes take the same rank number at the same place.
+    # Starting ranks is not wrong in itself: each of our ranks may run an engine on its own port, or
+    # start its share of one larger group. Failure is certain only if two processes take the same
+    # rank number at the same endpoint.
     claims = Counter(claim for rank in evidence.ranks for claim in _claims_below(rank))
     for rank in starters:
         if any(claims[claim] > 1 for claim in _claims_below(rank)):
