@@ -1,4 +1,9 @@
-"""The facts for report/advice.toml about the call in a mismatch. facts.py has the others."""
+"""Collect the facts about mismatched collectives that report/advice.toml matches and quotes.
+
+facts.py merges these records with its own. A side is a group of ranks that wait at the same place,
+and a parting (see find_parting.py) is the point at which two sides stopped making the same calls.
+The first side is the one that makes the call in question. A fact that is unknown is empty.
+"""
 
 from __future__ import annotations
 
@@ -23,50 +28,54 @@ from .stalls import relevant_helpers
 class CallFacts(NamedTuple):
     """The call that the first side makes, and the second does not."""
 
-    call: str = ""  # its operation
-    ours: str = ""  # its stack
-    lone_call: str = ""  # the same, unless all ranks make that call in each round of a loop
-    is_guarded: bool = False  # by a test of the rank
-    trains: bool = False  # DDP makes it in every step.
+    call: str = ""  # its operation, such as "all_reduce"
+    ours: str = ""  # its stack, as `stack_as_text` gives it
+    lone_call: str = ""  # the same, but empty if all ranks make that call in each round of a loop
+    is_guarded: bool = False  # The call is inside a test of the rank.
+    trains: bool = False  # DDP makes the call in every training step.
     loop: str = ""  # "batches" or "items": what the innermost loop around it goes over
 
 
 class PartingFacts(NamedTuple):
-    """How the two sides have parted."""
+    """How the two sides diverged. Ranks are given in words, such as "ranks 1-3"."""
 
-    way: str = ""  # as model.Way names it
+    way: str = ""  # the value of a model.PartingKind
     theirs: str = ""  # the stack of the second side's next call
-    first: str = ""
-    second: str = ""
-    odd: str = ""  # the smaller side
-    usual: str = ""  # the larger side
-    more: str = ""  # "more" or "fewer", as the smaller side has gone round the loop
-    rank_test_at: str = ""  # a test of the rank, in the function where the call chains part
-    may_have_jumped: bool = False  # The loop has a way out, and no record shows that none ran.
-    steps: str = ""  # "equal" or "unequal", in the loop that the second side has left
-    items: str = ""  # "differ" or "may differ", in the loop that both sides are in
+    first: str = ""  # the ranks of the first side
+    second: str = ""  # the ranks of the second side
+    odd: str = ""  # the ranks of the smaller side; the second side if it is the one blamed
+    usual: str = ""  # the ranks of the other side
+    more: str = ""  # whether the odd side has made "more" or "fewer" rounds of the loop
+    rank_test_at: str = ""  # the place of a rank test in the function where the two stacks fork
+    # The loop can be cut short, and without every rank's record of lines we cannot rule that out.
+    may_have_jumped: bool = False
+    steps: str = ""  # "equal" or "unequal": how far the sides got in the loop that the second left
+    items: str = ""  # "differ" or "may differ": the sides' items in the loop that both are in
 
 
 class SideFacts(NamedTuple):
-    """What the ranks on either side hold in their variables and threads."""
+    """What the variables and threads of the ranks on either side show."""
 
-    head_start: str = ""  # a counter that differs from the start, with each side's value
-    stop_flag: str = ""
-    signal: str = ""  # whose handler a rank is in
-    side_thread: str = ""  # the stack of one that issues collectives beside the main one
-    no_gradient: str = ""
+    head_start: str = ""  # a counter that has differed from the start, with each side's value
+    stop_flag: str = ""  # the name of a Trainer's stop flag that only one side has set
+    signal: str = ""  # the signal whose handler a rank is in, and that rank
+    side_thread: str = ""  # the stack of a thread, not the main one, that issues collectives
+    no_gradient: str = ""  # the parameters whose gradients DDP still waits for, and on which rank
     modules: str = ""  # the first FSDP module that the sides do not have in common
-    caught: str = ""
+    caught: str = ""  # which rank caught which exception, if only one side did
 
 
 def stack_as_text(stack: Stack) -> str:
-    """Return a line of `file:function` for each library frame, and the text of the user's line.
+    """Return a stack as text for the patterns in advice.toml to search.
 
-    The library's function that the user's code has called is repeated, after `called `.
+    There is a line of `file:function` for each library frame. The two library frames just below the
+    user's code are then repeated after `called `. The text of the user's line comes last.
     """
-    lines = [frame.label for frame in stack if not is_user_frame(frame)]
-    called = [f"called {line}" for line in lines[: len(frames_below_user_code(stack))][-2:]]
-    return "\n".join([*lines, *called, *(frame.text for frame in user_frame_as_stack(stack))])
+    library_lines = [frame.label for frame in stack if not is_user_frame(frame)]
+    below_user_code = library_lines[: len(frames_below_user_code(stack))]
+    called = [f"called {line}" for line in below_user_code[-2:]]
+    user_lines = [frame.text for frame in user_frame_as_stack(stack)]
+    return "\n".join([*library_lines, *called, *user_lines])
 
 
 def awaited_helper(rank: Rank) -> Helper | None:
@@ -76,6 +85,11 @@ def awaited_helper(rank: Rank) -> Helper | None:
 
 
 def of_the_call(verdict: Verdict, evidence: Evidence) -> CallFacts:
+    """Return the facts about the call that a verdict concerns.
+
+    That is the first side's call if there is a parting, and the call of the ranks left behind if a
+    rank has left. Otherwise it is the culprit's call, or that of a helper that it waits for.
+    """
     if verdict.parting:
         return _of_the_first_sides_call(verdict.parting)
     culprit = verdict.subjects[0] if verdict.subjects else None
@@ -90,25 +104,26 @@ def of_the_call(verdict: Verdict, evidence: Evidence) -> CallFacts:
 
 
 def _of_the_first_sides_call(parting: Parting) -> CallFacts:
+    """Return the facts about the first side's next call after the parting."""
     first, second, way = parting.first, parting.second, parting.way
     facts = _of_a_stack(first.site.operation, first.site.stack, parting.loop)
     if way in (PartingKind.GOES_ON, PartingKind.SAME_LINE):
         return facts
     suspects = [first]
-    if (
-        way is PartingKind.UNKNOWN
-    ):  # With no sign of which side is wrong, the smaller one is suspect.
+    if way is PartingKind.UNKNOWN:
+        # Nothing shows which side is wrong, so suspect the smaller one, or both in a tie.
         fewest = min(len(first.ranks), len(second.ranks))
         suspects = [side for side in (first, second) if len(side.ranks) == fewest]
     stacks = [side.site.stack for side in suspects]
-    lone = [stack for stack in stacks if way is PartingKind.MAKES_EXTRA or not _is_ddps_step(stack)]
-    return facts._replace(lone_call="\n".join(map(stack_as_text, lone)))
+    if way is not PartingKind.MAKES_EXTRA:
+        stacks = [stack for stack in stacks if not _is_ddp_training_call(stack)]
+    return facts._replace(lone_call="\n".join(map(stack_as_text, stacks)))
 
 
 def _of_a_stack(operation: str, stack: Stack, left_loop: Stack = ()) -> CallFacts:
     """Describe a call. `left_loop` has the loop that the other side has left, if that is known."""
-    trains = _is_ddps_step(stack)
-    loops = left_loop or parting_kinds.headings(stack)
+    trains = _is_ddp_training_call(stack)
+    loops = left_loop or parting_kinds.loop_headings(stack)
     kind_of_loop = ""
     if loops:
         loop = loops[-1]
@@ -124,7 +139,7 @@ def _of_a_stack(operation: str, stack: Stack, left_loop: Stack = ()) -> CallFact
     )
 
 
-def _is_ddps_step(stack: Stack) -> bool:
+def _is_ddp_training_call(stack: Stack) -> bool:
     """Return whether a call is one that DDP makes in every training step."""
     if not stack:  # On a GPU, the backward pass issues its calls from a thread with no frames.
         return True
@@ -137,8 +152,9 @@ def _is_ddps_step(stack: Stack) -> bool:
 
 
 def of_the_parting(parting: Parting, verdict: Verdict, evidence: Evidence) -> PartingFacts:
+    """Return the facts about how the two sides diverged."""
     first, second = parting.first, parting.second
-    is_fewer = len(second.ranks) < len(first.ranks) or second.ranks == verdict.culprits
+    second_is_odd = len(second.ranks) < len(first.ranks) or second.ranks == verdict.culprits
     has_a_way_out = any(loop.blocks[0].can_be_cut_short for loop in parting.loop)
     has_records = all(rank.details.lines_digest for rank in evidence.ranks)
     return PartingFacts(
@@ -146,17 +162,18 @@ def of_the_parting(parting: Parting, verdict: Verdict, evidence: Evidence) -> Pa
         theirs=stack_as_text(second.site.stack),
         first=words.ranks(first.ranks),
         second=words.ranks(second.ranks),
-        odd=words.ranks(second.ranks if is_fewer else first.ranks),
-        usual=words.ranks(first.ranks if is_fewer else second.ranks),
-        more="fewer" if is_fewer else "more",
+        odd=words.ranks(second.ranks if second_is_odd else first.ranks),
+        usual=words.ranks(first.ranks if second_is_odd else second.ranks),
+        more="fewer" if second_is_odd else "more",
         rank_test_at=_place_or_nothing(parting_kinds.rank_test(parting)),
         may_have_jumped=has_a_way_out and not has_records,
-        steps=parting_kinds.steps(parting) if parting.way is PartingKind.GOES_ON else "",
-        items=side_values.items(parting),
+        steps=parting_kinds.compare_steps(parting) if parting.way is PartingKind.GOES_ON else "",
+        items=side_values.compare_items(parting),
     )
 
 
 def of_the_sides(parting: Parting) -> SideFacts:
+    """Return the facts that the inspections of the two sides' variables and threads show."""
     facts = SideFacts(stop_flag=side_values.stop_flag(parting))
     first, second = parting.first, parting.second
     for side in first, second:
@@ -177,8 +194,8 @@ def of_the_sides(parting: Parting) -> SideFacts:
         ours = f"{words.ranks(first.inspected[:1])} ran {modules[0]}"
         theirs = f"{words.ranks(second.inspected[:1])} ran {modules[1]}"
         facts = facts._replace(modules=f"{ours} where {theirs}")
-    if catcher := side_values.catcher(parting):
-        side, error = catcher
+    if caught := side_values.caught_on_one_side(parting):
+        side, error = caught
         who = words.ranks(side.inspected[:1])
         raised_at = _place_or_nothing(innermost_user_frame(error.stack))
         facts = facts._replace(caught=f"{who} caught {error.type} from {raised_at}")

@@ -1,4 +1,9 @@
-"""Add what the source code says to a copy of the evidence. Sampling itself reads no source."""
+"""Add what the source code says to a copy of the evidence (the snapshot of all ranks).
+
+Sampling reads no source, so its frames have only a file, a line and a function. Before a report,
+run/explainer.py and run/status.py read the files that `files_needed` names, and pass them to
+`with_source`. That adds each line's text and the loops and tests around it.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +26,8 @@ from .source import Source
 
 def files_needed(evidence: Evidence) -> set[str]:
     """Return the paths whose text `with_source` can use."""
-    # Libraries take long to parse, and their tests matter only where past calls are compared.
+    # Libraries take long to parse. Their `if`s matter only when the ranks' past calls are compared,
+    # so otherwise only the files of the two innermost frames and of the user's code are read.
     has_history = any(
         rank.details.inspection and rank.details.inspection.history.calls for rank in evidence.ranks
     )
@@ -38,22 +44,22 @@ def files_needed(evidence: Evidence) -> set[str]:
 def with_source(evidence: Evidence, source: Source) -> Evidence:
     """Return the evidence with the text of its lines, and the branches that only some ranks ran."""
     root = _script_folder(evidence)
-    known: dict[Frame, Frame] = {}
+    annotated: dict[Frame, Frame] = {}
 
     def annotate(frame: Frame) -> Frame:
-        if frame not in known:
-            known[frame] = source.annotate(frame)._replace(short_path=_short_path(frame, root))
-        return known[frame]
+        if frame not in annotated:
+            annotated[frame] = source.annotate(frame)._replace(short_path=_short_path(frame, root))
+        return annotated[frame]
 
     enriched: dict[tuple[int, bool], Condition] = {}  # Thousands of ranks may share a condition.
 
     def enrich(rank: Rank) -> Rank:
         call = rank.oldest_call
-        is_backwards_call = bool(call and call.in_backward)
-        key = id(rank.condition), is_backwards_call
+        is_backward_call = bool(call and call.in_backward)
+        key = id(rank.condition), is_backward_call
         if key not in enriched:
-            condition = _with_thread_origins(rank.condition, source, is_backwards_call)
-            enriched[key] = _with_true_error(_map_frames(condition, annotate))
+            condition = _with_thread_origins(rank.condition, source, is_backward_call)
+            enriched[key] = _with_handled_error_resolved(_map_frames(condition, annotate))
         return rank._replace(condition=enriched[key])
 
     found = evidence.branches or tuple(branches.find(evidence, source))
@@ -62,21 +68,22 @@ def with_source(evidence: Evidence, source: Source) -> Evidence:
     )
 
 
-def _with_thread_origins(
-    condition: Condition, source: Source, is_backwards_call: bool
-) -> Condition:
-    """Add the script's line to calls that come from a thread with no frame of the user's."""
+def _with_thread_origins(condition: Condition, source: Source, is_backward_call: bool) -> Condition:
+    """Add the script's line to calls made by a thread that has none of the user's frames.
+
+    Autograd's thread gets the script's `backward()` line, and an asynchronous checkpoint's thread
+    gets its `async_save()` line, if the code on the main stack has exactly one such call.
+    """
     inspection = condition.details.inspection
     if not inspection:
         return condition
     issued_at = condition.details.issued_at
-    if is_backwards_call and condition.inside != BACKWARD and not issued_at:
+    if is_backward_call and condition.inside != BACKWARD and not issued_at:
         issued_at = source.only_call_of("backward", condition.stack)
     helpers = []
     for helper in inspection.helpers:
-        if has_frame_matching(
-            helper.stack, "/torch/distributed/checkpoint/"
-        ) and not innermost_user_frame(helper.stack):
+        saves_a_checkpoint = has_frame_matching(helper.stack, "/torch/distributed/checkpoint/")
+        if saves_a_checkpoint and not innermost_user_frame(helper.stack):
             origin = source.only_call_of("async_save", condition.stack)
             helper = helper._replace(stack=helper.stack + origin)
         helpers.append(helper)
@@ -85,8 +92,12 @@ def _with_thread_origins(
     return condition._replace(details=details)
 
 
-def _with_true_error(condition: Condition) -> Condition:
-    """Decide from the code around a rank's line whether it survives the exception in hand."""
+def _with_handled_error_resolved(condition: Condition) -> Condition:
+    """Decide from the source whether a rank will survive the exception that it is handling.
+
+    In a `finally`, or a handler that raises again, the exception becomes the rank's error. A
+    SystemExit that the script has swallowed means that the rank is not exiting after all.
+    """
     handling = condition.details.handling
     if not handling or condition.state == GONE:
         return condition
@@ -103,7 +114,7 @@ def _with_true_error(condition: Condition) -> Condition:
 
 
 def _script_folder(evidence: Evidence) -> str:
-    """Return the folder of the outermost frame of the user's, on any rank."""
+    """Return the folder of the script, taken from the first outermost user frame that is found."""
     for condition in _distinct_conditions(evidence):
         for stack in _stacks_in(condition):
             for frame in reversed(stack):
@@ -113,6 +124,7 @@ def _script_folder(evidence: Evidence) -> str:
 
 
 def _short_path(frame: Frame, root: str) -> str:
+    """Return a frame's path relative to the script's folder, or its base name if it is outside."""
     path = os.path.normpath(frame.file)
     if root != "/" and path.startswith(root):
         return path.removeprefix(root)
@@ -120,11 +132,12 @@ def _short_path(frame: Frame, root: str) -> str:
 
 
 def _distinct_conditions(evidence: Evidence) -> list[Condition]:
+    """Return each condition object once. Ranks that do the same thing share one."""
     return list({id(rank.condition): rank.condition for rank in evidence.ranks}.values())
 
 
 def _stacks_in(value: Any) -> Iterator[tuple[Frame, ...]]:
-    """Yield every stack in a record, however deep."""
+    """Yield every stack in a record of nested tuples, however deep."""
     if not isinstance(value, tuple) or not value or isinstance(value, LinesRun):
         return
     if isinstance(value[0], Frame):
@@ -135,7 +148,7 @@ def _stacks_in(value: Any) -> Iterator[tuple[Frame, ...]]:
 
 
 def _map_frames(value: Any, change: Callable[[Frame], Frame]) -> Any:
-    """Return a copy of a record in which every frame has been changed."""
+    """Return a copy of a record of nested tuples, with `change` applied to every frame in it."""
     if isinstance(value, Frame):
         return change(value)
     if not isinstance(value, tuple) or isinstance(value, LinesRun):

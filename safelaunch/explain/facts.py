@@ -1,7 +1,11 @@
-"""Collect what is known of a verdict under the names that report/advice.toml matches and quotes.
+"""Collect what is known of a verdict, under the names that report/advice.toml matches and quotes.
 
-Each record here describes one subject. `collect` merges them into one flat table. Ranks and places
-are given in words, and stacks as the text of `stack_as_text`. What is not known is empty.
+A verdict says why a job stalled or failed and which ranks are to blame. Each record here describes
+one aspect of it, and `collect` merges them into one flat table for report/events.py. So a field's
+name must be unique among all the records, including those of call_facts.py.
+
+Ranks and places are given in words ("ranks 1-3", "train.py:40"), and stacks as the text of
+`stack_as_text`. A fact that is unknown is empty, 0 or False.
 """
 
 from __future__ import annotations
@@ -33,24 +37,24 @@ class LaunchFacts(NamedTuple):
 
     devices: int = 0  # on each node
     nodes: int = 0
-    is_even: bool = False  # Every node has as many ranks.
+    is_even: bool = False  # Every node has the same number of ranks.
     is_slurm: bool = False
     has_gpus: bool = False
 
 
 class JobFacts(NamedTuple):
-    """The verdict, and what holds of the ranks as a whole."""
+    """The verdict, and what is true of the ranks as a whole."""
 
     cause: str = ""
-    detail: str = ""
-    culprits: str = ""
+    detail: str = ""  # the name of a model.Detail, in lower case
+    culprits: str = ""  # the ranks that are blamed
     waiting: str = ""  # the ranks that are held up
     timed_out: str = ""  # the ranks that torch's own timeout has ended
-    peers_errors: str = ""
-    lacks_records: bool = False  # No rank has a Flight Recorder.
-    all_use_gloo: bool = False
-    all_are_joining: bool = False
-    has_old_store_file: bool = False
+    peers_errors: str = ""  # the type and message of every rank's error
+    lacks_records: bool = False  # The job has stalled, and no rank has a Flight Recorder.
+    all_use_gloo: bool = False  # Every live rank has a Flight Recorder, and none uses NCCL.
+    all_are_joining: bool = False  # Every live rank is in init_process_group.
+    has_old_store_file: bool = False  # A rank waits at a file:// store from before this job.
 
 
 class MessageFacts(NamedTuple):
@@ -64,29 +68,31 @@ class CulpritFacts(NamedTuple):
     """The rank in which the fault shows most clearly."""
 
     host: str = ""
-    has_joined: bool = False
-    code: int = 0
-    error: str = ""  # its type, its message and its stack
+    has_joined: bool = False  # It has called init_process_group.
+    code: int = 0  # its exit code; negative for a signal
+    error: str = ""  # the type, message and stack of its exception
     retried: str = ""  # the type of an exception that it keeps catching
     out_of_memory: bool = False
-    failed_on_our_flag: bool = False
-    holds_the_gil: bool = False
+    failed_on_our_flag: bool = False  # Its traceback involves safelaunch's `--devices`.
+    holds_the_gil: bool = False  # It uses NCCL, and the probe inside it has stopped answering.
 
 
 class WaitFacts(NamedTuple):
-    """What that rank waits for."""
+    """What the culprit waits for, outside torch.distributed."""
 
-    wait: str = ""  # as model.Awaited names it
-    holder: int = 0  # the pid that has a file lock
-    helper: str = ""  # "communicates" or "forked", of the thread or process that it waits for
+    wait: str = ""  # the value of a model.Awaited
+    holder: int = 0  # the pid that holds the file lock that it waits for
+    # "communicates" if it waits for a thread or process that is in a collective, and "forked" if it
+    # waits for a forked process that is stuck on a lock.
+    helper: str = ""
     stuck_at: str = ""  # its own stack, or that of the worker, callback or helper that it waits for
 
 
 class GpuFacts(NamedTuple):
-    """The fault of that rank's GPU."""
+    """The fault of the culprit's GPU."""
 
-    gpu: str = ""
-    xid: int = 0
+    gpu: str = ""  # its UUID
+    xid: int = 0  # the error code of NVIDIA's driver
     is_hardware_fault: bool = False
 
 
@@ -101,24 +107,35 @@ class ShapeFacts(NamedTuple):
 class BranchFacts(NamedTuple):
     """The branch that only some ranks ran, if one explains the fault."""
 
-    stray: str = ""  # those ranks
-    relevance: str = ""  # as model.Bearing names it
-    jump: str = ""  # by which the culprits skipped a collective
-    branch_at: str = ""
-    branch_is_rank_test: bool = False
+    stray: str = ""  # the ranks that ran it
+    relevance: str = ""  # the value of a model.Relevance
+    jump: str = ""  # how the culprits skipped a collective, such as "continue" or "except"
+    branch_at: str = ""  # the file and line to show
+    branch_is_rank_test: bool = False  # Its condition appears to depend on the rank.
     branch_texts: str = ""  # the lines of all the branches that are shown
 
 
 _RECORDS = (
-    *(CommandFacts(), LaunchFacts(), JobFacts(), MessageFacts(), BranchFacts()),
-    *(CulpritFacts(), WaitFacts(), GpuFacts(), ShapeFacts()),
-    *(CallFacts(), PartingFacts(), SideFacts()),
+    CommandFacts(),
+    LaunchFacts(),
+    JobFacts(),
+    MessageFacts(),
+    BranchFacts(),
+    CulpritFacts(),
+    WaitFacts(),
+    GpuFacts(),
+    ShapeFacts(),
+    CallFacts(),
+    PartingFacts(),
+    SideFacts(),
 )
+# Every fact, with the value that it has when it is unknown.
 UNKNOWN: Facts = {name: value for each in _RECORDS for name, value in each._asdict().items()}
 
 
 def collect(verdict: Verdict, evidence: Evidence, command: CommandFacts) -> Facts:
     """Return every fact by its name."""
+    # Describe ranks that torch's timeout has ended as they were while they still waited.
     as_they_waited = {rank.number: rank for rank in verdict.timed_out}
     ranks = tuple(as_they_waited.get(rank.number, rank) for rank in evidence.ranks)
     evidence = evidence._replace(ranks=ranks)
@@ -132,8 +149,8 @@ def collect(verdict: Verdict, evidence: Evidence, command: CommandFacts) -> Fact
     ]
     if verdict.subjects:
         rank = verdict.subjects[0]
-        records += [_of_the_culprit(rank), _of_its_wait(rank), _of_its_gpu(rank)]
-        records.append(_of_its_shape(rank, evidence))
+        records += [_of_the_culprit(rank), _of_the_wait(rank), _of_the_gpu(rank)]
+        records.append(_of_the_shape(rank, evidence))
     if parting := verdict.parting:
         records.append(call_facts.of_the_parting(parting, verdict, evidence))
         records.append(call_facts.of_the_sides(parting))
@@ -157,6 +174,7 @@ def _of_the_launch(evidence: Evidence) -> LaunchFacts:
 def _of_the_job(verdict: Verdict, evidence: Evidence) -> JobFacts:
     live = evidence.live
     has_a_recorder = any(rank.record.is_whole for rank in live)
+    lacks_records = verdict.outcome == "stalled" and evidence.launch.probed and not has_a_recorder
     joins = [rank.join for rank in evidence.ranks if rank.join]
     return JobFacts(
         cause=verdict.cause or "",
@@ -165,9 +183,7 @@ def _of_the_job(verdict: Verdict, evidence: Evidence) -> JobFacts:
         waiting=words.ranks(verdict.waiting),
         timed_out=words.ranks(numbers(verdict.timed_out)),
         peers_errors=evidence.errors,
-        lacks_records=verdict.outcome == "stalled"
-        and evidence.launch.probed
-        and not has_a_recorder,
+        lacks_records=lacks_records,
         all_use_gloo=all(rank.record.is_whole and not rank.condition.uses_nccl for rank in live),
         all_are_joining=all(rank.inside == RENDEZVOUS for rank in live),
         has_old_store_file=any(join.has_old_file and not join.done for join in joins),
@@ -175,6 +191,7 @@ def _of_the_job(verdict: Verdict, evidence: Evidence) -> JobFacts:
 
 
 def _of_the_messages(waiting: list[Rank]) -> MessageFacts:
+    """Return the facts about the sends and receives that these ranks wait in."""
     calls = [(rank.number, call) for rank in waiting for call in rank.first_calls]
     messages = [(number, call) for number, call in calls if call.is_message]
     # gloo does not record its sends and receives, so there only the stacks show them.
@@ -192,6 +209,7 @@ def _of_the_messages(waiting: list[Rank]) -> MessageFacts:
 
 
 def _of_the_branches(verdict: Verdict) -> BranchFacts:
+    """Return the facts about the verdict's first branch, or only the texts if none is relevant."""
     texts = "\n".join(line.text for branch in verdict.branches for line in branch.lines)
     if not verdict.branches or verdict.branches[0].relevance is Relevance.UNKNOWN:
         return BranchFacts(branch_texts=texts)
@@ -222,7 +240,8 @@ def _of_the_culprit(rank: Rank) -> CulpritFacts:
     )
 
 
-def _of_its_wait(rank: Rank) -> WaitFacts:
+def _of_the_wait(rank: Rank) -> WaitFacts:
+    """Return what a rank waits for, and the stack that best shows where that is stuck."""
     wait = rank.condition.wait
     stack = rank.details.worker or callback_of(rank) or rank.stack
     kind_of_helper = ""
@@ -238,12 +257,13 @@ def _of_its_wait(rank: Rank) -> WaitFacts:
     return WaitFacts(wait.kind.value, wait.holder, kind_of_helper, stuck_at)
 
 
-def _of_its_gpu(rank: Rank) -> GpuFacts:
+def _of_the_gpu(rank: Rank) -> GpuFacts:
     fault = rank.failure.gpu_fault
     return GpuFacts(fault.uuid, fault.xid, faults.is_hardware_fault(fault)) if fault else GpuFacts()
 
 
-def _of_its_shape(rank: Rank, evidence: Evidence) -> ShapeFacts:
+def _of_the_shape(rank: Rank, evidence: Evidence) -> ShapeFacts:
+    """Return the shape that a rank's Trainer or Fabric asks for, or that its world size implies."""
     if shape := rank.setup.shape:
         return ShapeFacts(shape.maker, shape.devices, shape.nodes)
     if rank.join:

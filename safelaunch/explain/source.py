@@ -1,4 +1,8 @@
-"""The text of the job's source files, and what it adds to a frame."""
+"""Hold the text of the job's source files, and add a line's text and context to a stack frame.
+
+The caller reads the files (see run/source_files.py), so nothing here touches the disk. enrich.py
+applies `Source.annotate` to every frame before a report is made.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from ..model.stacks import is_framework_frame, is_stdlib_frame, is_user_frame
 from . import blocks
 
 _MOST_READ = 2000  # characters of a line that are searched for secrets
-_MOST_SHOWN = 200
+_MOST_SHOWN = 200  # characters of a line that are kept
 
 
 class Source:
@@ -23,6 +27,7 @@ class Source:
         self._trees: dict[str, ast.AST | None] = {}
 
     def lines_of(self, path: str) -> list[str]:
+        """Return the lines of a file, or [] if it was not read."""
         return self._lines.get(path, [])
 
     def text_at(self, path: str, line: int) -> str:
@@ -31,7 +36,10 @@ class Source:
         return redact.text(text[:_MOST_READ])[:_MOST_SHOWN]
 
     def tree_of(self, path: str) -> ast.AST | None:
-        """Return None if the file was not read, or is written for a newer Python than ours."""
+        """Return a file's syntax tree, or None if it was not read or cannot be parsed.
+
+        Parsing fails, for example, if the file is written for a newer Python than safelaunch's.
+        """
         if path not in self._trees and path in self._lines:
             try:
                 with warnings.catch_warnings():
@@ -42,9 +50,10 @@ class Source:
         return self._trees.get(path)
 
     def annotate(self, frame: Frame) -> Frame:
-        """Return the frame with its line's text and the blocks around it.
+        """Return the frame with the text of its line, and the loops, `if`s and handlers around it.
 
-        Of installed code only the tests are kept, and of a framework's only tests of the rank.
+        In installed packages only the `if`s are kept, and in a framework such as Lightning only
+        those that test the rank. torch and the standard library are not parsed at all.
         """
         if frame.file not in self._lines:
             return frame
@@ -58,9 +67,10 @@ class Source:
         return frame._replace(text=self.text_at(frame.file, frame.line), blocks=found)
 
     def only_call_of(self, name: str, stack: Stack) -> Stack:
-        """Return the line that calls that name, if the code on the stack has exactly one.
+        """Return a one-frame stack for the line that calls `name`, or () if that is ambiguous.
 
-        This finds where the script started something that another thread now does.
+        This finds where the script started something that another thread now does. We look for a
+        function of the user's on `stack` that has exactly one such call, and then for a file.
         """
         for is_in_the_same_function in (True, False):
             for frame in filter(is_user_frame, stack):

@@ -1,4 +1,9 @@
-"""When torch's own timeout comes first, it ends a rank that waited, and not the one at fault."""
+"""Explain a job that torch's own collective timeout has ended before safelaunch did.
+
+That timeout kills a rank that was waiting, and not the rank at fault. By then the waits are no
+longer visible. So run/decider.py keeps a snapshot from shortly before in a `LongWaits`, and
+failures.py uses it to blame the rank that the others were waiting for.
+"""
 
 from __future__ import annotations
 
@@ -14,53 +19,73 @@ from .blame import blame
 
 
 def _timeout_of(rank: Rank) -> float:
-    """After which torch gives up on its wait; 0 if that is not known."""
+    """Return the seconds after which torch gives up on this rank's wait, or 0 if unknown.
+
+    That is the timeout of the group that it is creating, or the shortest among the groups of its
+    pending calls. Failing those, it is the shortest of all its groups, or that of its rendezvous.
+    """
     record = rank.record
-    join = rank.join
-    groups = [record.making] if record.making else list(map(record.group_of, record.pending))
-    return min((g.timeout for g in groups or record.groups), default=join.timeout if join else 0.0)
+    if record.making:
+        return record.making.timeout
+    groups = [record.group_of(call) for call in record.pending] or record.groups
+    if groups:
+        return min(group.timeout for group in groups)
+    return rank.join.timeout if rank.join else 0.0
 
 
 def having_waited(evidence: Evidence, share: float = 0.5) -> list[Rank]:
-    """For that share of their timeouts. On NCCL the host stops only some time after the call."""
+    """Return the ranks that have waited for more than this share of their timeout.
+
+    The default is only half because, on NCCL, a rank blocks some time after it has issued the call
+    whose timeout is running.
+    """
     waiting = evidence.waiting
     return [r for r in waiting if 0 < _timeout_of(r) * share < evidence.age(r.last_working_at)]
 
 
 class LongWaits:
-    """Remembers the job as it stood while some wait neared its timeout."""
+    """Keeps a snapshot of the job from when some wait was nearing torch's timeout."""
 
     def __init__(self) -> None:
-        self._evidence = Evidence(-inf)
-        self._seen_at = -inf
-        self.described = Evidence()  # The closer look for a warning holds while the ranks stand.
+        self._evidence = Evidence(now=-inf)
+        self._seen_at = -inf  # when a long wait was last seen
+        # The detailed evidence of the last warning, which run/leader.py sets. It stays valid for as
+        # long as no rank moves.
+        self.described = Evidence()
 
     def note(self, evidence: Evidence) -> None:
+        """Keep this snapshot if it shows a long wait, unless a recent one shows more waiters."""
         if not having_waited(evidence):
             return
         self._seen_at = evidence.now
         kept = self._evidence
-        # The ranks are aborted one by one, and each then stops waiting.
-        is_whole = len(evidence.waiting) >= len(kept.waiting)
-        if is_whole or evidence.age(kept.now) > timings.DEATH_FOLLOWS_TIMEOUT:
+        # torch aborts the ranks one by one, and each then stops waiting. A snapshot from the middle
+        # of that would show only part of the deadlock.
+        shows_as_many = len(evidence.waiting) >= len(kept.waiting)
+        if shows_as_many or evidence.age(kept.now) > timings.DEATH_FOLLOWS_TIMEOUT:
             self._evidence = evidence
 
     def just_before(self, time: float) -> Evidence | None:
+        """Return the snapshot of a long wait that lasted until shortly before `time`, if any."""
         if time - self._seen_at > timings.DEATH_FOLLOWS_TIMEOUT:
             return None
         kept = self._evidence
-        has_stood = all(rank.last_working_at < self.described.now for rank in kept.ranks)
-        return self.described._replace(now=kept.now) if has_stood else kept
+        is_described_valid = all(rank.last_working_at < self.described.now for rank in kept.ranks)
+        return self.described._replace(now=kept.now) if is_described_valid else kept
 
 
 def left_to_torch(evidence: Evidence) -> float:
-    """The seconds until it gives up on a wait."""
+    """Return the seconds until torch's timeout ends some rank's wait, or inf if none is known."""
     waiting = filter(_timeout_of, evidence.waiting)
     return min((_timeout_of(r) - evidence.age(r.last_working_at) for r in waiting), default=inf)
 
 
 def explain(before: Evidence, failed: list[Rank]) -> Verdict | None:
-    """From the job as it stood before those ranks failed."""
+    """Return the verdict on a timeout, from the snapshot taken `before` these ranks failed.
+
+    Return None if none of them had been waiting for long. If other ranks were still busy, those are
+    blamed for keeping them waiting. Otherwise the job is explained as any other stall.
+    """
     dead = set(numbers(failed))
     if dead.isdisjoint(numbers(having_waited(before))):
         return None
@@ -73,7 +98,10 @@ def explain(before: Evidence, failed: list[Rank]) -> Verdict | None:
 
 
 def at_present_line(verdict: Verdict, evidence: Evidence) -> Verdict:
-    """Of a rank that works, no stack is kept until it is asked for."""
+    """Return the verdict with a culprit's current line, if it has no line yet.
+
+    No stack is kept for a working rank until one is asked for, so an earlier snapshot has none.
+    """
     lines = (
         innermost_user_frame(rank.stack)
         for rank in evidence.live
@@ -83,7 +111,10 @@ def at_present_line(verdict: Verdict, evidence: Evidence) -> Verdict:
 
 
 def where_they_waited(evidence: Evidence, verdict: Verdict) -> Evidence:
-    """An aborted call returns, so a rank that has timed out dies at some innocent later line."""
+    """Return the evidence with each timed-out rank shown at the line where it had been waiting.
+
+    An aborted call returns, so a rank that has timed out dies at some unrelated later line.
+    """
     stacks = {rank.number: rank.stack for rank in verdict.timed_out}
 
     def put_back(rank: Rank) -> Rank:

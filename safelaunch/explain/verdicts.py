@@ -1,4 +1,9 @@
-"""From what the rule has decided, or a signal has found, to the verdict that says why."""
+"""The entry points of explain/: one function for each event that needs a verdict.
+
+judge/ decides that a job has stalled, has failed, or does not fit its launch; or a signal arrives.
+These functions then turn the `Evidence` (a snapshot of all ranks) into a `Verdict`, which has the
+cause, the ranks to blame and a line of code. run/decider.py and run/leader.py choose which to call.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +17,7 @@ from .blame import blameless
 
 
 def on_stall(evidence: Evidence, ending: EndReason | None = None) -> Verdict:
+    """Explain a stalled job. `ending` is the reason for which judge/rule.py ends it, if any."""
     if ending in rule.CONTRADICTIONS:
         return _on_contradiction(evidence, ending)
     if ending is EndReason.STEP_TIMEOUT:
@@ -24,7 +30,8 @@ def on_stall(evidence: Evidence, ending: EndReason | None = None) -> Verdict:
 def on_failure(evidence: Evidence, before: Evidence | None = None) -> Verdict:
     """Explain a job in which a rank has failed. `before` is as in `failures.explain`."""
     verdict = timeouts.at_present_line(failures.explain(evidence, before), evidence)
-    if verdict.timed_out and before:  # The ranks' calls and stacks have gone with them.
+    if verdict.timed_out and before:
+        # The ranks that timed out are dead, so only the earlier snapshot has their calls.
         return find_parting.refined(verdict, before._replace(branches=evidence.branches))
     return find_parting.refined(verdict, evidence)
 
@@ -38,7 +45,8 @@ def on_misfit(evidence: Evidence) -> Verdict:
 
 
 def _on_contradiction(evidence: Evidence, ending: EndReason) -> Verdict:
-    # A rank that waits in a `finally` is there because of its exception.
+    """Explain a job in which judge/rule.py has proved that some call can never finish."""
+    # Check for an exception first: a rank that waits in a `finally` is there because of it.
     verdict = stalls.raised_and_stuck(evidence)
     if ending is EndReason.RENDEZVOUS:
         verdict = verdict or joining.settings_differ(evidence) or joining.missing(evidence)
@@ -47,12 +55,17 @@ def _on_contradiction(evidence: Evidence, ending: EndReason) -> Verdict:
 
 
 def at_signal(evidence: Evidence, number: int) -> Verdict:
-    """From the job as a signal has found it. It has a cause only if some rank stood still."""
-    stood = (rank for rank in evidence.having(WAITING, IDLE, STOPPED) if not rank.condition.helped)
+    """Explain what a job was doing when signal `number` asked it to stop.
+
+    The verdict has a cause only if some rank had been waiting, idle or stopped for a while.
+    """
+    inactive = (
+        rank for rank in evidence.having(WAITING, IDLE, STOPPED) if not rank.condition.helped
+    )
     # Somebody who stops a script by hand needs no report on a short sleep.
     may_be_hung = evidence.launch.slurm or evidence.waiting
     limit = timings.STILL_AT_SIGNAL if may_be_hung else timings.NO_PROGRESS
-    if not any(evidence.age(rank.last_working_at) >= limit for rank in stood):
+    if not any(evidence.age(rank.last_working_at) >= limit for rank in inactive):
         verdict = Verdict()
     elif not any(rank.condition.is_busy for rank in evidence.live):
         verdict = on_stall(evidence, rule.contradiction(inputs.job_of(evidence)))
@@ -64,7 +77,11 @@ def at_signal(evidence: Evidence, number: int) -> Verdict:
 
 
 def with_working_stacks(before: Evidence, described: Evidence) -> Evidence:
-    """Those of ranks that work are taken only on demand. The rest may have died meanwhile."""
+    """Return the earlier snapshot `before`, with the stacks and steps of its working ranks added.
+
+    Those are read only on demand, so they come from the later snapshot `described`. The other ranks
+    are left as they were, since they may have died in the meantime.
+    """
     by_number = {rank.number: rank for rank in described.ranks}
 
     def with_details(rank: Rank) -> Rank:

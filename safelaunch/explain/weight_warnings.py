@@ -1,4 +1,9 @@
-"""Turn the probes' weight checks into the warnings `replicas-differ` and `not-finite`."""
+"""Turn the ranks' weight checks into the warnings `replicas-differ` and `not-finite`.
+
+The probe, safelaunch's code inside each rank, occasionally sends a few values of the model's
+parameters. Under DDP these must be the same on every rank, so a difference means that the replicas
+are silently training different models. run/leader.py feeds the checks to a `WeightComparer`.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +12,12 @@ from collections.abc import Iterator, Sequence
 from ..base import words
 from ..model import JobWarning, NotFinite, TensorSample, WeightChecks, WeightSample
 
-_TOLERANCE = 1e-5  # of a tensor's magnitude. Rounding, as in sharpness-aware training, is less.
-_ROUNDING_STEPS = 4  # In half precision, rounding is more than that.
-_MOST_INCOMPLETE = 256
+# Values may differ by this share of their tensor's magnitude. Harmless rounding, as in
+# sharpness-aware training, is smaller.
+_TOLERANCE = 1e-5
+# Half precision rounds by more than that, so this many machine epsilons are allowed too.
+_ROUNDING_STEPS = 4
+_MOST_INCOMPLETE = 256  # sets of samples that are kept while some rank's sample is missing
 
 
 class WeightComparer:
@@ -19,6 +27,7 @@ class WeightComparer:
         self._incomplete: dict[object, dict[int, WeightSample]] = {}
 
     def warnings_from(self, checks: WeightChecks) -> Iterator[JobWarning]:
+        """Take in one supervisor's latest checks, and yield the warnings that follow from them."""
         if checks.not_finite:
             yield _not_finite(min(checks.not_finite, key=lambda each: (each.step, each.rank)))
         for sample in checks.samples:
@@ -36,6 +45,7 @@ class WeightComparer:
 
 
 def _not_finite(found: NotFinite) -> JobWarning:
+    """Return the warning for a rank whose weights contain NaN or infinity."""
     seen = f"{found.bad} of the {words.count(found.read, 'tensor')} that were sampled"
     if found.finite_at is not None:
         seen += f". At step {found.finite_at} they were still finite"
@@ -53,13 +63,13 @@ def _not_finite(found: NotFinite) -> JobWarning:
 def compare(samples: Sequence[WeightSample]) -> JobWarning | None:
     """Return a warning if replicas that were sampled at the same moment have drifted apart."""
     # The reference is the replica that agrees with the most others.
-    reference = min(samples, key=lambda own: sum(bool(_drifted(own, other)) for other in samples))
+    reference = min(samples, key=lambda own: sum(1 for other in samples if _drifted(own, other)))
     drifted = {each.rank: found for each in samples if (found := _drifted(reference, each))}
     if not drifted:
         return None
     names = list(dict.fromkeys(tensor.name for found in drifted.values() for tensor in found))
     late = [tensor.name for tensor in reference.tensors if tensor.is_late and tensor.name in names]
-    reason, fix = _reason(samples, late if len(late) == len(names) else [])
+    reason, fix = _reason(samples, all_were_added_late=len(late) == len(names))
     return JobWarning(
         "replicas-differ",
         f"at step {reference.step}, the weights of {words.ranks(drifted)} differ from those of "
@@ -73,9 +83,11 @@ def compare(samples: Sequence[WeightSample]) -> JobWarning | None:
 
 
 def _drifted(ours: WeightSample, theirs: WeightSample) -> list[TensorSample]:
-    """Return the tensors that differ, if most do, or if one does that DDP does not average.
+    """Return the tensors whose difference shows that two replicas have drifted apart.
 
-    A few others may differ in a healthy job, such as an embedding with `max_norm`.
+    If most tensors differ, that is all of those. Otherwise it is only those that DDP does not
+    average, because they were added or unfrozen after it wrapped the model. A few others may differ
+    in a healthy job, such as an embedding with `max_norm`.
     """
     differing = [a for a, b in zip(ours.tensors, theirs.tensors) if _differ(a, b)]
     if len(differing) > len(ours.tensors) / 2:
@@ -84,13 +96,14 @@ def _drifted(ours: WeightSample, theirs: WeightSample) -> list[TensorSample]:
 
 
 def _differ(ours: TensorSample, theirs: TensorSample) -> bool:
+    """Return whether two samples of one tensor differ by more than rounding can explain."""
     magnitude = max(map(abs, ours.values + theirs.values), default=0)
     tolerance = max(_TOLERANCE, _ROUNDING_STEPS * ours.precision) * magnitude
     return any(abs(a - b) > tolerance for a, b in zip(ours.values, theirs.values))
 
 
-def _reason(samples: Sequence[WeightSample], late: Sequence[str]) -> tuple[str, str]:
-    """Return what the hooks have shown of the cause, if anything, and a fix."""
+def _reason(samples: Sequence[WeightSample], all_were_added_late: bool) -> tuple[str, str]:
+    """Return a sentence on why the replicas differ ("" if unknown), and the fix to suggest."""
     bypassing = [each.rank for each in samples if not each.passes]
     if bypassing:
         return (
@@ -98,7 +111,7 @@ def _reason(samples: Sequence[WeightSample], late: Sequence[str]) -> tuple[str, 
             "call the wrapped model itself, and not model.module or an unwrapped model. DDP "
             "averages gradients only after a forward pass through its wrapper.",
         )
-    if late:
+    if all_were_added_late:
         return (
             "They were added or unfrozen after DDP had wrapped the model.",
             "add and unfreeze parameters before the model is wrapped, or wrap it again afterwards.",
