@@ -1,1 +1,1 @@
-"""What any part may need from the system: the loop, /proc, output, time limits."""
+"""Helpers that any part may use: the event loop, /proc, output, blocking calls and durations."""

@@ -1,13 +1,16 @@
-"""Which files may be checkpoints."""
+"""Guess from a file's path whether it may be a checkpoint, and not a log or the like."""
 
 import re
 
-# Every job writes these, until its last moment and however little it gets done.
-_ROUTINE = (
-    r"\.(log|out|err|csv|jsonl|wandb|lock|pid|py|pyc|ya?ml|gitignore)$|(log|out|err)[^/]*\.txt$|tfevents"
+# Every job writes files like these until its last moment, however little it gets done. So a write
+# to one of them does not show that the job is saving its work.
+_ROUTINE_FILES = (
+    r"\.(log|out|err|csv|jsonl|wandb|lock|pid|py|pyc|ya?ml|gitignore)$"
+    r"|(log|out|err)[^/]*\.txt$|tfevents"
     r"|/report\.(json|txt)$|/(wandb|logs)/|^/(dev|proc|sys|memfd:)"
 )
 
 
 def may_be_a_checkpoint(path: str) -> bool:
-    return path.endswith((".pt", ".pth", ".ckpt")) or not re.search(_ROUTINE, path)
+    """Return whether the path has a checkpoint's suffix, or at least is not a routine file."""
+    return path.endswith((".pt", ".pth", ".ckpt")) or not re.search(_ROUTINE_FILES, path)

@@ -1,14 +1,15 @@
-"""The folder of a run."""
+"""Create and remove the run folder, where a job's reports and logs go, and open logs in it."""
 
 import errno
 import os
 import stat
 from contextlib import suppress
 
-RUNS = "safelaunch-runs"
+RUNS = "safelaunch-runs"  # the default parent of run folders, in the working directory
 
 
 def make_folder(folder: str) -> None:
+    """Create a run folder. Under `RUNS`, also add a .gitignore, so that git ignores all runs."""
     os.makedirs(folder, exist_ok=True)
     if folder.startswith(f"{RUNS}/"):
         with suppress(OSError), open(f"{RUNS}/.gitignore", "x") as file:
@@ -16,6 +17,7 @@ def make_folder(folder: str) -> None:
 
 
 def remove_if_empty(folder: str) -> None:
+    """Remove a run folder if it is empty, and then `RUNS` too if no other run is left in it."""
     with suppress(OSError):
         os.rmdir(folder)
         if folder.startswith(f"{RUNS}/") and os.listdir(RUNS) == [".gitignore"]:
@@ -24,9 +26,10 @@ def remove_if_empty(folder: str) -> None:
 
 
 def open_to_append(path: str) -> int:
-    """Open a log for appending, and create it and its folder if need be. This blocks.
+    """Open a log for appending, creating it and its folder if needed. This blocks.
 
-    In a shared folder, anybody may have left a link or a file under that name. That is refused.
+    In a shared folder, another user may have left a link or a file under that name. So an existing
+    path is used only if it is a regular file that we own, with no other hard link.
     """
     make_folder(os.path.dirname(path))
     with suppress(FileExistsError):
@@ -36,4 +39,4 @@ def open_to_append(path: str) -> int:
     if stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid() and found.st_nlink == 1:
         return fd
     os.close(fd)
-    raise PermissionError(errno.EPERM, "it is no plain file of yours")
+    raise PermissionError(errno.EPERM, "it is a link, a special file or another user's file")

@@ -1,4 +1,4 @@
-"""Three small things that the standard library lacks."""
+"""Small helpers for iterables and mappings that the standard library lacks."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ K = TypeVar("K")
 
 
 def first(items: Iterable[T | None]) -> T | None:
-    """The first that is true."""
+    """Return the first truthy item, or None if there is none."""
     return next(filter(None, items), None)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Group the items by their key, keeping their order. A missing key gives an empty list."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -26,5 +27,5 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def without(environ: Environ, names: str) -> dict[str, str]:
-    """`names` is a regular expression."""
+    """Return a copy of the environment without the variables that match the regex `names`."""
     return {name: value for name, value in environ.items() if not re.fullmatch(names, name)}

@@ -1,32 +1,41 @@
-"""How a job was launched, and what may stand in the way of its rendezvous."""
+"""Records that describe how a job was launched, which many parts of the package share.
+
+A supervisor is one safelaunch process that watches ranks. A job has several if it spans nodes, or
+if another launcher starts safelaunch once for each rank.
+"""
 
 from enum import Enum, auto
 from typing import NamedTuple
 
 
 class Launch(NamedTuple):
-    world: int = 0  # 0: one process, which may start ranks of its own
-    devices: int = 0
-    nodes: int = 0  # 0: the launcher does not tell
-    endpoint: str = ""
-    ours: bool = False  # safelaunch chose to start this many ranks
-    slurm: bool = False
-    gpus: int = 0  # on each node, by the scheduler
-    probed: bool = True
-    port_was_given: bool = False  # so others may know it too
+    """The shape of the job as it was launched, which may differ from what the script asks for."""
+
+    world: int = 0  # the number of ranks; 0 for one process, which may start ranks of its own
+    devices: int = 0  # ranks on each node
+    nodes: int = 0  # 0 if the launcher does not say
+    endpoint: str = ""  # the address and port of the rendezvous
+    ours: bool = False  # safelaunch, and not another launcher, chose to start this many ranks.
+    slurm: bool = False  # The job runs under Slurm.
+    gpus: int = 0  # on each node, according to the scheduler
+    probed: bool = True  # False under --no-probe, when no code of ours runs inside the ranks
+    port_was_given: bool = False  # The user chose the port, so other processes may join there too.
 
     @property
     def is_even(self) -> bool:
+        """Whether every node has the same number of ranks."""
         return self.devices * self.nodes == self.world
 
 
 class Obstacle(NamedTuple):
-    text: str  # as the system words it
-    is_refusal: bool = False  # the host answers, but nothing listens on the port
+    """The reason why a connection to the rendezvous address failed."""
+
+    text: str  # the operating system's error message
+    is_refusal: bool = False  # The host answers, but nothing listens on the port.
 
 
 class StartInfo(NamedTuple):
-    """Of the process that the user started. The run is named after it."""
+    """The pid and start time of the process that the user started. They give the run its name."""
 
     pid: int
     time: float
@@ -51,19 +60,23 @@ class Starts(str, Enum):
 
     @property
     def is_our_launcher(self) -> bool:
-        """It is a launcher that we chose. Signals go past it, straight to the ranks."""
+        """Whether it is a launcher that safelaunch chose. Signals bypass it and go to the ranks."""
         return self in (Starts.TORCHRUN, Starts.SRUN)
 
     @property
     def is_any_launcher(self) -> bool:
+        """Whether it is a launcher, chosen either by safelaunch or by the user."""
         return self.is_our_launcher or self is Starts.USERS_LAUNCHER
 
     @property
     def is_the_users_command(self) -> bool:
-        """The command runs once, just as it was typed."""
+        """Whether the user's command runs once, just as it was typed."""
         return self in (Starts.ONE_PROCESS, Starts.USERS_LAUNCHER)
 
     @property
     def leaves_ranks_to_another(self) -> bool:
-        """Something below us on this node numbers the ranks, and only they tell of other nodes."""
+        """Whether a process below us on this node numbers the ranks.
+
+        In that case we learn of other nodes only from the ranks.
+        """
         return self not in (Starts.RANKS, Starts.SRUN)

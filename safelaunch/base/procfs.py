@@ -1,4 +1,8 @@
-"""Processes as /proc shows them. psutil has neither a thread's I/O nor its system call."""
+"""Read the state of processes from /proc, and resource limits from cgroups.
+
+psutil is not used for this because it gives neither a thread's I/O nor its system call. A process
+may exit at any moment, so an unreadable file gives an empty or zero result, and not an error.
+"""
 
 from __future__ import annotations
 
@@ -11,42 +15,58 @@ from pathlib import PurePath
 from . import redact
 from .words import shorten
 
-# A pid namespace may have kept the host's /proc, where our pids name other processes.
+# True in a pid namespace that has kept the host's /proc, where our pids name other processes.
 IS_FOREIGN = (
     os.path.islink("/proc/self") and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}"
 )
 AVAILABLE = sys.platform == "linux" and not IS_FOREIGN
-_TICK = os.sysconf("SC_CLK_TCK")
-_PAGE = os.sysconf("SC_PAGE_SIZE")
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_HOSTS_PID_NAMESPACE = "pid:[4026531836]"  # The kernel fixes the inode number of the first one.
+_STAT_FIELDS = 50  # in /proc/PID/stat, after the pid and the name
+_IO_FIELDS = 6  # of /proc/PID/io, as far as `Io` reads it
+_COMMAND_WIDTH = 50
 
 
 class Stat:
+    """The fields of /proc/PID/stat that we use. proc(5) numbers each 3 higher than its index."""
+
     def __init__(self, text: bytes) -> None:
         head, _, tail = text.rpartition(b") ")
-        fields = tail.split() + [b"0"] * 50  # Some kernels give fewer.
+        fields = tail.split() + [b"0"] * _STAT_FIELDS  # Some kernels give fewer fields.
         self.name = head.partition(b"(")[2].decode(errors="replace")
-        self.status = tail[:1].decode()  # empty if the process is gone
+        self.status = tail[:1].decode()  # a letter such as R, S, D or Z; empty if it is gone
         self.parent = int(fields[1])
         self.major_faults = int(fields[9])
-        self.cpu = (int(fields[11]) + int(fields[12])) / _TICK
-        self.children_cpu = (int(fields[13]) + int(fields[14])) / _TICK  # of those it has reaped
-        self.started = int(fields[19]) / _TICK  # seconds after the boot
-        self.resident = int(fields[21]) * _PAGE
-        self.ignored = int(fields[30])  # a bit for each signal
-        self.arguments = int(fields[45]), int(fields[46])  # where its command line lies in memory
+        self.cpu = (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND  # seconds, user + system
+        # The CPU seconds of the children that it has reaped.
+        self.children_cpu = (int(fields[13]) + int(fields[14])) / _TICKS_PER_SECOND
+        self.started = int(fields[19]) / _TICKS_PER_SECOND  # seconds after the boot
+        self.resident = int(fields[21]) * _PAGE_BYTES  # bytes of memory
+        self.ignored = int(fields[30])  # a mask with a bit for each signal that it ignores
+        # The addresses at which its command line starts and ends in its memory.
+        self.arguments = int(fields[45]), int(fields[46])
         self.exit_status = int(fields[49])  # of a zombie
 
 
 class Io:
+    """The byte counters of /proc/PID/io. All are 0 if that file could not be read."""
+
     def __init__(self, text: bytes) -> None:
-        values = [*map(int, text.split()[1::2]), 0, 0, 0, 0, 0, 0]
-        self.is_known, self.read, self.written = bool(text), values[0], values[1]
-        self.storage = values[4] + values[5]  # which, unlike the others, rises during one long call
+        values = [int(value) for value in text.split()[1::2]]  # Each line is `name: value`.
+        padded = values + [0] * _IO_FIELDS
+        rchar, wchar, _syscr, _syscw, read_bytes, write_bytes = padded[:_IO_FIELDS]
+        self.is_known = bool(text)
+        self.read = rchar
+        self.written = wchar
+        # Bytes to and from storage. Unlike the others, this count rises during one long call.
+        self.storage = read_bytes + write_bytes
         self.total = self.read + self.written + self.storage
 
 
 def read(path: str) -> bytes:
-    """Nothing, if the file cannot be read."""
+    """Return a file's contents, or b"" if it cannot be read."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -55,21 +75,26 @@ def read(path: str) -> bytes:
 
 
 def _folder(pid: int, thread: int = 0) -> str:
+    """Return the /proc folder of a process or thread. Return /dev/null if /proc is foreign."""
     if IS_FOREIGN:
         return os.devnull
     return f"/proc/{pid}/task/{thread}" if thread else f"/proc/{pid}"
 
 
 def _file(pid: int, name: str, thread: int = 0) -> bytes:
+    """Return the contents of a file in the /proc folder of a process or thread."""
     return read(f"{_folder(pid, thread)}/{name}")
 
 
 def _number_after(label: bytes, text: bytes) -> int:
-    """0 if there is none."""
-    return int(b"".join(text.partition(label)[2].split()[:1]) or b"0")
+    """Return the number that follows the label in the text, or 0 if there is none."""
+    _, _, rest = text.partition(label)
+    words = rest.split()
+    return int(words[0]) if words else 0
 
 
 def _numbers_in(folder: str) -> list[int]:
+    """Return the names in a folder that are numbers, such as thread ids or descriptors."""
     try:
         return [int(name) for name in os.listdir(folder) if name.isdigit()]
     except OSError:
@@ -77,29 +102,33 @@ def _numbers_in(folder: str) -> list[int]:
 
 
 def threads(pid: int) -> list[int]:
+    """Return the ids of a process's threads."""
     return _numbers_in(_folder(pid) + "/task")
 
 
 def stat(pid: int, thread: int = 0) -> Stat:
+    """Return the state of a process, or of one of its threads."""
     return Stat(_file(pid, "stat", thread))
 
 
 def io(pid: int, thread: int = 0) -> Io:
+    """Return the byte counters of a process, or of one of its threads."""
     return Io(_file(pid, "io", thread))
 
 
 def wakeups(pid: int, thread: int = 0) -> int:
-    """How often a thread has gone to sleep, and so has been awake."""
+    """Return how many times a thread has gone to sleep. A rise shows that it has been awake."""
     return _number_after(b"\nvoluntary_ctxt_switches:", _file(pid, "status", thread))
 
 
 def children(pid: int) -> list[int]:
+    """Return the pids of a process's direct children."""
     if IS_FOREIGN:
         return _foreign_tree().get(pid, [])
-    if _LISTS_CHILDREN:
+    if _KERNEL_LISTS_CHILDREN:
         lists = (_file(pid, "children", thread) for thread in threads(pid))
         return [int(child) for text in lists for child in text.split()]
-    import psutil  # It is slow to load, and Linux seldom needs it.
+    import psutil  # This import is slow, and Linux seldom needs it.
 
     try:
         return [child.pid for child in psutil.Process(pid).children()]
@@ -108,26 +137,41 @@ def children(pid: int) -> list[int]:
 
 
 def _foreign_tree() -> dict[int, list[int]]:
-    """The children of this process and of all below it, by the pids that they have for us."""
+    """Return the children of this process and of each descendant, when /proc is foreign.
 
-    def pids(name: str) -> list[bytes]:
-        return read(f"/proc/{name}/status").partition(b"NSpid:")[2].partition(b"\n")[0].split()
-
-    depth, tree, ahead = len(pids("self")) - 1, {}, [("self", os.getpid())]
-    for name, pid in ahead:
-        tasks = _numbers_in(f"/proc/{name}/task")
-        below = b" ".join(read(f"/proc/{name}/task/{each}/children") for each in tasks).decode()
-        found = [(each, int(its[depth])) for each in below.split() if (its := pids(each))]
-        tree[pid] = [child for _, child in found]
-        ahead += found
+    /proc then names processes by the host's pids. The result uses the pids of our own namespace.
+    """
+    our_depth = len(_pids_by_namespace("self")) - 1
+    tree: dict[int, list[int]] = {}
+    to_visit = [("self", os.getpid())]  # each one's name in /proc, and its pid in our namespace
+    for name, pid in to_visit:
+        tree[pid] = []
+        for child_name in _foreign_children(name):
+            if child_pids := _pids_by_namespace(child_name):
+                child_pid = int(child_pids[our_depth])
+                tree[pid].append(child_pid)
+                to_visit.append((child_name, child_pid))
     return tree
 
 
-_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+def _foreign_children(name: str) -> list[str]:
+    """Return the names in /proc of the children of the process at /proc/NAME."""
+    tasks = _numbers_in(f"/proc/{name}/task")
+    return b" ".join(read(f"/proc/{name}/task/{task}/children") for task in tasks).decode().split()
+
+
+def _pids_by_namespace(name: str) -> list[bytes]:
+    """Return the pids of the process at /proc/NAME in each of its namespaces, outermost first."""
+    _, _, rest = read(f"/proc/{name}/status").partition(b"NSpid:")
+    line, _, _ = rest.partition(b"\n")
+    return line.split()
 
 
 def descendants(pid: int, except_below: frozenset[int] = frozenset()) -> list[int]:
-    """Parents before their children."""
+    """Return all processes below `pid`, with parents before their children.
+
+    The pids in `except_below` are left out, and so is everything below them.
+    """
     found = [pid]
     for parent in found:
         found += [child for child in children(parent) if child not in except_below]
@@ -135,24 +179,29 @@ def descendants(pid: int, except_below: frozenset[int] = frozenset()) -> list[in
 
 
 def ancestors(pid: int) -> list[int]:
-    """Nearest first; empty if the process is gone."""
+    """Return a process's parent, its grandparent and so on, or [] if the process is gone."""
     found: list[int] = []
-    while (pid := stat(pid).parent) and pid not in found:
-        found.append(pid)
+    parent = stat(pid).parent
+    while parent and parent not in found:
+        found.append(parent)
+        parent = stat(parent).parent
     return found
 
 
 def abstract_sockets(prefix: str) -> list[str]:
-    return sorted(
-        {*re.findall(rf" @({re.escape(prefix)}\S*)", os.fsdecode(read("/proc/net/unix")))}
-    )
+    """Return the names of the abstract Unix sockets that start with the prefix."""
+    table = os.fsdecode(read("/proc/net/unix"))
+    return sorted(set(re.findall(rf" @({re.escape(prefix)}\S*)", table)))
 
 
 def is_alive(pid: int) -> bool:
+    """Return whether a process is still running. Without /proc, a zombie counts as running."""
     if AVAILABLE:
-        # A main thread that has exited is a zombie while the other threads run on.
         status = stat(pid).status
-        return status not in ("", "Z", "X") or (status == "Z" and len(threads(pid)) > 1)
+        if status == "Z":
+            # A process also shows as a zombie if its main thread has exited while others still run.
+            return len(threads(pid)) > 1
+        return status not in ("", "X")
     try:
         os.kill(pid, 0)
     except OSError:
@@ -161,12 +210,13 @@ def is_alive(pid: int) -> bool:
 
 
 def handles(pid: int, signal: int) -> bool:
-    """Whether a process catches, blocks or ignores a signal, rather than die of it."""
+    """Return whether a process catches, blocks or ignores a signal, and so will not die of it."""
     masks = re.findall(rb"Sig(?:Cgt|Ign|Blk):\s*(\w+)", _file(pid, "status"))
-    return any(int(mask, 16) >> (signal - 1) & 1 for mask in masks)
+    return any(int(mask, 16) & (1 << (signal - 1)) for mask in masks)
 
 
 def is_python(pid: int) -> bool:
+    """Return whether the name of a process's executable starts with `python`."""
     try:
         return os.path.basename(os.readlink(f"{_folder(pid)}/exe")).startswith("python")
     except OSError:
@@ -174,6 +224,7 @@ def is_python(pid: int) -> bool:
 
 
 def name_of(pid: int) -> str:
+    """Return a process's name for a message, such as `python (pid 123)`."""
     return f"{stat(pid).name or 'a process'} (pid {pid})"
 
 
@@ -182,18 +233,22 @@ def command_line(pid: int) -> list[str]:
 
 
 def environ(pid: int) -> dict[str, str]:
-    """As the process was started."""
+    """Return the environment with which a process was started, without its later changes."""
     return dict(re.findall("([^\0=]+)=([^\0]*)", os.fsdecode(_file(pid, "environ"))))
 
 
 def command_of(pid: int) -> str:
-    """Its name is often only `python` or `sh`, so this gives the start of its command."""
+    """Return the start of a process's command line and its pid, with secrets hidden.
+
+    This says more than `name_of`, which often gives only `python` or `sh`.
+    """
     program, *arguments = redact.words(command_line(pid))
-    return f"{shorten(' '.join([os.path.basename(program), *arguments]), 50)} (pid {pid})"
+    command = " ".join([os.path.basename(program), *arguments])
+    return f"{shorten(command, _COMMAND_WIDTH)} (pid {pid})"
 
 
 def descriptor(pid: int, fd: int) -> str:
-    """The file, pipe or socket that it stands for; empty if it is closed."""
+    """Return the file, pipe or socket that a descriptor refers to, or "" if it is closed."""
     try:
         return os.readlink(f"{_folder(pid)}/fd/{fd}")
     except OSError:
@@ -201,66 +256,76 @@ def descriptor(pid: int, fd: int) -> str:
 
 
 def descriptors(pid: int) -> dict[int, str]:
+    """Return what each of a process's open descriptors refers to."""
     return {fd: descriptor(pid, fd) for fd in _numbers_in(_folder(pid) + "/fd")}
 
 
 def lock_holder(pid: int) -> int:
-    """The pid that has the lock for which a process waits; 0 if it is not shown."""
-    # The kernel lists those that wait for a lock under the number of the one that holds it.
+    """Return the pid that holds the file lock for which `pid` waits, or 0 if it is not shown."""
+    # /proc/locks has a numbered line for each held lock. Each waiter follows on a line with the
+    # same number and `->`.
     waits = rb"(?ms)^(\d+): \w+ +\w+ +\w+ +(\d+) .*?^\1: +-> \w+ +\w+ +\w+ +%d " % pid
     found = re.search(waits, read("/proc/locks"))
     return int(found[2]) if found else 0
 
 
 def _cgroups(controller: str) -> list[str]:
-    """Our cgroup's folder and those above it. A container may see only its own, as the top."""
-    row = rf"(?m)^\d+:(?:[^:]*\b({controller})\b[^:]*)?:(.*)"  # Version 2 names no controller.
-    return [
-        os.path.normpath(f"/sys/fs/cgroup/{name}{each}")
-        for name, path in re.findall(row, os.fsdecode(read("/proc/self/cgroup")))
-        for each in (path, *PurePath(path).parents)
-    ]
+    """Return the folder of our cgroup for a controller, and then the folders of its ancestors.
+
+    Some of them may not exist: a container may see only its own cgroup, mounted as the top one.
+    """
+    row = rf"(?m)^\d+:(?:[^:]*\b({controller})\b[^:]*)?:(.*)"  # cgroup v2 names no controller.
+    folders = []
+    for name, path in re.findall(row, os.fsdecode(read("/proc/self/cgroup"))):
+        for cgroup in (path, *PurePath(path).parents):
+            folders.append(os.path.normpath(f"/sys/fs/cgroup/{name}{cgroup}"))
+    return folders
 
 
 def cpu_quota() -> int:
-    """In whole CPUs; 0 if there is none."""
+    """Return the nearest CPU quota on our cgroup or above it, in whole CPUs, or 0 for none."""
     for folder in _cgroups("cpu"):
-        names = ("max", "cfs_quota_us", "cfs_period_us")  # A cgroup has the first, or the others.
+        # cgroup v2 has the quota and its period in the first file, and v1 in the other two.
+        names = ("max", "cfs_quota_us", "cfs_period_us")
         text = b"".join(read(f"{folder}/cpu.{name}") for name in names)
         if limit := re.match(rb"([1-9]\d*)\s+([1-9]\d*)", text):
-            return max(1, int(limit[1]) // int(limit[2]))
+            quota, period = map(int, limit.groups())
+            return max(1, quota // period)
     return 0
 
 
-def _least(controller: str, *names: str) -> int:
-    """Of the limits on our cgroup and those above it; 0 if there is none."""
+def _lowest_limit(controller: str, *names: str) -> int:
+    """Return the lowest number in the named files of our cgroup and its ancestors, or 0."""
     limits = (read(f"{folder}/{name}").strip() for folder in _cgroups(controller) for name in names)
     return min(map(int, filter(bytes.isdigit, limits)), default=0)
 
 
 def most_tasks() -> int:
-    return _least("pids", "pids.max")
+    """Return our cgroup's limit on processes and threads, or 0 if there is none."""
+    return _lowest_limit("pids", "pids.max")
 
 
 def memory_limit() -> int:
-    return _least("memory", "memory.max", "memory.limit_in_bytes")
+    """Return our cgroup's limit on memory in bytes, or 0 if there is none."""
+    return _lowest_limit("memory", "memory.max", "memory.limit_in_bytes")
 
 
 @cache
 def _oom_counter() -> str:
+    """Return the path of the nearest cgroup file that counts out-of-memory kills, if any."""
     names = ("memory.events", "memory.oom_control")
     files = (f"{folder}/{name}" for folder in _cgroups("memory") for name in names)
     return next((file for file in files if b"oom_kill " in read(file)), "")
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for memory, in our cgroup."""
+    """Return how many processes in our cgroup the kernel has killed for lack of memory."""
     return _number_after(b"oom_kill ", read(_oom_counter()))
 
 
 def has_the_hosts_pids() -> bool:
-    """Return whether we are in the first pid namespace, whose inode number the kernel fixes."""
+    """Return whether we are in the host's pid namespace, and not in a container's."""
     try:
-        return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"
+        return os.readlink("/proc/self/ns/pid") == _HOSTS_PID_NAMESPACE
     except OSError:
         return False

@@ -1,4 +1,4 @@
-"""The standard library has tomli, as tomllib, from Python 3.11 on."""
+"""The TOML parser: the standard library's tomllib from Python 3.11 on, and tomli before that."""
 
 import sys
 

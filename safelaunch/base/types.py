@@ -1,4 +1,4 @@
-"""Names for the types that recur all over the package."""
+"""Aliases for types that are used all over the package."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
