@@ -1,1 +1,1 @@
-"""A verdict, as text and as JSON."""
+"""Put verdicts into words, and deliver them to the terminal, to files and as notifications."""

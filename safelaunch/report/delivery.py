@@ -1,4 +1,8 @@
-"""A process of its own for each message, so that no command, server or controller holds us up."""
+"""Deliver a notification to each --notify command or URL, and to Slurm as the job's comment.
+
+Each delivery runs in a forked process of its own, so that a slow command, server or Slurm
+controller cannot hold up the supervisor. notifier.py decides what to send, and when.
+"""
 
 from __future__ import annotations
 
@@ -19,46 +23,60 @@ from ..process.children import kill_all
 from ..sites import controller
 from . import webhook
 
+_SLURM = ""  # the recipient that stands for Slurm's controller
+
 
 class Notification(NamedTuple):
-    event: str = ""
-    summary: str = ""
-    screen: str = ""
-    whole: str = ""  # with every stack
-    run: str = ""
+    """One message about a job, in each of the forms that its recipients need."""
+
+    event: str = ""  # such as "stalled", "recovered", "restarted", "ended" or "warning"
+    summary: str = ""  # the report's headline
+    screen: str = ""  # the short report, for a URL
+    whole: str = ""  # the report with every stack, for a command's standard input
+    run: str = ""  # the run's id
     cause: str = ""
-    report: str = ""
-    recipient: str = ""  # a command or a URL; empty for Slurm's controller
-    comment: str = ""
+    report: str = ""  # the path of report.txt; empty if none was written
+    recipient: str = _SLURM  # a command or a URL; `send` fills this in
+    comment: str = ""  # the comment to set on the Slurm job; if empty, Slurm is not contacted
     slurm_job: str = ""
-    excluded: tuple[str, ...] = ()  # If there are any, the job is to be requeued without them.
+    excluded: tuple[str, ...] = ()  # If any hosts are listed, the job is requeued without them.
 
 
 def send(notification: Notification, recipients: Sequence[str]) -> None:
-    """Slurm's controller gets one too, if there is a comment for it."""
-    for recipient in (*recipients, "") if notification.comment else recipients:
+    """Start a delivery to each recipient, and to Slurm if there is a comment. Do not wait."""
+    if notification.comment:
+        recipients = (*recipients, _SLURM)
+    for recipient in recipients:
         addressed = notification._replace(recipient=recipient)
         try:
             children.fork_a_sender(partial(_deliver, addressed))
         except OSError as error:
-            _was_not_told(addressed, error.strerror)
+            _report_failure(addressed, error.strerror)
 
 
-def _was_not_told(notification: Notification, why: object) -> None:
-    """A command's arguments may hold a URL too, so only its name is shown."""
-    name = "the --notify URL" if notification.recipient else "Slurm"
-    if notification.recipient and not _is_a_url(notification.recipient):
+def _report_failure(notification: Notification, why: object) -> None:
+    """Print why a delivery failed, without showing a URL, which may be a secret.
+
+    A command's arguments may hold a URL too, so only the command's name is shown.
+    """
+    if notification.recipient == _SLURM:
+        name = "Slurm"
+    elif _is_a_url(notification.recipient):
+        name = "the --notify URL"
+    else:
         name = f"--notify {shlex.split(notification.recipient)[0]}"
     say(f"{name} was not told: {why}")
 
 
 def _deliver(notification: Notification) -> None:
-    children.prctl(children.SUBREAPER, 1)  # A mailer leaves a child behind to do the sending.
+    """Deliver to one recipient, with a timeout. This runs in the forked process."""
+    # Adopt orphans, since a mail program may exit and leave a child behind to do the sending.
+    children.prctl(children.SUBREAPER, 1)
     signal.signal(signal.SIGALRM, _give_up)
     signal.setitimer(signal.ITIMER_REAL, timings.NOTICE_TAKES)
     try:
-        if not notification.recipient:
-            _tell_slurm(notification)
+        if notification.recipient == _SLURM:
+            _update_slurm_job(notification)
         elif _is_a_url(notification.recipient):
             facts = {
                 "run": notification.run,
@@ -67,19 +85,27 @@ def _deliver(notification: Notification) -> None:
             }
             webhook.post(notification.recipient, notification.event, notification.screen, facts)
         else:
-            _run(notification)
+            _run_command(notification)
     except Exception as error:
-        why = getattr(getattr(error, "reason", error), "strerror", None) or getattr(
-            error, "code", 0
-        )
-        # Any other text of the error's might quote the URL.
-        _was_not_told(
-            notification, error if isinstance(error, Refusal) else why or type(error).__name__
-        )
+        _report_failure(notification, _reason_without_url(error))
     kill_all()
 
 
+def _reason_without_url(error: Exception) -> object:
+    """Return our own message, the system's message, the HTTP status, or else the error's type.
+
+    Any other text of the error might quote the URL.
+    """
+    if isinstance(error, Refusal):
+        return error
+    underlying = getattr(error, "reason", error)  # urllib wraps an OSError in a URLError.
+    system_message = getattr(underlying, "strerror", None)
+    http_status = getattr(error, "code", 0)
+    return system_message or http_status or type(error).__name__
+
+
 def _give_up(*_: object) -> None:
+    """Handle SIGALRM by aborting the delivery."""
     raise Refusal("it took too long")
 
 
@@ -87,16 +113,18 @@ def _is_a_url(recipient: str) -> bool:
     return recipient.lower().startswith(("http://", "https://"))
 
 
-def _tell_slurm(notification: Notification) -> None:
-    within = timings.COMMENT_DELAYS_REQUEUE if notification.excluded else timings.STEP_ANSWERS
+def _update_slurm_job(notification: Notification) -> None:
+    """Set the job's comment. If hosts are excluded, requeue the job, even if the comment failed."""
+    timeout = timings.COMMENT_DELAYS_REQUEUE if notification.excluded else timings.STEP_ANSWERS
     try:
-        controller.set_comment(notification.slurm_job, notification.comment, within)
+        controller.set_comment(notification.slurm_job, notification.comment, timeout)
     finally:
         if notification.excluded:
             controller.requeue_without(notification.slurm_job, notification.excluded)
 
 
-def _run(notification: Notification) -> None:
+def _run_command(notification: Notification) -> None:
+    """Run a --notify command with the report as its input, and wait for it and its children."""
     os.environ.update(
         SAFELAUNCH_EVENT=notification.event,
         SAFELAUNCH_SUMMARY=notification.summary,

@@ -1,4 +1,9 @@
-"""Put into words what tells the ranks apart: their calls, their branches and their values."""
+"""Write the lines of a report that show how the ranks differ: in calls, branches and values.
+
+A "parting" (model/parting.py) is the point at which two groups of ranks, its two "sides", stopped
+making the same collective calls. An "inspection" is a detailed reading of a rank, with the values
+of its variables, which is made of only a few ranks. text.py and files.py use these lines.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +32,8 @@ from ..model.torch_calls import has_frame_matching
 _MOST_VALUE_LINES = 4
 _MOST_LOOPS = 3
 _WIDTH = 130
-# What a framework is doing, by a frame of the stack. The first that fits is used.
+_TEST_WIDTH = 70  # for the text of an `if` or a loop
+# What a framework is doing, by a regex for a frame's `file:function`. The first match is used.
 _PHASES = {
     r"lightning.*/trainer\.py:save_checkpoint$": "in Lightning's save_checkpoint",
     r"lightning.*/trainer\.py:_run_sanity_check$": "in Lightning's sanity check",
@@ -45,31 +51,48 @@ _PHASES = {
 
 
 def parted(verdict: Verdict) -> list[str]:
-    """Return the last call that both sides made, and each side's next."""
-    if not (found := verdict.parting):
+    """Return the report's `parted:` lines, which say where the ranks' calls began to differ."""
+    if not (parting := verdict.parting):
         return []
     lines = []
-    # No punctuation follows a file and line, so that a terminal can link to it.
-    # After a skipped call the ranks are out of step, and where their calls differ is chance.
+    # After a skipped call the ranks are out of step, so where their calls differ is mere chance.
     has_skipped = any(branch.relevance is Relevance.SKIPS_A_CALL for branch in verdict.branches)
-    if found.shared is not None and not has_skipped:
+    if parting.shared is not None and not has_skipped:
+        # No punctuation follows a file and line, so that a terminal can link to it.
         lines = [
-            f"after {_call(found.shared[-1])}" if found.shared else "at their first call",
-            _went_on(found, with_count=found.way is not PartingKind.UNKNOWN),
-            _went_on(found.turned, with_count=False),
+            f"after {_call(parting.shared[-1])}" if parting.shared else "at their first call",
+            _next_call(parting, with_count=parting.way is not PartingKind.UNKNOWN),
+            _next_call(parting.turned, with_count=False),
+            *_loop_that_was_left(parting),
         ]
-        for loop in found.loop if found.way is PartingKind.GOES_ON else ():
-            left = words.ranks_that(found.second.ranks, "has", "have")
-            lines += (
-                [f"{left} left `{loop.text.rstrip(':')}` at {place_of(loop)}"] if loop.line else []
-            )
-    tests = parting_kinds.tests_at_the_fork(found) if found.way is PartingKind.MAKES_EXTRA else []
-    test = parting_kinds.rank_test(found) or next(reversed(tests), None)
-    if test and not verdict.branches:
-        inside = "the `else` of " if test.kind == "else" else ""
-        who = words.ranks_that(found.first.ranks, "is", "are")
-        lines.append(f"{who} inside {inside}`{test.text.rstrip(':')}` at {place_of(test)}")
+    if not verdict.branches:
+        lines += _enclosing_test(parting)
     return lines
+
+
+def _loop_that_was_left(parting: Parting) -> list[str]:
+    """Return a line on the loop that the second side has left and the first is still in, if any."""
+    if parting.way is not PartingKind.GOES_ON:
+        return []
+    who_has = words.ranks_that(parting.second.ranks, "has", "have")
+    return [
+        f"{who_has} left `{loop.text.rstrip(':')}` at {place_of(loop)}"
+        for loop in parting.loop
+        if loop.line
+    ]
+
+
+def _enclosing_test(parting: Parting) -> list[str]:
+    """Return a line on the `if` that only the first side is inside, if one is known."""
+    test = parting_kinds.rank_test(parting)
+    if not test and parting.way is PartingKind.MAKES_EXTRA:
+        tests = parting_kinds.tests_at_the_fork(parting)
+        test = tests[-1] if tests else None
+    if not test:
+        return []
+    part = "the `else` of " if test.kind == "else" else ""
+    who_is = words.ranks_that(parting.first.ranks, "is", "are")
+    return [f"{who_is} inside {part}`{test.text.rstrip(':')}` at {place_of(test)}"]
 
 
 def still_in(verdict: Verdict, evidence: Evidence) -> list[str]:
@@ -81,28 +104,41 @@ def still_in(verdict: Verdict, evidence: Evidence) -> list[str]:
     ]
 
 
-def _went_on(found: Parting, with_count: bool) -> str:
-    text = f"{words.ranks(found.first.ranks)} went on to {_call(found.first.site)}"
-    own, theirs = found.first.counts
-    others = words.ranks(found.second.ranks)
-    if found.way is PartingKind.SAME_LINE or own <= theirs:
+def _next_call(parting: Parting, with_count: bool) -> str:
+    """Return a line on the first side's next call after the parting.
+
+    With `with_count`, add how many more times it has made that call than the other side.
+    """
+    side = parting.first
+    text = f"{words.ranks(side.ranks)} went on to {_call(side.site)}"
+    own_count, other_count = side.counts
+    others = words.ranks(parting.second.ranks)
+    if parting.way is PartingKind.SAME_LINE or own_count <= other_count:
         return text
-    if not theirs:
-        return f"{text} (never called by {others})" if found.is_whole else text
-    return f"{text} ({count(own - theirs, 'call')} more than {others})" if with_count else text
+    if not other_count:
+        # "Never" is certain only if the counts go back to the start of the job.
+        return f"{text} (never called by {others})" if parting.is_whole else text
+    if with_count:
+        return f"{text} ({count(own_count - other_count, 'call')} more than {others})"
+    return text
 
 
 def _call(site: CallSite) -> str:
-    line = innermost_user_frame(site.stack)
-    place = f" at {place_of(line)}" if line else ""
-    # Under a Trainer, that line is `fit()` for every call.
-    hooks = (f.function for f in site.stack if re.fullmatch(r"on_\w+|\w+_step", f.function))
-    hook = next(hooks, "") if line and line.function == site.stack[-1].function else ""
-    return f"{site.operation}{place}" + (f" (in {hook})" if hook else "")
+    """Return a call and its place, such as `all_reduce at train.py:12`."""
+    frame = innermost_user_frame(site.stack)
+    if not frame:
+        return site.operation
+    text = f"{site.operation} at {place_of(frame)}"
+    # Under a Trainer, the user's innermost line is `fit()` for every call, so name the hook too.
+    if frame.function == site.stack[-1].function:
+        for each in site.stack:
+            if re.fullmatch(r"on_\w+|\w+_step", each.function):
+                return f"{text} (in {each.function})"
+    return text
 
 
 def only_some_ran(verdict: Verdict) -> list[str]:
-    """Return two lines of the screen for each branch that only some ranks ran."""
+    """Return two report lines for each branch that only some ranks ran."""
     lines = []
     for branch in verdict.branches:
         who = words.ranks(branch.ranks)
@@ -113,8 +149,9 @@ def only_some_ran(verdict: Verdict) -> list[str]:
 
 
 def _circumstances(branch: Branch) -> str:
+    """Return the test that leads to a branch, when it first ran, and which ranks never ran it."""
     inside = "in the `else` of" if branch.is_else else "under"
-    parts = [f"{inside} `{shorten(branch.test, 70)}` at {place_of(branch.heading)} "]
+    parts = [f"{inside} `{shorten(branch.test, _TEST_WIDTH)}` at {place_of(branch.heading)} "]
     if branch.calls_ago:
         parts.append(f"(first run {count(branch.calls_ago, 'collective')} ago)")
     if not branch.is_exclusive:
@@ -123,6 +160,7 @@ def _circumstances(branch: Branch) -> str:
 
 
 def as_json(branch: Branch) -> Json:
+    """Return a branch as an entry of `only_some_ran` in report.json."""
     return {
         "ranks": branch.ranks,
         "not_ranks": branch.others,
@@ -134,29 +172,39 @@ def as_json(branch: Branch) -> Json:
 
 
 def phase_of(stack: Stack) -> str:
-    """Return what Lightning or a Hugging Face Trainer is doing, or an empty text."""
-    return next((text for place, text in _PHASES.items() if has_frame_matching(stack, place)), "")
+    """Return what Lightning or a Hugging Face Trainer is doing, or "" if it is not known."""
+    for pattern, phase in _PHASES.items():
+        if has_frame_matching(stack, pattern):
+            return phase
+    return ""
 
 
 def values_of(group: Sequence[Rank], verdict: Verdict) -> list[str]:
-    """Return the hook and the values of ranks that stand at one place.
+    """Return lines with the current hook and the variables of ranks that are at the same place.
 
-    A line without ranks is true of the whole group. Any other names the ranks that it is true of.
+    A line that is true of the whole group names no ranks. Any other starts with its ranks.
     """
     inspected = [rank for rank in group if rank.details.inspection]
     by_text = grouped(inspected, lambda rank: _values_text(rank, verdict))
     by_text.pop("", None)
-    if [len(ranks) for ranks in by_text.values()] == [len(group)]:
-        return list(by_text)
-    lines = [f"{words.ranks(r.number for r in ranks)}: {text}" for text, ranks in by_text.items()]
+    lines = []
+    for text, ranks in by_text.items():
+        if len(ranks) == len(group):
+            return [text]
+        lines.append(f"{words.ranks(rank.number for rank in ranks)}: {text}")
     return lines[:_MOST_VALUE_LINES]
 
 
 def _values_text(rank: Rank, verdict: Verdict) -> str:
-    told = rank.details.inspection
-    assert told
-    parts = [f"in the handler of {words.signal_name(told.signal)}"] if told.signal else []
-    parts += [f"in {told.hook}"] if told.hook else []
-    parts += [f"logging {told.key!r}"] if told.key else []
-    values = side_values.shown_values(told, rank.stack, verdict)
-    return "; ".join(filter(None, (", ".join(parts), values)))
+    """Return what an inspected rank is doing and the values to show, or "" if there is nothing."""
+    inspection = rank.details.inspection
+    assert inspection
+    activities = []
+    if inspection.signal:
+        activities.append(f"in the handler of {words.signal_name(inspection.signal)}")
+    if inspection.hook:
+        activities.append(f"in {inspection.hook}")
+    if inspection.key:
+        activities.append(f"logging {inspection.key!r}")
+    values = side_values.shown_values(inspection, rank.stack, verdict)
+    return "; ".join(part for part in (", ".join(activities), values) if part)

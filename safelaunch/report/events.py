@@ -1,4 +1,10 @@
-"""What happens to a job, as the sinks are told of it."""
+"""The events that the reporter publishes, and how a `Report` is built from one.
+
+An event is something that the user may need to know: a stall, a recovery, a signal, a restart or
+the end of an attempt (one start of the ranks). It carries the verdict, which is the diagnosis as
+data, and the evidence, which is the state of every rank. reporter.py passes each event to the
+"sinks", which write the report files, print to the terminal and send notifications.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +13,7 @@ import signal
 from typing import NamedTuple
 
 from ..base import redact
+from ..base.types import Json
 from ..config.command import Command
 from ..explain import facts, slowness
 from ..explain.facts import CommandFacts
@@ -19,22 +26,28 @@ from .text import Report
 
 
 class Event(NamedTuple):
-    action: str  # as model/verdict.py names them
+    """Something that has happened to the job."""
+
+    action: str  # END, RESTART, RECOVERED, SIGNALLED, NOTE, EXPLAIN or WARN; see model/verdict.py
     verdict: Verdict = Verdict()
     evidence: Evidence = Evidence()
-    seconds: float = 0  # until the job is ended, which may be never; for a note, its age
-    next_plan: Plan | None = None  # if another attempt follows this one
-    excluded: tuple[str, ...] = ()  # if the job is to be requeued, the nodes that it is not to get
+    # For a stall, the time until the job is ended, or inf. For a NOTE, the time without progress.
+    seconds: float = 0
+    next_plan: Plan | None = None  # the plan of the next attempt; None if there is no restart
+    excluded: tuple[str, ...] = ()  # If any hosts are listed, the job is requeued without them.
     requeues: bool = False  # The job goes back into the queue, as at its time limit.
-    is_our_signal: bool = False  # We have sent it, so no SIGKILL is about to follow.
-    leads: bool = True  # this supervisor speaks for the whole job
-    note: str = ""  # on something of ours, or of the scheduler's, that may have caused this
-    earlier: Event | None = None  # the stall in which a signal, or a failure of its own, found it
+    is_our_signal: bool = False  # safelaunch sent the signal, so no SIGKILL is about to follow.
+    leads: bool = True  # This supervisor reports for the whole job.
+    note: str = ""  # something that safelaunch or the scheduler did, which may have caused this
+    # The stall that was reported before a signal or the script's own failure ended the job.
+    earlier: Event | None = None
     report: str = ""  # the path of report.txt, once a sink has written it
-    saved_report: Report | None = None  # Wording it again would take a large job a second.
+    # The report that was written. Building it again would take a second for a large job.
+    saved_report: Report | None = None
 
     @property
     def is_final(self) -> bool:
+        """Whether the attempt has ended or was asked to stop, as opposed to a warning."""
         return self.action in (END, SIGNALLED)
 
 
@@ -43,61 +56,90 @@ class Context(NamedTuple):
 
     request: Request
     run: Run
-    variables: dict[str, str]
-    warnings: list[JobWarning]  # of the whole run so far
+    variables: dict[str, str]  # the ranks' environment variables, some of which the report lists
+    warnings: list[JobWarning]  # of the whole run so far, including earlier attempts
 
-    def is_news(self, event: Event) -> bool:
-        """A lone script's own traceback and exit code say it all, as under python."""
-        verdict, ranks, request = event.verdict, event.evidence.ranks, self.request
-        if has_quit_the_debugger(verdict):
+    def needs_report(self, event: Event) -> bool:
+        """Return whether a report would tell the user anything that the job's output does not.
+
+        When a single script simply fails, its own traceback and exit code say it all, as they do
+        under `python`.
+        """
+        verdict = event.verdict
+        ranks = event.evidence.ranks
+        if has_quit_the_debugger(verdict) or not verdict.cause:
             return False
-        if verdict.outcome != "failed" or not verdict.cause or len(ranks) != 1:
-            return bool(verdict.cause)
-        status = ranks[0].code or 0
-        joined = ranks[0].join
+        if verdict.outcome != "failed" or len(ranks) != 1:
+            return True
+        (rank,) = ranks
+        status = rank.code or 0
         was_killed = status < 0 and -status not in (signal.SIGINT, signal.SIGPIPE)
-        is_about_us = request.command.devices_words or request.fault or request.settings.show_ranks
-        return bool(was_killed or joined or is_about_us or verdict.hosts or ranks[0].failure.seen)
+        request = self.request
+        may_involve_safelaunch = (
+            request.command.devices_words or request.fault or request.settings.show_ranks
+        )
+        return bool(
+            was_killed or rank.join or may_involve_safelaunch or verdict.hosts or rank.failure.seen
+        )
 
-    def account(self, event: Event) -> Report:
+    def report_for(self, event: Event) -> Report:
+        """Build the report of an event, with its summary and advice.
+
+        If the job ended during a stall, the report describes the stall and adds how the job ended.
+        """
         if event.saved_report:
             return event.saved_report
-        shown = event.earlier or event
-        command = self.request.command
-        verdict = shown.verdict
-        evidence = shown.evidence
-        given = CommandFacts(
-            is_warning=shown.action != END,
-            devices_flag=" ".join(command.devices_words),
-            script=_script(command),
-        )
-        advice = advise(facts.collect(verdict, evidence, given))
-        advice += (AdviceLine("note", event.note),) if event.note else ()
+        described = event.earlier or event
+        verdict = described.verdict
+        evidence = described.evidence
+        advice = self._advice_for(described)
+        if event.note:
+            advice += (AdviceLine("note", event.note),)
         summary = summarise(verdict, evidence)
         if event.earlier or (verdict.cause and verdict.outcome == "interrupted"):
+            summary = f"{summary}; then {_how_the_stall_ended(event)}"
             ending = event.verdict
-            is_a_signal = ending.cause and ending.outcome == "interrupted"
-            last = ending._replace(cause=None, detail=None) if is_a_signal else ending
-            summary = f"{summary}; then {summarise(last, event.evidence)}"
             verdict = verdict._replace(outcome=ending.outcome, exit_code=ending.exit_code)
-        about = {
-            "command": redact.words(command.argv),
-            "python": command.python,
-            "job_id": self.request.job_id or None,
-            "log_file": None,
-            "started": timestamp(self.run.started),
-            "ended": timestamp() if event.is_final else None,
-        }
         return Report(
             verdict,
             evidence,
             summary,
             advice,
-            not event.is_final,
-            about,
-            slowness.of_job(evidence),
-            tuple(self.warnings),
+            is_warning=not event.is_final,
+            about=self._about_the_run(event),
+            pace=slowness.of_job(evidence),
+            warnings=tuple(self.warnings),
         )
+
+    def _advice_for(self, event: Event) -> tuple[AdviceLine, ...]:
+        command = self.request.command
+        command_facts = CommandFacts(
+            is_warning=event.action != END,
+            devices_flag=" ".join(command.devices_words),
+            script=_script_as_typed(command),
+        )
+        return advise(facts.collect(event.verdict, event.evidence, command_facts))
+
+    def _about_the_run(self, event: Event) -> Json:
+        """Return the keys of report.json that identify the run."""
+        command = self.request.command
+        return {
+            "command": redact.words(command.argv),
+            "python": command.python,
+            "job_id": self.request.job_id or None,
+            "log_file": None,  # The report writer asks Slurm for this.
+            "started": timestamp(self.run.started),
+            "ended": timestamp() if event.is_final else None,
+        }
+
+
+def _how_the_stall_ended(event: Event) -> str:
+    """Return the end of a summary that begins with a stall, such as `ended by SIGTERM`."""
+    ending = event.verdict
+    if ending.cause and ending.outcome == "interrupted":
+        # Leave the cause out, or this would describe the stall again and not the signal.
+        ending = ending._replace(cause=None, detail=None)
+    return summarise(ending, event.evidence)
 
 
 def has_quit_the_debugger(verdict: Verdict) -> bool:
@@ -105,13 +147,18 @@ def has_quit_the_debugger(verdict: Verdict) -> bool:
     if verdict.cause != "rank-crashed" or not verdict.subjects:
         return False
     rank = verdict.subjects[0]
-    had_no_terminal = bool(rank.failure.seen)  # Then the report says what to do.
+    had_no_terminal = bool(rank.failure.seen)  # In that case a report must say what to do.
     return bool(rank.error and rank.error.type == "BdbQuit") and not had_no_terminal
 
 
-def _script(command: Command) -> str:
-    """The user's words, less the --devices that we read after the script."""
+def _script_as_typed(command: Command) -> str:
+    """Return the script and its arguments as typed, less any --devices that safelaunch read there.
+
+    The result is for advice that gives a command to copy. Secrets in it are hidden.
+    """
     typed = shlex.join(redact.words(command.typed))
     flag = shlex.join(command.devices_words)
-    before, _, after = f"{typed} ".rpartition(f" {flag} ") if flag else (typed, "", "")
-    return f"{before} {after}".strip().replace("\n", " ")
+    if flag:
+        before, _, after = f"{typed} ".rpartition(f" {flag} ")
+        typed = f"{before} {after}"
+    return typed.strip().replace("\n", " ")

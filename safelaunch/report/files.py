@@ -1,4 +1,8 @@
-"""report.json and report.txt. These calls block, so the supervisor makes them in a thread."""
+"""Format and write a run's report.json and report.txt.
+
+The functions that touch files can block, so the supervisor calls them in a thread. The keys of
+report.json are a public interface. `safelaunch status` shares some of them (live.py).
+"""
 
 from __future__ import annotations
 
@@ -23,161 +27,196 @@ from ..model import Evidence, Frame, Pace, Rank, Stack, Verdict
 from ..sites.machine import cache_folder
 from . import differences, index, pace_text, text, wait_text
 
-SCHEMA = 1
-_OF_NO_RUN = {"command": (), **dict.fromkeys(("python", "job_id", "log_file", "started", "ended"))}
+SCHEMA = 1  # the version of report.json's format
+# The report of a launch that was refused lacks most of these keys, so they have defaults.
+_RUN_DEFAULTS = {
+    "command": (),
+    "python": None,
+    "job_id": None,
+    "log_file": None,
+    "started": None,
+    "ended": None,
+}
 _FILES = ("report.json", "report.txt")
-_BEAR_ON_THE_LAUNCH = """MASTER_ NCCL_ GLOO_ TORCH_NCCL_ TORCH_DISTRIBUTED_ TORCH_FR_
+# A report lists the environment variables whose names start with one of these.
+_LISTED_VARIABLES = """MASTER_ NCCL_ GLOO_ TORCH_NCCL_ TORCH_DISTRIBUTED_ TORCH_FR_
     CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES CUDA_LAUNCH_BLOCKING
     OMP_NUM_THREADS WORLD_SIZE SLURM_JOB_ID SLURM_JOB_NODELIST SAFELAUNCH_RUN_ID
     SAFELAUNCH_RESTART_COUNT""".split()
 
 
-def place(frame: Frame) -> Json:
+def frame_as_json(frame: Frame) -> Json:
     return {"file": frame.file, "line": frame.line, "function": frame.function}
 
 
-def _places(stack: Stack) -> list[object]:
-    return list(map(place, stack))
+def _stack_as_json(stack: Stack) -> list[object]:
+    return list(map(frame_as_json, stack))
 
 
-def pace_of(found: Pace) -> Json:
+def pace_as_json(pace: Pace) -> Json:
+    """Return how fast the job advances, what slows it down, and how each rank spends its time."""
     return {
-        "collectives_per_second": round(found.collectives_per_second, 2),
-        "steps_per_second": round(found.steps_per_second, 2) if found.step else None,
-        "held_by": found.held_by,
-        "ranks": found.ranks,
-        "cost": round(found.cost, 2),
-        "where": found.where and place(found.where),
+        "collectives_per_second": round(pace.collectives_per_second, 2),
+        "steps_per_second": round(pace.steps_per_second, 2) if pace.step else None,
+        "held_by": pace.held_by,
+        "ranks": pace.ranks,
+        "cost": round(pace.cost, 2),
+        "where": frame_as_json(pace.where) if pace.where else None,
         "shares": [
             {
-                "rank": number,
-                "own": round(own, 2),
-                "loader": round(loader, 2),
-                "peers": round(peers, 2),
+                "rank": shares.number,
+                "own": round(shares.own, 2),
+                "loader": round(shares.loader, 2),
+                "peers": round(shares.peers, 2),
             }
-            for number, own, loader, peers in found.shares
+            for shares in pace.shares
         ],
     }
 
 
-def state_of(rank: Rank) -> Json:
-    """The keys that `status` has too."""
+def rank_state_as_json(rank: Rank) -> Json:
+    """Return the keys of a rank that report.json and `safelaunch status` have in common."""
     return {
         "rank": rank.number,
         "host": rank.host,
         "pid": rank.pid,
         "state": text.state_of(rank),
         "step": rank.step,
-        "waits": wait_text.of(rank.condition),
+        "waits": wait_text.describe(rank.condition),
         "gpu": rank.condition.gpu.value,
     }
 
 
-def _describe(rank: Rank) -> Json:
-    condition, error, fault = rank.condition, rank.error, rank.failure.gpu_fault
+def _rank_as_json(rank: Rank) -> Json:
+    """Return a rank's entry in report.json."""
+    condition = rank.condition
+    gpu_fault = rank.failure.gpu_fault
+    if error := rank.error:
+        stack = condition.stack or error.stack
+        worker_stack = rank.details.worker or error.worker
+        error_json = {"type": error.type, "text": error.text, "stack": _stack_as_json(error.stack)}
+    else:
+        stack = condition.stack or condition.left_from
+        worker_stack = rank.details.worker
+        error_json = None
     return {
-        **state_of(rank),
-        "stack": _places(condition.stack or (error.stack if error else condition.left_from)),
+        **rank_state_as_json(rank),
+        "stack": _stack_as_json(stack),
         "exit_status": condition.code,
-        "error": error and {"type": error.type, "text": error.text, "stack": _places(error.stack)},
-        "worker_stack": _places(condition.details.worker or (error.worker if error else ())),
-        "seen": condition.failure.seen,
-        "gpu_fault": fault and fault._asdict(),
+        "error": error_json,
+        "worker_stack": _stack_as_json(worker_stack),
+        "seen": rank.failure.seen,
+        "gpu_fault": gpu_fault._asdict() if gpu_fault else None,
     }
 
 
 def timestamp(seconds: float | None = None) -> str:
-    """Of now, if no time is given."""
+    """Return a Unix time, or else the present time, in ISO format with the local time zone."""
     return datetime.fromtimestamp(seconds or time.time()).astimezone().isoformat(timespec="seconds")
 
 
-def as_json(account: text.Report, variables: Environ) -> str:
-    verdict = account.verdict
+def as_json(report: text.Report, variables: Environ) -> str:
+    """Return the contents of report.json."""
+    verdict = report.verdict
     where = verdict.where
-    advice = [" ".join([f"{label}:", text, *more]) for label, text, more in account.advice]
-    report = {
+    advice = [" ".join([f"{line.label}:", line.text, *line.to_copy]) for line in report.advice]
+    fields = {
         "schema": SCHEMA,
         "outcome": verdict.outcome,
         "exit_code": verdict.exit_code,
         "cause": verdict.cause,
         "proven": verdict.proven,
         "culprits": verdict.culprits,
-        "where": where and {"file": where.file, "line": where.line},
-        "summary": account.summary,
+        "where": {"file": where.file, "line": where.line} if where else None,
+        "summary": report.summary,
         "advice": advice,
         "fix": first(each.removeprefix("fix: ") for each in advice if each.startswith("fix")),
         "parted": "; ".join(differences.parted(verdict)) or None,
         "only_some_ran": list(map(differences.as_json, verdict.branches)),
-        "pace": pace_of(account.pace),
+        "pace": pace_as_json(report.pace),
         "hosts": verdict.hosts,
-        "warnings": [warning._asdict() for warning in account.warnings],
-        **_OF_NO_RUN,
-        **account.about,
+        "warnings": [warning._asdict() for warning in report.warnings],
+        **_RUN_DEFAULTS,
+        **report.about,
         "variables": dict(variables),
     }
-    head = json.dumps(safe_json(report), indent=1).removesuffix("\n}")
-    # Each rank gets one line. Indented in full, a large job's would take minutes.
-    ranks = ",\n  ".join(json.dumps(safe_json(_describe(rank))) for rank in account.evidence.ranks)
+    # The ranks are appended by hand, one to a line. Indenting them would take a large job minutes.
+    head = json.dumps(safe_json(fields), indent=1).removesuffix("\n}")
+    rank_lines = (json.dumps(safe_json(_rank_as_json(rank))) for rank in report.evidence.ranks)
+    ranks = ",\n  ".join(rank_lines)
     return f'{head},\n "ranks": [\n  {ranks}\n ]\n}}\n'
 
 
-def as_text(account: text.Report, variables: Environ) -> str:
-    told = {**account.about, "at fault": ", ".join(account.verdict.hosts)}
-    told["command"] = shlex.join(told.get("command", ()))
-    parts = [
-        *(text.warning_lines(warning) for warning in account.warnings),
-        [
-            f"{re.sub('_id$|_file$', '', name) + ':':10}{value}"
-            for name, value in told.items()
-            if value
-        ],
-        pace_text.table(account.pace),
-        text.full_stacks(account.evidence)[1:],
-        [f"{n}={v}" for n, v in variables.items()],
+def as_text(report: text.Report, variables: Environ) -> str:
+    """Return the contents of report.txt: the short report, followed by all the details."""
+    sections = [
+        *(text.warning_lines(warning) for warning in report.warnings),
+        _run_lines(report),
+        pace_text.table(report.pace),
+        text.full_stacks(report.evidence)[1:],  # without its first line, which is blank
+        [f"{name}={value}" for name, value in variables.items()],
     ]
-    lines = (safe(line) + "\n" for part in parts if part for line in ("", *part))
-    return "".join([text.screen(account), *lines])
+    details = "".join(safe(line) + "\n" for line in text.as_paragraphs(sections))
+    return text.screen(report) + details
 
 
-def write(folder: str, account: text.Report, environ: Environ, root: str = "") -> str:
-    """Each file whole or not at all. Gives the folder that has them, or nothing.
+def _run_lines(report: text.Report) -> list[str]:
+    """Return the lines of report.txt that give the command, the job, the times and bad hosts."""
+    fields = {**report.about, "at fault": ", ".join(report.verdict.hosts)}
+    fields["command"] = shlex.join(fields.get("command", ()))
+    lines = []
+    for key, value in fields.items():
+        if value:
+            label = re.sub("_id$|_file$", "", key) + ":"
+            lines.append(f"{label:10}{value}")
+    return lines
 
-    `root` is the run's own folder, of which `folder` may be a part.
+
+def write(folder: str, report: text.Report, environ: Environ, root: str = "") -> str:
+    """Write both report files, each atomically. Return the folder that has them, or "" on failure.
+
+    If `folder` cannot be written in time, a new folder in the user's cache or in the temporary
+    directory is used. `root` is the run's own folder, of which `folder` may be a subfolder.
     """
     variables = {
-        name: environ[name]
-        for name in sorted(environ)
-        if name.startswith(tuple(_BEAR_ON_THE_LAUNCH))
+        name: environ[name] for name in sorted(environ) if name.startswith(tuple(_LISTED_VARIABLES))
     }
-    report = as_json(account, variables)
+    report_json = as_json(report, variables)
 
-    def write_to(place: str, parent: str | None = None) -> str:
+    def write_to(target: str, parent: str | None) -> str:
+        """Write into `target`, or if that is empty, into a new folder under `parent`."""
         try:
-            if not place:
+            if not target:
                 os.makedirs(parent or tempfile.gettempdir(), 0o700, exist_ok=True)
-                place = tempfile.mkdtemp(prefix="safelaunch-report-", dir=parent)
-            _set_aside(root or place, account.about, environ.get("SLURM_RESTART_COUNT", ""))
-            make_folder(place)
-            blocking.replace(f"{place}/report.json", report)
-            blocking.replace(f"{place}/report.txt", as_text(account, variables))
+                target = tempfile.mkdtemp(prefix="safelaunch-report-", dir=parent)
+            requeues = environ.get("SLURM_RESTART_COUNT", "")
+            _move_reports_from_before_requeue(root or target, report.about, requeues)
+            make_folder(target)
+            blocking.replace(f"{target}/report.json", report_json)
+            blocking.replace(f"{target}/report.txt", as_text(report, variables))
         except OSError as error:
-            say(f"the report could not be written to {place or parent}: {error.strerror}")
+            say(f"the report could not be written to {target or parent}: {error.strerror}")
             return ""
-        return place
+        return target
 
-    # The home folder comes before /tmp, which only this node can see.
-    for place, parent in ((folder, None), ("", cache_folder(environ)), ("", None)):
-        if kept := blocking.within(timings.REPORT_WRITTEN, partial(write_to, place, parent)):
-            if not place:
-                say(f"the report is kept in {kept}, in place of {folder}")
-            listed = root if place and root else kept
-            blocking.within(timings.FILE_ANSWERS, partial(index.add, listed, environ))
-            return kept
+    # The cache in the home folder is tried before /tmp, which only this node can see.
+    for target, parent in ((folder, None), ("", cache_folder(environ)), ("", None)):
+        written_to = blocking.within(timings.REPORT_WRITTEN, partial(write_to, target, parent))
+        if written_to:
+            if not target:
+                say(f"the report is kept in {written_to}, in place of {folder}")
+            to_index = root if target and root else written_to
+            blocking.within(timings.FILE_ANSWERS, partial(index.add, to_index, environ))
+            return written_to
     return ""
 
 
 def make_way(folder: str, since: float) -> bool:
-    """Sets a warning of this run aside. Says no if the run has its last report already."""
+    """Prepare the folder for a final report, and return whether one should be written.
+
+    `since` is the Unix time at which this run started. If the run has its final report already,
+    return False. If it has only a warning, move that into the subfolder `warning`.
+    """
     earlier = index.read(folder)
     if earlier.get("folder") != folder or earlier["written"] < since:
         return True
@@ -189,25 +228,34 @@ def make_way(folder: str, since: float) -> bool:
     return True
 
 
-def _set_aside(folder: str, run: Mapping[str, object], requeues: str) -> None:
-    """A job that has been requeued finds its own earlier reports in its --run-dir."""
+def _move_reports_from_before_requeue(
+    folder: str, about: Mapping[str, object], requeues: str
+) -> None:
+    """Move the reports of this Slurm job's earlier run into `before-requeue-N`.
+
+    A requeued job has the same --run-dir as before, and would otherwise overwrite them.
+    """
     if not requeues.isdecimal() or not os.path.isdir(folder):
         return
     earlier = index.read(folder)
-    if earlier.get("job_id") == run["job_id"] and earlier.get("started") != run.get("started"):
-        os.makedirs(aside := f"{folder}/before-requeue-{requeues}", exist_ok=True)
+    if earlier.get("job_id") == about["job_id"] and earlier.get("started") != about.get("started"):
+        archive = f"{folder}/before-requeue-{requeues}"
+        os.makedirs(archive, exist_ok=True)
         for name in os.listdir(folder):
             if name in (*_FILES, "warning") or name.startswith("attempt-"):
-                os.rename(f"{folder}/{name}", f"{aside}/{name}")
+                os.rename(f"{folder}/{name}", f"{archive}/{name}")
 
 
 def report_of_refusal(refusal: Refusal, job_id: str) -> text.Report:
+    """Return the report of a run that ended in a `Refusal`. It has a message, but no ranks."""
     verdict = Verdict(outcome=refusal.outcome, exit_code=refusal.code, hosts=refusal.hosts)
     about = {"job_id": job_id or None, "ended": timestamp()}
-    return text.Report(verdict, Evidence(), " ".join(str(refusal).split()), about=about)
+    summary = " ".join(str(refusal).split())
+    return text.Report(verdict, Evidence(), summary, about=about)
 
 
 def remove(folder: str, environ: Environ) -> None:
+    """Delete a report and its entry in the index, and the folder too if it is then empty."""
     with suppress(OSError):
         for name in _FILES:
             os.unlink(os.path.join(folder, name))

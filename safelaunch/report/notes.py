@@ -1,4 +1,7 @@
-"""What is said once of a job that goes on, and may well be as its owner meant it."""
+"""Print notes and warnings about a job that keeps running, and that may be just as intended.
+
+Each is printed at most once, so the callers may check at every sample of the ranks.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,24 @@ from ..base.iterables import first
 from ..model import Evidence, Pace
 from . import pace_text
 
-_said: set[str] = set()  # This outlasts an attempt.
+_printed: set[str] = set()  # the names of the notes so far, kept across restarts of the ranks
 
 
 def _once(name: str, text: str) -> None:
-    if text and name not in _said:
-        _said.add(name)
+    """Print the text, unless it is empty or a note of this name has been printed before."""
+    if text and name not in _printed:
+        _printed.add(name)
         say(text)
 
 
 def note_on_launch(evidence: Evidence, seconds: float, has_succeeded: bool = False) -> None:
-    """`seconds` is for how long the ranks have run."""
-    _once("debug", _late_debug(evidence))
+    """Warn if TORCH_DISTRIBUTED_DEBUG was set too late, or if the ranks never work together.
+
+    `seconds` is how long the ranks have run.
+    """
+    _once("debug", _late_debug_note(evidence))
     if has_succeeded or seconds >= timings.NOTE_AFTER:
-        _once("alone", _never_met(evidence, has_succeeded))
+        _once("alone", _independent_ranks_warning(evidence, has_succeeded))
 
 
 def note_on_devices_flag(evidence: Evidence, flag: str) -> None:
@@ -36,6 +43,7 @@ def note_on_devices_flag(evidence: Evidence, flag: str) -> None:
 
 
 def note_on_step_timeout(evidence: Evidence) -> None:
+    """Warn if --step-timeout cannot work, because some rank's collectives are not counted."""
     if not all(rank.condition.counts_calls for rank in evidence.ranks):
         _once(
             "steps",
@@ -43,18 +51,20 @@ def note_on_step_timeout(evidence: Evidence) -> None:
         )
 
 
-def note_on_pace(found: Pace) -> None:
-    if found.held_by:
+def note_on_pace(pace: Pace) -> None:
+    """Say which ranks, DataLoaders or GPUs slow the job down, if any do."""
+    if pace.held_by:
         lines = [
-            f"note: {pace_text.holder(found)} The job is left running.",
-            *pace_text.table(found),
+            f"note: {pace_text.holder(pace)} The job is left running.",
+            *pace_text.table(pace),
         ]
         _once("pace", "\n".join(lines))
 
 
-def _late_debug(evidence: Evidence) -> str:
-    joins = (rank.join for rank in evidence.ranks)
-    if not (join := first(each for each in joins if each and each.late_debug)):
+def _late_debug_note(evidence: Evidence) -> str:
+    """Return a note if the script set TORCH_DISTRIBUTED_DEBUG after torch had read it."""
+    join = first(rank.join for rank in evidence.ranks if rank.join and rank.join.late_debug)
+    if not join:
         return ""
     setting = f"TORCH_DISTRIBUTED_DEBUG={join.late_debug}"
     late = f"the script set {setting} after importing torch"
@@ -63,24 +73,25 @@ def _late_debug(evidence: Evidence) -> str:
     return f"{late}, which is too late; all ranks stay at {join.debug}. Use --env {setting}"
 
 
-def _never_met(evidence: Evidence, is_over: bool) -> str:
+def _independent_ranks_warning(evidence: Evidence, is_over: bool) -> str:
+    """Return a warning if safelaunch started several ranks and they never communicated."""
     launch = evidence.launch
     ranks = evidence.ranks
-    is_multiplied = launch.ours and len(ranks) == launch.world > 1
-    if not is_multiplied or not all(rank.setup.is_alone for rank in ranks):
+    we_started_several = launch.ours and launch.world > 1 and len(ranks) == launch.world
+    if not we_started_several or not all(rank.setup.is_alone for rank in ranks):
         return ""
-    did, ran = "no rank joined a process group", "ran"
     if any(rank.join for rank in ranks):
-        did = "the ranks never used their process group"
-    elif not is_over:
-        did, ran = "no rank has joined a process group yet", "run"
-    alone = (
-        "ask for one task (#SBATCH --ntasks=1)"
-        if launch.slurm
-        else "ask for one rank, or leave --devices out"
-    )
+        problem, verb = "the ranks never used their process group", "ran"
+    elif is_over:
+        problem, verb = "no rank joined a process group", "ran"
+    else:
+        problem, verb = "no rank has joined a process group yet", "run"
+    if launch.slurm:
+        fix = "ask for one task (#SBATCH --ntasks=1)"
+    else:
+        fix = "ask for one rank, or leave --devices out"
     return (
-        f"warning: {did}, so all {launch.world} {ran} the script by themselves. Unless it divides "
-        "the work by RANK, they repeat it and write over each other's files. To run it once, "
-        f"{alone}."
+        f"warning: {problem}, so all {launch.world} {verb} the script by themselves. Unless it "
+        "divides the work by RANK, they repeat it and write over each other's files. To run it "
+        f"once, {fix}."
     )

@@ -1,4 +1,7 @@
-"""The sink that tells a job's owner, by --notify and in Slurm's comment."""
+"""Decide when to notify a job's owner, through --notify and the Slurm job's comment.
+
+`Notifier` is one of the sinks to which reporter.py passes each event. delivery.py does the sending.
+"""
 
 from __future__ import annotations
 
@@ -9,89 +12,111 @@ from ..base import timings, words
 from ..base.console import safe, say
 from ..base.loop import Loop
 from ..base.procfs import is_alive
-from ..model import END, RECOVERED, RESTART, SIGNALLED, JobWarning
+from ..model import END, RECOVERED, RESTART, SIGNALLED, JobWarning, Verdict
 from ..process import children
 from . import delivery, files, text
 from .delivery import Notification
 from .events import Context, Event
 
+_EXIT_CODE_OF_CTRL_C = 128 + signal.SIGINT
+
 
 class Notifier:
+    """Sends a notification when the job stalls, recovers, restarts or ends badly."""
+
     def __init__(self, loop: Loop, context: Context) -> None:
         self.loop = loop
         self.context = context
-        self._last = ""  # the last event that was told
-        self._report = ""  # the path of the latest report
+        self._last_name = ""  # the name of the last notification, such as "stalled"
+        self._report_path = ""  # the path of the latest report
 
     async def take(self, event: Event) -> Event:
-        self._report = event.report or self._report
+        """Send the notification that the event calls for, if any. Return the event unchanged."""
+        self._report_path = event.report or self._report_path
         action = event.action
-        is_quiet_end = event.is_final and event.verdict.exit_code in (0, 128 + signal.SIGINT)
+        is_quiet_end = event.is_final and event.verdict.exit_code in (0, _EXIT_CODE_OF_CTRL_C)
         if action == RESTART or is_quiet_end or not event.leads:
             return event
         ending = "restarted" if event.next_plan or event.excluded or event.requeues else "ended"
         if action == SIGNALLED:
+            # SIGKILL may follow another sender's signal, and then the END event would never come.
             if not event.is_our_signal:
-                self.loop.later(timings.ENDS_AFTER_SIGNAL, lambda: self._tell(ending, event))
+                self.loop.later(timings.ENDS_AFTER_SIGNAL, lambda: self._notify(ending, event))
         elif action == END:
-            self._tell(ending, event)
-        elif action != RECOVERED:
-            self._tell("stalled", event)
-        elif self._last == "stalled":
-            self._tell("recovered", event)
+            self._notify(ending, event)
+        elif action == RECOVERED:
+            if self._last_name == "stalled":
+                self._notify("recovered", event)
+        else:
+            self._notify("stalled", event)
         return event
 
     def warn(self, warning: JobWarning) -> None:
+        """Send a warning, such as one about NaN weights, to the --notify recipients."""
         request = self.context.request
         run = self.context.run.id
-        lines = list(map(safe, text.warning_lines(warning)))
-        foot = safe(f"warning: run {run} on {request.machine.host}.")
-        screen = "\n".join([f"safelaunch: {lines[0]}", *lines[1:], "", foot, ""])
+        headline, *details = map(safe, text.warning_lines(warning))
+        footer = safe(f"warning: run {run} on {request.machine.host}.")
+        screen = "\n".join([f"safelaunch: {headline}", *details, "", footer, ""])
         notification = Notification(
-            "warning", lines[0], screen, whole=screen, run=run, cause=warning.cause
+            "warning", headline, screen, whole=screen, run=run, cause=warning.cause
         )
         delivery.send(notification, request.settings.notify)
 
-    def _tell(self, name: str, event: Event) -> None:
+    def _notify(self, name: str, event: Event) -> None:
+        """Send a notification such as "stalled", unless the last one had the same name."""
         request = self.context.request
-        is_repeated = name == self._last
-        self._last = name
+        is_repeated = name == self._last_name
+        self._last_name = name
         if is_repeated or not (request.settings.notify or request.slurm_job):
             return
-        report = os.path.abspath(self._report) if self._report else ""
+        path = os.path.abspath(self._report_path) if self._report_path else ""
         run = self.context.run.id
         if name == "recovered":
-            headline, cause, comment = "the job has recovered, and is working again", "", name
+            headline = "the job has recovered, and is working again"
+            cause = ""
             screen = whole = f"safelaunch: {headline}\n"
+            comment = name
         else:
-            account = self.context.account(event)
-            headline = safe(text.headline(account))
-            cause = account.verdict.cause or ""
-            screen = text.screen(account)
-            whole = files.as_text(account, {})
-            # Every user of the cluster can read the comment, so it has none of the job's own text.
-            blamed = f" {words.ranks(culprits)}" if (culprits := account.verdict.culprits) else ""
-            comment = cause and safe(f"{name} [{cause}]{blamed} {report}".strip())
-        foot = safe(f"{name}: run {run} on {request.machine.host}. {report}".strip())
+            report = self.context.report_for(event)
+            headline = safe(text.headline(report))
+            cause = report.verdict.cause or ""
+            screen = text.screen(report)
+            whole = files.as_text(report, {})
+            comment = _slurm_comment(name, report.verdict, path)
+        footer = safe(f"{name}: run {run} on {request.machine.host}. {path}".strip())
         notification = Notification(
-            name,
-            headline,
-            f"{screen}\n{foot}\n",
-            whole,
-            run,
-            cause,
-            report,
-            comment=request.slurm_job and comment,
+            event=name,
+            summary=headline,
+            screen=f"{screen}\n{footer}\n",
+            whole=whole,
+            run=run,
+            cause=cause,
+            report=path,
+            comment=comment if request.slurm_job else "",
             slurm_job=request.slurm_job,
             excluded=event.excluded,
         )
         delivery.send(notification, request.settings.notify)
 
 
+def _slurm_comment(name: str, verdict: Verdict, report_path: str) -> str:
+    """Return the comment for the Slurm job, or "" if the verdict has no cause.
+
+    Every user of the cluster can read the comment, so it holds none of the job's own text.
+    """
+    if not verdict.cause:
+        return ""
+    blamed = f" {words.ranks(verdict.culprits)}" if verdict.culprits else ""
+    return safe(f"{name} [{verdict.cause}]{blamed} {report_path}".strip())
+
+
 async def deliver(loop: Loop) -> None:
-    """Give the messages that are on their way a last few seconds."""
-    if not await loop.poll(
-        lambda: not any(map(is_alive, children.notification_senders)), timings.NOTICES_AT_EXIT
-    ):
+    """Wait a few seconds, before we exit, for the notifications that are still being sent."""
+
+    def all_are_sent() -> bool:
+        return not any(map(is_alive, children.notification_senders))
+
+    if not await loop.poll(all_are_sent, timings.NOTICES_AT_EXIT):
         say("a notification has not been sent in time, and is given up")
     children.notification_senders.clear()

@@ -1,4 +1,4 @@
-"""A job's pace, in words."""
+"""Describe a job's pace: how fast it advances, and which ranks slow it down."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from ..base.words import duration
 from ..model import Pace, Shares
 from ..model.stacks import name_of
 
-_MOST_ROWS = 8
+_MOST_ROWS = 8  # With more ranks than this, the table averages the slow ones and the rest.
 
 
 def holder(pace: Pace) -> str:
-    """Empty if nobody holds the job back."""
+    """Return a sentence on the ranks, DataLoaders or GPUs that slow the job, or "" if none do."""
     if not pace.held_by:
         return ""
     who = words.ranks(pace.ranks)
@@ -23,9 +23,9 @@ def holder(pace: Pace) -> str:
         part = "DataLoader" if pace.held_by == "loader" else "throttled GPU"
         who = f"the {part}{'' if is_one else 's'} of {who}"
     where = f", mostly at {name_of(pace.where)}" if pace.where else ""
-    does = "holds the job back, and costs" if is_one else "hold the job back, and cost"
+    holds_back = "holds the job back, and costs" if is_one else "hold the job back, and cost"
     hint = " With num_workers=0, no batch is loaded ahead." if pace.has_no_workers else ""
-    return f"{who} {does} it {pace.cost:.0%} of its time{where}.{hint}"
+    return f"{who} {holds_back} it {pace.cost:.0%} of its time{where}.{hint}"
 
 
 def rate(pace: Pace) -> str:
@@ -38,21 +38,26 @@ def rate(pace: Pace) -> str:
 
 
 def table(pace: Pace) -> list[str]:
-    heading = [f"pace: {rate(pace)}"] if rate(pace) else []
+    """Return a line with the job's rate, and a table of how the ranks spend their time."""
+    rate_line = [f"pace: {rate(pace)}"] if rate(pace) else []
     if pace.seconds < timings.SHORTEST_PACE:  # Shares of a few samples would mean nothing.
-        return heading
+        return rate_line
     rows = [[each] for each in pace.shares]
     if len(rows) > _MOST_ROWS:
-        holders = set(pace.ranks)
-        rows = list(grouped(pace.shares, lambda each: each.number in holders).values())
-    head = f"in the last {duration(pace.seconds)}"
+        slow_ranks = set(pace.ranks)
+        rows = list(grouped(pace.shares, lambda each: each.number in slow_ranks).values())
+    period = f"in the last {duration(pace.seconds)}"
     return [
-        *heading,
-        f"  {head:24}own work   DataLoader   waiting for peers",
+        *rate_line,
+        f"  {period:24}own work   DataLoader   waiting for peers",
         *map(_row, rows),
     ]
 
 
-def _row(alike: Sequence[Shares]) -> str:
-    _, own, loader, peers = (sum(column) / len(alike) for column in zip(*alike))
-    return f"  {words.ranks(each.number for each in alike):24}{own:8.0%}{loader:13.0%}{peers:20.0%}"
+def _row(group: Sequence[Shares]) -> str:
+    """Return a row of the table, with the average shares of a group of ranks."""
+    who = words.ranks(shares.number for shares in group)
+    own = sum(shares.own for shares in group) / len(group)
+    loader = sum(shares.loader for shares in group) / len(group)
+    peers = sum(shares.peers for shares in group) / len(group)
+    return f"  {who:24}{own:8.0%}{loader:13.0%}{peers:20.0%}"

@@ -1,4 +1,9 @@
-"""A verdict in one sentence."""
+"""Summarise a verdict in one sentence, which is the headline of a report.
+
+A verdict (model/verdict.py) is the diagnosis as data. It has a cause, and sometimes a detail that
+says which form the cause takes. Its "subjects" are the ranks in which the fault shows, and its
+"culprits" are the ranks that are blamed. The evidence is the state of every rank.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,11 @@ from ..model import (
     numbers,
 )
 
-# By a verdict's detail, or else by its cause. words.fill explains the braces.
+_MOST_GROUPS = 3  # of ranks, to describe in one headline
+_MOST_VALUES = 4  # of a setting that differs between ranks
+_ERROR_WIDTH = 200
+# Templates by a verdict's detail, or by its cause if it has no detail. `_terms` gives the values,
+# and `words.fill` explains forms such as {who:is|are}.
 _HEADLINES: dict[object, str] = {
     "transport-stuck": "{who:has|have all} entered {call}, and it does not finish",
     Detail.MESSAGES: "{who:is|are} in sends and receives that match, and do not finish",
@@ -53,12 +62,16 @@ _HEADLINES: dict[object, str] = {
     Detail.NO_COLLECTIVE: "no rank has finished a collective within --step-timeout",
     Detail.IN_DEBUGGER: "{who:sits|sit} in a debugger whose input is no terminal{meanwhile}",
 }
+# Finds the terms of a template whose values may differ between the subjects.
+_TERM_OF_ONE_RANK = r"{(ended|left|call|stopped|join|error)\b"
+# For settings-differ: the name of each setting, and how to read it from a rank's rendezvous.
 _SETTINGS: dict[Detail | None, tuple[str, Callable[[Join], object]]] = {
     Detail.DEBUG_LEVEL: ("TORCH_DISTRIBUTED_DEBUG", lambda join: join.debug),
     Detail.WORLD_SIZE: ("the world size", lambda join: join.world),
     Detail.ENDPOINT: ("the address of the rendezvous", lambda join: join.endpoint),
 }
-_TOLD_APART: dict[object, str] = {
+# For collective-mismatch: how to show the value in which calls of the same kind differ.
+_CALL_DIFFERENCES: dict[object, str] = {
     Detail.CALL_SIZE: " of {} bytes",
     Detail.CALL_GROUP: " on group {}",
     Detail.CALL_SEQUENCE: " #{}",
@@ -66,6 +79,7 @@ _TOLD_APART: dict[object, str] = {
 
 
 def summarise(verdict: Verdict, evidence: Evidence) -> str:
+    """Return one sentence that says what happened, and to which ranks."""
     if not verdict.cause:
         return _no_fault(verdict)
     if verdict.cause == "unknown":
@@ -78,8 +92,10 @@ def summarise(verdict: Verdict, evidence: Evidence) -> str:
     if verdict.detail in _SETTINGS:
         return _settings_differ(verdict, evidence)
     if template := _HEADLINES.get(verdict.detail or verdict.cause):
-        return _for_each_kind(template, verdict, evidence)
-    return _gpu_fault(verdict) if verdict.cause == "gpu-fault" else _shape(verdict, evidence)
+        return _fill_for_subjects(template, verdict, evidence)
+    if verdict.cause == "gpu-fault":
+        return _gpu_fault(verdict)
+    return _wrong_shape(verdict, evidence)
 
 
 def _after_a_skip(verdict: Verdict) -> str:
@@ -90,6 +106,7 @@ def _after_a_skip(verdict: Verdict) -> str:
 
 
 def _unknown(evidence: Evidence) -> str:
+    """Summarise a stall with no known cause. If we could not see into the ranks, say why not."""
     idle = "no process uses CPU or moves bytes"
     if not evidence.launch.probed:
         return f"{idle}; --no-probe hides why"
@@ -98,39 +115,50 @@ def _unknown(evidence: Evidence) -> str:
     return "no rank makes progress"
 
 
-def _for_each_kind(template: str, verdict: Verdict, evidence: Evidence) -> str:
-    """Fill the template for the subjects. Where it reads differently for some, say each version."""
-    if not re.search(r"{(ended|left|call|stopped|join|error)\b", template):
-        return words.fill(template, _terms(verdict.subjects, verdict, evidence))
+def _fill_for_subjects(template: str, verdict: Verdict, evidence: Evidence) -> str:
+    """Fill in the template. If it reads differently for some subjects, give each version."""
+
+    def sentence_for(ranks: Sequence[Rank]) -> str:
+        return words.fill(template, _terms(ranks, verdict, evidence))
 
     def wording(rank: Rank) -> str:
+        """Return the sentence for one rank without its number and host, for comparing ranks."""
         terms = {**_terms((rank,), verdict._replace(waiting=()), evidence), "who": "", "hosts": ""}
         return words.fill(template, terms)
 
-    kinds = list(grouped(verdict.subjects, cached_by_condition(wording)).values())
-    if verdict.cause == "rank-crashed" and kinds[1:]:  # Several messages would not fit one line.
-        rest = words.ranks(rank.number for ranks in kinds[1:] for rank in ranks)
-        return f"{words.fill(template, _terms(kinds[0], verdict, evidence))}; {rest} failed too"
-    sentences = [words.fill(template, _terms(ranks, verdict, evidence)) for ranks in kinds[:3]]
-    return "; ".join(sentences) + ("; and more" if kinds[3:] else "")
+    if not re.search(_TERM_OF_ONE_RANK, template):
+        return sentence_for(verdict.subjects)
+    groups = list(grouped(verdict.subjects, cached_by_condition(wording)).values())
+    if verdict.cause == "rank-crashed" and len(groups) > 1:
+        # Several error messages would not fit on one line, so only the first is given.
+        first_group, *other_groups = groups
+        others = words.ranks(rank.number for group in other_groups for rank in group)
+        return f"{sentence_for(first_group)}; {others} failed too"
+    text = "; ".join(map(sentence_for, groups[:_MOST_GROUPS]))
+    return f"{text}; and more" if len(groups) > _MOST_GROUPS else text
 
 
 def _settings_differ(verdict: Verdict, evidence: Evidence) -> str:
     """List each value of the setting with the ranks that use it, the culprits' first."""
-    what, value_of = _SETTINGS[verdict.detail]
-    joins = [(rank.number, rank.join) for rank in evidence.live if rank.join]
-    joins.sort(key=lambda pair: pair[0] not in verdict.culprits)
-    by_value = grouped(joins, lambda pair: value_of(pair[1]))
+    setting, value_of = _SETTINGS[verdict.detail]
+    ranks_by_value: dict[object, list[int]] = {}
+    for rank in sorted(evidence.live, key=lambda rank: rank.number not in verdict.culprits):
+        if rank.join:
+            ranks_by_value.setdefault(value_of(rank.join), []).append(rank.number)
     parts = [
-        f"{ranks_that([number for number, _ in pairs], 'uses', 'use')} {value}"
-        for value, pairs in by_value.items()
+        f"{ranks_that(ranks, 'uses', 'use')} {value}" for value, ranks in ranks_by_value.items()
     ]
-    return f"{what} differs: {', '.join(parts[:4])}" + (", and more" if parts[4:] else "")
+    text = f"{setting} differs: {', '.join(parts[:_MOST_VALUES])}"
+    return f"{text}, and more" if len(parts) > _MOST_VALUES else text
 
 
 def _terms(subjects: Sequence[Rank], verdict: Verdict, evidence: Evidence) -> Json:
+    """Return the values for the templates in `_HEADLINES`. The first subject stands for all."""
     first = subjects[0]
+    are_several = len(subjects) > 1
     waiting = ranks_that(verdict.waiting, "waits", "wait")
+    busy = [rank for rank in subjects if rank.condition.is_busy]
+    world = evidence.launch.world
     return {
         "join": first.join,
         "error": first.error,
@@ -140,36 +168,32 @@ def _terms(subjects: Sequence[Rank], verdict: Verdict, evidence: Evidence) -> Js
         "meanwhile": f", while {waiting}" if verdict.waiting else "",
         "timed_out": words.ranks(numbers(verdict.timed_out)),
         "absent": words.ranks(verdict.absent),
-        "busy": words.ranks(numbers([r for r in subjects if r.condition.is_busy] or subjects)),
+        "busy": words.ranks(numbers(busy or subjects)),
         "hosts": some(rank.host for rank in subjects),
-        "world": evidence.launch.world,
-        "started": f": {evidence.launch.world} started in all"
-        if len(evidence.ranks) == evidence.launch.world
-        else "",
+        "world": world,
+        "started": f": {world} started in all" if len(evidence.ranks) == world else "",
         # Only a stack shows that a rank is in no collective.
         "outside": " outside any collective" if all(rank.stack for rank in subjects) else "",
         "call": call_of(first),
-        "does": "do" if subjects[1:] else "does",
-        "it": "them" if subjects[1:] else "it",
-        "ended": how_it_ended(first, plural=bool(subjects[1:])),
+        "does": "do" if are_several else "does",
+        "it": "them" if are_several else "it",
+        "ended": how_it_ended(first, plural=are_several),
         "left": "exited with code 0" if first.state == GONE else "left the group",
         "stopped": "in uninterruptible sleep" if first.condition.uninterruptible else "stopped",
     }
 
 
 def how_it_ended(rank: Rank, plural: bool = False) -> str:
+    """Return a phrase such as `raised KeyError: 'lr'` or `was killed by SIGKILL`."""
     error = rank.error
     if error and error.type:
-        first, _, rest = safe_lines(error.text).strip().partition("\n")
-        first = re.sub(r"^\[\S+\.(cc|cpp|h):[0-9]+\] ", "", first)  # gloo's own place is no help.
-        # An error that has been passed on ends in the traceback of the real one.
-        last = rest.rpartition("\n")[2] if error.worker else ""
-        text = shorten(f"{last} ({first.rstrip('.')})" if last else first, 200)
-        is_an_exit = error.type == "SystemExit"
-        what = (
-            f"exited with code {rank.code or error.code}" if is_an_exit else f"raised {error.type}"
-        )
-        return f"{what}: {text.removeprefix(f'{error.type}: ')}".removesuffix(": ")
+        if error.type == "SystemExit":
+            what = f"exited with code {rank.code or error.code}"
+        else:
+            what = f"raised {error.type}"
+        message = _one_line_message(error.text, is_from_a_worker=bool(error.worker))
+        message = message.removeprefix(f"{error.type}: ")
+        return f"{what}: {message}".removesuffix(": ")
     if error and error.text:
         return f"could not start: {' '.join(error.text.split())}"
     if rank.code is None:
@@ -180,7 +204,20 @@ def how_it_ended(rank: Rank, plural: bool = False) -> str:
     return f"{'were' if plural else 'was'} killed by {words.signal_name(-rank.code)}{memory}"
 
 
+def _one_line_message(text: str, is_from_a_worker: bool) -> str:
+    """Return the most useful line of an error's message, shortened for a headline."""
+    first_line, _, rest = safe_lines(text).strip().partition("\n")
+    # gloo starts its messages with a place in its own source, which does not help the user.
+    first_line = re.sub(r"^\[\S+\.(cc|cpp|h):[0-9]+\] ", "", first_line)
+    # An error that is passed on from a worker ends with the traceback of the original error.
+    _, _, last_line = rest.rpartition("\n")
+    if is_from_a_worker and last_line:
+        return shorten(f"{last_line} ({first_line.rstrip('.')})", _ERROR_WIDTH)
+    return shorten(first_line, _ERROR_WIDTH)
+
+
 def _no_fault(verdict: Verdict) -> str:
+    """Summarise a verdict that has no cause: the job exited, or a signal ended it."""
     if verdict.outcome != "interrupted":
         return f"exit code {verdict.exit_code}"
     text = f"ended by {words.signal_name(verdict.exit_code - 128)}"
@@ -193,43 +230,53 @@ def _no_fault(verdict: Verdict) -> str:
 
 
 def _mismatch(verdict: Verdict) -> str:
+    """Summarise a mismatch by the call in which each group of ranks waits."""
     parts: list[str] = []
-    for side in verdict.sides[:3]:
+    for side in verdict.sides[:_MOST_GROUPS]:
+        # Only the first part has a verb: "rank 0 waits in barrier, ranks 1-2 in all_reduce".
         who = words.ranks(side.ranks) if parts else ranks_that(side.ranks, "waits", "wait")
-        detail = "" if side.value is None else _TOLD_APART[verdict.detail].format(side.value)
+        detail = "" if side.value is None else _CALL_DIFFERENCES[verdict.detail].format(side.value)
         parts.append(f"{who} in {side.call}{detail}")
-    return ", ".join(parts) + (", and others elsewhere" if verdict.sides[3:] else "")
+    if len(verdict.sides) > _MOST_GROUPS:
+        parts.append("and others elsewhere")
+    return ", ".join(parts)
 
 
 def _aborted(verdict: Verdict) -> str:
+    """Summarise a mismatch over which gloo aborted a rank, with the tensors' shapes if known."""
     text = f"gloo aborted {words.ranks(numbers(verdict.subjects))} in {verdict.sides[0].call}"
     shapes = [
-        f"{words.ranks(s.ranks)} passed {s.value}"
-        for s in verdict.sides[:3]
-        if s.value not in (None, "[]")
+        f"{words.ranks(side.ranks)} passed {side.value}"
+        for side in verdict.sides[:_MOST_GROUPS]
+        if side.value not in (None, "[]")
     ]
-    return f"{text}: {', '.join(shapes)}" if shapes and verdict.sides[1:] else text
+    return f"{text}: {', '.join(shapes)}" if shapes and len(verdict.sides) > 1 else text
 
 
 def _gpu_fault(verdict: Verdict) -> str:
+    """Summarise the first subject's GPU fault, and name all the ranks that share it."""
     first = verdict.subjects[0]
     fault = first.failure.gpu_fault
     assert fault
-    alike = (r for r in verdict.subjects if (r.host, r.failure.gpu_fault) == (first.host, fault))
-    who = words.ranks(numbers(alike))
+    on_its_host = (rank for rank in verdict.subjects if rank.host == first.host)
+    who = words.ranks(numbers(rank for rank in on_its_host if rank.failure.gpu_fault == fault))
     return f"GPU {fault.gpu} on {first.host} ({who}) {describe_gpu_fault(fault)}"
 
 
 def describe_gpu_fault(fault: GpuFault) -> str:
-    events = {
-        "has fallen off the bus": fault.is_lost,
-        f"raised Xid {fault.xid}": fault.xid,
-        f"had {count(fault.ecc_errors, 'uncorrected ECC error')}": fault.ecc_errors,
-    }
-    return " and ".join(event for event, has_happened in events.items() if has_happened)
+    """Return what happened to a GPU, as a phrase such as `raised Xid 79`."""
+    events = []
+    if fault.is_lost:
+        events.append("has fallen off the bus")
+    if fault.xid:
+        events.append(f"raised Xid {fault.xid}")
+    if fault.ecc_errors:
+        events.append(f"had {count(fault.ecc_errors, 'uncorrected ECC error')}")
+    return " and ".join(events)
 
 
-def _shape(verdict: Verdict, evidence: Evidence) -> str:
+def _wrong_shape(verdict: Verdict, evidence: Evidence) -> str:
+    """Compare the devices and nodes that a Trainer or Fabric wants with those launched."""
     launch = evidence.launch
     shape = verdict.subjects[0].setup.shape
     assert shape
@@ -237,5 +284,7 @@ def _shape(verdict: Verdict, evidence: Evidence) -> str:
     wants += f" (devices={shape.devices}, num_nodes={shape.nodes})"
     has = count(launch.world, "rank")
     if launch.nodes:
-        has += f"{'' if launch.is_even else ', unevenly,'} on {count(launch.nodes, 'node')}"
+        if not launch.is_even:
+            has += ", unevenly,"
+        has += f" on {count(launch.nodes, 'node')}"
     return f"the {shape.maker} wants {wants}, but the job has {has}"

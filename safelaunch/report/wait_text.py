@@ -1,10 +1,11 @@
-"""A wait, in words."""
+"""Describe what a rank waits for outside torch.distributed, such as a lock or a socket."""
 
 from ..base.words import shorten
 from ..model import Awaited, Condition
 
-# By the value of an Awaited.
-_WORDS = {
+_TARGET_WIDTH = 100
+# The keys of both tables are the values of `Awaited`.
+_WITHOUT_A_TARGET = {
     "loader": "waits for its DataLoader",
     "thread": "waits for a thread",
     "queue": "waits on a queue",
@@ -26,6 +27,7 @@ _WORDS = {
     "poll": "waits on sockets or pipes",
     "unknown": "waits for something that the kernel does not show",
 }
+# For waits whose target is known: a process, a file or an address.
 _WITH_A_TARGET = {
     "child": "waits for {} to exit",
     "file lock": "waits for {}",
@@ -34,10 +36,15 @@ _WITH_A_TARGET = {
 }
 
 
-def of(condition: Condition) -> list[str]:
-    """One sentence, or none for a rank that works or waits for its peers."""
-    kind, target, holder = condition.wait
-    if kind is Awaited.NOTHING:
+def describe(condition: Condition) -> list[str]:
+    """Return a list of one phrase, or an empty list if the rank works or waits for other ranks."""
+    wait = condition.wait
+    if wait.kind is Awaited.NOTHING:
         return []
-    text = (_WITH_A_TARGET if target else _WORDS)[kind].format(shorten(target, 100))
-    return [f"{text}, held by pid {holder}" if holder else text]
+    if wait.target:
+        text = _WITH_A_TARGET[wait.kind].format(shorten(wait.target, _TARGET_WIDTH))
+    else:
+        text = _WITHOUT_A_TARGET[wait.kind]
+    if wait.holder:
+        text += f", held by pid {wait.holder}"
+    return [text]

@@ -1,4 +1,7 @@
-"""A message to a URL, in a form that Slack, Mattermost and Discord all take."""
+"""Post a notification to a --notify URL, as JSON that Slack, Mattermost, Discord and Teams accept.
+
+These calls block. delivery.py makes them in a process of its own, with a timeout.
+"""
 
 import html
 import random
@@ -16,40 +19,65 @@ from ..base.errors import Refusal
 from ..base.types import Json
 from ..base.words import shorten
 
-_MOST_TRIES, _MOVED, _TOO_MANY_REQUESTS = 6, (301, 302, 307, 308), 429
+_MOST_TRIES = 6
+_REDIRECTS = (301, 302, 307, 308)
+_TOO_MANY_REQUESTS = 429
 _TEAMS_HOSTS = r"\.(logic\.azure|powerplatform|webhook\.office)\.com$"
-_SLACKS_MOST, _DISCORDS_MOST = 3900, 1900  # characters
+_SLACK_LIMIT = 3900  # characters in a message
+_DISCORD_LIMIT = 1900
 
 
 class _NoRedirects(HTTPRedirectHandler):
+    """Makes a redirect raise HTTPError, so that `post` can repeat the POST at the new address."""
+
     def redirect_request(self, *_: object) -> None:
-        """urllib would go on with a GET, and leave the message behind."""
+        """Do not follow the redirect. urllib would follow it with a GET, and drop the message."""
 
 
 def post(url: str, event: str, text: str, facts: Mapping[str, str]) -> None:
-    # Nothing that the job has printed may break out of the block, link, or call anybody.
+    """Post the text, following redirects and retrying if the server asks us to slow down.
+
+    `event` and `facts` become extra keys of the JSON. Any failure raises an exception.
+    """
+    body = wire.encode(_body(url, event, text, facts))
+    for tries in range(1, _MOST_TRIES + 1):
+        try:
+            build_opener(_NoRedirects).open(_request(url, body)).close()
+            return
+        except HTTPError as error:
+            if tries == _MOST_TRIES or error.code not in (*_REDIRECTS, _TOO_MANY_REQUESTS):
+                raise
+            if error.code in _REDIRECTS:
+                url = _redirect_target(url, error.headers.get("Location", ""))
+            else:
+                time.sleep(_retry_delay(error.headers.get("Retry-After", "")))
+
+
+def _retry_delay(retry_after: str) -> float:
+    """Return the seconds that a Retry-After header asks for, plus a random amount.
+
+    The jobs of a sweep fail together, and must not all retry at the same moment.
+    """
+    digits = re.match(r"[0-9]+", retry_after)
+    seconds = int(digits[0]) if digits else 0
+    return seconds + timings.TICK * random.uniform(0.5, 1)
+
+
+def _body(url: str, event: str, text: str, facts: Mapping[str, str]) -> Json:
+    """Return the message. Slack and Mattermost read its key `text`, and Discord reads `content`."""
+    # Nothing that the job has printed may end the code block, make a link, or mention a person.
+    # A zero-width space after `@` prevents a mention. Slack writes links and mentions in `<...>`.
     text = text.replace("`", "'").replace("@", "@\u200b")
     for_slack = re.sub(r"<(?!\w+>)[^<>\n]*>?", lambda m: html.escape(m[0], quote=False), text)
     body: dict[str, object] = {
         "event": event,
-        "text": f"```\n{shorten(for_slack, _SLACKS_MOST)}```",
-        "content": f"```\n{shorten(text, _DISCORDS_MOST)}```",
+        "text": f"```\n{shorten(for_slack, _SLACK_LIMIT)}```",
+        "content": f"```\n{shorten(text, _DISCORD_LIMIT)}```",
         **{key: value or None for key, value in facts.items()},
     }
     if re.search(_TEAMS_HOSTS, urlsplit(url).hostname or ""):
-        body.update(type="message", attachments=[_card_for_teams(shorten(text, _SLACKS_MOST))])
-    for tries in range(1, _MOST_TRIES + 1):
-        try:
-            build_opener(_NoRedirects).open(_request(url, wire.encode(body))).close()
-            return
-        except HTTPError as error:
-            if tries == _MOST_TRIES or error.code not in (*_MOVED, _TOO_MANY_REQUESTS):
-                raise
-            if error.code in _MOVED:
-                url = _moved(url, error.headers.get("Location", ""))
-            else:  # The jobs of a sweep fail together, and must not all try again together.
-                wait = re.match(r"[0-9]*", error.headers.get("Retry-After", ""))
-                time.sleep(int((wait and wait[0]) or 0) + timings.TICK * random.uniform(0.5, 1))
+        body.update(type="message", attachments=[_card_for_teams(shorten(text, _SLACK_LIMIT))])
+    return body
 
 
 def _card_for_teams(text: str) -> Json:
@@ -60,15 +88,18 @@ def _card_for_teams(text: str) -> Json:
 
 
 def _request(url: str, body: bytes) -> Request:
-    # Discord turns away urllib's own name.
+    """Build the POST request. A `user:password@` in the URL becomes basic authentication."""
+    # Discord rejects urllib's default User-Agent.
     headers = {"Content-Type": "application/json", "User-Agent": f"safelaunch/{__version__}"}
-    if login := urlsplit(url).netloc.rpartition("@")[0]:
+    login, _, _host = urlsplit(url).netloc.rpartition("@")
+    if login:
         headers["Authorization"] = f"Basic {b64encode(unquote_to_bytes(login)).decode()}"
         url = url.replace(f"{login}@", "", 1)
     return Request(url, body, headers)
 
 
-def _moved(url: str, location: str) -> str:
+def _redirect_target(url: str, location: str) -> str:
+    """Return the URL to which a redirect leads. Refuse another host, or a change from https."""
     old = urlsplit(url)
     new = urlsplit(urljoin(url, location))
     if new.hostname != old.hostname or new.scheme not in (old.scheme, "https"):
