@@ -1,1 +1,1 @@
-"""The user's words, variables and files, to `Settings` and a `Command`."""
+"""Turns the command line, SAFELAUNCH_* variables and TOML files into `Settings` and a `Command`."""

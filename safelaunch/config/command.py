@@ -1,4 +1,8 @@
-"""From the user's words to a command that exists: which interpreter, which file."""
+"""Works out what to execute: which interpreter, and which script, module or program.
+
+`plan/resolve.py` calls `resolve` with the parsed command line. A target that is missing or cannot
+be run is refused here, before any rank starts, with the exit code that a shell would give.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
 from .cli import Arguments
 from .options import nearest
 
+# Programs and modules that start ranks themselves, as in `safelaunch accelerate launch train.py`.
 _LAUNCHERS = """torchrun torch.distributed.run torch.distributed.launch ft_launcher accelerate
     accelerate-launch accelerate.commands.launch fabric deepspeed deepspeed.launcher.launch
     deepspeed.launcher.runner srun mpirun mpiexec jsrun flux horovodrun composer
@@ -19,72 +24,91 @@ _LAUNCHERS = """torchrun torch.distributed.run torch.distributed.launch ft_launc
 
 
 class Command(NamedTuple):
+    """The user's command, ready to be executed."""
+
     argv: tuple[str, ...]
-    python: str = "python"
-    name: str = ""  # the script, module or program
-    typed: tuple[str, ...] = ()  # what follows safelaunch's options, for advice
-    devices_words: tuple[str, ...] = ()  # a `--devices N` among its arguments that we read
+    python: str = "python"  # the job's interpreter, even if `argv` runs another program
+    name: str = ""  # of the script, module or program
+    typed: tuple[str, ...] = ()  # what the user typed after safelaunch's options, to quote it
+    devices_words: tuple[str, ...] = ()  # a `--devices N` after the script that we read too
 
     @property
     def is_launcher(self) -> bool:
+        """Whether the command is another launcher, which starts the ranks itself."""
         return self.name in _LAUNCHERS
 
 
 def interpreter(chosen: str | None, path: str | None = None) -> str:
+    """Return the Python for the job: the chosen one, else ours if it has torch, else PATH's.
+
+    `path` is the PATH to search, here and below. None means our own.
+    """
     if chosen:
-        return _program(os.path.expanduser(chosen), path, "--python ")
+        return _find_program(os.path.expanduser(chosen), path, "--python ")
     if PathFinder.find_spec("torch"):
         return sys.executable
     return shutil.which("python", path=path) or shutil.which("python3", path=path) or sys.executable
 
 
 def resolve(arguments: Arguments, chosen_python: str | None, path: str | None = None) -> Command:
+    """Return the command for a parsed line. Raise `Refusal` if there is nothing that can run."""
     if not arguments.target:
         raise Refusal(
             "nothing to run: name a script, -m MODULE or a program",
             fix="for example, safelaunch train.py --devices 3; see safelaunch --help",
         )
     python = interpreter(chosen_python, path)
-    first, *rest = arguments.target
-    flag = {"module": ["-m"], "code": ["-c"]}.get(arguments.form, [])
-    name = os.path.basename(first)
-    if flag or (arguments.form == "script" and _is_script(first, path)):
-        unbuffered = ["-u"] if arguments.pasted else []  # as torchrun runs a script
-        argv = [python, *unbuffered, *arguments.python_flags, *flag, *arguments.target]
-        name = first if flag else name if name.endswith(".py") else f"./{name}"
+    target, *rest = arguments.target
+    form_flag = {"module": ["-m"], "code": ["-c"]}.get(arguments.form, [])
+    name = os.path.basename(target)
+    if form_flag or (arguments.form == "script" and _is_python_script(target, path)):
+        unbuffered = ["-u"] if arguments.pasted else []  # torchrun runs scripts with -u.
+        argv = [python, *unbuffered, *arguments.python_flags, *form_flag, *arguments.target]
+        if form_flag:
+            name = target
+        elif not name.endswith(".py"):
+            name = f"./{name}"
     else:
-        argv = [_program(first, path, ""), *rest]
+        argv = [_find_program(target, path), *rest]
+        # `python -m MODULE` is named after the module, which may be a launcher. Only a -m among
+        # the first three words counts, and it must have a word after it.
         if name.startswith("python") and "-m" in rest[:-1][:3]:
             name = rest[rest.index("-m") + 1]
-    command = Command(tuple(argv), python, name, (*flag, *arguments.target))
+    command = Command(tuple(argv), python, name, typed=(*form_flag, *arguments.target))
     if os.path.basename(name) in _LAUNCHERS:
         return command._replace(name=os.path.basename(name))
     return command._replace(devices_words=tuple(arguments.devices_after_script()))
 
 
-def _is_script(word: str, path: str | None) -> bool:
+def _is_python_script(word: str, path: str | None) -> bool:
+    """Return whether a target is to be given to Python, rather than executed as a program."""
     if word == "-":
         return True
     if os.path.isdir(word):
-        return os.path.exists(os.path.join(word, "__main__.py")) and not shutil.which(
-            word, path=path
-        )
+        has_main = os.path.exists(os.path.join(word, "__main__.py"))
+        return has_main and not shutil.which(word, path=path)
     if not os.path.isfile(word):
-        return os.path.exists(word)  # It may be a pipe, as in <(...), which must not be read here.
+        # It may be a pipe, as in `<(...)`. Reading from that here would consume the script.
+        return os.path.exists(word)
     try:
         with open(word, "rb") as file:
-            start = file.readline(200)
+            first_line = file.readline(200)
     except OSError as error:
         raise Refusal(f"{word} cannot be read: {error.strerror}", CANNOT_RUN) from None
     if word.endswith(".py"):
         return True
-    if start.startswith(b"#!"):
-        # An installed program's first line names the environment that it belongs to.
-        return b"python" in start and (b"/env " in start or not os.access(word, os.X_OK))
-    return not start.startswith(b"\x7fELF") and not word.endswith(".sh")
+    if first_line.startswith(b"#!"):
+        # An installed program's first line names the interpreter of its own environment, so it is
+        # executed directly. A `#!/usr/bin/env python` script gets the job's interpreter.
+        return b"python" in first_line and (b"/env " in first_line or not os.access(word, os.X_OK))
+    return not first_line.startswith(b"\x7fELF") and not word.endswith(".sh")
 
 
-def _program(word: str, path: str | None, prefix: str) -> str:
+def _find_program(word: str, path: str | None, prefix: str = "") -> str:
+    """Return the path of an executable on PATH or in the current folder, or raise `Refusal`.
+
+    `prefix` is the option that named the program, if one did. It goes before the name in messages.
+    """
     found = shutil.which(word, path=path) or shutil.which(os.path.join(os.curdir, word))
     if found:
         return found

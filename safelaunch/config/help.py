@@ -1,4 +1,4 @@
-"""What --help and --completion print."""
+"""Builds the text of `--help` and the scripts of `--completion`, from the table of options."""
 
 from __future__ import annotations
 
@@ -14,28 +14,34 @@ usage: safelaunch [OPTIONS] SCRIPT [ARGS...]
        safelaunch [OPTIONS] [--] PROGRAM [ARGS...]
        safelaunch doctor | status | explain
 
-Runs a training script as python would, and explains and ends its hangs.
+Runs a training script as python would. If the job hangs, safelaunch says which rank is stuck,
+why and where, and ends the job.
 
 examples:
-  safelaunch train.py --devices 3             three ranks on this machine
-  safelaunch train.py                         in an sbatch file: the ranks that its header asks for
-  safelaunch --on-stall warn train.py         report a hang, and leave the job running
-  safelaunch --restarts 3 --notify URL train.py
+  safelaunch train.py --devices 3             start three ranks on this machine
+  safelaunch train.py                         in an sbatch file: start one rank for each Slurm task
+  safelaunch --on-stall warn train.py         report a hang, but leave the job running
+  safelaunch --restarts 3 train.py            restart after a hang or crash, up to three times
 
 commands, each with its own --help:"""
 _COMMANDS = {
-    "doctor": "check this machine for what makes jobs hang",
-    "status": "show what each rank of a job does, and who holds it back",
-    "explain": "say what a cause in a report means, and how to mend it",
+    "doctor": "check this machine for problems that make jobs hang",
+    "status": "show what each rank of a running job is doing, and which rank the others wait for",
+    "explain": "say what a cause named in a report means, and how to fix it",
 }
 _FOOT = """\
   --help, --version
-  --completion bash|zsh|fish      print a script that completes these words
+  --completion bash|zsh|fish      print a tab-completion script for that shell
 
-python's options (-u, -X, -c) and torchrun's are accepted too. Each option above can also
-be set as SAFELAUNCH_<OPTION>, in safelaunch.toml, or in [tool.safelaunch]."""
+Options go before the script's name; only --devices may also come after it. python's options
+(-u, -X, -c) and torchrun's are accepted too. safelaunch's own options can also be set as
+variables (SAFELAUNCH_STALL_TIMEOUT=10m), in safelaunch.toml, or under [tool.safelaunch] in
+pyproject.toml."""
+_WIDTH = 100
+_HELP_COLUMN = 34  # where each option's description starts
 _SHELLS = ("bash", "zsh", "fish")
-_ASKING = (
+# These options print something and start no job. They are not settings, but are completed too.
+_INFO_OPTIONS = (
     Option("help", "", str, "show the options"),
     Option("version", "", str, "show the version"),
     Option("completion", "|".join(_SHELLS), str, "print a completion script"),
@@ -43,28 +49,46 @@ _ASKING = (
 
 
 def help_text() -> str:
-    lines = [_HEAD, *(f"  {name:10}{does}" for name, does in _COMMANDS.items()), "", "options:"]
+    """Return what `safelaunch --help` prints."""
+    commands = [f"  {name:10}{summary}" for name, summary in _COMMANDS.items()]
+    lines = [_HEAD, *commands, "", "options:"]
     for option in OPTIONS.values():
-        flag = f"  --{option.name} {option.value}".ljust(34)
-        lines += textwrap.wrap(option.help, 100, initial_indent=flag, subsequent_indent=" " * 34)
+        lines += textwrap.wrap(
+            option.help,
+            _WIDTH,
+            initial_indent=f"  --{option.name} {option.value}".ljust(_HELP_COLUMN),
+            subsequent_indent=" " * _HELP_COLUMN,
+            break_on_hyphens=False,
+        )
     return "\n".join([*lines, _FOOT])
 
 
 def completion(shell: str) -> str:
+    """Return the tab-completion script for a shell."""
     if shell not in _SHELLS:
         raise Refusal("--completion needs a shell: bash, zsh or fish")
-    start = "autoload -U +X bashcompinit && bashcompinit\n" if shell == "zsh" else ""
-    return start + (_fish if shell == "fish" else _bash)([*OPTIONS.values(), *_ASKING])
+    options = [*OPTIONS.values(), *_INFO_OPTIONS]
+    if shell == "fish":
+        return _fish_script(options)
+    if shell == "zsh":
+        return "autoload -U +X bashcompinit && bashcompinit\n" + _bash_script(options)
+    return _bash_script(options)
 
 
 def _choices(option: Option) -> str:
+    """Return the keywords that an option takes, such as "kill warn", from its value in the help."""
     return " ".join(re.findall(r"\b[a-z]+\b", option.value))
 
 
-def _bash(options: list[Option]) -> str:
-    """Where it offers nothing, as after the script's name, the shell completes files."""
-    valued = "|".join(f"--{option.name}" for option in options if option.value)
-    cases = (f"        --{o.name}) words='{_choices(o)}' ;;\n" for o in options if o.value)
+def _bash_script(options: list[Option]) -> str:
+    """Return a script that completes our commands, our options and their keywords.
+
+    Its loop skips the options typed so far, and returns if it meets the script's name. Whenever
+    the script offers nothing, as in that case, the shell completes file names.
+    """
+    with_values = [option for option in options if option.value]
+    valued = "|".join(f"--{option.name}" for option in with_values)
+    cases = [f"        --{option.name}) words='{_choices(option)}' ;;\n" for option in with_values]
     return f"""\
 _safelaunch() {{
     local at=1 words= word=${{COMP_WORDS[COMP_CWORD]}}
@@ -86,10 +110,19 @@ _safelaunch() {{
 complete -o default -o filenames -F _safelaunch safelaunch"""
 
 
-def _fish(options: list[Option]) -> str:
+def _fish_script(options: list[Option]) -> str:
+    """Return fish's `complete` commands, one for each of our commands and options."""
     start = "complete -c safelaunch"
-    lines = [f'{start} -n __fish_is_first_arg -a {n} -d "{does}"' for n, does in _COMMANDS.items()]
+    lines = [
+        f'{start} -n __fish_is_first_arg -a {name} -d "{summary}"'
+        for name, summary in _COMMANDS.items()
+    ]
     for option in options:
-        value = f" -x -a '{words}'" if (words := _choices(option)) else " -r"
-        lines.append(f'{start} -l {option.name}{value if option.value else ""} -d "{option.help}"')
+        if not option.value:
+            value = ""
+        elif keywords := _choices(option):
+            value = f" -x -a '{keywords}'"
+        else:
+            value = " -r"
+        lines.append(f'{start} -l {option.name}{value} -d "{option.help}"')
     return "\n".join(lines)

@@ -1,4 +1,10 @@
-"""The command line of a launcher that we run: how many nodes it wants, and where each stands."""
+"""Reads and edits the command line of a launcher that the user runs under safelaunch.
+
+torchrun, accelerate and fabric must be started once on each node, each time with that node's
+number. For `safelaunch torchrun --nnodes 2 train.py` in a Slurm job, safelaunch does that through
+srun. `plan/` reads the number of nodes from the line, and `starters/local.py` then adds each node's
+number and the master's address.
+"""
 
 from __future__ import annotations
 
@@ -9,70 +15,94 @@ from typing import NamedTuple
 from .command import Command
 
 
-class Options(NamedTuple):
-    """A launcher's names for these."""
+class OptionNames(NamedTuple):
+    """What a launcher calls the options that place a node in its job."""
 
-    nodes: str
-    node: str
-    address: str
+    nodes: str  # how many nodes there are
+    node: str  # this node's number
+    address: str  # of the master
     port: str
 
 
-_TORCHRUNS = Options("--nnodes", "--node_rank", "--master_addr", "--master_port")
-_ACCELERATES = Options(
+class _ParsedOption(NamedTuple):
+    name: str  # spelt with underscores, as in --node_rank
+    value: str
+    positions: range  # of its one or two words on the line
+
+
+_TORCHRUN = OptionNames("--nnodes", "--node_rank", "--master_addr", "--master_port")
+_ACCELERATE = OptionNames(
     "--num_machines", "--machine_rank", "--main_process_ip", "--main_process_port"
 )
-_OPTIONS = {
-    "torchrun": _TORCHRUNS,
-    "torch.distributed.run": _TORCHRUNS,
-    "torch.distributed.launch": _TORCHRUNS,
-    "accelerate": _ACCELERATES,
-    "accelerate-launch": _ACCELERATES,
-    "accelerate.commands.launch": _ACCELERATES,
-    "fabric": Options("--num_nodes", "--node_rank", "--main_address", "--main_port"),
+_OPTION_NAMES = {
+    "torchrun": _TORCHRUN,
+    "torch.distributed.run": _TORCHRUN,
+    "torch.distributed.launch": _TORCHRUN,
+    "accelerate": _ACCELERATE,
+    "accelerate-launch": _ACCELERATE,
+    "accelerate.commands.launch": _ACCELERATE,
+    "fabric": OptionNames("--num_nodes", "--node_rank", "--main_address", "--main_port"),
 }
-_BEFORE_THE_TARGET = ("-m", "--module", "--no_python", "--standalone", "--")
+# These take no value, and often come right before a module or program, which would look like one.
+_SWITCHES = ("-m", "--module", "--no_python", "--standalone", "--")
 
 
 class LauncherLine:
-    """Of a launcher that has to be started once on each node."""
+    """The command line of a launcher that has to be started once on each node."""
 
     def __init__(self, command: Command) -> None:
         self.argv = list(command.argv)
-        self.names = _OPTIONS[command.name]
-        names = [os.path.basename(word) for word in self.argv]
-        self._start = names.index(command.name) + 1 if command.name in names else 1
-        self._start += self.argv[self._start : self._start + 1] in (["launch"], ["run"])
-        self._found = list(self._options())
+        self.names = _OPTION_NAMES[command.name]
+        basenames = [os.path.basename(word) for word in self.argv]
+        start = basenames.index(command.name) + 1 if command.name in basenames else 1
+        if self._word_at(start) in ("launch", "run"):  # `accelerate launch`, `fabric run`
+            start += 1
+        self._options_start = start
+        self._options = list(self._parse_options())
 
-    def _options(self) -> Iterator[tuple[str, str, range]]:
-        """The name, value and place of each, up to the script."""
-        argv = self.argv
-        at = self._start
-        while at < len(argv) and argv[at].startswith("-"):
-            name, equals, value = argv[at].partition("=")
+    def _word_at(self, index: int) -> str:
+        """Return the word at an index, or an empty string if the line ends before it."""
+        return self.argv[index] if index < len(self.argv) else ""
+
+    def _parse_options(self) -> Iterator[_ParsedOption]:
+        """Yield the launcher's options, up to the script's name.
+
+        We do not know all of a launcher's options. So the word after one is taken as its value,
+        unless it looks like another option or like a script.
+        """
+        index = self._options_start
+        while self._word_at(index).startswith("-"):
+            name, equals, value = self.argv[index].partition("=")
             name = name[:2] + name[2:].replace("-", "_")
-            following = "".join(argv[at + 1 : at + 2])
+            following = self._word_at(index + 1)
             is_a_value = not following.startswith("-") and not following.endswith((".py", ".sh"))
-            size = 1 if equals or name in _BEFORE_THE_TARGET or not is_a_value else 2
-            yield name, following if size == 2 else value, range(at, at + size)
-            at += size
+            end = index + 1
+            if is_a_value and not equals and name not in _SWITCHES:
+                value = following
+                end += 1
+            yield _ParsedOption(name, value, range(index, end))
+            index = end
 
     def value(self, option: str) -> str:
-        return next((value for name, value, _ in reversed(self._found) if name == option), "")
+        """Return the last value that is given for an option, or an empty string."""
+        return next((each.value for each in reversed(self._options) if each.name == option), "")
 
     def placed(self, node: int, address: str, port: int) -> list[str]:
-        """The same line, for one node of the job."""
+        """Return the line for one node, with its number and the master's address filled in."""
         names = self.names
         values = {names.node: str(node), names.address: address, names.port: str(port)}
-        is_dynamic = names is _TORCHRUNS and self.value("--rdzv_backend") == "c10d"
+        is_dynamic = names is _TORCHRUN and self.value("--rdzv_backend") == "c10d"
         if is_dynamic and not self.value("--rdzv_endpoint"):
             values["--rdzv_endpoint"] = f"{address}:{port}"
-        dropped = {at for name, _, places in self._found if name in values for at in places}
-        rest = [word for at, word in enumerate(self.argv) if at not in dropped]
-        ours = [f"{name}={value}" for name, value in values.items()]
-        return [*rest[: self._start], *ours, *rest[self._start :]]
+        replaced: set[int] = set()
+        for option in self._options:
+            if option.name in values:
+                replaced.update(option.positions)
+        kept = [word for index, word in enumerate(self.argv) if index not in replaced]
+        added = [f"{name}={value}" for name, value in values.items()]
+        return [*kept[: self._options_start], *added, *kept[self._options_start :]]
 
 
 def line_of(command: Command) -> LauncherLine | None:
-    return LauncherLine(command) if command.name in _OPTIONS else None
+    """Return a command's parsed line, or None if it is not a launcher whose options we know."""
+    return LauncherLine(command) if command.name in _OPTION_NAMES else None
