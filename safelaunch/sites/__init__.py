@@ -1,4 +1,7 @@
-"""Variables to a `Site`. The innermost launcher wins, since the outer ones' variables leak in."""
+"""Detects where safelaunch runs: on a plain machine, in a scheduler's job, or under a launcher.
+
+`detect` turns environment variables into a `Site`, from which `plan/` decides what to start.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +15,38 @@ from .site import TASK, Site
 
 
 def detect(environ: Environ, machine: Machine) -> Site:
-    def in_slurm(environ: Environ) -> Site | None:
-        """SkyPilot runs us on each node in a step, of which it has unset the variables."""
-        site = slurm.detect(environ, machine)
-        return None if site and site.kind != TASK and "SKYPILOT_NODE_RANK" in environ else site
+    """Return the site that the variables describe, or a plain machine if they describe none.
 
-    rows = (
+    The detectors are tried from the innermost launcher outwards, and the first match wins, because
+    a process also inherits the variables of the launchers and schedulers further out.
+    """
+    detectors = (
         *table.LAUNCHERS,
-        in_slurm,
+        partial(_slurm_unless_skypilot, machine=machine),
         table.kubeflow,
         table.sagemaker,
         table.skypilot,
-        table.by_hand,
+        table.from_rank_variables,
         table.unknown_launcher,
         partial(table.batch_shell, machine=machine),
         table.one_cloud_host,
     )
-    site = first(row(environ) for row in rows) or Site()
+    site = first(detector(environ) for detector in detectors) or Site()
     if site.kind == TASK and not site.job:
-        name = machine.hydra or (machine.starter if site.nodes == 1 else "")
-        return site._replace(job=name and f"{site.name} {name}")
+        # No variable identifies this launch, so the processes above us have to.
+        launch = machine.hydra or (machine.starter if site.nodes == 1 else "")
+        if launch:
+            return site._replace(job=f"{site.name} {launch}")
+    return site
+
+
+def _slurm_unless_skypilot(environ: Environ, machine: Machine) -> Site | None:
+    """Return the Slurm site, unless SkyPilot has started us inside the Slurm job.
+
+    SkyPilot runs us on each node in a Slurm step, but unsets the step's variables. Each node would
+    then look like a batch shell that has yet to start its tasks.
+    """
+    site = slurm.detect(environ, machine)
+    if site and site.kind != TASK and "SKYPILOT_NODE_RANK" in environ:
+        return None
     return site

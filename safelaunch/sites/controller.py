@@ -1,4 +1,8 @@
-"""What Slurm's controller is asked about a job, and told. These calls block."""
+"""Queries and changes a Slurm job, through squeue, sinfo and scontrol.
+
+Every function here blocks until Slurm's controller answers or a timeout passes, so the event loop
+must call them in a thread. A change that cannot be made raises `Refusal`.
+"""
 
 from __future__ import annotations
 
@@ -14,81 +18,104 @@ from ..base import blocking, timings
 from ..base.errors import Refusal
 from .slurm import expand_hosts
 
+# Matches a job comment that `set_comment` has written.
 _OUR_COMMENT = r"safelaunch: [a-z]+( \[[a-z-]+\].*)?"
 
 
 def field(job: str, name: str) -> str:
-    """Empty if it is not set, or the controller does not answer."""
+    """Return one of squeue's fields for a job. Empty if it is unset or Slurm does not answer."""
     text = blocking.ask("squeue", "-h", "-tall", "-j", job, "-O", f"{name}:").strip()
     return "" if text == "(null)" else text
 
 
 def down(job: str, hosts: Collection[str]) -> set[str]:
-    """A node that has come back since is no longer the job's, and so counts too."""
-    listed = blocking.ask("sinfo", "-haN", "-tdown", "-o%N", "-n", ",".join(hosts)).split()
-    held = blocking.ask("squeue", "-h", "-tR", "-j", job, "-o%N").split()
-    kept = set(expand_hosts(held[0])) if len(held) == 1 else set()
-    taken = set(hosts) - kept if kept & set(hosts) else set()
-    return taken | (set(listed) & set(hosts))
+    """Return those of the hosts that are down, or that Slurm has taken away from the job.
+
+    A node that went down and has come back is no longer the job's, so it counts too.
+    """
+    down_now = blocking.ask("sinfo", "-haN", "-tdown", "-o%N", "-n", ",".join(hosts)).split()
+    host_lists = blocking.ask("squeue", "-h", "-tR", "-j", job, "-o%N").split()
+    still_held = set(expand_hosts(host_lists[0])) if len(host_lists) == 1 else set()
+    # If the answer names none of our hosts, it says nothing about which of them were lost.
+    taken_away = set(hosts) - still_held if still_held & set(hosts) else set()
+    return taken_away | (set(down_now) & set(hosts))
 
 
-def _control(*words: str, within: float = timings.STEP_ANSWERS) -> None:
+def _scontrol(*words: str, within: float = timings.STEP_ANSWERS) -> None:
+    """Run scontrol, and raise `Refusal` if it fails. `within` is a time limit in seconds."""
     deadline = time.monotonic() + within
     run = partial(blocking.run, ["scontrol", *words], within, with_errors=True)
-    # A job that has just lost a node cannot be changed until the database has caught up.
-    while "not available right now" in (result := run()).output and time.monotonic() < deadline:
+    result = run()
+    # A job that has just lost a node cannot be changed until Slurm's database has caught up.
+    while "not available right now" in result.output and time.monotonic() < deadline:
         time.sleep(timings.TICK)
+        result = run()
     if result.code != 0:
         raise Refusal(result.last_line or "scontrol does not answer")
 
 
 def set_comment(job: str, text: str, within: float) -> None:
-    """A comment of the user's stays as it is: some sites keep settings there."""
+    """Set a job's comment, unless the user has set one: some clusters keep settings there."""
     if field(job, "State") not in ("RUNNING", ""):
-        return  # Slurm takes no comment for a job that it is ending.
+        return  # Slurm accepts no comment for a job that it is ending.
+    # The `=` in the format distinguishes an empty comment from no answer.
     shown = blocking.ask("squeue", "-h", "-j", job, "-o", "=%k").removesuffix("\n")
     if not shown:
         raise Refusal("squeue does not answer")
     if re.fullmatch(rf"=(|\(null\)|{_OUR_COMMENT})", shown):
-        _control("update", f"JobId={job}", f"Comment=safelaunch: {text}", within=within)
+        _scontrol("update", f"JobId={job}", f"Comment=safelaunch: {text}", within=within)
 
 
 def exclusions(job: str, hosts: Collection[str]) -> list[str]:
-    """The user's, and these. A `Refusal` if the job could then never start."""
+    """Return the nodes that a requeued job must avoid: those it already excludes, and `hosts`.
+
+    Raise `Refusal` if the job cannot be requeued, or could never start without those nodes.
+    """
     fields = details(job)
+    if not fields:
+        raise Refusal("Slurm does not answer")
     if fields.get("BatchFlag", "0") == "0":
-        raise Refusal(
-            "only a job from sbatch can be requeued" if fields else "Slurm does not answer"
-        )
-    lists = (fields.get(name, "(null)") for name in ("ExcNodeList", "ReqNodeList"))
-    excluded, required = (() if each == "(null)" else expand_hosts(each) for each in lists)
-    every = list(dict.fromkeys([*excluded, *sorted(hosts)]))
-    if asked_for := sorted(set(required) & set(hosts)):
-        raise Refusal(f"its --nodelist asks for {asked_for[0]}")
-    others = set(blocking.ask("sinfo", "-hN", "-o%N", "-p", fields["Partition"]).split())
-    # A node that has gone down is no longer among the job's, but has still to be replaced.
-    asked = re.search(r"node=([0-9]+)", fields.get("ReqTRES", fields.get("TRES", "")))
-    if len(others - set(every)) < max(
-        int(fields["NumNodes"].partition("-")[0]), int(asked[1]) if asked else 0
-    ):
+        raise Refusal("only a job from sbatch can be requeued")
+    excluded = list(dict.fromkeys([*_hosts_in(fields, "ExcNodeList"), *sorted(hosts)]))
+    if required := sorted(set(_hosts_in(fields, "ReqNodeList")) & set(hosts)):
+        raise Refusal(f"its --nodelist asks for {required[0]}")
+    in_partition = set(blocking.ask("sinfo", "-hN", "-o%N", "-p", fields["Partition"]).split())
+    if len(in_partition - set(excluded)) < _nodes_needed(fields):
         raise Refusal(f"partition {fields['Partition']} has too few other nodes")
-    return every
+    return excluded
+
+
+def _hosts_in(fields: dict[str, str], name: str) -> tuple[str, ...]:
+    """Return the hosts that one of a job's fields lists."""
+    text = fields.get(name, "(null)")
+    return () if text == "(null)" else expand_hosts(text)
+
+
+def _nodes_needed(fields: dict[str, str]) -> int:
+    """Return how many nodes a job needs in order to start again.
+
+    NumNodes no longer counts a node that has gone down, so the original request is read too.
+    """
+    held = int(fields["NumNodes"].partition("-")[0])
+    requested = re.search(r"node=([0-9]+)", fields.get("ReqTRES", fields.get("TRES", "")))
+    return max(held, int(requested[1]) if requested else 0)
 
 
 def requeue(job: str, has_timed_out: bool = False) -> None:
     """Put a job back into the queue, unless it has been cancelled or requeued meanwhile.
 
     scontrol would also requeue a job that has ended. `Incomplete` prevents that, with no race.
+    It is left out for a job that has reached its time limit, which has ended already.
     """
     words = ["requeue", job] if has_timed_out else ["requeue", "Incomplete", job]
     with _log_set_aside(job):
         try:
-            _control(*words)
-        except Refusal:  # It may have been submitted with --no-requeue, the default on some sites.
+            _scontrol(*words)
+        except Refusal:  # The job may have --no-requeue, which is the default on some clusters.
             if field(job, "State") != "RUNNING":
                 raise
-            _control("update", f"JobId={job}", "Requeue=1")
-            _control(*words)
+            _scontrol("update", f"JobId={job}", "Requeue=1")
+            _scontrol(*words)
 
 
 @contextmanager
@@ -115,13 +142,13 @@ def _log_set_aside(job: str) -> Iterator[None]:
 
 
 def requeue_without(job: str, excluded: Collection[str]) -> None:
-    """Requeue a job, and keep it off those nodes.
+    """Requeue a job, and keep it off the excluded nodes.
 
     Slurm takes exclusions only while a job is pending, and then lets it wait two minutes. To hold
     the job meanwhile would be surer, but it would stay held if we were killed.
     """
     requeue(job)
-    _control("update", f"JobId={job}", f"ExcNodeList={','.join(excluded)}")
+    _scontrol("update", f"JobId={job}", f"ExcNodeList={','.join(excluded)}")
 
 
 def start_and_end(job: str) -> tuple[int, int] | None:
@@ -138,12 +165,13 @@ def start_and_end(job: str) -> tuple[int, int] | None:
 def details(job: str) -> dict[str, str]:
     """Return the fields of `scontrol show job`, or none if Slurm does not answer."""
     text = blocking.ask("scontrol", "show", "job", job)
-    fields = dict(reversed(re.findall(r"(\w+)=(\S*)", text)))
-    return {**fields, **dict(re.findall(r"(?m)^ *(StdOut|StdErr)=(.*)$", text))}  # with spaces
+    fields = dict(reversed(re.findall(r"(\w+)=(\S*)", text)))  # The first of each name wins.
+    log_paths = dict(re.findall(r"(?m)^ *(StdOut|StdErr)=(.*)$", text))  # These may have spaces.
+    return {**fields, **log_paths}
 
 
 def log_file(job: str) -> str:
-    """Return the path of the file that gets the job's output, or an empty text."""
+    """Return the path of the file that gets the job's output, or an empty string."""
     with suppress(OSError):
         if stat.S_ISREG(os.fstat(1).st_mode):
             return os.readlink("/proc/self/fd/1")

@@ -1,4 +1,8 @@
-"""Where we are, and who else is there."""
+"""The `Site` record: who started this safelaunch, and its place among the job's processes.
+
+A "task" is one of the processes that a launcher such as srun or mpirun starts. Under
+`srun safelaunch train.py` each task is a supervisor: a safelaunch process that watches ranks.
+"""
 
 from typing import NamedTuple
 
@@ -8,39 +12,44 @@ from ..base.words import shorten
 
 MOST_TASKS = 10_000_000
 
-MACHINE = "machine"  # no scheduler, and nobody else
-TASK = "task"  # one of the copies that another launcher started
-NODE = "node"  # one copy on each node, with no ranks started yet
-ALLOCATION = "allocation"  # a shell that holds resources, with no tasks started yet
+# The values of `Site.kind`.
+MACHINE = "machine"  # There is no scheduler or launcher.
+TASK = "task"  # We are one of the tasks that a launcher has started.
+NODE = "node"  # A platform runs one safelaunch on each node, and leaves the ranks to us.
+ALLOCATION = "allocation"  # We are in a job's shell: it holds nodes, but has started no tasks.
 
 
 class Site(NamedTuple):
-    name: str = "one machine"
+    """What the scheduler or launcher says about the job. The defaults describe a plain machine."""
+
+    name: str = "one machine"  # of the scheduler or launcher, as messages show it
     kind: str = MACHINE
-    task: int = 0
-    tasks: int = 1  # 0: the launcher does not tell
-    local_task: int = 0
-    local_tasks: int = 1
-    node: int = 0
+    task: int = 0  # our index among the job's tasks
+    tasks: int = 1  # 0 if the launcher does not say
+    local_task: int = 0  # our index among the tasks on this node
+    local_tasks: int = 1  # On a NODE site, the ranks to start here; 0 if the platform does not say.
+    node: int = 0  # this node's index
     nodes: int = 1
-    tasks_per_node: tuple[int, ...] = ()  # where the scheduler tells
-    hosts: tuple[str, ...] = ()
-    gpus: int = 0  # on this node, or on the one that has the fewest, by the scheduler's count
-    gpus_per_node: tuple[int, ...] = ()  # only where they differ
-    gpus_per_task: int = 0
-    ranks_per_node: tuple[int, ...] = ()  # as our own leader has planned them, if they differ
-    job: str = ""  # the same on all copies of this launch, and on no others; empty if unknown
+    tasks_per_node: tuple[int, ...] = ()  # empty if the scheduler does not say
+    hosts: tuple[str, ...] = ()  # in node order; empty if the scheduler does not say
+    gpus: int = 0  # by the scheduler's count, on this node or on the node that has the fewest
+    gpus_per_node: tuple[int, ...] = ()  # empty unless the nodes have different numbers
+    gpus_per_task: int = 0  # Slurm's --gpus-per-task; 0 if it was not given
+    # The ranks of each node, if they differ, as planned by the safelaunch that ran our srun.
+    ranks_per_node: tuple[int, ...] = ()
+    job: str = ""  # an id that all tasks of this launch share, and no others; empty if unknown
     master_addr: str = ""  # what the scheduler says, not what the user set
-    master_port: int = 0
-    owns_rendezvous: bool = False  # the launcher made MASTER_*, so they must stay as they are
-    guessed_nodes: bool = False  # the launcher does not tell which node this is
-    guessed_local_tasks: bool = False  # nor how many copies it has started here
-    overlap: bool = False  # this shell is a Slurm step that holds the resources
-    launch_with: str = ""  # the words that start a copy on each of this allocation's nodes
-    notes: tuple[str, ...] = ()
+    master_port: int = 0  # likewise; 0 if it says nothing
+    owns_rendezvous: bool = False  # The launcher set MASTER_*, so we must not change them.
+    guessed_nodes: bool = False  # The launcher does not say which node this is.
+    guessed_local_tasks: bool = False  # It does not say how many tasks are on this node either.
+    overlap: bool = False  # This shell is a step that holds the resources, so srun needs --overlap.
+    launch_with: str = ""  # a command that starts one task on each node, to suggest to the user
+    notes: tuple[str, ...] = ()  # messages to print at launch
 
 
 def number(environ: Environ, name: str, default: int = 0) -> int:
+    """Return a variable as a whole number, or `default` if it is blank. Refuse anything else."""
     text = environ.get(name, "").strip()
     if not text:
         return default
@@ -50,4 +59,5 @@ def number(environ: Environ, name: str, default: int = 0) -> int:
 
 
 def joined(environ: Environ, *names: str) -> str:
+    """Return the values of some variables, joined by spaces. Empty if none of them is set."""
     return " ".join(environ.get(name, "") for name in names).strip()
