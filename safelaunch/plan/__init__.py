@@ -1,4 +1,7 @@
-"""Settings and a site to a plan, its commands and its variables. Nothing here acts."""
+"""Decides, from the settings and the site, what to start and with which arguments and variables.
+
+Nothing here starts a process; `starters/` does that.
+"""
 
 from .commands import *
 from .plan import *

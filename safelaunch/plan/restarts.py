@@ -1,4 +1,7 @@
-"""Whether a job that has failed or stalled is started again, and by which plan."""
+"""The rules for whether a job that has failed or stalled is restarted. `run/recovery.py` uses them.
+
+An attempt is one start of the ranks. Its verdict says how it ended, and why.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,16 @@ from .plan import Plan
 
 
 class Attempt(NamedTuple):
+    """How one attempt ended, and how far it got."""
+
     verdict: Verdict
     collectives: int  # the most that any rank issued
-    saved: bool = False  # it wrote a checkpoint
-    resumed: bool = False  # it loaded one that this job had written
+    saved: bool = False  # It wrote a checkpoint.
+    resumed: bool = False  # It loaded a checkpoint that this job had written.
 
 
 def may_restart(plan: Plan, verdict: Verdict) -> bool:
+    """Return whether the ranks failed or stalled, and the plan has a restart left for that."""
     srun_failed = not verdict.cause and verdict.exit_code == SRUN_FAILED
     outcomes = ("stalled",) if plan.restarts_only_stalls else ("failed", "stalled")
     is_a_fault = verdict.outcome in outcomes and not srun_failed
@@ -25,7 +31,7 @@ def may_restart(plan: Plan, verdict: Verdict) -> bool:
 
 
 def is_futile(attempts: Sequence[Attempt]) -> bool:
-    """The last attempt met the same fault at the same line as the one before, and got no further.
+    """Return whether the last attempt failed just as the one before it did, and got no further.
 
     A run that resumes counts its collectives from zero, so a checkpoint shows progress too.
     """
@@ -53,9 +59,11 @@ def _ended_alike(attempts: Sequence[Attempt]) -> bool:
 
 
 def _fault_of(verdict: Verdict) -> object:
-    place = verdict.where and (verdict.where.file, verdict.where.line)
+    """Return a value that is equal for two verdicts if they describe the same fault."""
+    place = (verdict.where.file, verdict.where.line) if verdict.where else None
     return verdict.cause, place, verdict.exit_code, verdict.hosts
 
 
 def _step_of(verdict: Verdict) -> int | None:
+    """Return the training step of the first rank that a verdict is about, if that is known."""
     return verdict.subjects[0].step if verdict.subjects else None
