@@ -1,1 +1,1 @@
-"""An address, a port and an interface that have been seen to work."""
+"""Finds an address, a port and a network interface for the ranks, by testing that they work."""

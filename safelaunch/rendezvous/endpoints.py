@@ -1,4 +1,12 @@
-"""An address, a port and an interface that have been seen to work."""
+"""Chooses the endpoint of the ranks' rendezvous: MASTER_ADDR, MASTER_PORT and gloo's interface.
+
+An address that does not connect makes torch hang for minutes, with no message. So wherever it can,
+this module listens on the port first, and tests an address by connecting to it.
+
+`starters/`, `link/negotiation.py` and `doctor` call these functions. Most of them block on DNS or
+on a connection, so the event loop must call them in a thread. A supervisor is one safelaunch
+process that watches ranks, and a job may have several.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +16,6 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from itertools import compress
 from typing import NamedTuple
 
 from ..base import blocking, timings
@@ -20,36 +27,45 @@ from . import network
 from .network import ReservedPort
 
 LOOPBACKS = ("localhost", "127.0.0.1", "::1")
-PORTS = range(20000, 29000)  # Any connection may take an ephemeral port, so we stay below those.
-TORCHS_PORT = 29500
-_claims: dict[int, socket.socket] = {}
-_used: set[int] = set()  # A restart takes a fresh port, which no straggler of the last knows.
+# These are below the ephemeral ports, any of which an outgoing connection might take.
+PORTS = range(20000, 29000)
+TORCHS_PORT = 29500  # torch's default
+_PORT_TRIES = 200
+
+_port_locks: dict[int, socket.socket] = {}  # by port; see `_lock_port`
+# The ports that we have ever locked. A restart takes a new one, so that a process left over from
+# the last attempt cannot join the new ranks.
+_used_ports: set[int] = set()
 
 
 class RequestedEndpoint(NamedTuple):
-    """What the user or the scheduler asked for."""
+    """The address and port that the user or the scheduler asked for, before any test."""
 
-    address: str = ""
-    port: int | None = None
-    port_is_firm: bool = False
-    as_written: str = ""
+    address: str = ""  # only the host; empty if none was given
+    port: int | None = None  # None if none was given
+    port_is_firm: bool = False  # It came from --master-port, so we may not use another instead.
+    as_written: str = ""  # the address with any scheme, port or spaces that it was given with
 
 
 def requested(request: Request) -> RequestedEndpoint:
+    """Return the endpoint that the options, the variables or the platform ask for."""
     settings = request.settings
     site = request.site
     address = settings.master_addr or request.variable("MASTER_ADDR")
-    port = str(settings.master_port or request.variable("MASTER_PORT"))
-    if site.kind == NODE:  # What the cluster says of this job beats what an image was left with.
+    port_text = str(settings.master_port or request.variable("MASTER_PORT"))
+    if site.kind == NODE:
+        # The platform's values are for this job, while MASTER_* may be left over in the image.
         address = settings.master_addr or site.master_addr or address
-        port = str(settings.master_port or site.master_port or port)
+        port_text = str(settings.master_port or site.master_port or port_text)
     host, port_in_address = clean(address)
-    number = clean(f":{port.strip()}")[1] or port_in_address
-    return RequestedEndpoint(host, number, bool(settings.master_port), as_written=address)
+    _, port = clean(f":{port_text.strip()}")
+    return RequestedEndpoint(
+        host, port or port_in_address, port_is_firm=bool(settings.master_port), as_written=address
+    )
 
 
 def without_negotiation(request: Request) -> Endpoint:
-    """What every supervisor of a job works out alike, when they cannot confer."""
+    """Return an untested endpoint that all supervisors compute alike, without communicating."""
     wanted = requested(request)
     site = request.site
     address = wanted.address
@@ -57,46 +73,60 @@ def without_negotiation(request: Request) -> Endpoint:
         address = address or "localhost"
     elif not address or is_loopback(address):
         address = site.master_addr
-    return Endpoint(address, wanted.port or PORTS[binascii.crc32(site.job.encode()) % len(PORTS)])
+    port_from_job_id = PORTS[binascii.crc32(site.job.encode()) % len(PORTS)]
+    return Endpoint(address, wanted.port or port_from_job_id)
 
 
-def _claim(port: int) -> bool:
-    """Keep other safelaunch jobs off a port in the seconds before rank 0 binds it."""
-    if port not in _claims and sys.platform == "linux":
+def _lock_port(port: int) -> bool:
+    """Lock a port against other safelaunch jobs. Return False if another holds the lock.
+
+    The port is free from the end of our test until rank 0 binds it, some seconds later. The lock is
+    an abstract Unix socket, which only Linux has; elsewhere this always succeeds.
+    """
+    if port not in _port_locks and sys.platform == "linux":
         lock = socket.socket(socket.AF_UNIX)
         try:
             lock.bind(f"\0safelaunch-port-{port}")
         except OSError:
             lock.close()
             return False
-        _claims[port] = lock
-        _used.add(port)
+        _port_locks[port] = lock
+        _used_ports.add(port)
     return True
 
 
 def release_ports() -> None:
-    while _claims:
-        _claims.popitem()[1].close()
+    """Release the locks that keep other safelaunch jobs off our ports."""
+    while _port_locks:
+        _, lock = _port_locks.popitem()
+        lock.close()
 
 
-def _beacon(port: int) -> ReservedPort | None:
+def _try_to_reserve(port: int) -> ReservedPort | None:
+    """Lock a port and listen on it. Return None if it is taken."""
     try:
-        return ReservedPort(port) if _claim(port) else None
+        return ReservedPort(port) if _lock_port(port) else None
     except OSError:
         return None
 
 
 def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> ReservedPort:
-    if wanted.port and (reserved_port := _beacon(wanted.port)):
-        return reserved_port
-    if wanted.port and wanted.port_is_firm:
-        raise Refusal(
-            f"port {wanted.port} is taken by {network.holder(wanted.port)}",
-            fix="choose another --master-port, or leave it out",
-        )
-    for _ in range(200):
+    """Reserve the wanted port, or else a random free one. The caller must close the result.
+
+    If the wanted port is taken, add a note to `notes`, or refuse if it came from --master-port.
+    """
+    if wanted.port:
+        if reserved_port := _try_to_reserve(wanted.port):
+            return reserved_port
+        if wanted.port_is_firm:
+            raise Refusal(
+                f"port {wanted.port} is taken by {network.holder(wanted.port)}",
+                fix="choose another --master-port, or leave it out",
+            )
+    for _ in range(_PORT_TRIES):
         port = random.choice(PORTS)
-        if port not in _used and (reserved_port := _beacon(port)):
+        reserved_port = None if port in _used_ports else _try_to_reserve(port)
+        if reserved_port:
             if wanted.port:
                 notes.append(
                     Note(f"MASTER_PORT={wanted.port} is taken; using {port}", "MASTER_PORT")
@@ -106,55 +136,72 @@ def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> ReservedPort:
 
 
 def _first_that_works(hosts: Sequence[str], reserved_port: ReservedPort) -> str:
-    # Nearly always the first works, and a dead one after it would cost its time limit.
+    """Return the first of the hosts at which we can reach our own port, or an empty string."""
+    # The first host nearly always works, so it is tried alone. Trying all of them together would
+    # cost a whole timeout if any other one does not answer.
     for batch in (hosts[:1], hosts[1:]):
-        for host in compress(batch, network.reach(batch, reserved_port.port, reserved_port.nonce)):
-            return host
+        reached = network.reach(batch, reserved_port.port, reserved_port.nonce)
+        for host, ip in zip(batch, reached):
+            if ip:
+                return host
     return ""
 
 
 def leads_here(host: str, port: int) -> bool:
-    """Even by way of a translated address. Not if another process has that port."""
-    if not (reserved_port := _beacon(port)):
+    """Return whether `host` is this machine, directly or through address translation.
+
+    The answer is False if another process has the port.
+    """
+    reserved_port = _try_to_reserve(port)
+    if not reserved_port:
         return False
     with closing(reserved_port):
         return network.is_this_host(host) or bool(_first_that_works([host], reserved_port))
 
 
 def address_note(wanted: RequestedEndpoint, chosen: str) -> list[Note]:
+    """Return a note if the chosen address differs from one that the user gave."""
     if not wanted.as_written or chosen == wanted.as_written:
         return []
-    why = "is no plain host name" if wanted.address in (chosen, "") else "does not connect"
+    why = "is not a plain host name" if wanted.address in (chosen, "") else "does not connect"
     return [Note(f"MASTER_ADDR={wanted.as_written!r} {why}; using {chosen}", "MASTER_ADDR")]
 
 
 def on_this_machine(request: Request, default: str = "localhost") -> Endpoint:
-    """`default` is the address that the script's own launcher would take."""
+    """Return a tested endpoint for a job whose ranks all run on this machine.
+
+    `default` is tried first if the user gave no address. For a script that starts its own ranks, it
+    should be the address that the script's launcher would use.
+    """
     wanted = requested(request)
+    preferred = wanted.address or default
     notes = list[Note]()
     with closing(open_port(wanted, notes)) as reserved_port:
-        hosts = list(dict.fromkeys([wanted.address or default, *LOOPBACKS]))
-        address = _first_that_works(hosts, reserved_port) or _first_that_works(
-            network.own_addresses(), reserved_port
-        )
+        address = _first_that_works(list(dict.fromkeys([preferred, *LOOPBACKS])), reserved_port)
         if not address:
-            address = hosts[0]
-            notes += [Note(f"no address of this host connects to itself; trying {address} anyway")]
-        elif not wanted.as_written and address != hosts[0]:
-            notes.append(Note(f"{hosts[0]} does not connect; using MASTER_ADDR={address}"))
-        is_named = "GLOO_SOCKET_IFNAME" in request.ranks_environ
-        interface = "" if is_named else _local_interface(reserved_port, notes)
+            address = _first_that_works(network.own_addresses(), reserved_port)
+        if not address:
+            address = preferred
+            problem = "this host cannot connect to itself at any of its addresses"
+            notes.append(Note(f"{problem}; trying {address} anyway"))
+        elif not wanted.as_written and address != preferred:
+            notes.append(Note(f"{preferred} does not connect; using MASTER_ADDR={address}"))
+        user_chose_interface = "GLOO_SOCKET_IFNAME" in request.ranks_environ
+        interface = "" if user_chose_interface else _local_gloo_interface(reserved_port, notes)
     return Endpoint(
         address, reserved_port.port, interface, (*address_note(wanted, address), *notes)
     )
 
 
 def gloo_address() -> str:
-    """gloo ignores MASTER_ADDR: it listens where its own host name resolves, else on loopback."""
+    """Return the address on which gloo would listen by default.
+
+    gloo ignores MASTER_ADDR. It uses an address of the host's own name, or else loopback.
+    """
 
     def first_bindable() -> str:
-        for *kind, _, address in socket.getaddrinfo(socket.gethostname(), 0):
-            with suppress(OSError), socket.socket(*kind) as trial:
+        for family, kind, protocol, _, address in socket.getaddrinfo(socket.gethostname(), 0):
+            with suppress(OSError), socket.socket(family, kind, protocol) as trial:
                 trial.bind(address)
                 return str(address[0])
         return ""
@@ -162,33 +209,47 @@ def gloo_address() -> str:
     return blocking.within(timings.CONNECT, first_bindable) or "127.0.0.1"
 
 
-def _local_interface(reserved_port: ReservedPort, notes: list[Note]) -> str:
-    usual = gloo_address()
-    if _first_that_works([usual], reserved_port):
+def _local_gloo_interface(reserved_port: ReservedPort, notes: list[Note]) -> str:
+    """Return an interface for gloo in a job on one machine, if its default does not connect.
+
+    The result is empty if the default works, or if no other interface does.
+    """
+    default_ip = gloo_address()
+    if _first_that_works([default_ip], reserved_port):
         return ""
-    others = {ips[0]: name for name, ips in network.interfaces().items() if ips[0] != usual}
-    if ip := _first_that_works(list(others), reserved_port):
-        notes += [Note(f"gloo's address {usual} does not connect; GLOO_SOCKET_IFNAME={others[ip]}")]
-        return others[ip]
-    notes.append(Note(f"gloo would use {usual}, which does not connect; check the firewall"))
+    name_by_ip = {
+        ips[0]: name for name, ips in network.interfaces().items() if ips[0] != default_ip
+    }
+    if ip := _first_that_works(list(name_by_ip), reserved_port):
+        name = name_by_ip[ip]
+        notes.append(
+            Note(f"gloo's address {default_ip} does not connect; using GLOO_SOCKET_IFNAME={name}")
+        )
+        return name
+    notes.append(Note(f"gloo would use {default_ip}, which does not connect; check the firewall"))
     return ""
 
 
 def toward(master: str, request: Request) -> Endpoint:
-    """The interface for gloo in a job of several nodes, where its own choice is not on the way."""
-    ips = blocking.within(timings.CONNECT, lambda: network.resolve(master)) or []
-    if "GLOO_SOCKET_IFNAME" in request.ranks_environ or not ips or is_loopback(master):
+    """Return an endpoint that sets only gloo's interface, for a job of several nodes.
+
+    The interface is the one through which this node reaches `master`. The endpoint is empty if gloo
+    would use that one anyway, if the user has chosen one, or if the route is unknown.
+    """
+    master_ips = blocking.within(timings.CONNECT, lambda: network.resolve(master)) or []
+    if "GLOO_SOCKET_IFNAME" in request.ranks_environ or not master_ips or is_loopback(master):
         return Endpoint()
-    usual = gloo_address()
+    default_ip = gloo_address()
     interfaces = network.interfaces()
-    ours = [ip for ip in map(network.source_address, ips) if ip and not is_loopback(ip)]
-    if not ours and is_loopback(usual):  # We are the master, under a name that is loopback here.
-        ours = network.own_addresses()
-    name = next((name for ip in ours for name in interfaces if ip in interfaces[name]), "")
-    if not name or usual in interfaces[name]:
+    our_ips = [ip for ip in map(network.source_address, master_ips) if ip and not is_loopback(ip)]
+    if not our_ips and is_loopback(default_ip):
+        # We are the master, and its name resolves to loopback on this host.
+        our_ips = network.own_addresses()
+    name = next((name for ip in our_ips for name in interfaces if ip in interfaces[name]), "")
+    if not name or default_ip in interfaces[name]:
         return Endpoint()
     note = Note(
-        f"gloo on {request.machine.host} would use {usual}, not the route to {master}; "
-        f"GLOO_SOCKET_IFNAME={name}"
+        f"gloo on {request.machine.host} would use {default_ip}, which is not on the route to "
+        f"{master}; using GLOO_SOCKET_IFNAME={name}"
     )
     return Endpoint(interface=name, notes=(note,))

@@ -1,4 +1,8 @@
-"""Listening and dialling. Only trying an address tells whether it works."""
+"""Socket helpers: listening, connecting, and finding this host's addresses and interfaces.
+
+Only connecting to an address shows whether it works, so `ReservedPort` and `reach` do that before
+torch does. The functions that resolve a name or connect may block.
+"""
 
 from __future__ import annotations
 
@@ -15,25 +19,33 @@ from ..base.blocking import each_within, within
 from ..base.iterables import first
 from ..base.launch import Obstacle
 
+_BACKLOG = 4096
+_MOST_OWN_ADDRESSES = 16
+_VIRTUAL_INTERFACES = ("docker", "br-", "virbr", "veth")  # prefixes; for containers and VMs
+_DISCARD_PORT = 9
+
 
 def listen(port: int = 0) -> socket.socket:
-    """On every interface and both families, as torch's store does."""
+    """Listen on every interface, by IPv4 and IPv6, as torch's store does. Port 0 picks one."""
     if socket.has_dualstack_ipv6():
-        family = socket.AF_INET6
-        return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=True)
-    return socket.create_server(("", port), backlog=4096)
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True
+        )
+    return socket.create_server(("", port), backlog=_BACKLOG)
 
 
 def resolve(host: str) -> list[str]:
-    """IPv6 first, which is the order in which torch tries them."""
+    """Return a host's addresses, IPv6 first as torch tries them. Empty if it does not resolve."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError):
         return []
-    return sorted(dict.fromkeys(str(row[4][0]) for row in found), key=lambda ip: ":" not in ip)
+    ips = dict.fromkeys(str(address[0]) for *_, address in found)
+    return sorted(ips, key=lambda ip: ":" not in ip)
 
 
 def connect(host: str, port: int) -> socket.socket:
+    """Connect to the first of a host's addresses that accepts. Else raise the last error."""
     error: OSError = socket.gaierror("the name does not resolve")
     for ip in resolve(host):
         try:
@@ -44,9 +56,10 @@ def connect(host: str, port: int) -> socket.socket:
 
 
 def obstacle(host: str, port: int) -> Obstacle | None:
-    """Why a connection cannot be made, if it cannot."""
+    """Try to connect. Return why that failed, or None if it worked."""
 
     def attempt() -> list[Obstacle]:
+        """Return the obstacle, if any, in a list, because `within` uses None for a timeout."""
         try:
             connect(host, port).close()
         except OSError as error:
@@ -59,7 +72,11 @@ def obstacle(host: str, port: int) -> Obstacle | None:
 
 
 class ReservedPort:
-    """Gives a nonce to whoever connects, so that they know that they have reached us."""
+    """Listens on the rendezvous port before the ranks start, so that addresses can be tested.
+
+    It sends a random nonce to whoever connects. That proves that an address leads to this process,
+    and not to another that listens on the same port of another host.
+    """
 
     def __init__(self, port: int = 0) -> None:
         self.listener = listen(port)
@@ -71,11 +88,13 @@ class ReservedPort:
         self._serving.start()
 
     def _serve(self) -> None:
+        """Send the nonce on each new connection, until `close` is called."""
         while not self._closing:
-            with suppress(OSError), self.listener.accept()[0] as visitor:
-                visitor.sendall(self.nonce.encode())
+            with suppress(OSError), self.listener.accept()[0] as connection:
+                connection.sendall(self.nonce.encode())
 
     def close(self) -> None:
+        """Stop listening, and free the port for rank 0."""
         self._closing = True
         with suppress(OSError):
             self.listener.shutdown(socket.SHUT_RDWR)
@@ -84,10 +103,11 @@ class ReservedPort:
 
 
 def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
-    """For each host, the address at which the beacon answered, or nothing.
+    """Return, for each host, the IP at which the `ReservedPort` with this nonce answered, or "".
 
-    One silent address spoils a name: a rank that comes before rank 0 listens is refused at the
-    good one, goes on to the silent one, and waits there for minutes.
+    A name fails if any of its addresses drops connections silently. A rank that connects before
+    rank 0 listens is refused at the good address, moves on to the silent one, and waits there for
+    minutes.
     """
 
     def attempt(host: str) -> str:
@@ -109,43 +129,51 @@ def reach(hosts: Sequence[str], port: int, nonce: str) -> list[str]:
 
 
 def interfaces() -> dict[str, list[str]]:
-    """The addresses of the interfaces that are up; those of containers' bridges come last."""
-    import psutil  # It is slow to load, and a job on one host starts without it.
+    """Return the addresses of each interface that is up. Container and VM bridges come last."""
+    import psutil  # It is slow to import, and a job on one host usually starts without it.
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     families = (socket.AF_INET, socket.AF_INET6)
     found = {}
-    for name, every in psutil.net_if_addrs().items():
-        found[name] = [a.address for a in every if a.family in families and "%" not in a.address]
-    order = sorted(found, key=lambda name: name.startswith(("docker", "br-", "virbr", "veth")))
+    for name, entries in psutil.net_if_addrs().items():
+        ips = [entry.address for entry in entries if entry.family in families]
+        found[name] = [ip for ip in ips if "%" not in ip]  # A `%` marks a link-local address.
+    order = sorted(found, key=lambda name: name.startswith(_VIRTUAL_INTERFACES))
     return {name: found[name] for name in order if found[name] and name in up}
 
 
 def own_addresses() -> list[str]:
-    return [ip for ips in interfaces().values() for ip in ips if not is_loopback(ip)][:16]
+    """Return this host's first few addresses, apart from loopback."""
+    addresses = [ip for ips in interfaces().values() for ip in ips if not is_loopback(ip)]
+    return addresses[:_MOST_OWN_ADDRESSES]
 
 
 def source_address(ip: str) -> str:
-    """Our end of the route to an address. Nothing is sent."""
+    """Return the local address from which this host would reach `ip`, or "" if it has no route.
+
+    Connecting a UDP socket only looks up the route. Nothing is sent.
+    """
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     try:
         with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect((ip, 9))
+            route.connect((ip, _DISCARD_PORT))
             return str(route.getsockname()[0])
     except OSError:
         return ""
 
 
 def is_this_host(host: str) -> bool:
+    """Return whether a name or address belongs to one of this host's own interfaces."""
     ips = within(timings.CONNECT, partial(resolve, host)) or []
     return any(is_loopback(ip) or ip == source_address(ip) for ip in ips)
 
 
 def holder(port: int) -> str:
+    """Describe the process that uses a TCP port, for a message."""
     import psutil
 
     with suppress(psutil.Error):
-        for each in psutil.net_connections("tcp"):
-            if each.laddr and each.laddr.port == port and each.pid:
-                return procfs.name_of(each.pid)
+        for connection in psutil.net_connections("tcp"):
+            if connection.laddr and connection.laddr.port == port and connection.pid:
+                return procfs.name_of(connection.pid)
     return "another job, or another user's process"
