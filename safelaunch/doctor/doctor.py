@@ -1,4 +1,7 @@
-"""`safelaunch doctor`: every check, in order."""
+"""The `safelaunch doctor` command, which runs every check and prints each result as it comes.
+
+`main.py` calls `doctor`. `--preflight full` calls `examine`, to run the same checks before a job.
+"""
 
 import json
 import os
@@ -22,18 +25,22 @@ from .finding import FAILED, NOT_APPLICABLE, OK, WARNING, Finding
 _USAGE = "usage: safelaunch doctor [--json] [OPTIONS]"
 _HELP = f"""{_USAGE}
 
-Checks for what makes jobs hang: the addresses, the network, the GPUs and their peer-to-peer
-links, and a small trial job. Inside a Slurm job it checks all the nodes. It exits 1 if one fails.
+Checks for problems that make jobs hang: in the packages, the network, the GPUs and their
+peer-to-peer links. It also runs a small test job, which inside a Slurm job uses all the nodes.
+The exit code is 1 if any check fails.
 
-  OPTIONS  those of the launch that is to be checked, such as --devices
-  --json   print JSON
+  OPTIONS  the options that you would launch the job with, such as --devices or --python
+  --json   print the results as JSON
 
 examples:
   safelaunch doctor
   salloc --nodes=2 safelaunch doctor"""
+_STATUS_WIDTH = 15
+_CHECK_WIDTH = 17
 
 
 def doctor(words: Sequence[str]) -> int:
+    """Run the command with the arguments that follow `doctor`, and return its exit code."""
     as_json = "--json" in words
     arguments = Arguments()
     arguments.parse([word for word in words if word != "--json"])
@@ -41,6 +48,7 @@ def doctor(words: Sequence[str]) -> int:
         return console.show(_HELP)
     if arguments.target:
         raise Refusal(f"doctor takes no script\n{_USAGE}")
+    # A launch needs something to run, so it is planned for `python -c pass`.
     arguments.form = "code"
     arguments.target = ["pass"]
     found = []
@@ -60,61 +68,74 @@ def doctor(words: Sequence[str]) -> int:
 
 
 def render(finding: Finding) -> str:
-    lines = [f"{finding.status:15}{finding.check:17}{finding.saw}"]
+    """Return a finding as a row of the table. A problem also gets its consequence and its fix."""
+    lines = [f"{finding.status:{_STATUS_WIDTH}}{finding.check:{_CHECK_WIDTH}}{finding.saw}"]
     if finding.is_wrong:
-        lines += [f"{'':32}so: {finding.consequence}", f"{'':32}fix: {finding.fix}"]
+        indent = " " * (_STATUS_WIDTH + _CHECK_WIDTH)
+        lines += [f"{indent}so: {finding.consequence}", f"{indent}fix: {finding.fix}"]
     return "\n".join(map(safe, lines))
 
 
 def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Finding]:
+    """Yield what a launch with these options would do, and then the result of every check."""
     system = f"{os.uname().sysname} {os.uname().release}"
     yield Finding("safelaunch", OK, f"{__version__}, Python {sys.version.split()[0]}, {system}")
     try:
         request = resolve_request(words, arguments, dict(os.environ))
     except Refusal as refusal:
-        saw = " ".join(str(refusal).split())
         yield Finding(
-            "plan", FAILED, saw, "the job would be refused", "as it says; checking this host alone"
+            "plan",
+            FAILED,
+            " ".join(str(refusal).split()),
+            "safelaunch would refuse to start the job",
+            "follow that message. The checks below cover only this host",
         )
-        environ = without(os.environ, "SAFELAUNCH_.*")
-        alone = Arguments()
-        alone.parse(["--via=local", "--nodes=1", "--node-rank=0", "--devices=auto", "-c", "pass"])
-        request = resolve_request([], alone, environ)
+        request = _request_for_this_host()
     else:
         plan = "; ".join([announce(request), *request.plan.notes])
         yield Finding("site", OK, f"{request.site.name}, on {request.machine.host}")
         yield Finding("plan", OK, " ".join(plan.split()))
     python = request.command.python
-    chosen = request.settings.given.get("python")
-    whose = f"{python}, which belongs to {user(os.stat(python).st_uid)}"
-    yield Finding("python", OK, f"{whose} (from {chosen.origin})" if chosen else whose)
+    given = request.settings.given.get("python")
+    described = f"{python}, which belongs to {user(os.stat(python).st_uid)}"
+    yield Finding("python", OK, f"{described} (from {given.origin})" if given else described)
     yield from examine(request)
 
 
+def _request_for_this_host() -> Request:
+    """Return a plain launch on this host, to check in place of one that was refused."""
+    arguments = Arguments()
+    arguments.parse(["--via=local", "--nodes=1", "--node-rank=0", "--devices=auto", "-c", "pass"])
+    return resolve_request([], arguments, without(os.environ, "SAFELAUNCH_.*"))
+
+
 def examine(request: Request, stop: Callback = lambda: False) -> Iterator[Finding]:
-    visible, environ = trials.own_gpus(request)
+    """Yield the result of every check. The slow ones end early once `stop` returns true."""
+    python = request.command.python
+    gpus, environ = trials.gpus_to_test(request)
     yield from connections.check(request, environ)
-    versions = environment.installed(request.command.python, may_ask=True)
-    for finding in environment.check(versions, len(visible)):
-        yield environment.check_import(finding, request.command.python, environ, stop)
+    versions = environment.installed(python, may_run_python=True)
+    for finding in environment.check(versions, len(gpus)):
+        yield environment.check_import(finding, python, environ, stop)
     yield from environment.check_variables(environ)
-    yield from (drivers := list(hardware.check_driver()))
-    is_wedged = drivers[0].status == FAILED
-    yield from hardware.check(not is_wedged and hardware.some_lack_nvlink(visible))
+    driver_findings = list(hardware.check_driver())
+    yield from driver_findings
+    driver_works = driver_findings[0].status != FAILED
+    yield from hardware.check(pcie_gpus=driver_works and hardware.some_lack_nvlink(gpus))
     yield hardware.shared_memory()
     yield from hardware.limits()
     if "torch" not in versions:
         return
     yield trials.all_reduce(request, "gloo", {}, stop)
-    has_cuda = not versions["torch"].endswith("+cpu") and not is_wedged
+    has_cuda = driver_works and not versions["torch"].endswith("+cpu")
     env_fixes = {}
-    if len(visible) > 1 and has_cuda:
-        finding = trials.peer_to_peer(request.command.python, environ, stop)
+    if len(gpus) > 1 and has_cuda:
+        finding = trials.peer_to_peer(python, environ, stop)
         env_fixes = finding.variables
         yield finding
     else:
         yield Finding("peer-to-peer", NOT_APPLICABLE, "it needs two GPUs that torch can use")
-    if (visible or request.site.gpus) and has_cuda:
+    if (gpus or request.site.gpus) and has_cuda:
         yield trials.all_reduce(request, "nccl", {**environ, **env_fixes}, stop)
     else:
         yield Finding("nccl all-reduce", NOT_APPLICABLE, "it needs a GPU that torch can use")

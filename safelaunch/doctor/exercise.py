@@ -1,7 +1,10 @@
-"""Run by the job's own Python, never imported by the launcher: move data, and check it.
+"""A script that moves data with torch and checks the result. `trials.py` runs it as a child.
 
-exercise.py gloo|nccl    as a rank: an all-reduce
-exercise.py pairs        alone: a copy between each pair of GPUs, then NCCL across them all
+It runs under the job's own Python, so it must import nothing from safelaunch. safelaunch imports
+it only for its constants, so it must not import torch at the top either.
+
+    exercise.py gloo|nccl    as one rank of a job: an all-reduce
+    exercise.py pairs        alone: a copy between each pair of GPUs, then NCCL across them all
 """
 
 import importlib
@@ -10,13 +13,15 @@ import os
 import sys
 from typing import Any
 
-CANNOT_TEST = 3  # These two are exit codes.
-WRONG_DATA = 4
-STEP = "(?:a copy from|an NCCL all-reduce) .*"  # matches the line that announces each step
-_SIZE = 1 << 20
+CANNOT_TEST = 3  # the exit code if there are too few GPUs, or one has no free memory
+WRONG_DATA = 4  # the exit code if a copy or a sum is wrong
+# `pairs` prints a line that matches this before each step, so that a hang's step is known.
+STEP = "(?:a copy from|an NCCL all-reduce) .*"
+_SIZE = 1 << 20  # elements in each tensor
 
 
 def all_reduce(torch: Any, backend: str) -> None:
+    """Join the job's process group, and raise an error unless an all-reduce gives the right sum."""
     dist = torch.distributed
     device = "cpu"
     if backend == "nccl":
@@ -34,19 +39,22 @@ def all_reduce(torch: Any, backend: str) -> None:
 
 
 def pairs(torch: Any) -> None:
+    """Test a copy between each pair of GPUs, and then NCCL. Exit with a code if that fails."""
     gpus = range(torch.cuda.device_count())
     pattern = torch.arange(_SIZE)
     if len(gpus) < 2:
         print("torch sees fewer than two GPUs", flush=True)
         sys.exit(CANNOT_TEST)
-    # The variables are NCCL's alone, so for our own copies we do what it does: go by the host.
-    by_host = os.environ.get("NCCL_P2P_DISABLE") == "1" or "NCCL_P2P_LEVEL" in os.environ
-    for gpu in gpus:  # CUDA starts slowly, and before our first line there is time for that.
+    # These variables affect only NCCL. If they restrict peer-to-peer, our own copies go through
+    # host memory too, as NCCL's would.
+    via_host = os.environ.get("NCCL_P2P_DISABLE") == "1" or "NCCL_P2P_LEVEL" in os.environ
+    # CUDA starts slowly, so start it now: the time limit is much shorter after our first line.
+    for gpu in gpus:
         pattern.to(f"cuda:{gpu}")
     for source, target in itertools.permutations(gpus, 2):
         print(f"a copy from GPU {source} to GPU {target}", flush=True)
         data = (pattern + source).to(f"cuda:{source}")
-        copy = (data.cpu() if by_host else data).to(f"cuda:{target}")
+        copy = (data.cpu() if via_host else data).to(f"cuda:{target}")
         if not torch.equal(copy.cpu(), pattern + source):
             sys.exit(WRONG_DATA)
     print("an NCCL all-reduce across the GPUs", flush=True)
@@ -57,7 +65,7 @@ def pairs(torch: Any) -> None:
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # It is this folder, whose modules are not for torch to find.
+    del sys.path[0]  # This is our own folder, whose modules could shadow ones that torch imports.
     library = importlib.import_module("torch")
     if sys.argv[1] != "pairs":
         all_reduce(library, sys.argv[1])
