@@ -1,4 +1,12 @@
-"""This supervisor's link to the job's others: none, a hub, or an uplink to the leader's hub."""
+"""This supervisor's connection to the job's other supervisors, whichever end of it we are.
+
+The leader (the supervisor that decides for the job) has a `Hub`, and a peer (any other) has an
+`Uplink` to that hub. A supervisor that is alone has neither. Where the supervisors find each other
+by the job's name, the one with number 0 leads.
+
+run/ creates a `Link` for each attempt, and closes it. Its coroutines run in their caller's task,
+and wait only for the invitation file to be written or deleted, with a time limit.
+"""
 
 from __future__ import annotations
 
@@ -11,92 +19,104 @@ from ..base.loop import Loop
 from ..model import Secret
 from ..plan import LEADER_VARIABLE, TOKEN, Request
 from .hub import Hub, Peer
-from .invitation import Invitation, known_ports, look_up, publish, read, withdraw
+from .invitation import Invitation, known_ports, look_up, parse, publish, withdraw
 from .messages import Hello
-from .uplink import Finder, OnSignal, Uplink
+from .uplink import InvitationFinder, OnSignal, Uplink
 
 
 class Link:
+    """Opens and closes this supervisor's hub or uplink. At most one of the two is set."""
+
     def __init__(self, loop: Loop, request: Request, on_signal: OnSignal = lambda *_: None) -> None:
-        self.loop, self.request, self._on_signal = loop, request, on_signal
+        """`on_signal` is called for each signal that the leader passes on to us."""
+        self.loop = loop
+        self.request = request
         self.hub: Hub | None = None
         self.uplink: Uplink | None = None
-        self._opened_for: tuple[str, int] | None = None
         self.opened_at = loop.now()
-        self._secret = ""
+        self._on_signal = on_signal
+        # The job's name and our first rank, as `open_to_other_nodes` last used them.
+        self._opened_for: tuple[str, int] | None = None
+        self._accepted_secret = ""  # from torch's store, if the hub is listening for one
 
     @property
     def peers(self) -> list[Peer]:
+        """Return every supervisor that has connected to us, even if it has since disconnected."""
         return list(self.hub.peers.values()) if self.hub else []
 
     def lead(self, job: str, token: str = "") -> Hub:
+        """Open a hub. Peers that were given a token look for it at the job's known ports."""
         self.hub = Hub(self.loop, job, token, known_ports(job) if token else ())
         return self.hub
 
     async def open(self) -> None:
-        """To the supervisors that were started together with this one, if there are any."""
+        """Link to the supervisors that were started together with this one, if there are any.
+
+        This does not wait for them to connect.
+        """
         request = self.request
-        site = self.request.site
+        site = request.site
+        number = request.plan.supervisor
         if request.plan.started_by is StartedBy.OUR_SRUN:
-            invitation = read(os.fsencode(request.environ[LEADER_VARIABLE]))
-            self._follow(request.plan.supervisor, lambda: [invitation])
+            invitation = self._invitation_from_environment()
+            self._follow(number, lambda: [invitation])
         elif request.plan.supervisors > 1:
-            master = clean(request.settings.master_addr or request.variable("MASTER_ADDR"))[0]
+            master, _ = clean(request.settings.master_addr or request.variable("MASTER_ADDR"))
             if not site.owns_rendezvous and site.master_addr:
                 master = site.master_addr
-            place = request.plan.supervisor
-            master = master or "localhost"
-            await self._meet(site.job, place, master, named_by_master=site.owns_rendezvous)
+            await self._lead_or_follow(
+                site.job, number, master or "localhost", named_by_master=site.owns_rendezvous
+            )
 
-    def regroup(self) -> None:
-        """Our own leader is gone. Its token still serves, and the first copy takes its place."""
-        site = self.request.site
-        place = self.request.plan.supervisor
-        invitation = read(os.fsencode(self.request.environ[LEADER_VARIABLE]))
-        invitation = invitation._replace(hosts=site.hosts[:1], ports=known_ports(invitation.job))
-        if place:
-            self._follow(place, lambda: [invitation])
+    def open_without_leader(self) -> None:
+        """Link the supervisors under our srun to each other, after their leader has been killed.
+
+        Supervisor 0 leads instead, on the job's first host, and the old token is used again.
+        """
+        number = self.request.plan.supervisor
+        old = self._invitation_from_environment()
+        invitation = old._replace(hosts=self.request.site.hosts[:1], ports=known_ports(old.job))
+        if number:
+            self._follow(number, lambda: [invitation])
         else:
             self.lead(invitation.job, invitation.token)
 
-    async def extend(self, endpoint: str, restarts: str, first_rank: int) -> None:
-        """To those of the other nodes, of which a launcher below us has told its ranks."""
-        job = f"ranks at {endpoint} {restarts} {self.request.plan.attempt}"
-        if (
-            self.request.plan.started_by is not StartedBy.OUR_SRUN
-            and (job, first_rank) != self._opened_for
-        ):
-            await self.close()
-            self._opened_for = job, first_rank
-            await self._meet(job, first_rank, clean(endpoint)[0], named_by_master=True)
+    async def open_to_other_nodes(self, endpoint: str, restarts: str, first_rank: int) -> None:
+        """Link to the supervisors of other nodes, of which we know only through our ranks.
 
-    def take_secret(self, secret: Secret, missing: int) -> None:
-        """Nodes that share no files have all been able to read this from torch's store.
+        A launcher below us has told its ranks to meet at `endpoint`, and has restarted them
+        `restarts` times. `first_rank`, this node's lowest rank, serves as our supervisor number.
+        This is called at every sample, and opens a new link only if one of those has changed.
+        """
+        plan = self.request.plan
+        job = f"ranks at {endpoint} {restarts} {plan.attempt}"
+        if plan.started_by is StartedBy.OUR_SRUN or (job, first_rank) == self._opened_for:
+            return
+        await self.close()
+        self._opened_for = job, first_rank
+        master, _ = clean(endpoint)
+        await self._lead_or_follow(job, first_rank, master, named_by_master=True)
 
-        Whoever else could read it there could also join the ranks, so we trust nobody new. Still,
-        a leader accepts it only if some peers have not come by the private way.
+    def use_secret(self, secret: Secret, missing_ranks: int) -> None:
+        """Also link by a secret from torch's store, which nodes can read without sharing files.
+
+        Anyone else who could read it there could also join the ranks, so this trusts nobody new.
+        Even so, a leader accepts it only if some peers have not connected in time by the private
+        invitation. `missing_ranks` is the number of ranks that those peers supervise.
         """
         invitation = Invitation((secret.host,), known_ports(secret.text), secret.text)
         if self.uplink:
-            self.uplink.fallback = [invitation]
-        is_late = missing > 0 and self.loop.now() - self.opened_at > timings.PEERS_LINK
-        if self.hub and is_late and secret.text != self._secret:
-            self._secret = secret.text
-            self.hub.admit(invitation)
+            self.uplink.fallback_invitations = [invitation]
+        peers_are_late = missing_ranks > 0 and self.loop.now() - self.opened_at > timings.PEERS_LINK
+        if self.hub and peers_are_late and secret.text != self._accepted_secret:
+            self._accepted_secret = secret.text
+            self.hub.listen_for(invitation)
 
-    async def _meet(self, job: str, place: int, master: str, named_by_master: bool) -> None:
-        environ, self.opened_at, self._secret = self.request.environ, self.loop.now(), ""
-        if named_by_master and is_loopback(master):  # Another host may have a job of that name.
-            job += f" on {self.request.machine.host}"
-        if place:
-            return self._follow(place, lambda: look_up(environ, job, master))
-        invitation = self.lead(job, environ.get(TOKEN, "")).invitation
-        await self.loop.within(timings.INVITATION_WRITTEN, lambda: publish(environ, invitation))
-
-    def hello(self, place: int) -> Hello:
+    def hello(self, number: int) -> Hello:
+        """Return the message that introduces us as the supervisor of that number."""
         request = self.request
         return Hello(
-            supervisor=place,
+            supervisor=number,
             supervisors=request.plan.supervisors,
             instance=os.urandom(8).hex(),
             launch=request.plan.launch,
@@ -104,11 +124,11 @@ class Link:
             slurm_name=request.environ.get("SLURMD_NODENAME", ""),
         )
 
-    def _follow(self, place: int, find: Finder) -> None:
-        self.uplink = Uplink(self.loop, self.hello(place), find, self._on_signal)
-
     async def close(self) -> None:
-        hub, uplink, self.hub, self.uplink = self.hub, self.uplink, None, None
+        """Close the hub or the uplink. For a hub, wait briefly for its file to be deleted."""
+        hub, uplink = self.hub, self.uplink
+        self.hub = None
+        self.uplink = None
         if uplink:
             uplink.close()
         if hub:
@@ -116,3 +136,30 @@ class Link:
             environ = self.request.environ
             job = hub.invitation.job
             await self.loop.within(timings.FILE_ANSWERS, lambda: withdraw(environ, job))
+
+    def _invitation_from_environment(self) -> Invitation:
+        """Return the invitation that the leader has handed down through its srun."""
+        return parse(os.fsencode(self.request.environ[LEADER_VARIABLE]))
+
+    async def _lead_or_follow(
+        self, job: str, number: int, master: str, named_by_master: bool
+    ) -> None:
+        """As supervisor 0, open a hub and wait for its file to be written. Otherwise connect to it.
+
+        `master` is rank 0's host, and `named_by_master` says that `job` is made from its address.
+        """
+        environ = self.request.environ
+        self.opened_at = self.loop.now()
+        self._accepted_secret = ""
+        if named_by_master and is_loopback(master):
+            # A job on another host may have the same loopback address, and so the same name.
+            job += f" on {self.request.machine.host}"
+        if number:
+            self._follow(number, lambda: look_up(environ, job, master))
+            return
+        invitation = self.lead(job, environ.get(TOKEN, "")).invitation
+        await self.loop.within(timings.INVITATION_WRITTEN, lambda: publish(environ, invitation))
+
+    def _follow(self, number: int, find_invitations: InvitationFinder) -> None:
+        """Open an uplink, which connects to the leader in the background."""
+        self.uplink = Uplink(self.loop, self.hello(number), find_invitations, self._on_signal)

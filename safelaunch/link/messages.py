@@ -1,4 +1,8 @@
-"""What supervisors tell each other: a line of JSON each."""
+"""The messages that a job's supervisors send each other, and how they are encoded.
+
+The leader is the supervisor that decides for the job, and a peer is any other. hub.py and uplink.py
+send and receive these. Each message is one line of JSON: the name of its class, and its fields.
+"""
 
 from collections import defaultdict
 from functools import lru_cache
@@ -18,39 +22,48 @@ from ..model import (
     WeightChecks,
 )
 
-# To the leader.
+# From a peer to the leader.
 
 
 class Hello(NamedTuple):
-    supervisor: int
-    supervisors: int
-    instance: str
+    """A peer's first message on each connection, which says who it is."""
+
+    supervisor: int  # its number within the job
+    supervisors: int  # how many it believes the job to have
+    instance: str  # random, to tell a reconnection from another process with the same number
     launch: Launch
     host: str = ""
-    slurm_name: str = ""  # of that host
+    slurm_name: str = ""  # Slurm's name for that host; empty outside Slurm
 
 
 class Offer(NamedTuple):
-    """From the supervisor of rank 0, and then to all: where its beacon may be reached."""
+    """The addresses at which rank 0's node may be reached, for every supervisor to try.
 
-    hosts: tuple[str, ...]
-    port: int
-    nonce: str
+    Rank 0's supervisor sends this to the leader, which passes it on to all.
+    """
+
+    hosts: tuple[str, ...]  # the preferred one first
+    port: int  # Rank 0's supervisor listens here until the negotiation is over.
+    nonce: str  # It answers each connection with this, so that no other program is taken for it.
 
 
 class Tried(NamedTuple):
-    hosts: tuple[str, ...]
-    reached: tuple[str, ...]  # for each, the address that answered
-    host: str
-    gave_up: bool = False
+    """What one supervisor found when it tried the addresses of an `Offer`."""
+
+    hosts: tuple[str, ...]  # as in that offer
+    reached: tuple[str, ...]  # for each of them, the IP address that answered, or "" if none did
+    host: str  # the sender's own
+    gave_up: bool = False  # The sender has stopped negotiating, with no address agreed.
 
 
 class Row(NamedTuple):
+    """One rank within a `Snapshot`."""
+
     number: int
     pid: int
-    condition: int  # a place among the snapshot's parts, as is the record
-    record: int
-    # The rest are as in model.Rank.
+    condition: int  # an index into the snapshot's `parts`
+    record: int  # likewise
+    # The rest are as in model.Rank. The times are on the sender's clock.
     last_alive_at: float
     last_working_at: float
     last_progress_at: float
@@ -61,120 +74,156 @@ class Row(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    now: float
+    """A peer's `NodeState`, as `fold` packs it for sending."""
+
+    now: float  # the sender's clock when it sent this
     host: str
-    parts: tuple[str, ...]  # as text, so that the leader reads what many nodes say only once
+    # Each distinct `Condition` and `Record` of the ranks. They are kept as JSON text, so that the
+    # leader decodes only once what many nodes have in common.
+    parts: tuple[str, ...]
     rows: tuple[Row, ...]
-    state: NodeState  # with its ranks folded into the two above
+    state: NodeState  # without its ranks, which are in `parts` and `rows`
 
 
 class Description(NamedTuple):
-    """The answer to a Describe. It is for one report, and does not replace the last Snapshot."""
+    """The reply to a `Describe`. It is for one report, and does not replace the last `Snapshot`."""
 
-    serial: int
+    serial: int  # that of the request
     snapshot: Snapshot
 
 
 class Profiles(NamedTuple):
-    """This comes once a minute, with each description, and when the job ends."""
+    """Where a peer's ranks spend their time.
+
+    It is sent once a minute, with each `Description`, and when the job ends.
+    """
 
     ranks: tuple[ProfileSummary, ...]
 
 
 class Beat(NamedTuple):
-    pass
+    """A heartbeat, which a peer sends in place of a `Snapshot` that has not changed."""
 
 
 class Ended(NamedTuple):
-    """Our ranks are gone, as ordered."""
+    """The reply to an `End`: the sender has ended its ranks."""
 
 
 class Ask(NamedTuple):
-    """For `safelaunch status` on a node that does not lead."""
+    """A request for a `Status`, because `safelaunch status` is running on the sender's node."""
 
     with_stacks: bool = False
 
 
-# From the leader.
+# From the leader to its peers.
 
 
 class Start(NamedTuple):
+    """The outcome of the negotiation: the run's id, and where the ranks are to meet."""
+
     run_id: str
-    host: str = ""  # empty: not agreed, so each takes the one that all can work out alike
+    host: str = ""  # If empty, none was agreed, and each uses `endpoints.without_negotiation`.
     port: int = 0
-    ip: str = ""  # at which other nodes reached it
+    ip: str = ""  # the address at which other nodes reached that host; empty if only by loopback
 
 
 class Layout(NamedTuple):
-    nodes: tuple[int, ...]  # as `census.placed` takes them
+    """Which node each supervisor is on, as node_layout.py has found."""
+
+    nodes: tuple[int, ...]  # by supervisor number; -1 for one that has not connected
 
 
 class Watch(NamedTuple):
+    """Whether the leader has found that the supervisors' ranks form one job.
+
+    Until they do, they may be independent runs, and each supervisor decides for its own ranks.
+    """
+
     is_one_job: bool = False
 
 
 class Signal(NamedTuple):
+    """An order to pass a signal on to the ranks."""
+
     number: int
-    only_the_leader_got_it: bool = False
-    waits_for_saves: bool = False
+    only_the_leader_got_it: bool = False  # So the peer need not wait for it to come directly too.
+    waits_for_saves: bool = False  # It is for the time limit, and must not cut a checkpoint short.
 
 
 class Describe(NamedTuple):
-    serial: int
+    """A request for a `Description`: the ranks' stacks, and the details named in `inquiry`."""
+
+    serial: int  # The reply repeats this, so that a late reply to an older request is ignored.
     inquiry: DetailRequest = DetailRequest()
 
 
 class Status(NamedTuple):
+    """The reply to an `Ask`, for the peer to hand to `safelaunch status`."""
+
     reply: Json
 
 
 class End(NamedTuple):
-    code: int
-    patience: float
-    again: bool = False
-    headline: str = ""
+    """An order to end the ranks."""
+
+    code: int  # the job's exit code
+    patience: float  # seconds from SIGTERM to SIGKILL; 0 means SIGKILL at once
+    again: bool = False  # A restart follows.
+    headline: str = ""  # a summary of the verdict, for the peer to print
+
+
+# In either direction.
 
 
 class Claim(NamedTuple):
-    """A rank would print this traceback. The leader answers with the rank that was first."""
+    """A peer's request that one of its ranks may print a traceback, and the leader's reply.
 
-    digest: str
+    In the reply, `rank` is the first rank that asked to print the same text.
+    """
+
+    digest: str  # of the traceback's text
     rank: int
 
 
 class Degraded(NamedTuple):
-    """This goes either way. safelaunch's own code has failed at the sender, which only waits."""
+    """safelaunch's own code has failed at the sender, which now only waits for its ranks."""
 
 
-# These hold until another of their kind comes, so they are said again over a new connection.
-STANDING = (Hello, Offer, Tried, Snapshot, Ended, Start, Layout, Watch, End, Degraded)
-_PASSING = (Description, Profiles, WeightChecks, Beat, Ask, Signal, Describe, Status, Claim)
-KINDS: Json = {kind.__name__: kind for kind in STANDING + _PASSING}
+# A persistent message holds until the next of its kind, so it is sent again on a new connection.
+PERSISTENT = (Hello, Offer, Tried, Snapshot, Ended, Start, Layout, Watch, End, Degraded)
+_SENT_ONCE = (Description, Profiles, WeightChecks, Beat, Ask, Signal, Describe, Status, Claim)
+KINDS: Json = {kind.__name__: kind for kind in PERSISTENT + _SENT_ONCE}
 
 
 def encode(message: object) -> bytes:
+    """Return the message as one line of JSON."""
     return wire.encode([type(message).__name__, message])
 
 
 def decode(line: bytes) -> Any:
+    """Return the message in a line of JSON. Raise `Malformed` if it is not a valid one."""
     name, fields = wire.decode(tuple[str, list[Any]], wire.parse(line))
     if name not in KINDS:
-        raise Malformed("no message of ours")
+        raise Malformed("unknown kind of message")
     return wire.decode(KINDS[name], fields)
 
 
 def fold(state: NodeState, host: str) -> Snapshot:
-    places: dict[object, int] = {}
+    """Pack a state into a snapshot, which holds each distinct condition and record only once.
 
-    def place(part: object) -> int:
-        return places.setdefault(part, len(places))
+    The snapshot's `now` is 0, so that it can be compared with the previous one. The sender sets it.
+    """
+    indexes: dict[object, int] = {}
 
-    def row(rank: Rank) -> Row:
+    def index_of(part: object) -> int:
+        return indexes.setdefault(part, len(indexes))
+
+    def to_row(rank: Rank) -> Row:
         return Row(
             number=rank.number,
             pid=rank.pid,
-            condition=place(rank.condition),
-            record=place(rank.record),
+            condition=index_of(rank.condition),
+            record=index_of(rank.record),
             last_alive_at=rank.last_alive_at,
             last_working_at=rank.last_working_at,
             last_progress_at=rank.last_progress_at,
@@ -184,23 +233,27 @@ def fold(state: NodeState, host: str) -> Snapshot:
             steps_per_second=rank.steps_per_second,
         )
 
-    rows = tuple(map(row, state.ranks))
-    parts = tuple(wire.encode(part).decode() for part in places)
-    return Snapshot(0, host, parts, rows, state._replace(ranks=()))
+    rows = tuple(map(to_row, state.ranks))
+    parts = tuple(wire.encode(part).decode() for part in indexes)
+    return Snapshot(now=0, host=host, parts=parts, rows=rows, state=state._replace(ranks=()))
 
 
 def unfold(snapshot: Snapshot, now: float) -> NodeState:
-    """Times move to our clock by their age alone, so the nodes' clocks need not agree."""
+    """Unpack a snapshot that has arrived at the time `now`.
+
+    Each time in it is moved to our clock by its age alone, so the nodes' clocks need not agree.
+    """
     shift = now - snapshot.now
+    # An index that is out of range gives "", which raises `Malformed` like any other bad message.
     parts = defaultdict(str, enumerate(snapshot.parts))
 
-    def rank(row: Row) -> Rank:
+    def to_rank(row: Row) -> Rank:
         return Rank(
             number=row.number,
-            condition=_part(Condition, parts[row.condition]),
+            condition=_decode_part(Condition, parts[row.condition]),
             host=snapshot.host,
             pid=row.pid,
-            record=_part(Record, parts[row.record]),
+            record=_decode_part(Record, parts[row.record]),
             last_alive_at=row.last_alive_at + shift,
             last_working_at=row.last_working_at + shift,
             last_progress_at=row.last_progress_at + shift,
@@ -210,9 +263,10 @@ def unfold(snapshot: Snapshot, now: float) -> NodeState:
             steps_per_second=row.steps_per_second,
         )
 
-    return snapshot.state._replace(ranks=tuple(map(rank, snapshot.rows)))
+    return snapshot.state._replace(ranks=tuple(map(to_rank, snapshot.rows)))
 
 
 @lru_cache(maxsize=512)
-def _part(kind: type, text: str) -> Any:
+def _decode_part(kind: type, text: str) -> Any:
+    """Decode one of a snapshot's parts. This is cached, because many nodes send the same text."""
     return wire.decode(kind, wire.parse(text))

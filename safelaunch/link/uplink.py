@@ -1,4 +1,9 @@
-"""A peer's end of the link. It dials until it is through, and again whenever the link drops."""
+"""A peer's end of the link: it connects to the leader, and again whenever the connection drops.
+
+The leader is the supervisor that decides for the job, and a peer is any other supervisor.
+link/link.py creates and closes the uplink. The uplink only stores most of the leader's messages;
+run/supervisor.py, negotiation.py and node_layout.py read them from its attributes and act on them.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from ..base.types import Callback, Json
 from ..model import LinkState, NodeState
 from ..rendezvous import network
 from . import messages
-from .invitation import Invitation, nonce, tune
+from .invitation import NONCE_LENGTH, PROOF_LENGTH, Invitation, nonce, set_socket_options
 from .messages import (
     Ask,
     Beat,
@@ -34,30 +39,39 @@ from .messages import (
     Watch,
 )
 
-Finder = Callable[[], Sequence[Invitation]]
-OnSignal = Callable[[int, bool, bool], object]  # as the fields of a Signal
-_MOST_BYTES = 32_000_000  # the status of a whole job
+InvitationFinder = Callable[[], Sequence[Invitation]]  # It is called in a thread, so it may block.
+OnSignal = Callable[[int, bool, bool], object]  # It takes the fields of a `Signal`, in order.
+_MAX_LINE_BYTES = 32_000_000  # enough for the status of a whole job
+_BACKOFF_FACTOR = 1.3  # The pause grows by this after each failure to connect.
 
 
 class Uplink:
-    def __init__(self, loop: Loop, hello: Hello, find: Finder, on_signal: OnSignal) -> None:
-        self.loop, self._find, self._on_signal = loop, find, on_signal
+    """Keeps a connection to the leader, sends our messages, and holds the leader's latest."""
+
+    def __init__(
+        self, loop: Loop, hello: Hello, find_invitations: InvitationFinder, on_signal: OnSignal
+    ) -> None:
+        self.loop = loop
         self.state = LinkState.DIALLING
-        self.fallback: list[Invitation] = []  # for where none can be found
-        # The leader's latest orders are each named after their kind.
+        self.fallback_invitations: list[Invitation] = []  # tried after any that are found
+
+        # The leader's latest message of each kind. None means that none has come.
         self.offer: Offer | None = None
         self.start: Start | None = None
         self.layout: Layout | None = None
         self.watch = Watch()
-        self.describe: Describe | None = None
+        self.describe_request: Describe | None = None  # The supervisor clears this as it replies.
         self.end: End | None = None
-        self.claims: dict[str, int] = {}
-        self.status: Status | None = None
-        self._is_asking = False
+        self.claims: dict[str, int] = {}  # the rank that prints each traceback, by its digest
+        self._status: Status | None = None
+
+        self._find_invitations = find_invitations
+        self._on_signal = on_signal
+        self._has_asked_for_status = False
         self._host = hello.host
         self._channel: Channel | None = None
-        self._standing: dict[type, object] = {Hello: hello}  # said again over a new connection
-        self._last: Snapshot | None = None
+        self._persistent: dict[type, object] = {Hello: hello}  # sent again on each new connection
+        self._last_snapshot: Snapshot | None = None  # as last sent on this connection
         loop.start(self._keep_linked(), owner=self)
 
     @property
@@ -65,38 +79,59 @@ class Uplink:
         return bool(self._channel and self._channel.open)
 
     async def _keep_linked(self) -> None:
+        """Connect, wait for the connection to drop, and connect again.
+
+        This is a task of its own, which the uplink owns: `leave` and `close` cancel it. It does not
+        reconnect once the leader has sent `End` or `Degraded`.
+        """
         pause = timings.POLL_INTERVAL
         while self.state in (LinkState.DIALLING, LinkState.DROPPED):
-            if not (connection := await self.loop.in_thread(self._dial)):
+            connection = await self.loop.in_thread(self._connect)
+            if not connection:
                 await self.loop.sleep(pause)
-                pause = min(pause * 1.3, timings.LONGEST_REDIAL)
+                pause = min(pause * _BACKOFF_FACTOR, timings.LONGEST_REDIAL)
                 continue
-            self._channel = Channel(self.loop, connection, _MOST_BYTES)
-            self._channel.on_line = self._hear
-            self._channel.send(b"".join(map(messages.encode, self._standing.values())))
-            self.state, self._last, self._is_asking = LinkState.LINKED, None, False
+            self._channel = Channel(self.loop, connection, _MAX_LINE_BYTES)
+            self._channel.on_line = self._on_message
+            self._channel.send(b"".join(map(messages.encode, self._persistent.values())))
+            self.state = LinkState.LINKED
+            self._last_snapshot = None
+            self._has_asked_for_status = False
             self.loop.hurry()
             await self.loop.wait_for(lambda: not self.is_linked)
             if self.state is LinkState.LINKED:
                 self.state = LinkState.DROPPED
                 pause = timings.POLL_INTERVAL
-                await self.loop.sleep(timings.TICK)  # A leader that has turned us away would again.
+                # A leader that has just rejected us would do so again, so do not retry at once.
+                await self.loop.sleep(timings.TICK)
 
-    def _dial(self) -> socket.socket | None:
-        for invitation in (*self._find(), *self.fallback):
+    def _connect(self) -> socket.socket | None:
+        """Try every address of every invitation, until a handshake succeeds. This blocks."""
+        for invitation in (*self._find_invitations(), *self.fallback_invitations):
             for host, port in product(invitation.hosts, invitation.ports):
                 if connection := introduce(invitation, host, port):
                     return connection
         return None
 
-    def _hear(self, line: bytes) -> None:
+    def _on_message(self, line: bytes) -> None:
+        """Store one message from the leader, and bring the supervisor's next tick forward."""
         message = messages.decode(line)
-        if isinstance(message, (Offer, Start, Layout, Watch, Describe, Status)):
-            setattr(self, type(message).__name__.lower(), message)
+        if isinstance(message, Offer):
+            self.offer = message
+        elif isinstance(message, Start):
+            self.start = message
+        elif isinstance(message, Layout):
+            self.layout = message
+        elif isinstance(message, Watch):
+            self.watch = message
+        elif isinstance(message, Describe):
+            self.describe_request = message
+        elif isinstance(message, Status):
+            self._status = message
         elif isinstance(message, Claim):
             self.claims[message.digest] = message.rank
         elif isinstance(message, Signal):
-            self._on_signal(*message)
+            self._on_signal(message.number, message.only_the_leader_got_it, message.waits_for_saves)
         elif isinstance(message, Degraded):
             self.state = LinkState.LEADER_DEGRADED
         elif isinstance(message, End) and self.state is LinkState.LINKED:
@@ -104,50 +139,62 @@ class Uplink:
             self.end = message
         self.loop.hurry()
 
-    def say(self, message: object) -> None:
-        if isinstance(message, messages.STANDING):
-            self._standing[type(message)] = message
+    def send_to_leader(self, message: object) -> None:
+        """Send a message, without blocking. With no connection, only a persistent one is kept."""
+        if isinstance(message, messages.PERSISTENT):
+            self._persistent[type(message)] = message
         if self._channel:
             self._channel.send(messages.encode(message))
 
     def send_description(self, serial: int, state: NodeState) -> None:
+        """Reply to the leader's `Describe` of that serial number."""
         snapshot = messages.fold(state, self._host)._replace(now=self.loop.now())
-        self.say(Description(serial, snapshot))
+        self.send_to_leader(Description(serial, snapshot))
 
-    def report(self, state: NodeState) -> None:
+    def send_state(self, state: NodeState) -> None:
+        """Send the state of our ranks, or only a heartbeat if it has not changed."""
         snapshot = messages.fold(state, self._host)
-        changed = snapshot != self._last
-        self._last = snapshot
-        self.say(snapshot._replace(now=self.loop.now()) if changed else Beat())
+        has_changed = snapshot != self._last_snapshot
+        self._last_snapshot = snapshot
+        self.send_to_leader(snapshot._replace(now=self.loop.now()) if has_changed else Beat())
 
-    def ask_for_status(self, with_stacks: bool) -> Json | None:
-        """The first call asks the leader, and a later one gives its answer."""
-        if answer := self.status:
-            self.status = None
-            self._is_asking = False
-            return answer.reply
-        if not self._is_asking:
-            self._is_asking = True
-            self.say(Ask(with_stacks))
+    def poll_for_status(self, with_stacks: bool) -> Json | None:
+        """Return the job's status if the leader has sent it. If not, ask once and return None."""
+        if status := self._status:
+            self._status = None
+            self._has_asked_for_status = False
+            return status.reply
+        if not self._has_asked_for_status:
+            self._has_asked_for_status = True
+            self.send_to_leader(Ask(with_stacks))
         return None
 
     async def confirm_end(self, grace: float) -> None:
-        """Our exit may make the launcher kill the leader, so we stay until it has reported."""
-        self.say(Ended())
+        """Tell the leader that our ranks have ended, and wait for it to close the connection.
+
+        Our exit may make the launcher kill the leader, so we stay until it has written its report.
+        """
+        self.send_to_leader(Ended())
         seconds = grace + timings.LEADER_REPORTS
-        if self.end and self.end.again:  # The leader may be waiting for another node's ranks.
+        if self.end and self.end.again:
+            # Before a restart, the leader may be waiting for another node's killed ranks to exit.
             seconds += timings.MEMORY_IS_RELEASED
         await self.loop.wait_for(lambda: not self.is_linked, seconds)
 
     async def leave(self, gives_up: Callback) -> None:
-        """Returns once the leader has read all that we sent. A link that is cut may come back."""
+        """Wait until the leader has read all that we have sent, and stop reconnecting.
 
-        def is_told() -> object:
+        The first wait is for the leader's host to acknowledge the data. It outlasts a network
+        failure, since the link may come back, unless `gives_up` returns true. The second is for
+        the leader to read to the end and close the connection.
+        """
+
+        def is_delivered_or_hopeless() -> object:
             channel = self._channel
-            may_hear = channel and (channel.open or channel.was_cut) and not channel.has_delivered
-            return not may_hear or gives_up()
+            is_pending = channel and (channel.open or channel.was_cut) and not channel.has_delivered
+            return not is_pending or gives_up()
 
-        await self.loop.poll(is_told, timings.NETWORK_RETURNS)
+        await self.loop.poll(is_delivered_or_hopeless, timings.NETWORK_RETURNS)
         self.loop.cancel_tasks_of(self)
         if channel := self._channel:
             with suppress(OSError):
@@ -155,24 +202,35 @@ class Uplink:
                 await self.loop.wait_for(lambda: not channel.open, timings.LEADER_READS)
 
     def close(self) -> None:
+        """Stop reconnecting, and close the connection at once."""
         self.loop.cancel_tasks_of(self)
         if self._channel:
             self._channel.close()
 
 
 def introduce(invitation: Invitation, host: str, port: int) -> socket.socket | None:
+    """Connect to a leader and do the handshake, in which each side proves that it has the token.
+
+    Return None if nothing answers there, or if it is not this job's leader. This blocks.
+    """
     try:
         connection = network.connect(host, port)
     except (OSError, OverflowError):
         return None
     with suppress(OSError):
         connection.settimeout(timings.HANDSHAKE)
-        theirs = connection.recv(33, socket.MSG_WAITALL).rstrip(b"\n")
-        ours = nonce()
-        connection.sendall(ours + b" " + invitation.proof("peer", theirs, ours) + b"\n")
-        proof = connection.recv(65, socket.MSG_WAITALL).rstrip(b"\n")
-        if hmac.compare_digest(proof, invitation.proof("leader", theirs, ours)):
-            tune(connection)
+        their_nonce = _receive_line(connection, NONCE_LENGTH)
+        our_nonce = nonce()
+        our_proof = invitation.proof("peer", their_nonce, our_nonce)
+        connection.sendall(our_nonce + b" " + our_proof + b"\n")
+        their_proof = _receive_line(connection, PROOF_LENGTH)
+        if hmac.compare_digest(their_proof, invitation.proof("leader", their_nonce, our_nonce)):
+            set_socket_options(connection)
             return connection
     connection.close()
     return None
+
+
+def _receive_line(connection: socket.socket, length: int) -> bytes:
+    """Read a line of a known length and its newline, but nothing that follows them."""
+    return connection.recv(length + 1, socket.MSG_WAITALL).rstrip(b"\n")

@@ -1,4 +1,8 @@
-"""Everything that is needed once the ranks have started, and so is loaded only then."""
+"""Sets up and cleans up the supervision of each attempt, which is one start of the ranks.
+
+Importing this module loads all the code that is needed only once the ranks are running, so
+run/job.py imports it after it has started them. `refuse` is exported from here for the same reason.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +20,21 @@ from .supervisor import Supervisor
 
 
 class Attempts:
+    """Supervises a job's attempts one after another, and holds the state that they share."""
+
     def __init__(self, loop: Loop, signals: Signals) -> None:
         self.signals = signals
         self.recovery = Recovery(loop)
 
     async def watch(self, starter: Starter, link: Link | None, run: Run) -> int | Request:
-        """Gives the job's exit code, or the request for its next attempt."""
-        # With no peers at the start, a launcher below us may yet show that there are some.
+        """Wait, in the main task, until the attempt that `starter` has started is over.
+
+        Return the job's exit code, or the request for its next attempt.
+        """
+        # A supervisor that starts alone needs a link too: a launcher below it may have other nodes.
         link = link or Link(starter.loop, starter.request, self.signals.from_leader)
-        watcher = (SrunWatcher if starter.request.plan.starts is Starts.SRUN else LocalWatcher)(
-            starter, link
-        )
+        watcher_class = SrunWatcher if starter.request.plan.starts is Starts.SRUN else LocalWatcher
+        watcher = watcher_class(starter, link)
         outcome: int | Request | None = None
         try:
             outcome = await Supervisor(watcher, self.signals, run, self.recovery).run()
@@ -34,4 +42,4 @@ class Attempts:
         finally:
             await watcher.close(has_succeeded=outcome == 0)
             await link.close()
-            self.signals.on_child = None  # Its reaper must not take the next attempt's ranks.
+            self.signals.on_child = None  # The old watcher must not reap the next attempt's ranks.

@@ -1,7 +1,12 @@
-"""Explain what the judge has decided, in one guarded step on a copy of the evidence.
+"""Explains a decision of run/decider.py, in one guarded step on a copy of the evidence.
 
-Explaining reads and parses arbitrary source code, and asks the ranks for more details. If any of
-that fails, the report says less, and supervision goes on as before.
+Evidence is the state of all the job's ranks at one moment, and the result is a verdict: the cause,
+and the ranks to blame. Explaining reads and parses arbitrary source code, and asks a few ranks for
+an inspection, the detailed reading that is made only for a report. If any of that fails, the report
+says less, and supervision goes on as before.
+
+The coroutines run in the supervisor's main task. They wait for the ranks, for the other supervisors
+and for source files, each with a time limit.
 """
 
 from __future__ import annotations
@@ -26,7 +31,7 @@ from .decider import Decision, Explanation
 
 
 async def guarded(step: Coroutine[Any, Any, T], fallback: T) -> T:
-    """Run a step that only explains. If it raises, say so and return the fallback."""
+    """Await a step that supervision can do without. If it raises, say so and return `fallback`."""
     try:
         return await step
     except Exception as error:
@@ -35,20 +40,21 @@ async def guarded(step: Coroutine[Any, Any, T], fallback: T) -> T:
 
 
 class Explainer:
-    """Turns rulings into verdicts, for one attempt."""
+    """Turns decisions into verdicts, for one attempt. None of its public methods raises."""
 
     def __init__(self, view: ClusterView) -> None:
         self._view = view
-        self._started_at = time.time()
+        self._loop = view.loop
+        self._started_at = time.time()  # Source files that change after this are not quoted.
 
     async def explain(self, decision: Decision, evidence: Evidence) -> tuple[Verdict, Evidence]:
-        """Look closer at the ranks. Return the verdict, and the evidence that it rests on."""
+        """Inspect the ranks. Return the verdict, and the evidence that it rests on."""
         return await guarded(self._explain(decision, evidence), (decision.fallback, evidence))
 
-    async def explain_as_it_is(
+    async def explain_without_inspection(
         self, explanation: Explanation, evidence: Evidence, fallback: Verdict
     ) -> tuple[Verdict, Evidence]:
-        """Do the same for evidence from the past, when the ranks can no longer be asked."""
+        """Return a verdict and its evidence when the ranks have exited, and cannot be asked."""
 
         async def explain() -> tuple[Verdict, Evidence]:
             enriched = await self._with_source(evidence)
@@ -57,44 +63,55 @@ class Explainer:
         return await guarded(explain(), (fallback, evidence))
 
     async def with_source(self, evidence: Evidence) -> Evidence:
-        """Return the evidence with the text of its lines."""
+        """Return the evidence with the source text of its frames, or unchanged if that fails."""
         return await guarded(self._with_source(evidence), evidence)
 
-    async def status(self, run_id: str, stall: Explanation | None, with_stacks: bool) -> Json:
-        """Return the reply to `safelaunch status`."""
+    async def status(
+        self, run_id: str, explain_stall: Explanation | None, with_stacks: bool
+    ) -> Json:
+        """Return the reply to `safelaunch status`. `explain_stall` is None if there is no stall."""
 
         async def reply() -> Json:
             stuck = inquiries.busy_without_progress(self._view.evidence())
             inquiry = DetailRequest(inspected=stuck, with_threads=with_stacks)
             evidence = await self._with_source(await self._view.describe(inquiry))
-            return live.status(run_id, evidence, stall and stall(evidence), with_stacks)
+            verdict = explain_stall(evidence) if explain_stall else None
+            return live.status(run_id, evidence, verdict, with_stacks)
 
-        failed = {"stalled": bool(stall), "text": "safelaunch has failed to describe this job."}
-        return await guarded(reply(), failed)
+        fallback = {
+            "stalled": bool(explain_stall),
+            "text": "safelaunch has failed to describe this job.",
+        }
+        return await guarded(reply(), fallback)
 
     async def _explain(self, decision: Decision, evidence: Evidence) -> tuple[Verdict, Evidence]:
-        first_verdict = decision.explain(evidence)  # It shows which ranks are worth a closer look.
-        described = await self._look_closer(first_verdict, evidence, decision.action == END)
+        """Explain twice: first to choose the ranks to inspect, and then with their details."""
+        first_verdict = decision.explain(evidence)
+        described = await self._inspect(first_verdict, evidence, is_ending=decision.action == END)
         described = await self._with_source(described)
         if decision.before:
             decision = decision._replace(before=await self._with_source(decision.before))
         verdict = decision.explain(described)
         return verdict, timeouts.where_they_waited(described, verdict)
 
-    async def _look_closer(self, verdict: Verdict, evidence: Evidence, ending: bool) -> Evidence:
+    async def _inspect(self, verdict: Verdict, evidence: Evidence, is_ending: bool) -> Evidence:
+        """Return new evidence, with the details of the ranks that matter to a first verdict."""
         if verdict.outcome == "refused":
             return evidence
-        digests = evidence
+        # Each rank records which lines it has run. In a large job, digests of those records are
+        # fetched first, so that only one record of each kind need be sent.
+        with_digests = evidence
         if len(evidence.ranks) > inquiries.MOST_COMPARED:
-            digests = await self._view.describe(DetailRequest(with_digests=True))
-        inquiry = inquiries.for_verdict(verdict, evidence, ending)
-        inquiry = inquiry._replace(with_lines=inquiries.to_compare(verdict, digests))
+            with_digests = await self._view.describe(DetailRequest(with_digests=True))
+        inquiry = inquiries.for_verdict(verdict, evidence, is_ending)
+        inquiry = inquiry._replace(with_lines=inquiries.to_compare(verdict, with_digests))
         described = await self._view.describe(inquiry)
-        # The job may have ended or begun anew meanwhile, and then the older evidence says more.
+        # The ranks may have exited or been replaced meanwhile. Then the older evidence says more.
         is_unchanged = outcomes.failed(described) if verdict.outcome == "failed" else described.live
         return described if is_unchanged else evidence
 
     async def _with_source(self, evidence: Evidence) -> Evidence:
+        """Add source text to the evidence. If the files are slow to read, go on without them."""
         read = partial(source_files.read, enrich.files_needed(evidence), self._started_at)
-        texts = await self._view.loop.within(timings.SCRIPT_IS_READ, read)
+        texts = await self._loop.within(timings.SCRIPT_IS_READ, read)
         return enrich.with_source(evidence, Source(texts or {}))

@@ -1,4 +1,9 @@
-"""After a fault: whether the job is started again, on which nodes, or goes back to the queue."""
+"""Decides what follows a failed or stalled attempt: a restart, a requeue in Slurm, or nothing.
+
+An attempt is one start of the ranks. run/leader.py asks as it ends one, and run/refusal.py asks
+when a job is refused because of some of its nodes. The rules are in plan/restarts.py and
+plan/spares.py. The coroutines run in the main task.
+"""
 
 from __future__ import annotations
 
@@ -21,89 +26,119 @@ from ..plan import Request, spares
 from ..plan.restarts import Attempt, is_futile, is_repeated_from_the_start, may_restart
 from ..sites import controller
 
-_MOST_FOLDERS = 2000
+_MAX_FOLDERS_SEARCHED = 2000
+_OUTPUT_FDS = (1, 2)
 
 
 class NextAttempt(NamedTuple):
-    request: Request | None = None  # for the next attempt
-    excluded: tuple[str, ...] = ()  # or else, the nodes without which to requeue the job
+    """What follows an attempt. At most one field is set, and if neither is, the job is over."""
+
+    request: Request | None = None  # The job is restarted with this request.
+    excluded: tuple[str, ...] = ()  # The job is requeued, and is not to get these nodes.
 
 
 class Recovery:
-    """It outlasts the attempts."""
+    """Decides whether to restart or requeue after each attempt. One serves the whole job."""
 
     def __init__(self, loop: Loop) -> None:
-        self.loop, self.history, self.began = loop, list[Attempt](), time.time()
-        self.warnings: list[JobWarning] = []  # Each is given once, whichever attempt it is from.
-        self._faulty: set[str] = set()  # as Slurm names them
+        self.loop = loop
+        # The warnings so far. They are kept here so that a later attempt does not repeat them.
+        self.warnings: list[JobWarning] = []
+        self._history: list[Attempt] = []
+        self._attempt_started_at = time.time()
+        self._faulty: set[str] = set()  # the nodes blamed in any attempt, as Slurm names them
 
-    async def after(
+    async def decide_after(
         self, request: Request, attempt: Attempt, faulty: Collection[str], down: Collection[str]
     ) -> NextAttempt:
+        """Record an attempt that is ending, and return what follows it.
+
+        `faulty` are the nodes that its verdict blames, and `down` those that Slurm has taken down.
+        This may wait for a search for new checkpoints, and for Slurm.
+        """
         plan = request.plan
-        verdict = attempt.verdict
-        self.history.append(attempt)
-        again = plan.again if may_restart(plan, verdict) else None
-        # The search for a checkpoint is slow, so it is made only where it can decide the matter.
-        search = partial(_has_saved, self.began)
-        if again and not request.settings.resume_args and is_repeated_from_the_start(self.history):
+        resume_args = request.settings.resume_args
+        self._history.append(attempt)
+        restarts = may_restart(plan, attempt.verdict)
+        if restarts and not resume_args and is_repeated_from_the_start(self._history):
             say(
                 "not restarting: the same fault came at the same line and step, so the script "
                 "seems to start from the beginning. If it needs a flag to resume, give that as "
                 '--resume-args "..."'
             )
-            again = None
-        elif (
-            again
-            and is_futile(self.history)
-            and not await self.loop.within(timings.CHECKPOINT_SEARCH, search)
-        ):
-            say("not restarting: the same fault at the same line, and no progress since")
-            if request.settings.resume_args and not any(each.saved for each in self.history):
-                say("note: --resume-args may have made the script look for a missing checkpoint")
-            again = None
-        self.began = time.time()
-        if verdict.outcome not in ("failed", "stalled") or not (faulty or down):
-            return NextAttempt(again and request._replace(plan=again))
-        next_attempt = await self.around(
-            request._replace(plan=again or plan), faulty, down, bool(again)
-        )
-        if next_attempt.request or next_attempt.excluded or not again:
-            return next_attempt
-        if set(down) & set(plan.hosts or request.site.hosts[: plan.launch.nodes]):
+            restarts = False
+        elif restarts and is_futile(self._history):
+            # The search for a checkpoint is slow, so it is made only here, where it is decisive.
+            search = partial(_has_new_checkpoint, self._attempt_started_at)
+            if not await self.loop.within(timings.CHECKPOINT_SEARCH, search):
+                self._say_restart_is_futile(request)
+                restarts = False
+        self._attempt_started_at = time.time()
+
+        next_request = request._replace(plan=plan.again) if restarts else request
+        on_same_nodes = NextAttempt(next_request) if restarts else NextAttempt()
+        if attempt.verdict.outcome not in ("failed", "stalled") or not (faulty or down):
+            return on_same_nodes
+        on_other_nodes = await self.avoid_nodes(next_request, faulty, down, restarts)
+        if on_other_nodes.request or on_other_nodes.excluded or not restarts:
+            return on_other_nodes
+        nodes_in_use = plan.hosts or request.site.hosts[: plan.launch.nodes]
+        if set(down) & set(nodes_in_use):
             say(f"not restarting: Slurm has taken {some(down)} down, and no node is spare")
             return NextAttempt()
-        return NextAttempt(request._replace(plan=again))
+        return on_same_nodes
 
-    async def around(
-        self, request: Request, faulty: Collection[str], down: Collection[str], may_go_on: bool
+    def _say_restart_is_futile(self, request: Request) -> None:
+        say("not restarting: the same fault at the same line, and no progress since")
+        if request.settings.resume_args and not any(attempt.saved for attempt in self._history):
+            say("note: --resume-args may have made the script look for a missing checkpoint")
+
+    async def avoid_nodes(
+        self, request: Request, faulty: Collection[str], down: Collection[str], restarts: bool
     ) -> NextAttempt:
+        """Return a way to run without the bad nodes, or an empty `NextAttempt` if there is none.
+
+        If `restarts` is set, the job's other nodes are tried first. Otherwise, or if those are too
+        few, --requeue may send the job back to the queue. This waits for Slurm to allow that.
+        """
         self._faulty.update(faulty)
-        if may_go_on and (narrowed := spares.without(request, {*self._faulty, *down})):
-            return NextAttempt(narrowed)
+        if restarts:
+            on_other_nodes = spares.without(request, {*self._faulty, *down})
+            if on_other_nodes:
+                return NextAttempt(on_other_nodes)
         if not faulty or not request.settings.requeue or not request.slurm_job:
             return NextAttempt()
         try:
             if not spares.may_requeue(request):
                 raise Refusal("it has been requeued as often as --requeue allows")
-            check = partial(controller.exclusions, request.slurm_job, self._faulty)
-            return NextAttempt(excluded=tuple(await self.loop.in_thread(check)))
+            list_exclusions = partial(controller.exclusions, request.slurm_job, self._faulty)
+            return NextAttempt(excluded=tuple(await self.loop.in_thread(list_exclusions)))
         except Refusal as refusal:
             say(f"not requeueing the job: {refusal}")
             return NextAttempt()
 
 
-def _has_saved(since: float) -> bool:
-    """For any writer but torch.save and safetensors, of which the probes tell."""
+def _has_new_checkpoint(since: float) -> bool:
+    """Return whether a likely checkpoint below the working folder is newer than `since`.
+
+    The probes report saves by torch.save and safetensors, and this finds any others. It blocks.
+    """
     with suppress(OSError):
-        for folder, inner, files in islice(os.walk(".", followlinks=True), _MOST_FOLDERS):
-            inner[:] = [name for name in inner if name[0] != "." and name != "site-packages"]
-            paths = filter(may_be_a_checkpoint, (os.path.join(folder, name) for name in files))
-            if any(_is_new(os.lstat(path), since) for path in paths):
-                return True
+        folders = islice(os.walk(".", followlinks=True), _MAX_FOLDERS_SEARCHED)
+        for folder, subfolders, files in folders:
+            # Assigning in place keeps os.walk out of hidden folders and installed packages.
+            subfolders[:] = [
+                name for name in subfolders if not name.startswith(".") and name != "site-packages"
+            ]
+            for name in files:
+                path = os.path.join(folder, name)
+                if may_be_a_checkpoint(path) and _is_new(os.lstat(path), since):
+                    return True
     return False
 
 
 def _is_new(file: os.stat_result, since: float) -> bool:
-    """Return whether a file was written since then, and is not where the job's output goes."""
-    return file.st_mtime > since and not any(os.path.samestat(file, os.fstat(fd)) for fd in (1, 2))
+    """Return whether a file was written after `since`, and is not where the job's output goes."""
+    if file.st_mtime <= since:
+        return False
+    return not any(os.path.samestat(file, os.fstat(fd)) for fd in _OUTPUT_FDS)

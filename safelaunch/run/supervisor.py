@@ -1,4 +1,14 @@
-"""Watching one attempt's ranks, in whichever role falls to this supervisor."""
+"""The supervisor's main loop for one attempt: it samples the ranks, and acts according to its role.
+
+A supervisor is one safelaunch process that watches ranks, and an attempt is one start of them. The
+leader is the supervisor that decides for the job (run/leader.py). Any other is a peer, and has an
+uplink to the leader. A peer that is linked and part of the same job is a follower: it sends its
+samples and obeys. `Role` lists the other cases. The probe is the code inside each rank that answers
+the supervisor.
+
+`Supervisor.run` and the coroutines that it awaits run in the main task. `_supervise` owns two more
+tasks: one passes signals on to the ranks, and one watches Slurm's time limit.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +21,9 @@ from ..base.console import say
 from ..base.debug_log import report_internal_error
 from ..base.launch import StartedBy, Starts
 from ..base.procfs import is_alive
+from ..base.types import Json
 from ..judge import outcomes
-from ..link.messages import Degraded, Profiles, Watch
+from ..link.messages import Degraded, End, Profiles, Watch
 from ..link.uplink import Uplink
 from ..model import END, GONE, RESTART, Evidence, NodeState, Role
 from ..plan import Request, Run
@@ -31,255 +42,368 @@ from .leader import Leader
 from .recovery import NextAttempt, Recovery
 from .tracebacks import Tracebacks
 
-_ONLY_WAITS = "from now on it only waits, forwards signals, and ends the job if a rank fails"
+_ONLY_WAITS = (
+    "from now on safelaunch cannot detect stalls. It only waits, forwards signals, and ends the "
+    "job if a rank fails"
+)
 
 
 class Supervisor:
+    """Watches one attempt until it is over, and reports how it has ended."""
+
     def __init__(self, watcher: Watcher, signals: Signals, run: Run, recovery: Recovery) -> None:
-        self.watcher, self.link, self.signals, self.run_id = watcher, watcher.link, signals, run.id
-        self.loop, self.request, self.probes = watcher.loop, watcher.request, watcher.roster.probes
-        command = redact.words(self.request.command.typed)
-        self.probes.identity = {"run": run.id, "pid": os.getppid(), "command": command}
-        if self.request.job_id:
-            self.probes.identity["job_id"] = self.request.job_id
-        if self.request.slurm_job:
-            self.probes.identity["scheduler"] = "slurm"
+        self.watcher = watcher
+        self.signals = signals
+        self.run_id = run.id
+        self.link = watcher.link
+        self.loop = watcher.loop
+        self.request = watcher.request
+        self.roster = watcher.roster
+        self.probes = watcher.probes
+        self.probes.identity = self._identity()
         self.reporter = Reporter(
             self.loop,
             Context(self.request, run, dict(watcher.starter.variables), recovery.warnings),
         )
-        self._undisturbed = NodeState()  # our own ranks, before any signal
+        self._before_signal = NodeState()  # our own ranks, at the last sample before a stop signal
         self._sampled_at = self.loop.now()
-        self._pace_told: object = None  # in which minute, and whether the job was ending
-        self._has_taken_over = False  # from a leader that the signal has killed
+        # The values of `minute` and `ending` when `_send_profiles_if_due` last sent any.
+        self._profiles_sent_in_minute: float | None = None
+        self._profiles_sent_for_ending = 0
+        self._has_replaced_leader = False  # A stop signal has killed the leader, so we report.
         self.view = ClusterView(watcher)
         self.leader = Leader(self.view, signals, self.reporter, recovery)
+        self.decider = self.leader.decider
+        self.explainer = self.leader.explainer
+        self.time_limit = self.leader.time_limit
         signals.on_child = watcher.reap
         self.probes.on_traceback = Tracebacks(self.view).answer
-        watcher.reap()  # A short script has come and gone while we were loaded.
+        watcher.reap()  # A short script may have exited while this code was being imported.
+
+    def _identity(self) -> Json:
+        """Return what `safelaunch status` needs to list this job. The pid is that of the guard."""
+        command = redact.words(self.request.command.typed)
+        identity: Json = {"run": self.run_id, "pid": os.getppid(), "command": command}
+        if self.request.job_id:
+            identity["job_id"] = self.request.job_id
+        if self.request.slurm_job:
+            identity["scheduler"] = "slurm"
+        return identity
 
     async def run(self) -> int | Request:
-        """Gives the job's exit code, or the request for its next attempt."""
-        ending = await self._supervise()
-        debug_log.log("the attempt has ended with code %d: %s", ending.code, ending.ended_by.value)
-        if retry := await self.watcher.retry(ending.code):
+        """Wait until the attempt has ended and has been reported.
+
+        Return the job's exit code, or the request for its next attempt.
+        """
+        result = await self._supervise()
+        debug_log.log("the attempt has ended with code %d: %s", result.code, result.ended_by.value)
+        if retry := await self.watcher.retry(result.code):
             return retry
-        # The report must come after all that the ranks wrote.
-        await self.watcher.close(has_succeeded=not ending.code)
-        ending = _with_lost_output(ending)
-        again = ending.next_attempt.request
-        requeues = await self.leader.time_limit.will_requeue()
+        # Closing comes first, so that the report follows all that the ranks have written.
+        await self.watcher.close(has_succeeded=not result.code)
+        result = _fail_if_output_was_lost(result)
+        next_request = result.next_attempt.request
+        requeues = await self.time_limit.will_requeue()
         try:
-            if ending.verdict:
+            if result.verdict:
+                evidence = self.view.with_profiles(result.evidence)
                 event = Event(
                     END,
-                    ending.verdict,
-                    await self.leader.explainer.with_source(
-                        self.view.with_profiles(ending.evidence)
-                    ),
-                    next_plan=again and again.plan,
-                    excluded=ending.next_attempt.excluded,
+                    result.verdict,
+                    await self.explainer.with_source(evidence),
+                    next_plan=next_request.plan if next_request else None,
+                    excluded=result.next_attempt.excluded,
                     requeues=requeues,
-                    leads=not self.link.uplink or self._has_taken_over,
+                    leads=not self.link.uplink or self._has_replaced_leader,
                 )
                 await self.reporter.publish(event)
         except Exception as error:
             report_internal_error(error, "the report is incomplete")
-        if not again or self.signals.stopping:
-            await deliver(self.loop)  # Before our peers leave, at which a launcher may kill us.
+        if not next_request or self.signals.stopping:
+            # Notifications go out before our peers exit, since a launcher may then kill us.
+            await deliver(self.loop)
             if requeues:
-                await self.leader.time_limit.requeue()
-            return 128 + self.signals.stopping if again else ending.code
-        await self.reporter.publish(Event(RESTART, next_plan=again.plan))
-        return again
+                await self.time_limit.requeue()
+            if next_request:  # A stop signal has cancelled the restart.
+                return 128 + self.signals.stopping
+            return result.code
+        await self.reporter.publish(Event(RESTART, next_plan=next_request.plan))
+        return next_request
 
     async def _supervise(self) -> AttemptResult:
+        """Wait for the attempt to end, with the signal relay and the time limit as side tasks.
+
+        If safelaunch's own code fails, here or at the leader, fall back on `_only_wait`.
+        """
         try:
-            time_limit = guarded(self.leader.time_limit.watch(self._script_has_been_warned), None)
-            with self.loop.beside(self.signals.relay(self._pass_on)), self.loop.beside(time_limit):
-                if ending := await self._watch():
-                    return ending
+            time_limit = guarded(self.time_limit.watch(self._script_has_been_warned), None)
+            with self.loop.beside(self.signals.relay(self._forward)), self.loop.beside(time_limit):
+                if result := await self._watch():
+                    return result
         except Exception as error:
             report_internal_error(error, _ONLY_WAITS)
-        with self.loop.beside(self.signals.relay(self._pass_on_somehow)):
+        with self.loop.beside(self.signals.relay(self._forward_with_fallback)):
             return await self._only_wait()
 
     def _script_has_been_warned(self) -> bool:
+        """Return whether any supervisor has lately had SIGUSR1 or SIGUSR2 for the script."""
         return any(state.has_heard_user_signal for state in self.view.states)
 
     async def _watch(self) -> AttemptResult | None:
-        """Gives None if the leader's own code has failed."""
-        began = self.loop.now()
+        """Wait for each tick, sample and act, until the attempt ends.
+
+        Return None if the leader says that safelaunch's own code has failed there.
+        """
+        started_at = self.loop.now()
         self.probes.catch_up()
         while True:
-            await self.loop.tick(self._interval())
-            await self._look()
-            await self._outlive_the_leader()
-            role = self.view.update_role(self.loop.now() - began)
-            ending = None
+            await self.loop.tick(self._tick_interval())
+            await self._sample_and_reply()
+            await self._report_if_leader_is_killed()
+            role = self.view.update_role(self.loop.now() - started_at)
+            result = None
             if role is Role.DEGRADED:
                 return None
             if role is Role.FOLLOWER:
-                ending = await self._follow()
+                result = await self._follow()
             elif role is not Role.DIALLING:
-                ending = await self._judge()
-                if ending and (uplink := self.link.uplink):
-                    await self._look()
-                    is_stalled = bool(ending.verdict and ending.verdict.outcome == "stalled")
-                    await uplink.leave((lambda: True) if is_stalled else self.signals.is_stopping)
-            if ending:
-                return ending
+                result = await self._lead()
+                uplink = self.link.uplink
+                if result and uplink:
+                    # We are a peer that has decided for itself. Send the leader our final state,
+                    # but after a stall do not wait for a broken link to come back.
+                    await self._sample_and_reply()
+                    is_stalled = bool(result.verdict and result.verdict.outcome == "stalled")
+                    gives_up = (lambda: True) if is_stalled else self.signals.is_stopping
+                    await uplink.leave(gives_up)
+            if result:
+                return result
 
-    async def _outlive_the_leader(self) -> None:
+    async def _report_if_leader_is_killed(self) -> None:
+        """Under our own srun, wait briefly after a stop signal to see if it has killed the leader.
+
+        If so, one of its peers reports the signal instead (run/lost_leader.py). Until a signal
+        comes, this only keeps the state of our ranks for that report.
+        """
         signals = self.signals
         if not signals.stopping:
-            self._undisturbed = self.view.own
+            self._before_signal = self.view.own
         elif (
             signals.came_directly
             and self.request.plan.started_by is StartedBy.OUR_SRUN
-            and self._undisturbed.ranks
+            and self._before_signal.ranks
         ):
-            before = self._undisturbed
-            self._undisturbed = NodeState()
+            before = self._before_signal
+            self._before_signal = NodeState()  # So this branch is taken only once.
             if evidence := await lost_leader.gather(self.link, before, self.watcher.launch):
-                self._has_taken_over = True
+                self._has_replaced_leader = True
                 await self.leader.report_signal(evidence)
 
-    def _interval(self) -> float:
-        if self.leader.decider.failed_at is not None:
+    def _tick_interval(self) -> float:
+        """Return the seconds until the next sample: fewer after a failure, more in a stall."""
+        if self.decider.failed_at is not None:
             return timings.FAILURE_TICK
-        if self.leader.decider.rule.quiet > timings.EXPLAIN_A_CYCLE and not self.signals.stopping:
+        if self.decider.quiet_seconds > timings.EXPLAIN_A_CYCLE and not self.signals.stopping:
             return timings.DOZING_TICK
+        # Evenly spaced samples could fall on the same part of every training step.
         return timings.TICK * (1 + random.uniform(-1, 1) * timings.TICKS_VARY_BY)
 
-    async def _look(self) -> None:
+    async def _sample_and_reply(self) -> None:
+        """Sample our ranks, and reply if the leader has asked for a description of them."""
         uplink = self.link.uplink
-        asked = uplink and uplink.describe
-        # `status` may ask without pause. That must not put off a sample that is due.
-        if not asked or self.loop.now() - self._sampled_at > timings.TICK:
+        is_asked = uplink and uplink.describe_request
+        # A request is answered without sampling first, unless a sample is overdue. `status` may
+        # send requests without a pause, and that must not put the samples off.
+        if not is_asked or self.loop.now() - self._sampled_at > timings.TICK:
             await self._sample()
-        if uplink and uplink.describe:
-            await self._describe(uplink)
+        if uplink and uplink.describe_request:
+            await self._send_description(uplink)
 
-    async def _describe(self, uplink: Uplink) -> None:
-        """Answer the leader's latest request. If that fails, it gets the plain state."""
-        asked, uplink.describe = uplink.describe, None
-        assert asked
+    async def _send_description(self, uplink: Uplink) -> None:
+        """Wait for the details that the leader wants, and send them, or else our routine state."""
+        request = uplink.describe_request
+        uplink.describe_request = None
+        assert request
         state = self.view.own
         try:
-            state = await self.watcher.describe(state, asked.inquiry)
-            uplink.say(Profiles(self.watcher.profiles()))
+            state = await self.watcher.describe(state, request.inquiry)
+            uplink.send_to_leader(Profiles(self.watcher.profiles()))
         except Exception as error:
             report_internal_error(error, "the report says less")
-        uplink.send_description(asked.serial, state)
+        uplink.send_description(request.serial, state)
 
     async def _sample(self) -> None:
-        view = self.view
+        """Wait for a sample of our ranks, store it in the view, and send it to any leader.
+
+        Ranks may just have died of a signal, so this also waits to learn whether it stops the job.
+        """
+        view, signals = self.view, self.signals
         self._sampled_at = self.loop.now()
-        state = await self.watcher.look()
-        await self.signals.settle()
+        state = await self.watcher.sample()
+        await signals.settle()
         view.own = state._replace(
-            stopping=self.signals.stopping, has_heard_user_signal=self.signals.has_heard_user_signal
+            stopping=signals.stopping, has_heard_user_signal=signals.has_heard_user_signal
         )
-        if not self.signals.stopping and not self.signals.undecided:
-            # Afterwards is too late to ask, since a handler may begin by ignoring its signal.
-            self.signals.ignored = view.ignored_signals()
-        if uplink := self.link.uplink:  # The look may have opened it.
-            is_over = self.signals.stopping or any(rank.state == GONE for rank in state.ranks)
-            if (is_over, minute := self.loop.now() // timings.PACE_TOLD_EVERY) != self._pace_told:
-                self._pace_told = is_over, minute
-                uplink.say(Profiles(self.watcher.profiles(with_lines=bool(is_over))))
-            if view.role is Role.FOLLOWER and any(checks := self.probes.take_weight_checks()):
-                uplink.say(checks)
-            uplink.report(view.own)
+        if not signals.stopping and not signals.undecided:
+            # This must be known before a signal comes, since a handler may begin by ignoring it.
+            signals.ignored = view.ignored_signals()
+        if uplink := self.link.uplink:  # Sampling may just have opened it.
+            self._send_sample(uplink)
+
+    def _send_sample(self, uplink: Uplink) -> None:
+        """Send the leader our profiles if they are due, any new weight checks, and our state."""
+        own = self.view.own
+        self._send_profiles_if_due(uplink, own)
+        if self.view.role is Role.FOLLOWER:
+            checks = self.probes.take_weight_checks()
+            if checks.samples or checks.not_finite:
+                uplink.send_to_leader(checks)
+        uplink.send_state(own)
+
+    def _send_profiles_if_due(self, uplink: Uplink, own: NodeState) -> None:
+        """Send our ranks' profiles once a minute, at the first exit, and at a stop signal.
+
+        They include source lines only while the job is ending, for its report.
+        """
+        has_a_rank_exited = any(rank.state == GONE for rank in own.ranks)
+        # This keeps the signal's number, so that a signal after an exit also counts as a change.
+        ending = self.signals.stopping or has_a_rank_exited
+        minute = self.loop.now() // timings.PACE_TOLD_EVERY
+        if minute != self._profiles_sent_in_minute or ending != self._profiles_sent_for_ending:
+            self._profiles_sent_in_minute = minute
+            self._profiles_sent_for_ending = ending
+            uplink.send_to_leader(Profiles(self.watcher.profiles(with_lines=bool(ending))))
 
     async def _follow(self) -> AttemptResult | None:
+        """Take one step as a follower. Return the attempt's result if it is over for us.
+
+        On the leader's order to end, this waits for our ranks to exit and for the leader to report.
+        If our ranks have finished by themselves, it waits for the leader to read our last state.
+        """
         uplink, own, settings = self.link.uplink, self.view.own, self.request.settings
         assert uplink
-        if self.probes.visitors and (
-            reply := uplink.ask_for_status(any(self.probes.visitors.values()))
-        ):
-            self.probes.answer_visitors(reply)
-        if end := uplink.end:
-            debug_log.log("the leader ends the job with code %d: %s", end.code, end.headline)
-            await self.watcher.end(end.patience, settings.grace)
-            if end.again:
+        self._relay_status_requests(uplink)
+        if order := uplink.end:
+            debug_log.log("the leader ends the job with code %d: %s", order.code, order.headline)
+            await self.watcher.end(order.patience, settings.grace)
+            if order.again:
                 await self.watcher.await_killed_ranks(self.signals.is_stopping)
-            # Under srun or mpirun, the leader's report comes to the same place as our words.
-            site = self.request.site
-            if end.headline and (site.kind != TASK or site.owns_rendezvous) and not site.local_task:
-                say(end.headline)
+            if order.headline and self._prints_leaders_headline():
+                say(order.headline)
             await uplink.confirm_end(settings.grace)
-            # Under our own srun, the leader starts new supervisors for the next attempt.
-            restarts_itself = end.again and self.request.plan.started_by is not StartedBy.OUR_SRUN
-            again = self.request._replace(plan=self.request.plan.again) if restarts_itself else None
-            return AttemptResult(EndedBy.LEADERS_ORDER, end.code, next_attempt=NextAttempt(again))
-        # A failure is the leader's to judge. After a success, a peer may yet cause a restart.
+            next_attempt = self._next_attempt_after(order)
+            return AttemptResult(EndedBy.LEADERS_ORDER, order.code, next_attempt=next_attempt)
+        if own.code is None:
+            return None
+        # After a failure we stay for the leader's decision. After a success we may have to stay
+        # too, since another node's failure can still cause a restart.
         may_be_restarted = settings.restarts and self.request.plan.starts is Starts.TORCHRUN
-        awaits_the_leader = own.code or may_be_restarted
-        if own.code is None or (awaits_the_leader and not own.stopping):
+        if (own.code or may_be_restarted) and not own.stopping:
             return None
         await uplink.leave(self.signals.is_stopping)
         return AttemptResult(EndedBy.OWN_RANKS_DONE, 128 + own.stopping if own.stopping else 0)
 
-    async def _judge(self) -> AttemptResult | None:
-        if hub := self.link.hub:
-            hub.order(Watch(self.view.is_one_job))
-        if askers := {**self.probes.visitors, **(hub.askers if hub else {})}:
-            with_stacks = any(askers.values())
-            reply = await self.leader.explainer.status(
-                self.run_id, self.leader.decider.stall, with_stacks
+    def _relay_status_requests(self, uplink: Uplink) -> None:
+        """If `safelaunch status` is waiting on this node, ask the leader or pass on its reply."""
+        waiting = self.probes.visitors  # Each value says whether that caller has --stacks.
+        if waiting:
+            reply = uplink.poll_for_status(with_stacks=any(waiting.values()))
+            if reply:
+                self.probes.answer_visitors(reply)
+
+    def _prints_leaders_headline(self) -> bool:
+        """Return whether this follower is to print why the leader has ended the job.
+
+        One supervisor on each node does. Under srun or mpirun none does, because our output goes
+        to the same place as the leader's report.
+        """
+        site = self.request.site
+        shares_output_with_leader = site.kind == TASK and not site.owns_rendezvous
+        return not shares_output_with_leader and not site.local_task
+
+    def _next_attempt_after(self, order: End) -> NextAttempt:
+        """Return what this follower does after it has obeyed the order to end."""
+        plan = self.request.plan
+        # Under our own srun we exit even for a restart, since the leader starts new supervisors.
+        if order.again and plan.started_by is not StartedBy.OUR_SRUN:
+            return NextAttempt(self.request._replace(plan=plan.again))
+        return NextAttempt()
+
+    async def _lead(self) -> AttemptResult | None:
+        """Answer any `safelaunch status`, waiting for the ranks' details, and run `Leader.step`."""
+        hub = self.link.hub
+        status_requests = dict(self.probes.visitors)  # Each value says whether it has --stacks.
+        if hub:
+            hub.broadcast(Watch(self.view.is_one_job))
+            status_requests.update(hub.status_requests)
+        if status_requests:
+            with_stacks = any(status_requests.values())
+            reply = await self.explainer.status(
+                self.run_id, self.decider.stall_explanation, with_stacks
             )
             reply = live.with_warnings(reply, self.reporter.warnings)
             self.probes.answer_visitors(reply)
             if hub:
-                hub.answer(reply)
+                hub.answer_status_requests(reply)
         return await self.leader.step()
 
-    async def _pass_on(self, arrival: Arrival) -> None:
-        if await self.watcher.forward(arrival):
+    async def _forward(self, arrival: Arrival) -> None:
+        """Pass a signal on, in the relay's task. A Ctrl-C that a debugger takes stops nothing."""
+        is_taken_by_debugger = await self.watcher.forward(arrival)
+        if is_taken_by_debugger:
             self.signals.forgive_interrupt()
 
-    async def _pass_on_somehow(self, arrival: Arrival) -> None:
+    async def _forward_with_fallback(self, arrival: Arrival) -> None:
+        """Pass a signal on after an internal error. If that fails too, signal our own children."""
         try:
-            await self._pass_on(arrival)
+            await self._forward(arrival)
         except Exception:
-            for started in self.watcher.roster.started:
+            for started in self.roster.started:
                 if started.ended_at is None:
                     os.kill(started.top, arrival.number)
 
     async def _only_wait(self) -> AttemptResult:
-        """The role of DEGRADED. Any part may be the broken one, so none is trusted not to raise."""
-        roster = self.watcher.roster
-        with suppress(Exception):  # The others must not take our silence for a fault.
+        """After an internal error, wait until the ranks have exited or one of them has failed.
+
+        This is the role DEGRADED. Any part of safelaunch may be the broken one, so errors from the
+        link, the probes, the loop and the watcher are ignored.
+        """
+        roster = self.roster
+        with suppress(Exception):  # The other supervisors must not take our silence for a fault.
             if self.link.hub:
-                self.link.hub.order(Degraded())
+                self.link.hub.broadcast(Degraded())
             elif self.link.uplink:
-                self.link.uplink.say(Degraded())
+                self.link.uplink.send_to_leader(Degraded())
         with suppress(Exception):
             self.probes.close()
-        while None in (r.ended_at for r in roster.started) or any(map(is_alive, roster.found)):
+        while self._has_running_processes():
             with suppress(Exception):
                 await self.loop.sleep(timings.FAILURE_TICK)
             if roster.code and not self.signals.stopping:
                 break
         verdict = outcomes.finished(roster.code, Evidence(), self.signals.stopping)
-        if verdict.outcome == "failed":  # Whatever outlives this is killed as the attempt closes.
-            with suppress(Exception):
+        if verdict.outcome == "failed":
+            with suppress(Exception):  # Whatever survives this is killed when the watcher closes.
                 await self.watcher.end(timings.TERM_AFTER_FAILURE, self.request.settings.grace)
         return AttemptResult(EndedBy.EXIT_AFTER_OUR_FAULT, verdict.exit_code, verdict)
 
+    def _has_running_processes(self) -> bool:
+        """Return whether any process that we have started, or any rank below one, is running."""
+        if any(started.ended_at is None for started in self.roster.started):
+            return True
+        return any(is_alive(pid) for pid in self.roster.found)
 
-def _with_lost_output(ending: AttemptResult) -> AttemptResult:
+
+def _fail_if_output_was_lost(result: AttemptResult) -> AttemptResult:
     """Fail a job whose standard output we could not write, as a script's own `print` would."""
     stdout = console.stdout
     if not (stdout.has_ranks_output and stdout.write_error):
-        return ending
+        return result
     say(
         f"some of the ranks' output could not be written to standard output: {stdout.write_error}. "
         "Look for it in rankN.log in the run folder"
     )
-    if ending.code:
-        return ending
-    verdict = ending.verdict and ending.verdict._replace(outcome="failed", exit_code=1)
-    return ending._replace(code=1, verdict=verdict)
+    if result.code:
+        return result
+    verdict = result.verdict._replace(outcome="failed", exit_code=1) if result.verdict else None
+    return result._replace(code=1, verdict=verdict)

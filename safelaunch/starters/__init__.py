@@ -1,4 +1,8 @@
-"""The three ways to start ranks, behind one interface: by ourselves, by srun, by torchrun."""
+"""The three ways to start ranks, behind one interface: directly, through srun, through torchrun.
+
+A starter only starts processes. A watcher (watchers/) then samples, signals and ends them. The two
+are separate so that the ranks can start before the watching code has been imported.
+"""
 
 from ..base.launch import Starts
 from ..plan import Plan
@@ -9,6 +13,9 @@ from .torchrun import Torchrun
 
 
 def starter_for(plan: Plan) -> type[Starter]:
+    """Return the class of starter that carries out this plan."""
     if plan.starts is Starts.TORCHRUN:
         return Torchrun
-    return Local if plan.starts is not Starts.SRUN else Srun
+    if plan.starts is Starts.SRUN:
+        return Srun
+    return Local

@@ -1,4 +1,7 @@
-"""Our own torchrun starts this node's ranks, and meets the other nodes' torchruns."""
+"""Starts torchrun, which starts this node's ranks and meets the torchruns of the other nodes.
+
+The endpoint is the address and port at which they meet. It is checked before torchrun starts.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,25 @@ from ..rendezvous.endpoints import TORCHS_PORT, RequestedEndpoint, address_note,
 from ..sites.site import NODE
 from .local import Local
 
-_C10DS_PORT = 29400
+_C10D_DEFAULT_PORT = 29400
 
 
 class Torchrun(Local):
+    """Runs one torchrun on this node."""
+
     @staticmethod
     def find_endpoint(request: Request) -> Endpoint:
-        is_spread = request.plan.launch.nodes > 1
-        if given := request.torchrun_value("rdzv_endpoint"):
-            if is_spread:
-                _check_node_rank(request, *clean(given))
-                return endpoints.toward(clean(given)[0], request)
-            return _for_one_node(request, *clean(given))
-        return _as_all_were_told(request) if is_spread else endpoints.on_this_machine(request)
+        has_several_nodes = request.plan.launch.nodes > 1
+        rdzv_endpoint = request.torchrun_value("rdzv_endpoint")
+        if rdzv_endpoint:
+            host, port = clean(rdzv_endpoint)
+            if has_several_nodes:
+                _check_node_rank(request, host, port)
+                return endpoints.toward(host, request)
+            return _endpoint_for_one_node(request, host, port)
+        if has_several_nodes:
+            return _endpoint_for_several_nodes(request)
+        return endpoints.on_this_machine(request)
 
     @staticmethod
     def invocation(request: Request, run: Run) -> Invocation:
@@ -30,17 +39,21 @@ class Torchrun(Local):
         return Local.invocation(request, run)._replace(argv=argv)
 
     async def start(self, run: Run) -> None:
-        ours = f"{run.endpoint.address}:{run.endpoint.port}"
-        self.agent_endpoint = (
-            ours if run.endpoint.port else self.request.torchrun_value("rdzv_endpoint")
-        )
+        if run.endpoint.port:
+            self.agent_endpoint = f"{run.endpoint.address}:{run.endpoint.port}"
+        else:
+            self.agent_endpoint = self.request.torchrun_value("rdzv_endpoint")
         await super().start(run)
 
 
-def _for_one_node(request: Request, host: str, port: int | None) -> Endpoint:
-    """Its store would be another job's if the port is taken, and would die with that job."""
+def _endpoint_for_one_node(request: Request, host: str, port: int | None) -> Endpoint:
+    """Return another port for a one-node job whose --rdzv_endpoint is taken, or an empty endpoint.
+
+    On the port that is taken, torchrun would use another job's store, and die with that job.
+    """
     backend = request.torchrun_value("rdzv_backend")
-    port = port or (_C10DS_PORT if backend == "c10d" else 0)
+    if not port and backend == "c10d":
+        port = _C10D_DEFAULT_PORT
     if not port or backend not in ("", "static", "c10d") or not network.is_this_host(host):
         return Endpoint()
     reserved_port = open_port(RequestedEndpoint(host, port), [])
@@ -52,19 +65,26 @@ def _for_one_node(request: Request, host: str, port: int | None) -> Endpoint:
 
 
 def _check_node_rank(request: Request, host: str, port: int | None) -> None:
-    """Without one, torchrun takes every node for the first."""
+    """Refuse a static rendezvous if this node has no node rank and is not `host`.
+
+    Without a node rank, torchrun takes every node for node 0.
+    """
     is_static = request.torchrun_value("rdzv_backend") in ("", "static") and not request.is_elastic
-    is_told = request.settings.node_rank is not None or request.site.kind == NODE
-    if is_static and not is_told and not endpoints.leads_here(host, port or TORCHS_PORT):
+    has_node_rank = request.settings.node_rank is not None or request.site.kind == NODE
+    if is_static and not has_node_rank and not endpoints.leads_here(host, port or TORCHS_PORT):
         nodes = request.plan.launch.nodes
         raise Refusal(
-            f"this node of the {nodes} does not know its place",
+            f"the job has {nodes} nodes, and this one was not told which of them it is",
             fix=f"give --node-rank 0 on {host}, and 1 to {nodes - 1} on the others",
         )
 
 
-def _as_all_were_told(request: Request) -> Endpoint:
-    """Every node has been given the address, so none can change it alone."""
+def _endpoint_for_several_nodes(request: Request) -> Endpoint:
+    """Check the address and port that were given, and return them unchanged.
+
+    Every node has been given the same ones, so no node can change them alone. Node 0 refuses to
+    start if the port is taken, and any other node adds a note if it cannot reach the address.
+    """
     wanted = endpoints.requested(request)
     address = wanted.address
     port = wanted.port or TORCHS_PORT
@@ -74,7 +94,10 @@ def _as_all_were_told(request: Request) -> Endpoint:
     notes = address_note(wanted, address)
     if request.settings.node_rank == 0 or (request.site.kind == NODE and not request.plan.node):
         open_port(wanted._replace(port=port, port_is_firm=True), notes).close()
-    elif (why := network.obstacle(address, port)) and not why.is_refusal:
-        notes.append(Note(f"{request.machine.host} cannot reach {address}:{port} yet: {why.text}"))
+    else:
+        obstacle = network.obstacle(address, port)
+        if obstacle and not obstacle.is_refusal:  # A refusal only means that nothing listens yet.
+            host = request.machine.host
+            notes.append(Note(f"{host} cannot reach {address}:{port} yet: {obstacle.text}"))
     route = endpoints.toward(address, request)
     return Endpoint(address, port, route.interface, (*notes, *route.notes))

@@ -1,1 +1,1 @@
-"""What a supervisor does with the processes that have been started: look, signal and end."""
+"""The watchers, which sample, signal and end the processes that a starter has started."""

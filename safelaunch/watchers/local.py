@@ -1,4 +1,9 @@
-"""Ranks on this host, which we, our torchrun or the script have started."""
+"""The watcher for ranks on this host, whether we, our torchrun or the script have started them.
+
+A rank's `top` is the process that was started as that rank, which may be a wrapper script, and its
+`pid` is the process that trains. The probe is the code inside a rank that answers the supervisor.
+A peer is another supervisor that has linked to this one. `Watcher` documents the shared methods.
+"""
 
 from __future__ import annotations
 
@@ -24,25 +29,34 @@ from .watcher import Watcher
 
 
 class LocalWatcher(Watcher):
+    """Samples, signals and ends the ranks that run below this supervisor."""
+
     def __init__(self, starter: Starter, link: Link) -> None:
         super().__init__(starter, link)
         request = self.request
         devices = request.settings.devices
-        visible = request.gpus if devices and devices.picks else request.machine.gpus
-        gpus = GpuSource(self.roster, visible, request.gpus)
-        has_chosen = self.launch.devices or request.variable(request.machine.gpu_variable)
-        is_first = not (request.plan.first_local_rank or request.plan.attempt)
-        if visible and has_chosen and is_first:
-            self.loop.start(gpus.warn_of_holders(starter.run_id), owner=gpus)
+        visible_gpus = request.gpus if devices and devices.picks else request.machine.gpus
+        gpu_source = GpuSource(self.roster, visible_gpus, request.gpus)
+        has_chosen_gpus = self.launch.devices or request.variable(request.machine.gpu_variable)
+        is_first_on_node = not request.plan.first_local_rank
+        if visible_gpus and has_chosen_gpus and is_first_on_node and not request.plan.attempt:
+            self.loop.start(gpu_source.warn_of_holders(starter.run_id), owner=gpu_source)
         self.observer = Observer(
-            self.roster, gpus, request.machine.host, starter.run_id, starter.agent_endpoint
+            self.roster, gpu_source, request.machine.host, starter.run_id, starter.agent_endpoint
         )
-        # Signals go past a launcher of our own, so it is neither asked nor waited for.
+        # The processes that we have started, which may be the ranks' parents. Our own torchrun is
+        # left out: signals bypass it, so we neither check which it ignores nor wait for it to exit.
         self._parents = [] if self.starts is Starts.TORCHRUN else self.roster.started
-        self._needs_peers = self._is_ending = False
-        self._leftovers: Leftovers | None = None
+        self._needs_peers = False  # Our ranks are in a group with other supervisors' ranks.
+        self._is_ending = False
+        self._leftovers: Leftovers | None = None  # set if a successful script leaves processes
 
-    async def look(self) -> NodeState:
+    async def sample(self) -> NodeState:
+        """Sample the ranks and return their state, waiting for their probes and for /proc.
+
+        This also opens the link once the ranks show that the job has other nodes. After a success,
+        it withholds the exit code while processes that the script has left are being waited for.
+        """
         if fault := self.request.fault:
             return self.observer.never_started(self.request.plan.first_rank, fault)
         self.roster.refresh()
@@ -50,44 +64,59 @@ class LocalWatcher(Watcher):
             await self.observer.sample()
             if self.launch.probed:
                 await self.observer.lost_probes.check()
-            if self.code is not None:  # It has ended meanwhile.
+            if self.code is not None:  # The last process has exited while we waited.
                 self.roster.refresh()
         state = await self.observer.state(self.code)
         self._needs_peers = state.needs_peers
-        for rank in state.ranks:
-            if rank.state == DEBUGGER or rank.condition.wait.kind is Awaited.INPUT:
-                self.starter.logs.reveal(rank.number)
-        if self.request.plan.starts.leaves_ranks_to_another and (
-            others := self.roster.other_nodes()
-        ):
-            await self.link.extend(*others)
-        if secret := self.roster.probes.secret:
-            self.link.take_secret(secret, missing=self._missing(state))
+        self._show_output_of_ranks_at_a_prompt(state)
+        other_nodes = self.roster.other_nodes() if self.starts.leaves_ranks_to_another else None
+        if other_nodes:
+            endpoint, restarts, first_rank = other_nodes
+            await self.link.open_to_other_nodes(endpoint, restarts, first_rank)
+        if secret := self.probes.secret:
+            self.link.use_secret(secret, missing_ranks=self._count_missing_ranks(state))
         if state.code == 0 and of_the_job():
-            self._leftovers = self._leftovers or Leftovers(self.roster.probes, self.request)
+            self._leftovers = self._leftovers or Leftovers(self.probes, self.request)
             if not await self._leftovers.are_done():
                 return state._replace(code=None)
         return state._replace(ignored=self._ignored_signals())
 
-    def _ignored_signals(self) -> tuple[int, ...]:
-        """By the ranks, and by a parent of theirs that would get the signal too."""
-        parents = (rank.top for rank in self._parents if rank.is_alive)
-        masks = [procfs.stat(pid).ignored for pid in {*parents, *(r.pid for r in self.roster.live)}]
-        return tuple(int(n) for n in STOPPING if masks and all(m >> (n - 1) & 1 for m in masks))
+    def _show_output_of_ranks_at_a_prompt(self, state: NodeState) -> None:
+        """Stop hiding the output of any rank that is in a debugger or is waiting for input."""
+        for rank in state.ranks:
+            if rank.state == DEBUGGER or rank.condition.wait.kind is Awaited.INPUT:
+                self.starter.logs.reveal(rank.number)
 
-    def _missing(self, own: NodeState) -> int:
-        """How many of the job's ranks have no supervisor that has linked to us."""
-        worlds = (rank.join.world for rank in own.ranks if rank.join)
+    def _ignored_signals(self) -> tuple[int, ...]:
+        """Return the stop signals that every live rank, and every live parent, ignores."""
+        pids = {parent.top for parent in self._parents if parent.is_alive}
+        pids.update(rank.pid for rank in self.roster.live)
+        masks = [procfs.stat(pid).ignored for pid in pids]
+        if not masks:
+            return ()
+        return tuple(
+            int(number) for number in STOPPING if all(_is_in_mask(number, mask) for mask in masks)
+        )
+
+    def _count_missing_ranks(self, own: NodeState) -> int:
+        """Return how many of the job's ranks belong to supervisors that have not linked to us."""
+        joined_worlds = (rank.join.world for rank in own.ranks if rank.join)
         known = len(own.ranks) + sum(len(peer.node.ranks) for peer in self.link.peers)
-        return max(self.launch.world, own.world, *worlds) - known
+        return max(self.launch.world, own.world, *joined_worlds) - known
 
     async def describe(self, state: NodeState, inquiry: DetailRequest) -> NodeState:
-        if self.request.fault:
+        if self.request.fault:  # No rank was started.
             return state
         return state._replace(ranks=await self.observer.describe(inquiry))
 
     async def forward(self, arrival: Arrival) -> bool:
-        if self._is_ending:  # They have had their signal, or were spared it because they save.
+        """Send a signal to the processes that have not had it, and a stop signal to the peers too.
+
+        If the signal is our own, for the time limit, this waits up to --grace for the ranks that
+        are writing a checkpoint. Return whether it was a Ctrl-C that a debugger has taken.
+        """
+        if self._is_ending:
+            # `end` has sent the ranks their signal, or has withheld it because they are saving.
             return False
         number = arrival.number
         self.roster.follow_unprobed_pythons()
@@ -97,30 +126,34 @@ class LocalWatcher(Watcher):
         savers = await self._savers_among(pids, number) if arrival.waits_for_saves else []
         children.send([pid for pid in pids if pid not in savers], number)
         if self.link.hub and number in STOPPING and (self.launch.ours or self._needs_peers):
-            self.link.hub.order(Signal(number, waits_for_saves=arrival.waits_for_saves))
+            self.link.hub.broadcast(Signal(number, waits_for_saves=arrival.waits_for_saves))
         if savers:
             await until_saved(self.loop, savers, self.request.settings.grace)
             children.send(savers, number)
         return number == signal.SIGINT and await self.observer.is_being_debugged()
 
     async def _savers_among(self, pids: list[int], number: int) -> list[int]:
-        """Return those that the signal would kill while they write a checkpoint."""
+        """Return the processes that this signal would kill while they are writing a checkpoint."""
         would_die = [pid for pid in pids if not procfs.handles(pid, number)]
         return [pid for pid in would_die if await is_saving(self.loop, [pid, *descendants(pid)])]
 
     def addressees(self, number: int) -> list[int]:
-        """The ranks, never their workers. A parent that passes a signal on gets it instead."""
+        """Return the pids that are to get a signal: ranks and their parents, but never workers.
+
+        If a parent passes the signal on to its ranks, only the parent gets it.
+        """
         pids = []
         for started in self.roster.started:
             top = [started.top] if started.ended_at is None else []
             below = self.roster.found.values() or [started]
             ranks = [rank.pid for rank in below if rank.is_alive and rank.pid != started.top]
-            if (
-                self.starts is Starts.TORCHRUN
-            ):  # torchrun would follow it with SIGKILL, however busy.
+            if self.starts is Starts.TORCHRUN:
+                # torchrun would follow the signal with SIGKILL, however busy the ranks are.
                 pids += ranks or top
-            elif number not in STOPPING:  # It would kill a process that has no handler for it.
-                pids += [pid for pid in ranks + top if procfs.handles(pid, number)] or top or ranks
+            elif number not in STOPPING:
+                # SIGUSR1 or SIGUSR2 kills a process with no handler, so prefer those with one.
+                with_handler = [pid for pid in ranks + top if procfs.handles(pid, number)]
+                pids += with_handler or top or ranks
             elif top and procfs.handles(started.top, number) and _passes_on(started, number):
                 pids += top
             else:
@@ -129,16 +162,17 @@ class LocalWatcher(Watcher):
 
     def peers_are_done(self) -> bool:
         peers = self.link.peers
-        more_may_come = self.link.hub and len(peers) < self.request.plan.supervisors - 1
-        if more_may_come and self.loop.now() - self.starter.began < timings.PEERS_LINK:
+        more_may_connect = self.link.hub and len(peers) < self.request.plan.supervisors - 1
+        if more_may_connect and self.loop.now() - self.starter.started_at < timings.PEERS_LINK:
             return False
-        return all(peer.is_done and not peer.may_return(self.loop.now()) for peer in peers)
+        return all(peer.is_done and not peer.may_reconnect(self.loop.now()) for peer in peers)
 
     async def end(self, patience: float, grace: float) -> None:
+        """Send the ranks SIGTERM, wait for them as `end_ranks` does, and kill all that is left."""
         self._is_ending = True
         self.roster.follow_unprobed_pythons()
         awaited = self.roster.ranks + self._parents
-        # With its ranks gone, SIGTERM would only make our torchrun print a traceback.
+        # If the ranks have all exited, SIGTERM would only make our torchrun print a traceback.
         if any(rank.is_alive for rank in awaited):
             await end_ranks(self.roster, self.addressees(signal.SIGTERM), awaited, patience, grace)
         await self.kill()
@@ -148,15 +182,26 @@ class LocalWatcher(Watcher):
         self.observer.close()
 
 
+def _is_in_mask(number: int, mask: int) -> bool:
+    """Return whether a signal is in a mask from /proc, whose lowest bit stands for signal 1."""
+    return bool(mask & (1 << (number - 1)))
+
+
 def _passes_on(started: LocalRank, number: int) -> bool:
-    """A parent's handler passes the signal on, unless the parent is a rank or a shell."""
-    own = started.probe if started.pid == started.top else None
-    if own and own.join:  # Of the ranks that start their peers, only a Trainer tells them.
-        return bool(own.shape and own.shape.maker == "Trainer" and number == signal.SIGTERM)
-    return bool(own) or number != signal.SIGINT  # A shell only holds SIGINT back.
+    """Return whether a process that we have started, and that handles a signal, passes it on.
+
+    We assume that it does, with two exceptions: a parent that is itself a rank, and a shell.
+    """
+    probe = started.probe if started.pid == started.top else None
+    if probe and probe.join:
+        # Of the ranks that start the other ranks, only a Trainer passes on a signal: SIGTERM.
+        return bool(probe.shape and probe.shape.maker == "Trainer" and number == signal.SIGTERM)
+    # A process without a probe is taken for a shell, whose SIGINT handler only holds it back.
+    return bool(probe) or number != signal.SIGINT
 
 
 def _is_in_our_group(pid: int) -> bool:
+    """Return whether a process is in our process group. One that has gone counts as being in it."""
     try:
         return os.getpgid(pid) == os.getpgrp()
     except OSError:

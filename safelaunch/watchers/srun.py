@@ -1,4 +1,9 @@
-"""The supervisors that our own srun has started. They watch the ranks, and we lead them."""
+"""The watcher for our own srun, which starts another supervisor as each Slurm task.
+
+This supervisor has no ranks. The supervisors under srun are its peers: they watch the ranks and
+report over the link, and this one, the leader, decides for the job. So signals go to the peers,
+and not to srun. `Watcher` documents the shared methods.
+"""
 
 from __future__ import annotations
 
@@ -26,95 +31,130 @@ from .watcher import Watcher
 
 
 class SrunWatcher(Watcher):
+    """Watches srun, passes signals on to the peers, and retries if srun cannot start them."""
+
     def __init__(self, starter: Starter, link: Link) -> None:
         super().__init__(starter, link)
         assert link.hub
         self._hub = link.hub
-        # The socket's name tells this job's other launches of this one.
-        self._marks = f"safelaunch-step-{self.request.environ['SLURM_JOB_ID'][:20]}-"
-        self._mark = socket.socket(socket.AF_UNIX)
-        self._mark.bind(f"\0{self._marks}{os.urandom(8).hex()}")
-        self._had_company = self._has_company()
+        # Each safelaunch that runs srun in this Slurm job binds a socket whose name begins alike.
+        # Nothing connects to it. It lets those on one host see that they compete for resources.
+        self._marker_prefix = f"safelaunch-step-{self.request.environ['SLURM_JOB_ID'][:20]}-"
+        self._marker = socket.socket(socket.AF_UNIX)
+        self._marker.bind(f"\0{self._marker_prefix}{os.urandom(8).hex()}")
+        self._had_another_launch_at_start = self._has_another_launch()
 
-    def _has_company(self) -> bool:
-        return len(abstract_sockets(self._marks)) > 1
+    def _has_another_launch(self) -> bool:
+        """Return whether another safelaunch on this host is running srun in the same Slurm job."""
+        return len(abstract_sockets(self._marker_prefix)) > 1
 
-    async def look(self) -> NodeState:
-        self.roster.probes.forget_the_dead(except_for=())
-        if peer := first(self._hub.peers.values()):  # --srun-args may change the shape.
-            theirs = peer.hello.launch
-            self.launch = self.launch._replace(world=theirs.world, nodes=theirs.nodes)
+    async def sample(self) -> NodeState:
+        """Update `launch` from the link, and return srun's state. This does not wait."""
+        self.probes.forget_the_dead(except_for=())
+        if peer := first(self._hub.peers.values()):
+            # --srun-args can change the numbers of ranks and nodes from those that we planned.
+            actual = peer.hello.launch
+            self.launch = self.launch._replace(world=actual.world, nodes=actual.nodes)
         if start := self._hub.start:
             self.launch = self.launch._replace(endpoint=f"{start.host}:{start.port}")
         return NodeState(code=self.code)
 
     async def forward(self, arrival: Arrival) -> bool:
-        # srun turns SIGTERM into SIGKILL, so it gets a signal only for those that we cannot reach.
-        enough = 1 if arrival.number in STOPPING else self.request.plan.supervisors
-        if len(self.link.peers) >= enough:
+        """Send a signal to the peers, or to srun if too few have linked. This does not wait.
+
+        srun turns SIGTERM into SIGKILL, so it gets a signal only for ranks that we cannot reach.
+        """
+        peers_needed = 1 if arrival.number in STOPPING else self.request.plan.supervisors
+        if len(self.link.peers) >= peers_needed:
             only_we_got_it = arrival.reached != EVERYBODY and not arrival.from_leader
-            self._hub.order(Signal(arrival.number, only_we_got_it, arrival.waits_for_saves))
+            self._hub.broadcast(Signal(arrival.number, only_we_got_it, arrival.waits_for_saves))
         elif arrival.reached != EVERYBODY:
             children.send([srun.top for srun in self.roster.live], arrival.number)
         return False
 
     def peers_are_done(self) -> bool:
-        """Their last words may still be on their way when srun has exited."""
-        long_ago = self.loop.now() - (self.roster.started[0].ended_at or 0) > timings.TICK
-        return long_ago or not any(peer.channel.open for peer in self.link.peers)
+        """Return whether the peers have disconnected, or srun exited more than a tick ago.
+
+        Their last messages may still be on their way when srun exits.
+        """
+        srun = self.roster.started[0]
+        has_waited_enough = self.loop.now() - (srun.ended_at or 0) > timings.TICK
+        return has_waited_enough or not any(peer.channel.open for peer in self.link.peers)
 
     async def after_peers_have_ended(self, evidence: Evidence) -> None:
-        await self.link.close()  # They exit at this, and then srun does; not if a node is lost.
+        """Close the link, at which the peers exit, and wait for srun to exit after them.
+
+        srun does not exit if a node is lost, so then the wait is short.
+        """
+        await self.link.close()
         seconds = timings.TICK if evidence.having(LOST) else timings.SRUN_EXITS
         await self.loop.wait_for(lambda: self.code is not None, seconds)
 
     async def retry(self, code: int) -> Request | None:
-        request, plan, took = self.request, self.request.plan, self.loop.now() - self.starter.began
+        """If srun has failed before any peer linked, find out why, and retry or raise `Refusal`.
+
+        srun has one exit code for all of its errors, so the reason is inferred from how long it
+        ran and from what Slurm says. This waits for a tick, and for Slurm's commands.
+        """
+        request = self.request
+        plan = request.plan
+        ran_for = self.loop.now() - self.starter.started_at
         if code != commands.SRUN_FAILED or self._hub.peers:
             return None
         await self.loop.sleep(timings.TICK)
-        # All of srun's faults have one code.
-        if not await self.loop.in_thread(partial(controller.field, request.slurm_job, "State")):
+
+        job_state = await self.loop.in_thread(partial(controller.field, request.slurm_job, "State"))
+        if not job_state:
             if not plan.queued_for:
                 say("Slurm's controller does not answer; the ranks will start once it does")
-            return request._replace(plan=plan._replace(queued_for=plan.queued_for or took))
-        # srun counts whole seconds, so it may leave the queue up to one early.
-        if took < timings.SRUN_QUEUES - 1 and not (plan.attempt or plan.queued_for):
-            raise self._refusal(
+            return request._replace(plan=plan._replace(queued_for=plan.queued_for or ran_for))
+
+        # srun counts whole seconds, so it may give up waiting in the queue up to one second early.
+        failed_without_queueing = ran_for < timings.SRUN_QUEUES - 1
+        if failed_without_queueing and not plan.attempt and not plan.queued_for:
+            raise self._refusal_with_sbatch_lines(
                 "srun could not start the ranks; its reason is above",
                 "Correct --srun-args, or ask for what the step needs, which is at least",
             )
-        if (self._had_company or self._has_company()) and not request.site.overlap:
+
+        has_competitor = self._had_another_launch_at_start or self._has_another_launch()
+        if has_competitor and not request.site.overlap:
             say("another safelaunch in this job holds its CPUs and GPUs; sharing them (--overlap)")
             return request._replace(site=request.site._replace(overlap=True))
-        # After a restart, the holder may be our own last step, which is still freeing its GPUs.
+
+        # After a restart, the other step may be our own last one, which is still freeing its GPUs.
         if not plan.attempt and await self.loop.in_thread(self._has_other_steps):
-            raise self._refusal(
+            raise self._refusal_with_sbatch_lines(
                 "another step holds this job's resources",
                 'Let it end, share them with --srun-args "--overlap", or ask for more than',
             )
-        if plan.queued_for + took > timings.SRUN_RETRIES:
-            waited = duration(plan.queued_for + took)
+        return self._retry_while_slurm_is_slow(ran_for)
+
+    def _retry_while_slurm_is_slow(self, ran_for: float) -> Request:
+        """Return the request for one more try. Raise `Refusal` if the tries have taken too long."""
+        plan = self.request.plan
+        waited = plan.queued_for + ran_for
+        if waited > timings.SRUN_RETRIES:
             fix = "see srun's reason above, and whether Slurm's controller answers (scontrol ping)"
-            raise Refusal(f"srun has not started the ranks in {waited}", fix=fix)
+            raise Refusal(f"srun has not started the ranks in {duration(waited)}", fix=fix)
         if not plan.queued_for:
             limit = duration(timings.SRUN_RETRIES)
             say(f"Slurm is slow to start the ranks; trying again for up to {limit}")
-        return request._replace(
-            plan=plan._replace(queued_for=plan.queued_for + took + timings.TICK)
-        )
+        return self.request._replace(plan=plan._replace(queued_for=waited + timings.TICK))
 
     def _has_other_steps(self) -> bool:
+        """Return whether the job has a numbered step besides the one we are in. This blocks."""
         environ = self.request.environ
-        steps = blocking.ask("squeue", "-hs", "-o%i", "-j", environ["SLURM_JOB_ID"])
-        running = re.findall(r"(?m)\.([0-9]+)$", steps)
-        return any(step != environ.get("SLURM_STEP_ID") for step in running)
+        listing = blocking.ask("squeue", "-hs", "-o%i", "-j", environ["SLURM_JOB_ID"])
+        step_ids = re.findall(r"(?m)\.([0-9]+)$", listing)
+        return any(step_id != environ.get("SLURM_STEP_ID") for step_id in step_ids)
 
-    def _refusal(self, problem: str, fix: str) -> Refusal:
+    def _refusal_with_sbatch_lines(self, problem: str, fix: str) -> Refusal:
+        """Return a refusal whose advice ends with the #SBATCH lines that this launch needs."""
         tasks = self.launch.devices or 1
         header = f"  #SBATCH --nodes={self.launch.nodes}\n  #SBATCH --ntasks-per-node={tasks}"
         return Refusal(f"{problem}. {fix}:\n{header}")
 
     async def close(self, has_succeeded: bool) -> None:
-        self._mark.close()
+        self._marker.close()
         await super().close(has_succeeded)
