@@ -1,4 +1,9 @@
-"""Where two groups of ranks stopped making the same calls. explain/find_parting.py works it out."""
+"""Records for a parting: the point at which two sets of ranks stopped making the same collectives.
+
+Ranks that are out of step often hang well after the call at which they diverged, so a report points
+at the parting. Each of the two sets is a "side". explain/find_parting.py finds the parting from the
+ranks' past calls, and explain/parting_kinds.py classifies it.
+"""
 
 from __future__ import annotations
 
@@ -11,34 +16,37 @@ from .inspection import CallSite, Inspection
 
 
 class PartingKind(str, Enum):
-    """How the first side differs from the second."""
+    """How the first side of a parting differs from the second."""
 
-    GOES_ON = "goes on"  # in a loop that the other has left
-    MAKES_EXTRA = "extra"  # a call that the other has never made
-    WAS_SKIPPED = "skipped"  # The other has left out a call that both made before.
-    SAME_LINE = "same line"
+    GOES_ON = "goes on"  # The first is still in a loop that the second has left.
+    MAKES_EXTRA = "extra"  # The first makes a call that the second has never made.
+    WAS_SKIPPED = "skipped"  # The second has left out a call that both made before.
+    SAME_LINE = "same line"  # Both make their calls from the same line.
     UNKNOWN = "unknown"
 
 
 class PartedSide(NamedTuple):
-    """Ranks that wait at the same place, from the parting on."""
+    """One side of a parting: ranks that wait at the same place."""
 
     ranks: tuple[int, ...]
     site: CallSite  # their first call after the parting
     inspection: Inspection = Inspection()  # of the first rank in `inspected`
-    stack: Stack = ()  # where they stand, which may be far beyond that call
-    counts: tuple[int, int] = (0, 0)  # of calls from that site: their own, and the other side's
-    inspected: tuple[int, ...] = ()  # the ranks whose values were read
-    values: Mapping[str, str] = {}  # those that are the same on all of these
-    is_on_own_branch: bool = False  # That call is in a branch that the other side has never run.
+    stack: Stack = ()  # where they are now, which may be far beyond that call
+    # How many calls have been made from `site`: by this side, and by the other side.
+    counts: tuple[int, int] = (0, 0)
+    inspected: tuple[int, ...] = ()  # the ranks whose variables were read
+    values: Mapping[str, str] = {}  # the variables that are equal on all of those ranks, by name
+    is_on_own_branch: bool = False  # `site` is in a branch that the other side has never run.
 
 
 class Parting(NamedTuple):
+    """Two sides, the calls that they had in common, and the way in which they diverged."""
+
     first: PartedSide
     second: PartedSide
-    shared: Sequence[CallSite] | None  # the calls that both have made; None if there is no record
+    shared: Sequence[CallSite] | None  # the calls that both made before; None if there is no record
     way: PartingKind = PartingKind.UNKNOWN
-    is_whole: bool = True  # The counts go back to the start of the job.
+    is_whole: bool = True  # The sides' counts go back to the start of the job.
     loop: Stack = ()  # the heading of the loop that the second side has left, if there is one
 
     @property

@@ -1,32 +1,44 @@
-"""Which of torch's calls a thread is in, by its stack. Only these names bear on an ending."""
+"""Recognise from a thread's stack which of torch's calls it is in.
+
+These are the only names of torch's files and functions that can affect whether a job is ended.
+observe/activity.py uses them to tell that a rank is waiting for other ranks, and the name of the
+call then becomes `Condition.inside`. A stack lists its innermost frame first.
+"""
 
 from __future__ import annotations
 
 import re
 from functools import lru_cache
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from .frames import Stack
 
+# Values of `Condition.inside`, worded for a report. Any other value is the name of a function of
+# torch.distributed, such as "all_reduce".
 RENDEZVOUS = "init_process_group"
 AGENT = "torchrun's rendezvous"
 RPC = "an RPC call"
-BACKWARD, WAIT, POLLING_LOOP, DDP = (
-    "backward",
-    "Work.wait",
-    "a polling loop",
-    "DDP's own collective",
-)
-LATER_CALL = "a call that needs the GPU"  # NCCL makes the host wait at whichever comes next.
-FUNCTIONAL = "a functional collective"  # as DTensor issues
-GPU_SYNC = "synchronize"  # for all of a GPU's streams
-POINT_TO_POINT = frozenset(("send", "recv", WAIT))
+BACKWARD = "backward"
+WAIT = "Work.wait"
+POLLING_LOOP = "a polling loop"  # a loop around Work.is_completed()
+DDP = "DDP's own collective"
+# An NCCL collective returns at once, and the host then blocks in the next call that needs the GPU.
+LATER_CALL = "a call that needs the GPU"
+FUNCTIONAL = "a functional collective"  # such as DTensor issues
+GPU_SYNC = "synchronize"  # a wait for all of a GPU's streams
+POINT_TO_POINT = frozenset(("send", "recv", WAIT))  # the calls that may wait for a send or receive
 
-_CALLS = (
+# The functions of distributed_c10d.py that communicate.
+_C10D_CALLS = (
     r"_?(all_|broadcast|gather|scatter|reduce|i?send|i?recv)\w*|(monitored_)?barrier"
     r"|batch_isend_irecv|(new|split|init_process|destroy_process)_group"
 )
-_LOCAL_WORK = r"/distributed_c10d\.py:(_object_to_tensor|_tensor_to_object)$"
+
+# The patterns below are matched against `Frame.label`, which is "file:function".
+_TORCHRUN_RENDEZVOUS = "torch/distributed/elastic/.*rendezvous.*:"
+_TORCHRUN_RENDEZVOUS_DEPTH = 8  # how many of the innermost frames are searched for that
+# Pickling and unpickling inside a call such as all_gather_object is work, and not a wait.
+_PICKLING = r"/distributed_c10d\.py:(_object_to_tensor|_tensor_to_object)$"
 _DDP_CALLS = (
     ":(_verify_param_shape_across_processes|_sync_params_and_buffers"
     "|_distributed_broadcast_coalesced)$"
@@ -34,13 +46,13 @@ _DDP_CALLS = (
 # The places where torch waits in native code for a collective, if one is pending.
 _POSSIBLE_WAITS = {
     r"/torch/(cuda|accelerator)/__init__\.py:synchronize$": GPU_SYNC,
-    r"/torch/cuda/streams\.py:": LATER_CALL,  # An event may be set to block, and so not spin.
+    r"/torch/cuda/streams\.py:": LATER_CALL,  # A wait for a CUDA event may block, and not spin.
     r"/torch/autograd/": BACKWARD,
     r"/torch/(nn/parallel|distributed/(fsdp|algorithms))/": DDP,
     r"/torch/(_ops|_library/autograd|futures/__init__)\.py:": WAIT,  # as in a compiled graph
     r"/torch/distributed/_functional_collectives\.py:": WAIT,
 }
-# Where a launcher stands while it only waits for its ranks: a file, and a function in it.
+# The places where a launcher is while it only waits for its ranks.
 _LAUNCHERS = (
     r"/torch/distributed/elastic/agent/"
     r"|/torch/multiprocessing/spawn\.py:start_processes$"
@@ -52,55 +64,75 @@ _LAUNCHERS = (
 
 @lru_cache(maxsize=256)
 def has_frame_matching(stack: Stack, place: str) -> bool:
-    """`place` is a regular expression for a frame's label."""
+    """Return whether the regular expression `place` is found in any frame's "file:function"."""
     return any(re.search(place, frame.label) for frame in stack)
 
 
 @lru_cache(maxsize=64)
 def distributed_call(stack: Stack) -> str:
-    """The call that certainly waits for peers, whatever CPU it burns."""
-    if has_frame_matching(stack[:8], "torch/distributed/elastic/.*rendezvous.*:"):
+    """Return the call in which the thread certainly waits for other ranks, or "" if there is none.
+
+    A thread in such a call is waiting, however much CPU time it uses.
+    """
+    if has_frame_matching(stack[:_TORCHRUN_RENDEZVOUS_DEPTH], _TORCHRUN_RENDEZVOUS):
         return AGENT
     if has_frame_matching(stack[:1], _DDP_CALLS):
         return DDP
     if has_frame_matching(stack, "torch/distributed/rpc/api.py:"):
         return RPC
-    names = [frame.function for frame in stack if frame.file.endswith("/distributed_c10d.py")]
-    if has_frame_matching(stack, _LOCAL_WORK):
+    if has_frame_matching(stack, _PICKLING):
         return ""
-    return next((name for name in reversed(names) if re.fullmatch(_CALLS, name)), "")
+    for frame in reversed(stack):  # The outermost call is the one that the script has made.
+        if frame.file.endswith("/distributed_c10d.py"):
+            if re.fullmatch(_C10D_CALLS, frame.function):
+                return frame.function
+    return ""
 
 
 def is_in_a_functional_collective(stack: Stack) -> bool:
-    """Not in an operation on its result, which passes through the same file."""
-    torchs = takewhile(lambda frame: "/torch/" in frame.file, stack)
-    ours = (frame for frame in torchs if frame.file.endswith("/_functional_collectives.py"))
-    return any(not frame.function.startswith("__") for frame in islice(ours, 1))
+    """Return whether the thread is in one of torch's functional collectives.
+
+    An operation on such a collective's result passes through the same file, but by way of a
+    method such as `__torch_dispatch__`. That does not count.
+    """
+    for frame in takewhile(lambda frame: "/torch/" in frame.file, stack):
+        if frame.file.endswith("/_functional_collectives.py"):
+            return not frame.function.startswith("__")
+    return False
 
 
 @lru_cache(maxsize=64)
 def possible_wait(stack: Stack) -> str:
+    """Return the call in which the thread may be waiting for a collective, or "" if there is none.
+
+    The thread may just as well be computing there, so the caller needs further evidence.
+    """
     if is_in_a_functional_collective(stack):
         return WAIT
-    return next(
-        (call for place, call in _POSSIBLE_WAITS.items() if has_frame_matching(stack[:1], place)),
-        "",
-    )
+    for place, call in _POSSIBLE_WAITS.items():
+        if has_frame_matching(stack[:1], place):
+            return call
+    return ""
 
 
 def is_launcher_stack(stack: Stack) -> bool:
+    """Return whether the thread is in a known launcher, which only waits for its ranks."""
     return has_frame_matching(stack, _LAUNCHERS)
 
 
 def waits_for_loader(stack: Stack) -> bool:
+    """Return whether the thread waits for a batch from a DataLoader's workers."""
     return has_frame_matching(stack, ":_try_get_data$")
 
 
 def is_loader_worker(stack: Stack) -> bool:
+    """Return whether this is the stack of a DataLoader worker."""
     return has_frame_matching(stack, ":_worker_loop$")
 
 
 def awaits_an_index(stack: Stack) -> bool:
-    """A DataLoader worker that has nothing to do."""
-    calls = zip(stack, stack[1:])
-    return any(a.file.endswith("/queues.py") and b.function == "_worker_loop" for a, b in calls)
+    """Return whether a DataLoader worker has nothing to do, and waits on its queue of indices."""
+    return any(
+        callee.file.endswith("/queues.py") and caller.function == "_worker_loop"
+        for callee, caller in zip(stack, stack[1:])
+    )

@@ -1,4 +1,8 @@
-"""What the judge concludes, as data. `report/summary.py` puts it into words."""
+"""The verdict: how a job has ended or stalled, why, and which ranks are at fault.
+
+A verdict is only data. explain/ and judge/outcomes.py make it, and report/summary.py puts it into
+words.
+"""
 
 from __future__ import annotations
 
@@ -13,62 +17,90 @@ from .parting import Parting
 
 
 class Detail(Enum):
-    """Which form a cause takes, where it has several."""
+    """Which form a cause takes, for the causes that have several."""
 
-    CALL_SIZE = auto()  # collective-mismatch: the ranks' calls are of one kind, and differ in this
-    CALL_GROUP = auto()
-    CALL_SEQUENCE = auto()
-    CALL_ABORTED = auto()  # gloo has aborted a rank that was sent more than it expected
-    MESSAGES = auto()  # transport-stuck: in sends and receives
-    GPU_STOPPED = auto()  # a rank has a call pending that its peers have finished
-    DEBUG_LEVEL = auto()  # settings-differ: the setting
-    WORLD_SIZE = auto()
-    ENDPOINT = auto()
-    RANK_NUMBER = auto()
-    RAISED = auto()  # stuck-exiting: after an exception, and not after the script's end
-    IN_CALLBACK = auto()  # rank-blocked: a Future's callback does not return
-    PEERS_STILL_WAIT = auto()  # rank-crashed: the script's own launcher has not ended them
-    KEPT_PEERS_WAITING = auto()  # rank-crashed: the culprits were busy until those timed out
-    WHOLE_NODES = auto()  # missing-ranks: torchrun waits for other nodes
-    OWN_GROUPS = auto()  # wrong-shape: each rank starts ranks of its own
-    NONE_ADVANCES = auto()  # no-progress: and not only the rank for which its peers wait
-    MAIN_THREAD_IDLE = auto()  # and only other threads or processes work
-    IN_DEBUGGER = auto()  # whose input is no terminal
-    NO_COLLECTIVE = auto()  # by --step-timeout
-    GRACE_SPENT = auto()  # interrupted: why ranks that outlived the signal were killed
-    SECOND_CTRL_C = auto()
+    # collective-mismatch. In the first three, the ranks' calls are of one kind and differ in:
+    CALL_SIZE = auto()  # their number of bytes
+    CALL_GROUP = auto()  # their process group
+    CALL_SEQUENCE = auto()  # their sequence number
+    CALL_ABORTED = auto()  # gloo has aborted a rank that was sent more than it expected.
+
+    # transport-stuck
+    MESSAGES = auto()  # The calls that do not finish are sends and receives.
+    GPU_STOPPED = auto()  # A rank has a call pending that the other ranks have finished.
+
+    # settings-differ
+    DEBUG_LEVEL = auto()  # The ranks disagree on TORCH_DISTRIBUTED_DEBUG.
+    WORLD_SIZE = auto()  # They disagree on the world size.
+    ENDPOINT = auto()  # They disagree on the address of the rendezvous.
+    RANK_NUMBER = auto()  # A rank claims the number of another.
+
+    # stuck-exiting
+    RAISED = auto()  # The rank is stuck after an exception, and not after the script's end.
+
+    # rank-blocked
+    IN_CALLBACK = auto()  # A Future's callback does not return.
+
+    # rank-crashed
+    PEERS_STILL_WAIT = auto()  # The script's own launcher has not ended the other ranks.
+    KEPT_PEERS_WAITING = auto()  # The culprits were busy until the other ranks timed out.
+
+    # missing-ranks
+    WHOLE_NODES = auto()  # torchrun waits for other nodes.
+
+    # wrong-shape
+    OWN_GROUPS = auto()  # Each rank starts ranks of its own.
+
+    # no-progress
+    NONE_ADVANCES = auto()  # No rank reaches a new line, and not just one that others wait for.
+    MAIN_THREAD_IDLE = auto()  # Main threads are idle, and only other threads or processes work.
+    IN_DEBUGGER = auto()  # A rank is in a debugger whose input is not a terminal.
+    NO_COLLECTIVE = auto()  # No rank has finished a collective within --step-timeout.
+
+    # An interrupted job: why ranks that outlived the signal were killed.
+    GRACE_SPENT = auto()  # --grace ran out.
+    SECOND_CTRL_C = auto()  # The user pressed Ctrl-C again.
 
 
 class Side(NamedTuple):
-    """The ranks of a mismatch that are in the same call."""
+    """In a collective mismatch, the ranks that are in the same call."""
 
     ranks: tuple[int, ...]
-    call: str
-    value: int | str | None = None  # what the verdict's detail names
+    call: str  # the call's name, such as "all_reduce"
+    # The size, shape, group or sequence number in which the sides differ, as `Verdict.detail` says.
+    value: int | str | None = None
 
 
 class Verdict(NamedTuple):
-    cause: str | None = None  # one of report/causes.md
+    """What has been concluded about a job. The defaults describe a stall of unknown cause."""
+
+    cause: str | None = None  # one of the causes in report/causes.md; None if there is none to name
     detail: Detail | None = None
-    culprits: tuple[int, ...] = ()
-    subjects: tuple[Rank, ...] = ()  # in which the fault shows, blamed or not; the clearest first
+    culprits: tuple[int, ...] = ()  # the ranks that are blamed; empty if none is
+    # The ranks in which the fault shows, whether or not they are blamed. The clearest comes first.
+    subjects: tuple[Rank, ...] = ()
     waiting: tuple[int, ...] = ()  # the ranks that those hold up
-    absent: tuple[int, ...] = ()  # those that a rendezvous expects in vain
-    sides: tuple[Side, ...] = ()
-    where: Frame | None = None
+    absent: tuple[int, ...] = ()  # the ranks that a rendezvous expects, and that have not come
+    sides: tuple[Side, ...] = ()  # only for a collective mismatch
+    where: Frame | None = None  # the line that the report points at
     outcome: str = "stalled"  # or "succeeded", "failed", "interrupted" or "refused"
-    exit_code: int = STALLED
-    proven: bool = False  # by one of the rule's contradictions
-    is_a_cycle: bool = False  # Every rank waits for another, which only something else could end.
-    timed_out: tuple[Rank, ...] = ()  # those that torch's own timeout ended, as they had waited
-    hosts: tuple[str, ...] = ()  # at fault, by evidence that is the host's own
-    is_at_time_limit: bool = False  # It was interrupted because of the limit on its Slurm job.
-    parting: Parting | None = None
-    branches: tuple[Branch, ...] = ()  # that only some ranks ran; the most telling first
+    exit_code: int = STALLED  # what safelaunch exits with, if the job ends on this verdict
+    proven: bool = False  # judge/rule.py has found a contradiction, which proves a deadlock.
+    is_a_cycle: bool = False  # Every rank waits for another, so only something else could end that.
+    # The ranks that torch's own timeout has ended, as they were while they still waited.
+    timed_out: tuple[Rank, ...] = ()
+    hosts: tuple[str, ...] = ()  # the hosts at fault, by evidence about the host itself
+    is_at_time_limit: bool = False  # The job was interrupted because of its Slurm time limit.
+    parting: Parting | None = None  # where the ranks stopped making the same calls, if known
+    branches: tuple[Branch, ...] = ()  # code that only some ranks ran, the most relevant first
 
 
-END, RESTART, RECOVERED = "end", "restart", "recovered"
-SIGNALLED = "signalled"  # it has been asked to stop; the verdict has a cause if ranks stood still
-NOTE = "note"  # the job is busy, but gets nowhere
-EXPLAIN = "explain"  # it shows no sign of life, and no limit has run out yet
-WARN = "warn"  # the rule would end it, but the user has said not to
+# The actions that a reported event can have: what has happened, or what is done about the verdict.
+END = "end"  # The job is over.
+RESTART = "restart"  # This attempt is over, and the ranks are started again.
+RECOVERED = "recovered"  # The job is working again, after a stall was reported.
+# A signal has asked the job to stop. The verdict has a cause only if some rank was not moving.
+SIGNALLED = "signalled"
+NOTE = "note"  # The job is busy, but makes no progress.
+EXPLAIN = "explain"  # The job shows no sign of life, but no timeout has run out yet.
+WARN = "warn"  # The job would be ended, but the user has said not to end it.
