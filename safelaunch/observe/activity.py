@@ -1,4 +1,9 @@
-"""From each sample of one rank to its state, and to when it last showed life or got anywhere."""
+"""Work out a rank's state from its samples, and when it last showed life or made progress.
+
+The observer passes each sample of a rank to that rank's `Activity`. A sample combines what /proc
+shows with the latest answer of the probe, which is safelaunch's code inside the rank. judge/life.py
+defines what counts as a sign of life, and model/states.py describes the states.
+"""
 
 from __future__ import annotations
 
@@ -20,101 +25,135 @@ from ..model.torch_calls import (
 )
 from .probes import ProbeState
 
-_MOST_LINES = 500
+_MOST_PLACES = 500  # A rank that is seen at more places than this counts as making progress.
 _IDLE_SHARE_OF_A_CORE = 0.003  # A loop that polls ten times a second stays below this.
+
+# A thread's status, as /proc/PID/stat gives it.
+_STOPPED_BY_A_SIGNAL = "T"
+_STOPPED_BY_A_TRACER = "t"  # such as gdb
+_UNINTERRUPTIBLE = ("D", "I")
 
 
 class Activity:
+    """The state of one rank, kept up to date from sample to sample."""
+
     def __init__(self) -> None:
-        self.state, self.signs, self.wait = WORKING, Signs(), Wait()
-        self.inside = ""  # the call in which it waits for its peers
-        self.status = ""  # of its main thread, as /proc has it
-        self.is_attended = False
-        self.main_is_idle = False  # It has used next to no CPU time, whatever other threads do.
-        self.last_alive_at = self.last_working_at = self.last_progress_at = (
-            self.last_collective_at
-        ) = NOW  # as in model.Rank
-        self.at_this_line_since = NOW  # at the place where its main thread stands
-        self.last_busy_at = NOW  # when it last did more than move a few bytes
+        self.state = WORKING
+        self.signs = Signs()  # the signs of life in the latest sample
+        self.wait = Wait()  # what the main thread waits for, by its system call and its stack
+        self.inside = ""  # the call in which it waits for other ranks; empty unless WAITING
+        self.status = ""  # the main thread's status letter in /proc
+        self.is_attended = False  # A person at a terminal or a debugger can make it continue.
+        self.main_is_idle = False  # The main thread used next to no CPU time, whatever others did.
+
+        # Times on the loop's clock. NOW means "in the latest sample".
+        # The first four are as in model.Rank.
+        self.last_alive_at = NOW
+        self.last_working_at = NOW
+        self.last_progress_at = NOW
+        self.last_collective_at = NOW
+        self.at_this_line_since = NOW  # when the main thread last moved or finished a collective
+        self.last_busy_at = NOW  # when the rank last did more than move a few bytes
+
         self._detector = LifeDetector()
-        self._last = Sample()
-        self._lines: set[int] = set()  # of the user's code, that it has been at since it advanced
-        self._has_finished_collective = self._has_worked = False  # since then
+        self._last_sample = Sample()
+        # What the rank has done since it last completed a round of work (see `_track_progress`).
+        self._places_seen: set[int] = set()  # in the user's code
+        self._has_finished_collective = False
+        self._has_worked = False
 
     @property
     def is_plainly_working(self) -> bool:
-        """Its main thread computes and goes on, so nothing else need be read."""
+        """Whether the main thread computes and moves on, so that /proc need not be read in full."""
         return self.signs.computes and self.at_this_line_since == NOW and not self.inside
 
     @property
+    def is_uninterruptible(self) -> bool:
+        """Whether the rank is STOPPED inside the kernel, and not by a signal."""
+        return self.state == STOPPED and self.status != _STOPPED_BY_A_SIGNAL
+
+    @property
     def shown_wait(self) -> Wait:
-        """That of a rank that works changes all the time, and says nothing."""
-        stands_still = self.state in (IDLE, STOPPED, DEBUGGER)
-        return (
-            self.wait if stands_still or (self.state == WORKING and self.main_is_idle) else Wait()
-        )
+        """The wait to put into the evidence, which is empty unless the main thread is blocked.
+
+        The wait of a working thread changes all the time, and means nothing.
+        """
+        only_others_work = self.state == WORKING and self.main_is_idle
+        if self.state in (IDLE, STOPPED, DEBUGGER) or only_others_work:
+            return self.wait
+        return Wait()
 
     @property
     def summary(self) -> str:
         """The state and the strongest sign of life, in words for the debug log."""
-        if not self._last.now:
+        if not self._last_sample.now:
             return "starting"
-        signs = self.signs
-        in_order = {
-            "it has finished a collective or reached a new line": signs.goes_on,
-            "it has moved a byte or been woken": signs.is_fed,
-            "its GPU works": self._last.gpu_works,
-            "its other threads or its children work": signs.is_helped,
-            "it uses the CPU": signs.computes,
-            "/proc hides what it does": signs.is_hidden,
-        }
-        shown = (text for text, is_shown in in_order.items() if is_shown)
-        sign = next(shown, "it is in a debugger") if self.last_alive_at == NOW else "none"
-        return f"{self.state}{self.inside and f' in {self.inside}'}; sign of life: {sign}"
+        state = f"{self.state} in {self.inside}" if self.inside else self.state
+        return f"{state}; sign of life: {self._strongest_sign()}"
+
+    def _strongest_sign(self) -> str:
+        """Return words for the strongest sign of life in the latest sample."""
+        if self.last_alive_at != NOW:
+            return "none"
+        if self.signs.goes_on:
+            return "it has finished a collective or reached a new line"
+        if self.signs.is_fed:
+            return "it has moved a byte or been woken"
+        if self._last_sample.gpu_works:
+            return "its GPU works"
+        if self.signs.is_helped:
+            return "its other threads or its children work"
+        if self.signs.computes:
+            return "it uses the CPU"
+        if self.signs.is_hidden:
+            return "/proc hides what it does"
+        return "it is in a debugger"
 
     def update(self, sample: Sample, status: str, wait: Wait, probe: ProbeState) -> None:
-        self.status, self.wait, stack = status, wait, probe.stack
+        """Take in a new sample. `status` and `wait` describe the main thread, as /proc shows it."""
+        self.status = status
+        self.wait = wait
+        previous = self._last_sample
+
         call = _certain_wait(probe)
-        # A loop that polls, or tries to connect, is at many lines and yet in one place.
-        place = hash(call) if call in (POLLING_LOOP, RENDEZVOUS, AGENT) else _place(stack)
-        is_in_one_place = place == self._last.place and not probe.has_finished_collective
-        if not is_in_one_place and stack is not None:
+        place = _place_of_main_thread(probe.stack, call)
+        has_moved = place != previous.place or probe.has_finished_collective
+        if has_moved and probe.stack is not None:
             probe.forget_record()
-        call = call or (_inferred_wait(probe, wait) if is_in_one_place else "")
+        if not call and not has_moved:
+            call = _inferred_wait(probe, wait)
+
         sample = sample._replace(has_finished_collective=probe.has_finished_collective, place=place)
-        if call in (RENDEZVOUS, AGENT):  # Each attempt reads /etc/hosts, and may log a warning.
+        if call in (RENDEZVOUS, AGENT):
+            # Each try to connect reads /etc/hosts and may log a warning. That is no sign of life.
             sample = sample._replace(moved=0, wakeups={})
-        last = self._last
-        self._last = sample
-        self.signs = signs = self._detector.signs_in(sample)
-        main_cpu = abs(probe.sampled.cpu - probe.sampled_before.cpu)
-        is_asleep = main_cpu < _IDLE_SHARE_OF_A_CORE * (sample.now - last.now)
-        self.main_is_idle = is_asleep and stack is not None and not probe.has_finished_collective
-        self.state = self._state(call, probe)
+        self._last_sample = sample
+
+        self.signs = self._detector.signs_in(sample)
+        self.main_is_idle = _is_main_thread_idle(probe, seconds=sample.now - previous.now)
+        debugger = debugger_of(probe.stack or ())
+        self.is_attended = self._is_attended(probe, debugger)
+        self.state = self._choose_state(call, debugger)
         self.inside = call if self.state == WAITING else ""
+        self._update_times(probe, call, has_moved, previous.now)
 
-        def when(has_happened: bool, before: float) -> float:
-            return NOW if has_happened or not last.now else min(before, last.now)
+    def _is_attended(self, probe: ProbeState, debugger: str) -> bool:
+        """Return whether a person can make the rank continue.
 
-        self.last_alive_at = when(
-            signs.show_life(bool(call)) or self.state == DEBUGGER, self.last_alive_at
-        )
-        self.last_working_at = when(self.state == WORKING, self.last_working_at)
-        self.last_progress_at = when(self._advances(probe), self.last_progress_at)
-        self.last_collective_at = when(probe.has_finished_collective, self.last_collective_at)
-        self.at_this_line_since = when(not is_in_one_place, self.at_this_line_since)
-        stirs = signs.goes_on or signs.is_helped or (signs.computes and not call)
-        self.last_busy_at = when(stirs, self.last_busy_at)
+        `debugger` is the one that has paused the main thread, if any. pdb alone is not enough,
+        since it may be reading a pipe that nobody writes to. debugpy has a person at its other end.
+        """
+        if self.wait.kind is Awaited.PROMPT or self.status == _STOPPED_BY_A_TRACER:
+            return True
+        is_another_thread_paused = probe.answer.is_debugged and not debugger
+        return debugger == "debugpy" or is_another_thread_paused
 
-    def _state(self, call: str, probe: ProbeState) -> str:
+    def _choose_state(self, call: str, debugger: str) -> str:
+        """Return the rank's state. `call` is the distributed call that it is in, if any."""
         signs = self.signs
-        paused_by = debugger_of(probe.stack or ())
-        # pdb may be reading a pipe that nobody writes to. debugpy has a person at its other end.
-        self.is_attended = self.wait.kind is Awaited.PROMPT or self.status == "t"
-        self.is_attended |= paused_by == "debugpy" or (probe.answer.is_debugged and not paused_by)
-        if self.status == "T":
+        if self.status == _STOPPED_BY_A_SIGNAL:
             return STOPPED
-        if self.is_attended or paused_by:
+        if self.is_attended or debugger:
             return DEBUGGER
         if signs.goes_on or signs.is_fed or (signs.is_helped and not call):
             return WORKING
@@ -124,61 +163,109 @@ class Activity:
             return SPINNING
         if signs.is_hidden:
             return UNKNOWN
-        return STOPPED if self.status in ("D", "I") else IDLE
+        return STOPPED if self.status in _UNINTERRUPTIBLE else IDLE
 
-    def _advances(self, probe: ProbeState) -> bool:
-        """It has reached a new line, or works between its collectives.
+    def _update_times(
+        self, probe: ProbeState, call: str, has_moved: bool, previous_sample_at: float
+    ) -> None:
+        """Update the times at which each kind of activity was last seen."""
 
-        A lone script need only work, in its main thread. This decides only when a note is given.
-        """
-        line = _place(own_frames(probe.stack or ()))
+        def updated(time: float, has_happened: bool) -> float:
+            """Return NOW while the thing happens, and after that the time when it was last seen."""
+            is_first_sample = not previous_sample_at
+            return NOW if has_happened or is_first_sample else min(time, previous_sample_at)
+
         signs = self.signs
-        self._has_finished_collective |= probe.has_finished_collective or not (
-            probe.join and probe.join.world > 1
-        )
-        self._has_finished_collective |= not probe.counts_calls
-        self._has_worked |= (signs.computes or signs.is_helped) and not self.main_is_idle
-        if (self._has_finished_collective and self._has_worked) or len(self._lines) > _MOST_LINES:
-            self._lines, self._has_finished_collective, self._has_worked = {line or 0}, False, False
+        is_alive = signs.show_life(bool(call)) or self.state == DEBUGGER
+        has_progressed = self._track_progress(probe)
+        is_busy = signs.goes_on or signs.is_helped or (signs.computes and not call)
+        self.last_alive_at = updated(self.last_alive_at, is_alive)
+        self.last_working_at = updated(self.last_working_at, self.state == WORKING)
+        self.last_progress_at = updated(self.last_progress_at, has_progressed)
+        self.last_collective_at = updated(self.last_collective_at, probe.has_finished_collective)
+        self.at_this_line_since = updated(self.at_this_line_since, has_moved)
+        self.last_busy_at = updated(self.last_busy_at, is_busy)
+
+    def _track_progress(self, probe: ProbeState) -> bool:
+        """Note what the rank did in this sample, and return whether that amounts to progress.
+
+        Progress is a new place in the user's code, or a round of work: both computing and finishing
+        a collective. A script that has no other ranks, or whose collectives cannot be counted, need
+        only compute in its main thread. This only decides when the user gets a note.
+        """
+        place = _hash_of_lines(own_frames(probe.stack or ()))
+        has_other_ranks = probe.join is not None and probe.join.world > 1
+        if probe.has_finished_collective or not has_other_ranks or not probe.counts_calls:
+            self._has_finished_collective = True
+        if (self.signs.computes or self.signs.is_helped) and not self.main_is_idle:
+            self._has_worked = True
+
+        has_completed_a_round = self._has_finished_collective and self._has_worked
+        if has_completed_a_round or len(self._places_seen) > _MOST_PLACES:
+            self._places_seen = {place}
+            self._has_finished_collective = False
+            self._has_worked = False
             return True
-        is_new = probe.stack is not None and line not in self._lines
-        self._lines.add(line or 0)
-        return is_new
+        is_new_place = probe.stack is not None and place not in self._places_seen
+        self._places_seen.add(place)
+        return is_new_place
 
 
-def _place(stack: Stack | None) -> int | None:
-    """A function that calls itself again has reached no new line."""
-    return None if stack is None else hash(frozenset(frame[:2] for frame in stack))
+def _place_of_main_thread(stack: Stack | None, call: str) -> int | None:
+    """Return a number that stands for where the main thread is, or None if that is not known."""
+    if call in (POLLING_LOOP, RENDEZVOUS, AGENT):
+        # A loop that polls, or tries to connect, passes many lines without getting anywhere.
+        return hash(call)
+    return None if stack is None else _hash_of_lines(stack)
+
+
+def _hash_of_lines(stack: Stack) -> int:
+    """Return a hash of the set of a stack's lines, so that deeper recursion is not a new place."""
+    return hash(frozenset(frame.file_and_line for frame in stack))
+
+
+def _is_main_thread_idle(probe: ProbeState, seconds: float) -> bool:
+    """Return whether the main thread did next to nothing in the `seconds` since the last sample."""
+    if probe.stack is None or probe.has_finished_collective:
+        return False
+    cpu_seconds = abs(probe.sampled.cpu - probe.sampled_before.cpu)
+    return cpu_seconds < _IDLE_SHARE_OF_A_CORE * seconds
 
 
 def _certain_wait(probe: ProbeState) -> str:
-    """The call in which the main thread waits for its peers, as its probe shows."""
-    answer = probe.sampled
-    before = probe.sampled_before
-    if probe.stack is None:  # Older torch holds the GIL in the rendezvous.
-        return RENDEZVOUS if probe.phase_record.phase is Phase.JOINING else ""
+    """Return the call in which the probe shows the main thread waiting for other ranks, or ""."""
+    if probe.stack is None:
+        # Older torch holds the GIL during the rendezvous, so that the probe cannot answer.
+        return RENDEZVOUS if probe.phase is Phase.JOINING else ""
     if call := distributed_call(probe.stack):
         return call
-    if answer.is_waiting:
+    if probe.sampled.is_waiting:
         return WAIT
-    polls = answer.polls - before.polls
-    return (
-        POLLING_LOOP
-        if polls > 0 and answer.cpu - before.cpu < polls * timings.WORK_IN_A_POLL
-        else ""
-    )
+    polls = probe.sampled.polls - probe.sampled_before.polls
+    cpu_seconds = probe.sampled.cpu - probe.sampled_before.cpu
+    only_polls = polls > 0 and cpu_seconds < polls * timings.WORK_IN_A_POLL
+    return POLLING_LOOP if only_polls else ""
 
 
 def _inferred_wait(probe: ProbeState, wait: Wait) -> str:
-    """Given that the main thread stands in one place: the call in which it waits, if it does."""
+    """Return the call in which a main thread that has not moved waits for other ranks, or "".
+
+    This covers the waits in native code, which the stack alone cannot tell from computing.
+    """
+    is_running = wait.kind is Awaited.NOTHING
     if probe.stack is None:
-        return LATER_CALL if probe.is_saving and wait.kind is Awaited.NOTHING else ""
-    place = possible_wait(probe.stack)
-    backends = {call.backend for call in probe.record.pending if call.is_awaited}
+        # torch.save holds the GIL while it waits for the GPU.
+        return LATER_CALL if probe.is_saving and is_running else ""
     if probe.uses_nccl and is_in_a_functional_collective(probe.stack):
-        return FUNCTIONAL  # The first on a group waits for its peers before any entry.
-    if "nccl" in backends:  # The host has run on, and spins in whichever call next needs the GPU.
-        return place or (LATER_CALL if wait.kind is Awaited.NOTHING else "")
-    # gloo sleeps on a futex, and NCCL naps under TORCH_NCCL_BLOCKING_WAIT.
+        # The first call on a group waits for the other ranks before the Flight Recorder has it.
+        return FUNCTIONAL
+
+    possible_call = possible_wait(probe.stack)
+    pending_backends = {call.backend for call in probe.record.pending if call.is_awaited}
+    if "nccl" in pending_backends:
+        # The host has run past the collective, and spins in whichever call next needs the GPU.
+        return possible_call or (LATER_CALL if is_running else "")
+    # gloo waits on a futex, and NCCL sleeps in a loop under TORCH_NCCL_BLOCKING_WAIT.
     sleeps = wait.kind in (Awaited.LOCK, Awaited.SLEEP, Awaited.UNKNOWN)
-    return place if sleeps and probe.join and (backends or not probe.record.is_whole) else ""
+    may_have_a_pending_call = bool(pending_backends) or not probe.record.is_whole
+    return possible_call if sleeps and probe.join and may_have_a_pending_call else ""

@@ -1,4 +1,8 @@
-"""A job that safelaunch did not start: its ranks on this host, as /proc and py-spy show them."""
+"""Gather evidence on a job that safelaunch did not start, for `safelaunch status PID`.
+
+None of safelaunch's code runs inside such a job. So its ranks are found through /proc, their stacks
+are read by py-spy, and only the ranks on this host are seen.
+"""
 
 from __future__ import annotations
 
@@ -14,63 +18,79 @@ from ..model import IDLE, SPINNING, WAITING, Condition, Details, Evidence, Inspe
 from ..model.torch_calls import distributed_call, possible_wait
 from . import py_spy
 
-_INSTALL = "pip install py-spy, and put it on PATH"
-_TRACE = (
+_HOW_TO_INSTALL = "pip install py-spy, and put it on PATH"
+_HOW_TO_UPGRADE = "try the newest py-spy: pip install -U py-spy"
+_HOW_TO_ALLOW_TRACING = (
     'run `sudo env "PATH=$PATH" safelaunch status {}`, or have kernel.yama.ptrace_scope set to 0. '
     "A Docker container needs --cap-add SYS_PTRACE"
 )
 
 
 def evidence_of(pid: int) -> Evidence | None:
-    """`pid` is the job's launcher or any of its ranks. None if it is neither."""
-    pids = _numbered(pid, "RANK", "LOCAL_RANK") or _spawned(pid) or _numbered(pid, "SLURM_PROCID")
-    if not pids:
+    """Return evidence on the job of which `pid` is the launcher or a rank. None if it is neither.
+
+    Raise a Refusal if py-spy is missing, or cannot read any of the ranks.
+    """
+    pid_by_rank = (
+        _ranks_by_variables(pid, "RANK", "LOCAL_RANK")
+        or _spawned_ranks(pid)
+        or _ranks_by_variables(pid, "SLURM_PROCID")
+    )
+    if not pid_by_rank:
         return None
     if not shutil.which("py-spy"):
         raise Refusal(
-            f"no safelaunch answers for pid {pid}, so its stacks need py-spy", fix=_INSTALL
+            f"no running safelaunch was found for pid {pid}, so its stacks need py-spy",
+            fix=_HOW_TO_INSTALL,
         )
-    ranks = tuple(_rank(*each) for each in sorted(pids.items()))
+    ranks = tuple(_read_rank(number, pid_by_rank[number]) for number in sorted(pid_by_rank))
     if not any(rank.stack for rank in ranks):
         reason = py_spy.reason_for_failure(ranks[0].pid)
         is_forbidden = re.search("(?i)permission|not permitted", reason)
-        fix = _TRACE.format(pid) if is_forbidden else "try the newest py-spy: pip install -U py-spy"
+        fix = _HOW_TO_ALLOW_TRACING.format(pid) if is_forbidden else _HOW_TO_UPGRADE
         raise Refusal(f"py-spy could not read the ranks of pid {pid}: {reason}", fix=fix)
-    return Evidence(0, ranks)
+    return Evidence(now=0, ranks=ranks)
 
 
-def _numbered(pid: int, *names: str) -> dict[int, int]:
-    """The pids of the ranks, by the first of those variables that each has.
+def _ranks_by_variables(pid: int, *names: str) -> dict[int, int]:
+    """Return the pid of each rank, by the number in the first of those variables that it has."""
+    launcher = pid
+    while launcher > 1 and procfs.environ(launcher).keys() & names:
+        launcher = procfs.stat(launcher).parent
 
-    A rank's workers have its variables too, but come after it.
-    """
-    while pid > 1 and procfs.environ(pid).keys() & names:
-        pid = procfs.stat(pid).parent
-    found: dict[int, int] = {}
-    for each in descendants(pid):
-        variables = procfs.environ(each)
-        number = first(map(variables.get, names)) or ""
-        is_a_rank = _is_python(each) and not _is_spawned(each) and not _is_a_launcher(each)
-        if number.isdecimal() and is_a_rank:
-            parent = procfs.stat(each).parent
-            if not found and variables.get("LOCAL_RANK") == "1" and _is_python(parent):
-                # Under Lightning, the process that has started the others is a rank itself.
-                found[int(number) - 1] = parent
-            found.setdefault(int(number), each)
-    return found
+    pid_by_rank: dict[int, int] = {}
+    for process in descendants(launcher):
+        variables = procfs.environ(process)
+        number = first(variables.get(name) for name in names) or ""
+        may_be_a_rank = (
+            _is_python(process) and not _is_spawned(process) and not _is_a_launcher(process)
+        )
+        if not number.isdecimal() or not may_be_a_rank:
+            continue
+        parent = procfs.stat(process).parent
+        if not pid_by_rank and variables.get("LOCAL_RANK") == "1" and _is_python(parent):
+            # Under Lightning, the process that has started the others is itself a rank.
+            pid_by_rank[int(number) - 1] = parent
+        # A rank's workers inherit its variables, but `descendants` lists the rank before them.
+        pid_by_rank.setdefault(int(number), process)
+    return pid_by_rank
 
 
 def _is_a_launcher(pid: int) -> bool:
     """Return whether a process only starts ranks. In a pod, torchrun has a RANK of its own."""
-    own = procfs.environ(pid)
-    theirs = map(procfs.environ, procfs.children(pid))
-    return "LOCAL_RANK" not in own and any(each.get("LOCAL_RANK") == "0" for each in theirs)
+    if "LOCAL_RANK" in procfs.environ(pid):
+        return False
+    return any(procfs.environ(child).get("LOCAL_RANK") == "0" for child in procfs.children(pid))
 
 
-def _spawned(pid: int) -> dict[int, int]:
-    """torch.multiprocessing.spawn gives its ranks no variables, and starts them in order."""
+def _spawned_ranks(pid: int) -> dict[int, int]:
+    """Return the pid of each rank that torch.multiprocessing.spawn has started, by its number.
+
+    Those ranks get no variables, but they are started in the order of their numbers.
+    """
     parent = procfs.stat(pid).parent if _is_spawned(pid) else pid
-    return dict(enumerate(filter(_is_spawned, procfs.children(parent))))
+    spawned = [child for child in procfs.children(parent) if _is_spawned(child)]
+    return dict(enumerate(spawned))
 
 
 def _is_python(pid: int) -> bool:
@@ -78,18 +98,21 @@ def _is_python(pid: int) -> bool:
 
 
 def _is_spawned(pid: int) -> bool:
+    """Return whether multiprocessing has started the process by its "spawn" method."""
     return "spawn_main" in " ".join(command_line(pid))
 
 
-def _rank(number: int, pid: int) -> Rank:
+def _read_rank(number: int, pid: int) -> Rank:
+    """Return a rank's stacks by py-spy, with a state that is guessed from this single sample."""
     threads = py_spy.threads(pid)
     stack = threads[0].stack if threads else ()
     inside = distributed_call(stack) or possible_wait(stack)
-    state = WAITING if inside else SPINNING if procfs.stat(pid).status == "R" else IDLE
-    condition = Condition(
-        state,
-        stack=stack,
-        inside=inside,
-        details=Details(inspection=Inspection(helpers=tuple(threads[1:]))),
-    )
+    if inside:
+        state = WAITING
+    elif procfs.stat(pid).status == "R":
+        state = SPINNING
+    else:
+        state = IDLE
+    details = Details(inspection=Inspection(helpers=tuple(threads[1:])))
+    condition = Condition(state, stack=stack, inside=inside, details=details)
     return Rank(number, condition, os.uname().nodename, pid)

@@ -1,4 +1,8 @@
-"""Notice when a wrapper script overwrites PYTHONPATH, which takes the probe out of the ranks."""
+"""Warn when a wrapper script overwrites PYTHONPATH, which takes the probe out of the ranks.
+
+The probe is safelaunch's code inside each rank. Python loads it through an entry of PYTHONPATH, and
+without it we see neither a rank's stack nor its collectives.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from ..base.console import say
 from ..process.children import of_the_job
 from .roster import Roster
 
-_BOOT_FOLDER = "/safelaunch/probe/boot"  # how its entry of PYTHONPATH ends
+_BOOT_FOLDER = "/safelaunch/probe/boot"  # how the probe's entry of PYTHONPATH ends
 
 
 class LostProbes:
@@ -17,17 +21,18 @@ class LostProbes:
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self.is_lost = False
+        self.is_lost = False  # Such a process has been found, and the user has been warned.
 
     async def check(self) -> None:
-        """Warn once if there is such a process."""
-        probes = self._roster.probes
-        if self.is_lost or any(probe.join for probe in probes.by_pid.values()):
+        """Warn once if there is such a process. The watcher calls this after each sample."""
+        roster = self._roster
+        if self.is_lost or any(probe.join for probe in roster.probes.by_pid.values()):
             return
-        # A helper of a script that has its probe may well get a PYTHONPATH of its own.
-        if all(rank.probe and rank.probe.answer.has_torch for rank in self._roster.live):
+        # If every rank runs torch with its probe, a process without one is only a helper, and may
+        # well have been given a PYTHONPATH of its own.
+        if all(rank.probe and rank.probe.answer.has_torch for rank in roster.live):
             return
-        pid = await probes.loop.within(timings.FILE_ANSWERS, self._find)
+        pid = await roster.loop.within(timings.FILE_ANSWERS, _find_torch_without_probe)
         if pid:
             self.is_lost = True
             say(
@@ -37,13 +42,14 @@ class LostProbes:
                 "value: export PYTHONPATH=/your/folder:$PYTHONPATH"
             )
 
-    def _find(self) -> int:
-        """Return the pid of such a process, or 0."""
-        for pid in of_the_job():
-            folders = procfs.environ(pid).get("PYTHONPATH", "").split(os.pathsep)
-            if not any(folder.endswith(_BOOT_FOLDER) for folder in folders) and _runs_torch(pid):
-                return pid
-        return 0
+
+def _find_torch_without_probe() -> int:
+    """Return the pid of a process of the job that runs torch without the probe, or 0."""
+    for pid in of_the_job():
+        folders = procfs.environ(pid).get("PYTHONPATH", "").split(os.pathsep)
+        if not any(folder.endswith(_BOOT_FOLDER) for folder in folders) and _runs_torch(pid):
+            return pid
+    return 0
 
 
 def _runs_torch(pid: int) -> bool:

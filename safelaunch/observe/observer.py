@@ -1,4 +1,13 @@
-"""This supervisor's ranks, as evidence. It samples them, and puts together what is known."""
+"""Sample this supervisor's ranks, and turn what is known of them into evidence.
+
+A supervisor is one safelaunch process that watches ranks. At each tick, its watcher
+(watchers/local.py) calls `Observer.sample` and then `Observer.state`. For a report or for
+`safelaunch status` it calls `Observer.describe`, which adds details.
+
+A sample has three sources: the probe (safelaunch's code inside each rank), /proc and NVML. What has
+been learnt about a rank so far is kept in its `LocalRank` (roster.py). This module condenses that
+into a `model.Rank`, which is immutable and can be sent to the supervisor that decides for the job.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +18,7 @@ from ..base import addresses, debug_log, timings
 from ..base.errors import Refusal
 from ..base.iterables import first
 from ..judge import roles
+from ..judge.life import Sample
 from ..model import (
     Condition,
     DetailRequest,
@@ -22,9 +32,11 @@ from ..model import (
     Rank,
     Record,
     Setup,
+    Stack,
+    Wait,
 )
-from ..model.stacks import debugger_of, frames_after_fork, innermost_user_frame, user_frame_as_stack
-from ..model.states import GONE, STOPPED, WAITING, WORKING, Phase
+from ..model.stacks import debugger_of, innermost_user_frame, user_frame_as_stack
+from ..model.states import GONE, WAITING, WORKING, Phase
 from ..model.torch_calls import AGENT
 from ..rendezvous.network import obstacle
 from . import failure_checks, inspection_source, phases, probe_source
@@ -36,22 +48,29 @@ from .roster import LocalRank, Roster, int_from_env
 
 
 class Observer:
+    """Samples the ranks of one supervisor, for one attempt (one start of the ranks)."""
+
     def __init__(
         self, roster: Roster, gpus: GpuSource, host: str, run_id: str, agent_endpoint: str
     ) -> None:
-        self.loop, self.roster, self.host = roster.loop, roster, host
-        self.agent_endpoint = agent_endpoint  # where our torchrun meets the others
+        self.loop = roster.loop
+        self.roster = roster
+        self.probes = roster.probes
+        self.host = host
+        self.agent_endpoint = agent_endpoint  # where our torchrun meets the others, if we run one
         self.gpus = gpus
         self.lost_probes = LostProbes(roster)
         self._run_id = run_id
-        self._began_at = time.time()
+        self._began_at = time.time()  # on the wall clock, to be compared with a file's time
         self._proc = ProcSource(roster, agent_endpoint)
-        self._sampled_at = roster.probes.opened_at
-        self._collectives = 0  # the most that any rank has issued
-        self._obstacles: dict[str, Obstacle | None] = {}  # by endpoint
-        self._dial_at: dict[str, float] = {}
+        self._sampled_at = self.probes.opened_at  # when the latest sample began
+        self._most_collectives = 0  # the most that any rank has issued
+        # For each endpoint: why our last test connection to it failed, and when to try again.
+        self._obstacles: dict[str, Obstacle | None] = {}
+        self._next_dial_at: dict[str, float] = {}
 
     async def sample(self) -> None:
+        """Take a sample of each live rank from all sources, unless the last one is too recent."""
         if self.loop.now() - self._sampled_at < timings.SHORTEST_SAMPLE:
             return
         self._sampled_at = self.loop.now()
@@ -60,157 +79,191 @@ class Observer:
         readings = await self._proc.read(live)
         if self.gpus.visible or any(rank.probe_state.uses_nccl for rank in live):
             await self.gpus.poll(live)
-        # A process that waits quietly may have started another job, whose ranks we cannot see.
-        submits_jobs = any(probe.submits_jobs for probe in self.roster.probes.by_pid.values())
-        for rank, (sample, status, wait) in zip(live, readings):
-            sample = sample._replace(
+        # A process that looks idle may be waiting for a job that it has submitted, whose ranks we
+        # cannot see.
+        submits_jobs = any(probe.submits_jobs for probe in self.probes.by_pid.values())
+        for rank, reading in zip(live, readings):
+            sample = reading.sample._replace(
                 now=self.loop.now(),
                 gpu_works=rank.gpu_works,
-                is_hidden=sample.is_hidden or submits_jobs,
+                is_hidden=reading.sample.is_hidden or submits_jobs,
             )
-            probe = rank.probe_state
-            before = rank.activity.summary
-            rank.activity.update(sample, status, wait, probe)
-            if rank.activity.summary != before:
-                line = innermost_user_frame(probe.stack or ())
-                place = f", at {line.file}:{line.line}" if line else ""
-                debug_log.log("rank %d: %s%s", rank.number, rank.activity.summary, place)
-            self._collectives = max(self._collectives, sum(probe.answer.sequences))
-            rank.profile.add_step(sample.now, probe.step)
-            if probe.join:
-                rank.profile.add(probe.profile_sample(sample.now, status))
+            self._record_sample(rank, sample, reading.status, reading.wait)
         await probe_source.read_recorders(self.roster, live)
 
+    def _record_sample(self, rank: LocalRank, sample: Sample, status: str, wait: Wait) -> None:
+        """Update a rank's activity and profile from a sample, and log any change of state."""
+        probe = rank.probe_state
+        summary_before = rank.activity.summary
+        rank.activity.update(sample, status, wait, probe)
+        if rank.activity.summary != summary_before:
+            frame = innermost_user_frame(probe.stack or ())
+            place = f", at {frame.file}:{frame.line}" if frame else ""
+            debug_log.log("rank %d: %s%s", rank.number, rank.activity.summary, place)
+        self._most_collectives = max(self._most_collectives, sum(probe.answer.sequences))
+        rank.profile.add_step(sample.now, probe.step)
+        if probe.join:
+            rank.profile.add(probe.profile_sample(sample.now, status))
+
     async def state(self, code: int | None) -> NodeState:
+        """Return the evidence on this supervisor's ranks, as of the latest sample.
+
+        `code` is the exit code of what we started, or None while that still runs.
+        """
         roster = self.roster
-        local = roster.ranks
-        if any(rank.code for rank in local):
-            await self.gpus.read()
-        ranks = [await self._assess(rank, in_detail=False) for rank in local]
-        counts = [
-            sum(leaving.sequences)
-            for rank in local
-            if (leaving := rank.probe_state.phase_record.leaving)
-        ]
+        local_ranks = roster.ranks
+        if any(rank.code for rank in local_ranks):
+            await self.gpus.read()  # A fault of a GPU may explain the failure.
+        ranks = [await self._evidence_of(rank, in_detail=False) for rank in local_ranks]
         all_work = {rank.state for rank in ranks} == {WORKING}
-        probe = first(rank.probe for rank in local) if roster.found else None
-        # A launcher that makes no restarts ends its ranks when one fails. A script may do anything.
-        may_go_on = (
-            bool(int_from_env(probe, "TORCHELASTIC_MAX_RESTARTS"))
-            or not roster.starts.is_any_launcher
-        )
-        took = self.loop.now() - self._sampled_at if code is None else 0.0
+
+        # If something below us has started the ranks, their variables show how it was set up.
+        a_probe = first(rank.probe for rank in local_ranks) if roster.found else None
+        if roster.starts.is_any_launcher:
+            world = int_from_env(a_probe, "WORLD_SIZE") or 0
+            # A launcher that makes no restarts ends all its ranks when one of them fails.
+            may_survive_a_failure = bool(int_from_env(a_probe, "TORCHELASTIC_MAX_RESTARTS"))
+        else:
+            world = 0
+            may_survive_a_failure = True  # A script may do anything.
+
+        sample_seconds = self.loop.now() - self._sampled_at if code is None else 0.0
         return NodeState(
             ranks=tuple(ranks),
             code=code,
             busy=self._proc.others_work or any(rank.condition.is_busy for rank in ranks),
-            collectives=0 if all_work else max([self._collectives, *counts]),
+            collectives=0 if all_work else self._count_collectives(local_ranks),
             needs_peers=any(
-                roles.needs_peers(r.condition, len(local), bool(roster.found)) for r in ranks
+                roles.needs_peers(rank.condition, len(local_ranks), bool(roster.found))
+                for rank in ranks
             ),
-            has_saved=roster.probes.has_saved,
-            has_resumed=roster.probes.has_resumed,
-            script_decides=may_go_on and roster.has_ranks_below_top and not code,
+            has_saved=self.probes.has_saved,
+            has_resumed=self.probes.has_resumed,
+            script_decides=may_survive_a_failure and roster.has_ranks_below_top and not code,
             others_work=self._proc.others_work,
             has_driver=not all_work and roster.has_driver(),
-            world=(roster.starts.is_any_launcher and int_from_env(probe, "WORLD_SIZE")) or 0,
-            lag=took if took > timings.TICK else 0.0,
+            world=world,
+            lag=sample_seconds if sample_seconds > timings.TICK else 0.0,
         )
+
+    def _count_collectives(self, ranks: list[LocalRank]) -> int:
+        """Return the most collectives that any rank has issued, by its samples or as it left."""
+        most = self._most_collectives
+        for rank in ranks:
+            if leaving := rank.probe_state.leaving:
+                most = max(most, sum(leaving.sequences))
+        return most
 
     def never_started(self, number: int, fault: Refusal) -> NodeState:
-        condition = Condition(GONE, code=fault.code, error=Error("", str(fault)))
-        return NodeState((Rank(number, condition, self.host, left_at=0),), fault.code)
+        """Return the state of a node that could not start its ranks, as one failed rank."""
+        condition = Condition(GONE, code=fault.code, error=Error(type="", text=str(fault)))
+        return NodeState(ranks=(Rank(number, condition, self.host, left_at=0),), code=fault.code)
 
-    async def describe(self, inquiry: DetailRequest) -> tuple[Rank, ...]:
+    async def describe(self, request: DetailRequest) -> tuple[Rank, ...]:
         """Return the ranks as last sampled, with the details that are not taken every second."""
         await self.gpus.read()
-        local = self.roster.ranks
         ranks = []
-        for each in local:
-            rank = await self._assess(each, in_detail=True)
-            rank = rank.with_condition(
-                gpu=self.gpus.state_of(each) if each.is_alive else Gpu.UNSEEN
-            )
-            ranks.append(inspection_source.with_lines(rank, each.probe_state.line_log, inquiry))
-        return tuple(await inspection_source.add(self.roster.probes, ranks, inquiry))
+        for local in self.roster.ranks:
+            rank = await self._evidence_of(local, in_detail=True)
+            gpu = self.gpus.state_of(local) if local.is_alive else Gpu.UNSEEN
+            rank = rank.with_condition(gpu=gpu)
+            ranks.append(inspection_source.with_lines(rank, local.probe_state.line_log, request))
+        return tuple(await inspection_source.with_inspections(self.probes, ranks, request))
 
-    async def _assess(self, rank: LocalRank, in_detail: bool) -> Rank:
-        """Unless `in_detail`, a working rank's evidence is constant, which keeps the link quiet."""
+    async def _evidence_of(self, rank: LocalRank, in_detail: bool) -> Rank:
+        """Return the evidence on one rank.
+
+        Unless `in_detail`, a working rank's stack, pending calls and step are left out. Its
+        evidence then stays constant, so that a healthy job's supervisors send each other little.
+        """
         probe = rank.probe_state
-        activity = rank.activity
-        life = probe.phase_record
-        answer = probe.answer
-        was_killed = rank.probe and not rank.probe.channel.open and (rank.code or -1) < 0
-        leaving = life.leaving
-        condition = Condition(
-            state=activity.state,
-            phase=life.phase,
-            counts_calls=probe.counts_calls,
-            join=self._join(rank),
-            is_scripts_child=self.roster.is_scripts_child(rank),
-            left_from=leaving.stack if leaving else answer.stack if was_killed else (),
-            error=phases.dying_of(life, answer),
-            uses_nccl=probe.uses_nccl,
-            setup=self._setup_of(rank),
-        )
+        leaving = probe.leaving
+        condition = self._basic_condition(rank)
         gpu_fault = self.gpus.fault_of(rank)
         record = Record(groups=leaving.groups if leaving else ())
-        is_detailed = in_detail or activity.state != WORKING or not rank.is_alive
+        is_detailed = in_detail or rank.activity.state != WORKING or not rank.is_alive
         if not rank.is_alive:
-            condition = _as_gone(condition, rank)
+            condition = _with_exit(condition, rank)
         elif is_detailed:
-            condition = _as_it_stands(condition, rank)
-            record = probe.record if probe.record.groups else record
-        if not (condition.code or (condition.error and leaving)):
-            rank.seen = None
-        elif rank.seen is None:
-            rank.seen = await self._look_around(rank, condition.error)
+            condition = _with_latest_sample(condition, rank)
+            if probe.record.groups:
+                record = probe.record
+
+        has_failed = condition.code or (condition.error and leaving)
+        if not has_failed:
+            rank.failure_findings = None
+        elif rank.failure_findings is None:
+            rank.failure_findings = await self._check_failure(rank, condition.error)
         failure = Failure(
             out_of_memory=rank.oom and not rank.is_alive,
             failed_on_our_flag=probe.failed_on_our_flag,
-            seen=rank.seen or (),
+            seen=rank.failure_findings or (),
             gpu_fault=gpu_fault,
         )
         condition = condition._replace(failure=failure)
-        found = _with_times(Rank(rank.number, condition, self.host, rank.pid, record), rank)
+
+        evidence = _with_times(Rank(rank.number, condition, self.host, rank.pid, record), rank)
         if not is_detailed:
-            return found
-        return found._replace(step=probe.step, steps_per_second=rank.profile.steps_per_second)
+            return evidence
+        return evidence._replace(step=probe.step, steps_per_second=rank.profile.steps_per_second)
+
+    def _basic_condition(self, rank: LocalRank) -> Condition:
+        """Return the part of a rank's condition that does not change while the rank works."""
+        probe = rank.probe_state
+        return Condition(
+            state=rank.activity.state,
+            phase=probe.phase,
+            counts_calls=probe.counts_calls,
+            join=self._join_of(rank),
+            is_scripts_child=self.roster.is_scripts_child(rank),
+            left_from=_left_from(rank),
+            error=phases.fatal_error(probe.phase_record, probe.answer),
+            uses_nccl=probe.uses_nccl,
+            setup=self._setup_of(rank),
+        )
 
     def _setup_of(self, rank: LocalRank) -> Setup:
+        """Return how the rank's script has set itself up."""
         probe = rank.probe_state
-        leaving = probe.phase_record.leaving
-        has_met = probe.join or probe.uses_rpc or rank.own_endpoint
+        has_met_others = bool(probe.join or probe.uses_rpc or rank.own_endpoint)
+        has_left_group_unused = bool(probe.leaving and probe.leaving.has_called_nothing)
+        shape = probe.shape
+        if shape:
+            shape = shape._replace(stack=user_frame_as_stack(shape.stack))
         return Setup(
-            is_alone=bool(rank.probe and (not has_met or (leaving and leaving.has_called_nothing))),
-            shape=probe.shape
-            and probe.shape._replace(stack=user_frame_as_stack(probe.shape.stack)),
+            is_alone=rank.probe is not None and (not has_met_others or has_left_group_unused),
+            shape=shape,
             own_group=rank.own_group,
             own_endpoint=rank.own_endpoint,
             own_ranks=rank.own_ranks,
-            has_no_probe=not rank.probe and self.lost_probes.is_lost,
+            has_no_probe=rank.probe is None and self.lost_probes.is_lost,
         )
 
-    async def _look_around(self, rank: LocalRank, error: Error | None) -> tuple[str, ...]:
+    async def _check_failure(self, rank: LocalRank, error: Error | None) -> tuple[str, ...]:
+        """Return sentences on why a rank has failed, from checks of the host and from its log."""
         await self.gpus.read()
-        logs = self.roster.probes.logs
-        said = b" ".join(map(bytes.strip, logs.last_lines(rank.number)))
-        output = logs.tail_of(rank.number)
-        look = partial(failure_checks.look, self.roster, rank, error, self._run_id, output)
-        found = await self.loop.within(timings.SOURCE_ANSWERS, look) or ()
-        is_explained = (error and error.text) or any(
-            failure_checks.ABORTED in each for each in found
-        )
-        if said and not is_explained:
-            return (*found, f"its output ends with: {said.decode(errors='replace')}")
-        return found
+        logs = self.probes.logs
+        last_output = b" ".join(line.strip() for line in logs.last_lines(rank.number))
+        log_tail = logs.tail_of(rank.number)
+        check = partial(failure_checks.findings, self.roster, rank, error, self._run_id, log_tail)
+        findings = await self.loop.within(timings.SOURCE_ANSWERS, check) or ()
+        has_error_message = bool(error and error.text)
+        has_abort_message = any(failure_checks.ABORTED in finding for finding in findings)
+        if last_output and not has_error_message and not has_abort_message:
+            return (*findings, f"its output ends with: {last_output.decode(errors='replace')}")
+        return findings
 
-    def _join(self, rank: LocalRank) -> Join | None:
+    def _join_of(self, rank: LocalRank) -> Join | None:
+        """Return the rank's rendezvous as evidence, or None if it has begun none.
+
+        The fields that differ from rank to rank are cleared, so that like ranks compare equal.
+        """
         join = rank.probe_state.join
         if not join:
             if rank.activity.inside != AGENT or not rank.is_alive:
                 return None
-            join = Join(0, self.agent_endpoint, done=False, rank=rank.number)
+            # This process is torchrun, which waits for the other nodes before it starts any rank.
+            join = Join(world=0, endpoint=self.agent_endpoint, done=False, rank=rank.number)
         return join._replace(
             rank=0,
             began=0,
@@ -218,55 +271,76 @@ class Observer:
             has_old_file=0 < join.file_written_at < self._began_at - timings.CLOCKS_DIFFER,
             offset=join.rank - rank.number,
             stack=() if join.done and rank.activity.state == WORKING else join.stack,
-            obstacle=None if join.done else self._obstacle(join.endpoint, rank),
+            obstacle=None if join.done else self._check_endpoint(join.endpoint, rank),
             has_spare_process=not join.done and self.roster.has_spare_process(),
         )
 
-    def _obstacle(self, endpoint: str, rank: LocalRank) -> Obstacle | None:
-        """For a rank that has waited a while in a rendezvous, we dial its address ourselves."""
-        activity = rank.activity
+    def _check_endpoint(self, endpoint: str, rank: LocalRank) -> Obstacle | None:
+        """Return why a rank that waits in a rendezvous cannot connect, as far as is known.
+
+        Once the rank has waited for a while, we try to connect to the endpoint ourselves, now and
+        then, in the background. The result is that of the last try that has finished.
+        """
         now = self.loop.now()
-        if activity.state != WAITING:
+        if rank.activity.state != WAITING:
             return None
-        if now >= max(
-            activity.last_working_at + timings.DIAL_AFTER, self._dial_at.get(endpoint, 0)
-        ):
-            self._dial_at[endpoint] = now + timings.DIAL_EVERY
+        has_waited_long_enough = now >= rank.activity.last_working_at + timings.DIAL_AFTER
+        if has_waited_long_enough and now >= self._next_dial_at.get(endpoint, 0):
+            self._next_dial_at[endpoint] = now + timings.DIAL_EVERY
             self.loop.start(self._dial(endpoint), owner=self)
         return self._obstacles.get(endpoint)
 
     async def _dial(self, endpoint: str) -> None:
+        """Try to connect to the endpoint, if it is a host and port, and record the outcome."""
         host, port = addresses.clean(endpoint)
         if host and port:
             self._obstacles[endpoint] = await self.loop.in_thread(lambda: obstacle(host, port))
 
     def close(self) -> None:
+        """Cancel the background tasks, and stop reading the GPUs."""
         self.loop.cancel_tasks_of(self)
         self.gpus.close()
 
     async def is_being_debugged(self) -> bool:
-        """Or at Python's own prompt, where no frame is running."""
-        before = {rank.probe: rank.probe.answer for rank in self.roster.live if rank.probe}
-        for probe in before:
+        """Return whether any rank is in a debugger or the REPL, by asking the probes now."""
+        old_answers = {rank.probe: rank.probe.answer for rank in self.roster.live if rank.probe}
+        for probe in old_answers:
             probe.ask(ASK_PROGRESS)
 
         def answered() -> list[Probe]:
-            return [probe for probe, answer in before.items() if probe.answer is not answer]
+            return [probe for probe, old in old_answers.items() if probe.answer is not old]
 
-        await self.loop.wait_for(lambda: len(answered()) == len(before), timings.DEBUGGER_ANSWERS)
-        found = [probe.answer.stack for probe in answered() if not probe.phase_record.leaving]
-        return any(not stack or debugger_of(stack) for stack in found)
+        await self.loop.wait_for(
+            lambda: len(answered()) == len(old_answers), timings.DEBUGGER_ANSWERS
+        )
+        stacks = [probe.answer.stack for probe in answered() if not probe.leaving]
+        # At Python's own prompt no frame is running, so the stack is empty.
+        return any(not stack or debugger_of(stack) for stack in stacks)
 
 
-def _with_times(found: Rank, rank: LocalRank) -> Rank:
+def _left_from(rank: LocalRank) -> Stack:
+    """Return where the rank began to exit, or where it was last seen if it ended without notice."""
+    probe = rank.probe
+    if not probe:
+        return ()
+    if probe.leaving:
+        return probe.leaving.stack
+    has_exited_with_an_error = rank.code is not None and rank.code > 0
+    if not probe.is_connected and not has_exited_with_an_error:
+        return probe.answer.stack
+    return ()
+
+
+def _with_times(evidence: Rank, rank: LocalRank) -> Rank:
+    """Return the evidence with the times at which the rank was last active, and when it left."""
     activity = rank.activity
     left_at = rank.probe_state.phase_record.left_at
     if not rank.is_alive:
         ended_at = rank.ended_at or 0
-        return found._replace(
+        return evidence._replace(
             last_alive_at=ended_at, last_working_at=0.0, left_at=min(left_at, ended_at)
         )
-    return found._replace(
+    return evidence._replace(
         last_alive_at=activity.last_alive_at,
         last_working_at=activity.last_working_at,
         last_progress_at=activity.last_progress_at,
@@ -275,37 +349,46 @@ def _with_times(found: Rank, rank: LocalRank) -> Rank:
     )
 
 
-def _as_it_stands(condition: Condition, rank: LocalRank) -> Condition:
+def _with_latest_sample(condition: Condition, rank: LocalRank) -> Condition:
+    """Return a live rank's condition with what the latest sample shows, such as its stack."""
     probe = rank.probe_state
     activity = rank.activity
-    joins_at = probe.join.stack if probe.join and condition.phase is Phase.JOINING else ()
+    # If the probe has not answered in this sample, its older stack is not used, since the rank may
+    # long have left that line. But a rank that is still joining is where it began to join.
+    join_stack = probe.join.stack if probe.join and condition.phase is Phase.JOINING else ()
     return condition._replace(
-        stack=probe.stack or joins_at,  # An old answer may be from a line that it has long left.
-        fresh=probe.stack is not None or bool(joins_at),
+        stack=probe.stack or join_stack,
+        fresh=probe.stack is not None or bool(join_stack),
         inside=activity.inside,
         wait=activity.shown_wait,
         helped=activity.signs.is_helped,
-        uninterruptible=activity.state == STOPPED and activity.status != "T",
+        uninterruptible=activity.is_uninterruptible,
         is_attended=activity.is_attended,
         gpu=rank.gpu,
         details=Details(
             handling=probe.answer.handling if probe.stack else None,
             main_is_idle=activity.state == WORKING and activity.main_is_idle,
-            worker=frames_after_fork(probe.worker.answer.stack) if probe.worker else (),
+            worker=probe.busy_worker_stack,
         ),
     )
 
 
-def _as_gone(condition: Condition, rank: LocalRank) -> Condition:
-    probe, code, error = rank.probe_state, rank.code, condition.error
-    if (
-        code is None and error and probe.phase_record.leaving
-    ):  # A process with no probe has reaped it.
-        code = probe.phase_record.leaving.code or 1
-    # After a CUDA error, NCCL's watchdog aborts the rank. The error says more than that abort.
+def _with_exit(condition: Condition, rank: LocalRank) -> Condition:
+    """Return the condition of a rank that has exited, with its exit code and error."""
+    probe = rank.probe_state
+    code = rank.code
+    error = condition.error
+    if code is None and error and probe.leaving:
+        # A parent that has no probe has reaped the rank, so its real exit code is not known.
+        code = probe.leaving.code or 1
+    # After a CUDA error, NCCL's watchdog aborts the rank. The exception says more than the stack of
+    # that abort, so faulthandler's dump is used only if there is no exception.
     has_raised = error and error.type != "SystemExit"
-    if code and probe.dumped and not has_raised:
-        error = Error("", "", probe.dumped, is_elsewhere=probe.crashed_elsewhere)
-    if not code or (error and error.type == "SystemExit" and not error.text):
+    if code and probe.dumped_stack and not has_raised:
+        error = Error(
+            type="", text="", stack=probe.dumped_stack, is_elsewhere=probe.crashed_elsewhere
+        )
+    is_a_plain_exit = error and error.type == "SystemExit" and not error.text
+    if not code or is_a_plain_exit:
         error = None
     return condition._replace(state=GONE, code=code, error=error, inside=rank.activity.inside)
