@@ -1,4 +1,9 @@
-"""An error that ends a process: it is told at once, and printed unless another rank has done so."""
+"""Report an error that ends the process, and print it unless another rank has already done so.
+
+When all ranks fail in the same way, the user should see one traceback and not one for each rank. So
+before a rank prints, it sends the text to the supervisor (the safelaunch process that watches the
+ranks), which replies whether to print it. The same goes for argparse's usage errors.
+"""
 
 from __future__ import annotations
 
@@ -8,38 +13,48 @@ from . import arguments, connection, hooks, imports, streams
 from .hints import Any, Callable
 from .safely import quietly
 
-_MOST_CHARACTERS = 50_000
+_MAX_CHARACTERS = 50_000  # A longer text is printed without asking the supervisor.
 
 
 def install() -> None:
-    # Both are replaced, since libraries compare them to see whether the script has a hook.
-    imports.wrap(sys, "excepthook", _print_once)
+    """Wrap `sys.excepthook` and argparse's `error`."""
+    # Replace `__excepthook__` too. Libraries compare the two to see whether the script has a hook.
+    imports.wrap(sys, "excepthook", _handle_uncaught_exception)
     sys.__excepthook__ = sys.excepthook
-    imports.patch("argparse", "ArgumentParser.error", _complain_once)
+    imports.patch("argparse", "ArgumentParser.error", _handle_usage_error)
 
 
-def _print_once(original: Any, kind: Any, error: Any, traceback: Any, /) -> None:
-    is_fatal = error is getattr(sys, "last_value", None) and not hasattr(sys, "ps1")
-    # After Ctrl-C, Python ends by the signal only if no more code is compiled, as by an import.
-    if is_fatal and not sys.flags.inspect and not issubclass(kind, KeyboardInterrupt):
-        if quietly(arguments.is_held_by, traceback):
+def _handle_uncaught_exception(original: Any, kind: Any, error: Any, traceback: Any, /) -> None:
+    """Wrap `sys.excepthook`, to report a fatal exception and skip a duplicate traceback."""
+    # Python sets `last_value` before it calls the hook, which a script that calls the hook itself
+    # does not. At an interactive prompt (`ps1`, or `python -i`), the process survives the error.
+    is_uncaught = error is getattr(sys, "last_value", None)
+    is_fatal = is_uncaught and not hasattr(sys, "ps1") and not sys.flags.inspect
+    # Leave KeyboardInterrupt alone. Python ends by SIGINT after Ctrl-C only if no more code is
+    # compiled in the meantime, and the import of `traceback` could compile some.
+    if is_fatal and not issubclass(kind, KeyboardInterrupt):
+        if quietly(arguments.is_flag_in_traceback, traceback):
             connection.tell({"kind": "failed_on_our_flag"})
-        hooks.leaving("raise")
-        if quietly(_is_printed_already, lambda: _formatted(kind, error, traceback)):
+        hooks.report_leaving("raise")
+        if quietly(_is_printed_already, lambda: _format_traceback(kind, error, traceback)):
             return
     original(kind, error, traceback)
 
 
-def _formatted(*error: Any) -> str:
-    return "".join(__import__("traceback").format_exception(*error))
+def _format_traceback(kind: Any, error: Any, traceback: Any) -> str:
+    """Return the text that Python prints for an uncaught exception."""
+    # This late import runs in the script's own thread, and only when the process is about to exit.
+    return "".join(__import__("traceback").format_exception(kind, error, traceback))
 
 
-def _complain_once(original: Any, parser: Any, message: str) -> Any:
-    hooks.complaint = complaint = f"{parser.prog}: error: {message}"
-    # A parser with an `exit` of its own may do something else with the message than print it.
-    is_plain = type(parser).exit is sys.modules["argparse"].ArgumentParser.exit
-    if is_plain and quietly(_is_printed_already, lambda: f"{complaint}\n"):
-        parser.exit(2)
+def _handle_usage_error(original: Any, parser: Any, message: str) -> Any:
+    """Wrap `ArgumentParser.error`, to keep the message for the report and skip a duplicate."""
+    text = f"{parser.prog}: error: {message}"
+    hooks.usage_error = text
+    # A parser that overrides `exit` may do something else with the message than print it.
+    has_standard_exit = type(parser).exit is sys.modules["argparse"].ArgumentParser.exit
+    if has_standard_exit and quietly(_is_printed_already, lambda: f"{text}\n"):
+        parser.exit(hooks.USAGE_ERROR_CODE)
     return original(parser, message)
 
 
@@ -48,4 +63,6 @@ def _is_printed_already(make_text: Callable[[], str]) -> bool:
     if not streams.prints_errors_to_the_job():
         return False
     text = make_text()
-    return len(text) <= _MOST_CHARACTERS and not connection.may({"kind": "traceback", "text": text})
+    if len(text) > _MAX_CHARACTERS:
+        return False
+    return not connection.ask_permission({"kind": "traceback", "text": text})

@@ -1,4 +1,12 @@
-"""Moments that polling would miss: a rendezvous, a rank that leaves, a child's exit code."""
+"""Report the events that polling would miss: a rendezvous, a rank's exit, a child's exit code.
+
+These wrappers run in the script's own threads, and send messages to the supervisor (the safelaunch
+process that watches the ranks). `start.py` installs them. A wrapper's first argument is the
+function that it replaces; see `imports.wrap`.
+
+A rank "joins" when it calls `init_process_group`. It is "leaving" when it destroys the default
+process group or begins to exit.
+"""
 
 from __future__ import annotations
 
@@ -27,23 +35,36 @@ from .hints import Any, Callable, Json, NoReturn
 from .safely import quietly
 from .unpatched import get_ident
 
-_DEBUG = "TORCH_DISTRIBUTED_DEBUG"
-complaint = ""  # with which argparse is about to exit
-_joined_before = False
-_store_host = ""  # of the rendezvous that is under way, if it has other ranks
+USAGE_ERROR_CODE = 2  # argparse's exit code
+_MAX_MESSAGE_LENGTH = 2000
+# The first positional parameters of torch's `init_process_group` and `_new_process_group_helper`.
+_INIT_PARAMETERS = ("backend", "init_method", "timeout", "world_size", "rank", "store")
+_NEW_GROUP_PARAMETERS = ("size", "rank", "members", "backend", "store", "name")
+
+usage_error = ""  # the message with which argparse is about to exit; crashes.py sets it
+_has_joined_before = False
+# The host of the store for the rendezvous that is under way. It is empty if there is no such
+# rendezvous, if there are no other ranks, or if the store is a file.
+_store_host = ""
 
 
-def leaving(how: str, code: object = None) -> None:
-    quietly(_tell_of_leaving, how, code)
+def report_leaving(how: str, code: object = None) -> None:
+    """Report that this process is leaving the job.
+
+    `how` is "exit" (`sys.exit`, whose argument is `code`), "raise" (an uncaught exception),
+    "destroy" (`destroy_process_group`) or "atexit". One process may report several of these.
+    """
+    quietly(_send_leaving_message, how, code)
     if how == "atexit":
-        answers.finish()
+        answers.stop_before_exit()
 
 
-def _tell_of_leaving(how: str, code: object) -> None:
-    counts = groups.sequences()
+def _send_leaving_message(how: str, code: object) -> None:
+    """Send this process's last state. The keys are fields of `Leaving` in observe/messages.py."""
+    sequences = groups.sequence_numbers()
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     if error is None or isinstance(error, SystemExit):
-        steps.check_once_more()
+        steps.check_weights_now()
     message = {
         "kind": "leaving",
         "step": steps.count,
@@ -51,24 +72,27 @@ def _tell_of_leaving(how: str, code: object) -> None:
         "at": monotonic_ns(),
         "stack": stack_here(),
         "code": code if type(code) is int else None,
-        "error": frames.describe(error, is_own_thread=True),
-        "sequences": counts,
-        "has_called_nothing": bool(counts) and not (any(counts) or calls.issued),
-        "groups": quietly(groups.described) or [],
+        "error": frames.describe_exception(error, is_own_thread=True),
+        "sequences": sequences,
+        "has_called_nothing": bool(sequences) and not any(sequences) and not calls.issued,
+        "groups": quietly(groups.describe_groups) or [],
     }
-    if type(code) is str:
-        message.update(code=1, message=code[:2000])
-    elif message["code"] == 2:
-        message["message"] = complaint[:2000]
+    if type(code) is str:  # `sys.exit("text")` prints the text and exits with code 1.
+        message.update(code=1, message=code[:_MAX_MESSAGE_LENGTH])
+    elif message["code"] == USAGE_ERROR_CODE:
+        message["message"] = usage_error[:_MAX_MESSAGE_LENGTH]
     if error is not None:
-        quietly(failed_reads.tell, error)
+        quietly(failed_reads.report, error)
     connection.tell(message)
 
 
 class Exit:
-    """`sys.exit`, which is where Hydra and mp.spawn turn an exception into an exit code.
+    """Replaces `sys.exit`, and reports the exit before it happens.
 
-    An object, because a function would bind `self` where the built-in does not.
+    Hydra and mp.spawn catch an exception and call `sys.exit`, so `sys.excepthook` never sees it.
+
+    This is an object and not a function. A function that is stored on a class would be bound as a
+    method, and the built-in `sys.exit` is not.
     """
 
     __name__ = __qualname__ = "exit"
@@ -77,146 +101,195 @@ class Exit:
         self.__wrapped__ = original
 
     def __call__(self, status: object = None, /) -> NoReturn:
+        # In any other thread, `sys.exit` ends only that thread.
         if get_ident() == connection.first_thread:
-            leaving("exit", status)
+            report_leaving("exit", status)
         self.__wrapped__(status)
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickle this as a reference to `sys.exit`, which a process without the probe can load."""
         return eval, ("__import__('sys').exit",)
 
 
-def tell_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
-    running = child.returncode is None
+def report_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap the `Popen` method that records a child's exit, to report the exit code.
+
+    Only a process's parent gets its exit code, so the supervisor could not learn it otherwise.
+    """
+    was_running = child.returncode is None
     result = original(child, *args, **kwargs)
-    if running and child.returncode is not None and connection is not None:  # None late in shutdown
+    # Late in Python's shutdown, this module's globals, such as `connection`, are set to None.
+    if was_running and child.returncode is not None and connection is not None:
         quietly(connection.tell, {"kind": "reaped", "pid": child.pid, "status": child.returncode})
     return result
 
 
-def spawned(original: Any, function: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
-    quietly(connection.tell, {"kind": "spawned", "index": index}, True)
-    quietly(streams.become, index)
-    local_rank.drop()
+def run_spawned_child(
+    original: Any, function: Any, index: int, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Wrap the entry point of a child of `torch.multiprocessing.spawn`, to set it up as a rank."""
+    quietly(connection.tell, {"kind": "spawned", "index": index}, resend=True)
+    quietly(streams.set_rank, index)
+    local_rank.remove()
     return original(function, index, *args, **kwargs)
 
 
-def joins_by_rpc(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    quietly(connection.tell, {"kind": "uses_rpc"}, True)
+def report_rpc(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap `init_rpc`, to report that this process uses torch's RPC."""
+    quietly(connection.tell, {"kind": "uses_rpc"}, resend=True)
     return original(*args, **kwargs)
 
 
 def patch_c10d(module: Any) -> None:
+    """Wrap the functions of `torch.distributed.distributed_c10d`, once that has been imported."""
     imports.wrap(module, "init_process_group", _init_process_group)
     imports.wrap(module, "destroy_process_group", _destroy_process_group)
     if connection.address:
         calls.patch_torch(module)
-        imports.wrap(module, "_new_process_group_helper", _new_group)
+        imports.wrap(module, "_new_process_group_helper", _new_process_group)
 
 
-def _new_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _new_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap `_new_process_group_helper`, which creates every group, including the default one."""
     global _store_host
     host = _store_host
     _store_host = ""
-    if host and len(args) > 4:
-        quietly(stores.share_a_secret, args[4], host, readers=args[0])
-    if len(args) > 5 and get_ident() == connection.main_thread:
-        quietly(groups.begin_making, args[2], args[5], kwargs.get("timeout"))
+    given = dict(zip(_NEW_GROUP_PARAMETERS, args))
+    if host and "store" in given:  # This is the default group of a new rendezvous.
+        quietly(stores.share_a_secret, given["store"], host, readers=given["size"])
+    if "name" in given and get_ident() == connection.main_thread:
+        quietly(groups.begin_creating, given["members"], given["name"], kwargs.get("timeout"))
     try:
-        result = local_rank.hidden_during(original, *args, **kwargs)
+        result = local_rank.call_without_local_rank(original, *args, **kwargs)
     finally:
-        groups.making = None
-    quietly(nccl.notice, groups.world())
+        groups.being_created = None
+    quietly(nccl.detect, groups.registry())
     return result
 
 
 def _init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    named = dict(zip(("backend", "init_method", "timeout", "world_size", "rank", "store"), args))
-    join = quietly(_begin_join, {**named, **kwargs})
-    outcome = "has_failed"
+    """Wrap `init_process_group`, to report when the rendezvous begins and how it ends."""
+    positional = dict(zip(_INIT_PARAMETERS, args))
+    join = quietly(_begin_join, {**positional, **kwargs})
+    outcome_key = "has_failed"
     try:
         result = original(*args, **kwargs)
-        outcome = "done"
+        outcome_key = "done"
         return result
     finally:
         if join:
-            quietly(connection.tell, {**join, outcome: True}, True)
+            quietly(connection.tell, {**join, outcome_key: True}, resend=True)
 
 
 def _begin_join(arguments: Json) -> Json | None:
+    """Set this process up as a rank, and report the rendezvous that it is about to enter.
+
+    `arguments` are those of `init_process_group`, by name. Return the message that was sent, or
+    None if there will be no rendezvous: the backend is torch's fake one, or the group exists.
+    """
     global _store_host
     if arguments.get("backend") == "fake" or sys.modules["torch.distributed"].is_initialized():
         return None
-    threads.take_over(has_joined=True)
+    threads.consider_as_main(is_joining=True)
     if connection.connect(answers.answer, is_a_rank=True):
-        quietly(nccl.switch_the_recorder_on)
+        quietly(nccl.enable_flight_recorder)
+    join = _join_message(arguments)
+    connection.tell(join, resend=True)
+    if join["world"] != 1:
+        quietly(lines.share_with_supervisor)
+        streams.set_rank(join["rank"])
+        endpoint = join["endpoint"]
+        if endpoint.startswith("file:"):
+            _store_host = ""
+        else:
+            host, _, _ = endpoint.rpartition(":")
+            _store_host = host.strip("[]")  # An IPv6 address is written in brackets.
+    return join
+
+
+def _join_message(arguments: Json) -> Json:
+    """Describe the rendezvous for these arguments. The keys are the fields of `Join` in model/.
+
+    This may also update torch's debug level, since the message has the level that is in effect.
+    """
     method, _, query = (arguments.get("init_method") or "env://").partition("?")
-    in_url = dict(item.split("=", 1) for item in query.split("&") if "=" in item)
+    url_parameters = dict(item.split("=", 1) for item in query.split("&") if "=" in item)
 
     def number(name: str) -> int:
+        """Return "rank" or "world_size": from the arguments, the URL or else the environment."""
         given = int(arguments.get(name, -1))
-        return given if given >= 0 else int(in_url.get(name) or os.environ[name.upper()])
+        if given >= 0:
+            return given
+        return int(url_parameters.get(name) or os.environ[name.upper()])
 
     if arguments.get("store") is not None:
         method = "a store"
     elif method == "env://":
         method = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
     endpoint = method.replace("tcp://", "", 1)
-    join = {
+    return {
         "kind": "join",
         "done": False,
         "endpoint": endpoint,
         "rank": number("rank"),
         "world": number("world_size"),
         "began": time_ns(),
-        "timeout": groups.seconds(arguments.get("timeout")),
+        "timeout": groups.timeout_seconds(arguments.get("timeout")),
         "backend": "nccl" if "nccl" in str(arguments.get("backend")).lower() else "gloo",
         "stack": stack_here(),
         "file_written_at": quietly(_time_of_store_file, endpoint) or 0,
-        **_settle_debug_level(),
+        **_update_debug_level(),
     }
-    connection.tell(join, standing=True)
-    if join["world"] != 1:
-        quietly(lines.share)
-        streams.become(number("rank"))
-        _store_host = (
-            "" if endpoint.startswith("file:") else endpoint.rpartition(":")[0].strip("[]")
-        )
-    return join
 
 
 def _time_of_store_file(endpoint: str) -> float:
-    """Return when the file of a `file://` rendezvous was last written, before we write to it."""
+    """Return when the file of a `file://` rendezvous was last written, before we write to it.
+
+    The result is 0 for an empty file, and for any other kind of rendezvous.
+    """
     if not endpoint.startswith("file://"):
         return 0
     status = os.stat(endpoint[len("file://") :])
     return status.st_mtime if status.st_size else 0
 
 
-def _settle_debug_level() -> dict[str, str]:
-    """torch reads the level once, at import. Ranks that disagree on DETAIL hang.
+def _update_debug_level() -> dict[str, str]:
+    """Apply a TORCH_DISTRIBUTED_DEBUG that was set after torch's import, where that is needed.
 
-    A process that set it later and then started its peers, as Lightning does, must catch up with
-    them. Any other must not: its peers may not have set it.
+    torch reads the variable once, at import, and ranks that disagree on DETAIL hang. If a process
+    sets it later and then starts the other ranks, as Lightning does, they get the new level, so
+    this process must switch to it too. Any other process must not, because the other ranks may not
+    have set the variable.
+
+    Return two fields for the join message: the level in effect, and the level that was set late
+    (empty if none was).
     """
-    global _joined_before
-    first = not _joined_before
-    _joined_before = True
+    global _has_joined_before
+    is_first_join = not _has_joined_before
+    _has_joined_before = True
     dist = sys.modules["torch.distributed"]
-    wanted = os.environ.get(_DEBUG, "OFF").upper()
-    late = ""
-    if first and wanted != dist.get_debug_level().name:
-        late = wanted
-        if _started_its_peers():
+    wanted_level = os.environ.get("TORCH_DISTRIBUTED_DEBUG", "OFF").upper()
+    late_level = ""
+    if is_first_join and wanted_level != dist.get_debug_level().name:
+        late_level = wanted_level
+        if _has_started_other_ranks():
             dist.set_debug_level_from_env()
-    return {"debug": dist.get_debug_level().name, "late_debug": late}
+    return {"debug": dist.get_debug_level().name, "late_debug": late_level}
 
 
-def _started_its_peers() -> bool:
-    library = sys.modules.get("multiprocessing")
-    if "LOCAL_RANK" in connection.variables or (library and library.parent_process()):
+def _has_started_other_ranks() -> bool:
+    """Return whether this process seems to have started the other ranks.
+
+    That is assumed if it has a child, and was not itself started by a launcher or multiprocessing.
+    """
+    if "LOCAL_RANK" in connection.launch_variables:
+        return False
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
         return False
     try:
         if hasattr(os, "waitid"):
+            # This neither blocks nor reaps. It only raises an error if there are no children.
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False
@@ -224,8 +297,9 @@ def _started_its_peers() -> bool:
 
 
 def _destroy_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap `destroy_process_group`, to report when the default group is destroyed."""
     group = args[0] if args else kwargs.get("group")
     if group is None or group is sys.modules["torch.distributed"].group.WORLD:
-        leaving("destroy")
-    del group
+        report_leaving("destroy")
+    del group  # Hold no extra reference to the group while torch destroys it.
     return original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The probe's own work inside a script. If it fails, the script must not notice."""
+"""Keep the probe's own errors from reaching the script in whose process the probe runs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ from .hints import Any, Function
 
 
 def quietly(action: Function, *args: Any, **kwargs: Any) -> Any:
-    """None if it fails, as on a version of torch that we do not know."""
+    """Return `action(*args, **kwargs)`, or None if that raises an exception.
+
+    The probe uses private parts of torch and other libraries, so it may fail on a version that it
+    does not know. The script must then run on as it would without the probe.
+    """
     try:
         return action(*args, **kwargs)
     except Exception:

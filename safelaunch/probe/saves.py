@@ -1,6 +1,8 @@
-"""With --restarts: tell the supervisor whether this attempt has saved, and whether it has resumed.
+"""Report whether this attempt has saved a checkpoint, and whether it has resumed from one.
 
-Those two facts show whether another restart could get any further.
+An attempt is one start of the ranks. These patches are installed only with --restarts. The
+supervisor (the safelaunch process that watches the ranks) uses the two facts to decide whether
+another restart could get any further.
 """
 
 from __future__ import annotations
@@ -11,40 +13,46 @@ from . import connection, imports
 from .hints import Any
 from .safely import quietly
 
-_job_started_at = 0.0
+_job_started_at = 0.0  # by the wall clock
 
 
 def install(job_started_at: float) -> None:
+    """Patch the functions through which torch and safetensors save and load."""
     global _job_started_at
     _job_started_at = job_started_at
-    imports.patch("torch.serialization", "_open_zipfile_writer", _save)
-    imports.patch("safetensors.torch", "save_file", _save)
-    imports.patch("torch.serialization", "_open_file_like", _load)
-    imports.patch("safetensors", "safe_open", _load)
-    imports.patch("torch.optim.optimizer", "Optimizer.load_state_dict", _load_optimizer)
+    imports.patch("torch.serialization", "_open_zipfile_writer", _report_save)
+    imports.patch("safetensors.torch", "save_file", _report_save)
+    imports.patch("torch.serialization", "_open_file_like", _report_load)
+    imports.patch("safetensors", "safe_open", _report_load)
+    imports.patch("torch.optim.optimizer", "Optimizer.load_state_dict", _report_optimizer_load)
 
 
-def _save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _report_save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap a function that writes a checkpoint, to report that this attempt has saved."""
     result = original(*args, **kwargs)
-    connection.tell({"kind": "has_saved"}, standing=True)
+    connection.tell({"kind": "has_saved"}, resend=True)
     return result
 
 
-def _load(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    is_for_writing = args[1:2] == ("wb",)
+def _report_load(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap a function that opens a checkpoint. To read one that this job wrote is to resume."""
+    # torch calls `_open_file_like(file, mode)` for writing too.
+    is_for_writing = len(args) > 1 and args[1] == "wb"
     file = args[0] if args else kwargs.get("filename")
     if not is_for_writing and quietly(_is_from_this_job, file):
-        connection.tell({"kind": "has_resumed"}, standing=True)
+        connection.tell({"kind": "has_resumed"}, resend=True)
     return original(*args, **kwargs)
 
 
 def _is_from_this_job(file: Any) -> bool:
     """Return whether a path or an open file was written since the job began."""
-    return os.stat(file.fileno() if hasattr(file, "fileno") else file).st_mtime > _job_started_at
+    path_or_fd = file.fileno() if hasattr(file, "fileno") else file
+    return os.stat(path_or_fd).st_mtime > _job_started_at
 
 
-def _load_optimizer(original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _report_optimizer_load(original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap `Optimizer.load_state_dict`. To load a state that is not empty is to resume."""
     result = original(optimizer, *args, **kwargs)
     if getattr(optimizer, "state", None):
-        connection.tell({"kind": "has_resumed"}, standing=True)
+        connection.tell({"kind": "has_resumed"}, resend=True)
     return result

@@ -1,6 +1,9 @@
-"""The bytes on Python's sockets, which no counter in the kernel has by thread.
+"""Count the bytes that each thread sends and receives through Python's sockets.
 
-They are counted only while the rank stands still. At any other time the methods are Python's own.
+The kernel has no such counter for a thread, so a rank that is downloading could look stuck to the
+supervisor (the safelaunch process that watches the ranks). `answers.py` turns the counting on only
+while the supervisor sees no other progress. At any other time the socket methods are Python's own,
+so a healthy job is not slowed.
 """
 
 from __future__ import annotations
@@ -11,44 +14,59 @@ import sys
 from .hints import Any, Function
 from .unpatched import get_native_id
 
-_NAMES = "recv recv_into recvfrom recvfrom_into recvmsg send sendall sendto sendmsg".split()
-_MOST_THREADS = 4096
+_METHODS = "recv recv_into recvfrom recvfrom_into recvmsg send sendall sendto sendmsg".split()
+_MAX_THREADS = 4096
 
-moved: dict[int, int] = {}  # by thread
+bytes_by_thread: dict[int, int] = {}  # by the kernel's id for the thread
 
 
-def count(size: int) -> None:
-    if len(moved) > _MOST_THREADS:
-        moved.clear()  # Most have ended. For the rest, a counter that changes only shows life.
+def add_bytes(size: int) -> None:
+    """Add to the calling thread's count."""
+    if len(bytes_by_thread) > _MAX_THREADS:
+        # Most of these threads have ended. To reset the others is harmless, because a counter that
+        # changes is only ever taken as a sign of life.
+        bytes_by_thread.clear()
     thread = get_native_id()
-    moved[thread] = moved.get(thread, 0) + size
+    bytes_by_thread[thread] = bytes_by_thread.get(thread, 0) + size
 
 
-def _size(result: Any, arguments: tuple[Any, ...]) -> int:
-    if result is None:  # sendall, which also takes buffers that have no length
-        return len(arguments[0]) if isinstance(arguments[0], (bytes, bytearray, memoryview)) else 1
-    result = result[0] if type(result) is tuple else result
+def _bytes_transferred(result: Any, arguments: tuple[Any, ...]) -> int:
+    """Return how many bytes a socket method has moved, given its result and its arguments."""
+    if result is None:
+        # This is `sendall`. It also takes buffers that have no `len`, and those count as one byte.
+        data = arguments[0]
+        return len(data) if isinstance(data, (bytes, bytearray, memoryview)) else 1
+    if type(result) is tuple:  # `recvfrom` and the like return the data or its size first.
+        result = result[0]
     return result if type(result) is int else len(result)
 
 
-def _counting(original: Function) -> Function:
+def _make_counting_method(original: Function) -> Function:
+    """Return a wrapper for a socket method, which counts the bytes that it moves."""
+
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        count(_size(result, args))
+        add_bytes(_bytes_transferred(result, args))
         return result
 
     return method
 
 
-_COUNTING = {name: _counting(getattr(_socket.socket, name)) for name in _NAMES}
+_COUNTING_METHODS = {
+    name: _make_counting_method(getattr(_socket.socket, name)) for name in _METHODS
+}
 
 
-def watch(is_on: bool) -> None:
-    """A method that the script or gevent has replaced is left as it is."""
-    kind = getattr(sys.modules.get("socket"), "socket", None)
-    for name, counting in _COUNTING.items():
-        present = getattr(kind, name, None)
-        if is_on and present is getattr(_socket.socket, name):
-            setattr(kind, name, counting)
-        elif not is_on and present is counting:
-            delattr(kind, name)
+def set_counting(is_on: bool) -> None:
+    """Add the counting methods to `socket.socket`, or remove them.
+
+    That class inherits these methods from the native `_socket.socket`, so to delete ours restores
+    the originals. A method that the script or gevent has replaced is left as it is.
+    """
+    socket_class = getattr(sys.modules.get("socket"), "socket", None)
+    for name, counting_method in _COUNTING_METHODS.items():
+        current_method = getattr(socket_class, name, None)
+        if is_on and current_method is getattr(_socket.socket, name):
+            setattr(socket_class, name, counting_method)
+        elif not is_on and current_method is counting_method:
+            delattr(socket_class, name)

@@ -1,4 +1,12 @@
-"""What the probe does when a Python process starts, forks and exits."""
+"""Set the probe up in a process, and again in each child that the process forks.
+
+The probe is the part of safelaunch that runs inside the job's Python processes. It answers the
+supervisor, which is the safelaunch process that watches the ranks. `boot/sitecustomize.py` calls
+`start`.
+
+The settings come in the variable SAFELAUNCH_PROBE, as `name=value` items with spaces between them.
+plan/commands.py and starters/starter.py write it. A setting that is off is left out.
+"""
 
 from __future__ import annotations
 
@@ -34,38 +42,52 @@ from .safely import quietly
 
 
 def start() -> None:
+    """Connect to the supervisor, and install the patches that the settings ask for."""
     config = dict(item.split("=", 1) for item in os.environ["SAFELAUNCH_PROBE"].split())
     connection.address = config.get("socket", "")
-    connection.only_below = int(config.get("only_below", 0))
+    connection.only_children_of = int(config.get("only_below", 0))
     if connection.address:
-        # With nobody listening, our variables have leaked out of their job, into sbatch say.
         if not connection.connect(answers.answer):
+            # Nobody is listening, so this process is not part of the job. It has only inherited
+            # the job's variables, for example through sbatch.
             return
-        os.register_at_fork(after_in_child=_after_fork)
-        atexit.register(hooks.leaving, "atexit")
-        sys.exit = hooks.Exit(sys.exit)
-        crashes.install()
-        debugger.install(config)
-        if sys.version_info >= (3, 12):
-            _hide_fork_warning()
-    imports.patch("subprocess", "Popen._handle_exitstatus", hooks.tell_exit_code)
+        _patch_interpreter(config)
+    imports.patch("subprocess", "Popen._handle_exitstatus", hooks.report_exit_code)
     for method in ("fork", "forkserver"):
-        imports.patch(f"multiprocessing.popen_{method}", "Popen.poll", hooks.tell_exit_code)
+        imports.patch(f"multiprocessing.popen_{method}", "Popen.poll", hooks.report_exit_code)
     stores.is_secret_wanted = "secret" in config and bool(connection.address)
     stores.install()
-    if "agent" in config:  # With --no-probe, we are only in our own torchrun, and not in the ranks.
+    if "agent" in config:
+        # With --no-probe, the probe runs only in the torchrun that safelaunch has started. Remove
+        # the variable, so that torchrun's ranks do not inherit it.
         del os.environ["SAFELAUNCH_PROBE"]
         return
+    _patch_for_training(config)
+
+
+def _patch_interpreter(config: dict[str, str]) -> None:
+    """Hook into forks, exits, uncaught exceptions and the debugger."""
+    os.register_at_fork(after_in_child=_after_fork)
+    atexit.register(hooks.report_leaving, "atexit")
+    sys.exit = hooks.Exit(sys.exit)
+    crashes.install()
+    debugger.install(config)
+    if sys.version_info >= (3, 12):
+        _hide_fork_warning()
+
+
+def _patch_for_training(config: dict[str, str]) -> None:
+    """Set up the output streams, and patch torch, Lightning, submitit and the argument parsers."""
     streams.install(config)
     local_rank.install(config)
     imports.after("torch.distributed.distributed_c10d", hooks.patch_c10d)
     imports.patch(
         "torch.nn.parallel.distributed",
         "DistributedDataParallel._ddp_init_helper",
-        models.note_wrapper,
+        models.register_ddp_wrapper,
     )
-    imports.patch("torch.distributed.rpc", "init_rpc", hooks.joins_by_rpc)
-    imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.spawned)
+    imports.patch("torch.distributed.rpc", "init_rpc", hooks.report_rpc)
+    imports.patch("torch.multiprocessing.spawn", "_wrap", hooks.run_spawned_child)
     if connection.address:
         imports.after("torch", lambda _: lines.start())
         failed_reads.install()
@@ -79,31 +101,39 @@ def start() -> None:
 
 
 def _after_fork() -> None:
-    connection.forget()
-    calls.forget()
-    steps.forget()
-    quietly(lines.forget_shared_file)
-    nccl.in_use = False  # A forked child can use none of its parent's groups.
-    sockets.watch(False)
-    answers.is_answering = connection.is_starting = False
+    """Drop the parent's state in a forked child, and reconnect if `multiprocessing` forked it."""
+    connection.reset_after_fork()
+    calls.reset_after_fork()
+    steps.reset_after_fork()
+    quietly(lines.reset_after_fork)
+    nccl.in_use = False  # A forked child can use none of its parent's process groups.
+    sockets.set_counting(False)
+    answers.is_answering = False
+    connection.is_thread_starting = False
     # A DataLoader worker or a forked rank gets its own connection. Any other child, such as one
     # that is about to exec, stays single-threaded unless it joins a process group.
-    caller = sys._getframe().f_back
-    if caller and caller.f_code.co_filename.endswith(("popen_fork.py", "forkserver.py")):
+    forking_frame = sys._getframe().f_back
+    forking_file = forking_frame.f_code.co_filename if forking_frame else ""
+    if forking_file.endswith(("popen_fork.py", "forkserver.py")):
         imports.after("torch", lambda _: connection.connect(answers.answer))
 
 
-class _ForkWarning:
-    """Stands where a filter has its regular expression, since `re` is not ours to import."""
+class _ForkWarningMatcher:
+    """Takes the place of the compiled regular expression in a warnings filter.
+
+    The probe must not import `re`, and the filter also has a condition that no pattern can express.
+    """
 
     pattern = "is multi-threaded, use of fork()"
 
     def match(self, text: str) -> bool:
-        # Beside a thread of the script's own, the warning is true, and foretells a stuck worker.
-        return self.pattern in text and not threads.fields_by_ident()
+        """Return whether this is the fork warning, and only the probe's thread has caused it."""
+        # If the script has threads of its own, the warning is right: a worker may get stuck.
+        return self.pattern in text and not threads.attributes_by_ident()
 
 
 def _hide_fork_warning() -> None:
-    """Python 3.12 warns of a fork beside any thread, and ours is not the script's concern."""
+    """Keep the probe's thread from causing Python 3.12's warning about `fork` with threads."""
+    # Until the `warnings` module is imported, the filters are kept in the built-in `_warnings`.
     filters = getattr(sys.modules.get("warnings"), "filters", _warnings.filters)
-    filters.insert(0, ("ignore", _ForkWarning(), DeprecationWarning, None, 0))
+    filters.insert(0, ("ignore", _ForkWarningMatcher(), DeprecationWarning, None, 0))

@@ -1,4 +1,14 @@
-"""A process's standard output and error: lines that come at once and whole, and where they go."""
+"""Set up this process's standard output and error: their buffering, and where they lead.
+
+Standard output is made line-buffered, so that each line appears at once and in one piece.
+
+With --log-ranks or --show-ranks, the supervisor (the safelaunch process that watches the ranks)
+reads a rank's output through pipes. It creates those itself for a rank that it starts. A rank that
+torchrun or the script has started creates its own, and sends them to the supervisor.
+
+"The job's streams" are the files and pipes that the supervisor has given to the job, or reads from
+it. A stream that the script or a parent process has redirected elsewhere is never touched.
+"""
 
 from __future__ import annotations
 
@@ -9,75 +19,95 @@ from . import connection
 from .hints import Any
 from .safely import quietly
 
-_LONGEST_LINE = 1 << 20
+_STDOUT = 1
+_STDERR = 2
+_MAX_LINE_BYTES = 1 << 20  # A longer line may be written in pieces.
 
-rank: int | None = None  # as far as this process knows
-_inodes: set[int] = set()  # of the streams that the supervisor has given the job
-_routed_as = -1  # the rank as whose the supervisor takes those, if it does
-_keeps: set[int] | None = None  # the ranks that may keep them; None if all do
+rank: int | None = None  # this process's rank, or None while it does not know of one
+_job_inodes: set[int] = set()  # the inodes of the job's streams
+_piped_as_rank = -1  # the rank under which the supervisor reads our output; -1 if it does not
+_unpiped_ranks: set[int] | None = None  # the ranks that need no pipes; None if no rank needs any
 
 
 def install(config: dict[str, str]) -> None:
-    global _routed_as, _keeps
-    _inodes.update(_numbers(config.get("streams", "")))
-    if is_the_jobs(1):
+    """Set the buffering, and redirect the output if this process's rank is known already."""
+    global _piped_as_rank, _unpiped_ranks
+    _job_inodes.update(_parse_numbers(config.get("streams", "")))
+    if _is_job_stream(_STDOUT):
         quietly(_write_whole_lines)
-    _routed_as = int(config.get("routed_as", -1))
-    _keeps = set(_numbers(config["keeps"])) if "keeps" in config else None
-    # Lightning tells its own ranks only their place on the node.
-    is_first_node = os.environ.get("NODE_RANK", "0") == "0"
-    told = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "") if is_first_node else "")
-    if told.isdecimal():
-        become(int(told))
+    _piped_as_rank = int(config.get("routed_as", -1))
+    _unpiped_ranks = set(_parse_numbers(config["keeps"])) if "keeps" in config else None
+    rank_text = _rank_in_environment()
+    if rank_text.isdecimal():
+        set_rank(int(rank_text))
+
+
+def _rank_in_environment() -> str:
+    """Return this process's rank as its variables give it, or an empty string."""
+    if "RANK" in os.environ:
+        return os.environ["RANK"]
+    # The ranks that Lightning starts get no RANK. On the first node, it equals their LOCAL_RANK.
+    if os.environ.get("NODE_RANK", "0") == "0":
+        return os.environ.get("LOCAL_RANK", "")
+    return ""
 
 
 def _write_whole_lines() -> None:
-    """Make standard output line-buffered, unless the user has asked for none (`python -u`).
+    """Make standard output line-buffered, unless the user has asked for no buffer (`python -u`).
 
     Without a buffer, `print` writes a line and its end apart, and the ranks' lines would mix.
     """
     stdout: Any = sys.__stdout__
     if stdout and not stdout.closed and not stdout.write_through:
         stdout.reconfigure(line_buffering=True)
-        stdout._CHUNK_SIZE = _LONGEST_LINE
+        stdout._CHUNK_SIZE = _MAX_LINE_BYTES
 
 
 def prints_errors_to_the_job() -> bool:
     """Return whether `sys.stderr` leads to the job's standard error, and nowhere else."""
     stderr = sys.stderr
-    # torch's excepthook collects the text in a buffer, to put `[rank1]:` before each line.
+    # torch's excepthook replaces `sys.stderr` by a buffer for a moment, to put `[rank1]:` before
+    # each line. If it is our caller, look at the stream that it has saved.
     frame = sys._getframe().f_back
     while frame:
         if frame.f_code.co_name == "_distributed_excepthook":
             stderr = frame.f_locals["old_stderr"]
         frame = frame.f_back
-    is_original = stderr is sys.__stderr__ and "write" not in getattr(stderr, "__dict__", ())
-    return is_original and is_the_jobs(2)
+    if stderr is not sys.__stderr__:
+        return False
+    has_patched_write = "write" in getattr(stderr, "__dict__", ())
+    return not has_patched_write and _is_job_stream(_STDERR)
 
 
-def _numbers(text: str) -> list[int]:
+def _parse_numbers(text: str) -> list[int]:
+    """Return the numbers in a comma-separated list, which may end in a comma."""
     return [int(each) for each in text.split(",") if each]
 
 
-def is_the_jobs(fd: int) -> bool:
-    """Not if a parent of this process, or the script, has sent it elsewhere."""
+def _is_job_stream(fd: int) -> bool:
+    """Return whether a descriptor is one of the job's streams, and has not been redirected."""
     try:
-        return os.fstat(fd).st_ino in _inodes
+        return os.fstat(fd).st_ino in _job_inodes
     except OSError:
         return False
 
 
-def become(number: int) -> None:
-    """A rank that the supervisor has not started hands it a pipe for each of its streams."""
-    global rank, _routed_as
+def set_rank(number: int) -> None:
+    """Record this process's rank, and pipe its output to the supervisor if that is needed."""
+    global rank, _piped_as_rank
     rank = number
-    if _keeps is None or number == _routed_as or (_routed_as < 0 and number in _keeps):
+    if _unpiped_ranks is None or number == _piped_as_rank:
         return
-    for fd in filter(is_the_jobs, (1, 2)):
+    # A process that has inherited another rank's pipes needs its own, whichever rank it is.
+    if _piped_as_rank < 0 and number in _unpiped_ranks:
+        return
+    for fd in (_STDOUT, _STDERR):
+        if not _is_job_stream(fd):
+            continue
         read_end, write_end = os.pipe()
-        if connection.hand_over({"kind": "output", "rank": number, "fd": fd}, read_end):
+        if connection.send_descriptor({"kind": "output", "rank": number, "fd": fd}, read_end):
             os.dup2(write_end, fd)
-            _inodes.add(os.fstat(fd).st_ino)
-            _routed_as = number
+            _job_inodes.add(os.fstat(fd).st_ino)
+            _piped_as_rank = number
         os.close(read_end)
         os.close(write_end)
