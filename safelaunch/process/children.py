@@ -1,4 +1,9 @@
-"""Starting and reaping processes, and leaving none behind."""
+"""Start, signal and reap child processes, and leave none of them behind.
+
+The supervisor (the safelaunch process that watches the ranks) and the guard (its parent, which
+cleans up if it is killed) both use this module. Both are subreapers: the kernel makes them the
+parent of any orphan below them. So "descendants" includes processes that have daemonized.
+"""
 
 from __future__ import annotations
 
@@ -19,81 +24,104 @@ from ..base.errors import CANNOT_RUN, NOT_FOUND, Refusal
 from ..base.procfs import descendants, descriptors, is_alive
 from ..base.types import Callback, Environ
 
-PARENT_DEATH_SIGNAL, NAME, SUBREAPER = 1, 15, 36  # prctl's options
+# Options of prctl(2).
+PARENT_DEATH_SIGNAL = 1  # PR_SET_PDEATHSIG
+_SET_NAME = 15  # PR_SET_NAME
+SUBREAPER = 36  # PR_SET_CHILD_SUBREAPER
 
+# The signals that ask the job to stop.
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_RELAYED = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)  # unless inherited ignored, as from nohup
-CAUGHT = {signal.SIGCHLD, *(n for n in _RELAYED if signal.getsignal(n) != signal.SIG_IGN)}
+# The signals that safelaunch forwards to the ranks.
+_FORWARDED = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)
+# The signals that safelaunch handles. One that was ignored at its start, as under nohup, stays so.
+CAUGHT = {signal.SIGCHLD, *(n for n in _FORWARDED if signal.getsignal(n) != signal.SIG_IGN)}
 
-helpers: set[int] = set()  # children of our own, which are no part of the job
-notification_senders: set[int] = set()  # those of them that outlast an attempt
-_slow_to_exit: set[int] = (
+helpers: set[int] = (
     set()
-)  # They have had SIGKILL, and we have said that they are still there.
+)  # pids of safelaunch's own helper processes, which are not part of the job
+# The helpers that send notifications. They are left running when an attempt's ranks are killed.
+notification_senders: set[int] = set()
+# The pids that have survived SIGKILL for a while, and that the user has been warned about.
+_slow_to_exit: set[int] = set()
 
-# What a child of the user's own shell would have had.
-_MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
-
+# The settings that safelaunch has inherited. Children get them back, so that they start as they
+# would from the user's own shell.
+_ORIGINAL_SIGNAL_MASK = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+_ORIGINAL_FILE_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def prctl(option: int, value: int | bytes) -> None:
+    """Call prctl(2), and ignore any failure. Do nothing on a system other than Linux."""
     if _LIBC:
         _LIBC.prctl(option, value, 0, 0, 0)
 
 
 def rename(title: str) -> None:
-    """Set what `ps` shows: the first word as this process's name, and all as its command line.
+    """Set what `ps` shows: the title's first word as the name, and all of it as the command line.
 
-    Python has its own copy of the arguments, so their memory may be overwritten.
+    The title overwrites the original arguments in memory, and is cut to fit. That is safe because
+    Python has its own copy of them.
     """
-    prctl(NAME, title.split()[0].encode())
+    prctl(_SET_NAME, title.split()[0].encode())
     start, end = procfs.stat(os.getpid()).arguments
     if _LIBC and start:
-        room = end - start
-        ctypes.memmove(start, title.encode()[: room - 1].ljust(room, b"\0"), room)
+        size = end - start
+        padded_title = title.encode()[: size - 1].ljust(size, b"\0")
+        ctypes.memmove(start, padded_title, size)
 
 
 def allow_many_files() -> None:
-    """One for each Python process below us, and for each linked supervisor."""
+    """Raise this process's limit on open files as far as is allowed.
+
+    The supervisor needs a descriptor for each Python process below it, and for each other
+    supervisor that links to it.
+    """
+    _, hard_limit = _ORIGINAL_FILE_LIMITS
     with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (_FILE_LIMIT[1], _FILE_LIMIT[1]))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 @contextmanager
 def _signals_blocked() -> Iterator[None]:
     """Block signals around a fork, so that none runs our handler in the child and is lost."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)
+    old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
 
 
 def fork_a_sender(deliver: Callback) -> None:
-    """A fork needs no file of ours, which may be gone. It ignores the signals that stop the job."""
+    """Fork a helper process that calls `deliver` to send a notification, and then exits.
 
-    def run_in_child() -> None:
-        try:
-            signal.set_wakeup_fd(-1)
-            for number in (*_RELAYED, signal.SIGTTOU):
-                signal.signal(number, signal.SIG_IGN)
-            signal.pthread_sigmask(signal.SIG_SETMASK, _MASK)
-            os.setpgid(0, 0)
-            os.closerange(3, max(descriptors(os.getpid()), default=0) + 1)
-            console.stderr = console.Stream(2)  # The supervisor's may be locked, or have a backlog.
-            deliver()
-        finally:
-            os._exit(0)
-
+    It is a fork and not a new program, because safelaunch's files may have been deleted since the
+    job began. The helper ignores the signals that stop the job.
+    """
     with _signals_blocked():
-        if not (pid := os.fork()):
-            run_in_child()
+        pid = os.fork()
+        if pid == 0:
+            _run_sender(deliver)
     helpers.add(pid)
     notification_senders.add(pid)
     debug_log.log("started pid %d, which sends a notification", pid)
+
+
+def _run_sender(deliver: Callback) -> None:
+    """Detach a forked child from the supervisor, call `deliver`, and exit. This never returns."""
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in (*_FORWARDED, signal.SIGTTOU):
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, _ORIGINAL_SIGNAL_MASK)
+        os.setpgid(0, 0)
+        os.closerange(3, max(descriptors(os.getpid()), default=0) + 1)
+        # The supervisor's stream object may have been locked at the fork, or hold unwritten output.
+        console.stderr = console.Stream(2)
+        deliver()
+    finally:
+        os._exit(0)
 
 
 def spawn(
@@ -103,28 +131,33 @@ def spawn(
     launcher: bool,
     pid_variable: str = "",
 ) -> int:
-    """Start a program, and return its pid.
+    """Start a program, and return its pid. Raise `Refusal` if the program cannot be run.
 
-    A `launcher`, such as srun or torchrun, gets a process group of its own, so that only we signal
-    it. If `pid_variable` is given, the program finds its own pid in that variable.
+    `streams` maps 0, 1 and 2 to the descriptors that the program gets as those. It inherits any
+    that are left out. A `launcher`, such as srun or torchrun, gets a process group of its own, so
+    that only we signal it. If `pid_variable` is given, the program finds its own pid in that
+    variable. If we die, the kernel sends SIGTERM to a launcher, and SIGKILL to any other child.
 
     This uses Popen, not fork and exec, because that is how an IDE's debugger follows a child.
     """
     parent = os.getpid()
 
     def prepare_child() -> None:
+        """Set the child up, between the fork and the exec."""
         signal.set_wakeup_fd(-1)
         for number in CAUGHT:
             signal.signal(number, signal.SIG_DFL)
         prctl(PARENT_DEATH_SIGNAL, signal.SIGTERM if launcher else signal.SIGKILL)
-        if os.getppid() != parent:  # We died before the line above took effect.
+        if os.getppid() != parent:  # The parent died before the line above took effect.
             os._exit(CANNOT_RUN)
         if launcher:
             os.setpgid(0, 0)
-            signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It writes to our terminal.
-        resource.setrlimit(resource.RLIMIT_NOFILE, _FILE_LIMIT)
+            # The launcher is now in the background, where a write to the terminal could stop it.
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_NOFILE, _ORIGINAL_FILE_LIMITS)
+        # The environment is set here, and not by Popen's `env`, since only now is the pid known.
         _set_environment({**env, pid_variable: str(os.getpid())} if pid_variable else env)
-        signal.pthread_sigmask(signal.SIG_SETMASK, _MASK)
+        signal.pthread_sigmask(signal.SIG_SETMASK, _ORIGINAL_SIGNAL_MASK)
 
     try:
         with _signals_blocked():
@@ -133,30 +166,35 @@ def spawn(
                 stdin=streams.get(0),
                 stdout=streams.get(1),
                 stderr=streams.get(2),
-                close_fds=False,  # The script may need one that we inherited, as from <(...).
+                close_fds=False,  # The script may need an inherited descriptor, as from <(...).
                 preexec_fn=prepare_child,
             )
     except OSError as error:
-        if error.filename is None:  # The fork has failed, and not the program.
+        if error.filename is None:  # The fork has failed, and not the exec of the program.
             raise
         code = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
         problem = f"{argv[0]} cannot be run: {error.strerror}"
         raise Refusal(problem, code, fix="check its first line (#!)") from None
-    rank = f" as rank {env['RANK']}" if "RANK" in env and not launcher else ""
-    debug_log.log("started pid %d%s: %s", child.pid, rank, shlex.join(redact.words(argv)))
-    child.returncode = 0  # Only `reap` may wait for it. This keeps Popen from doing so.
+    as_rank = f" as rank {env['RANK']}" if "RANK" in env and not launcher else ""
+    debug_log.log("started pid %d%s: %s", child.pid, as_rank, shlex.join(redact.words(argv)))
+    # Only `reap` may wait for the child. With a return code set, Popen never does so itself.
+    child.returncode = 0
     return child.pid
 
 
 def _set_environment(env: Environ) -> None:
+    """Make this process's environment equal to `env`."""
     for name in os.environ.keys() - env.keys():
         del os.environ[name]
     os.environ.update({name: text for name, text in env.items() if os.environ.get(name) != text})
 
 
 def reap() -> dict[int, int]:
-    """The exit code of each child that has ended; negative for a signal."""
-    codes = dict(iter(blocking.reap_any, None))
+    """Reap every child that has ended. Return the exit codes by pid, negative for a signal."""
+    codes = {}
+    while ended := blocking.reap_any():
+        pid, code = ended
+        codes[pid] = code
     for pid, code in codes.items():
         debug_log.log("pid %d has ended with status %d", pid, code)
     helpers.difference_update(codes)
@@ -165,52 +203,75 @@ def reap() -> dict[int, int]:
 
 
 def alive(spared: frozenset[int] = frozenset()) -> list[int]:
+    """Return the pids of our live descendants, apart from `spared` and their own descendants."""
     return [pid for pid in descendants(os.getpid(), spared) if is_alive(pid)]
 
 
 def of_the_job() -> list[int]:
+    """Return the pids of the job's live processes: our descendants, apart from our helpers."""
     return alive(frozenset(helpers))
 
 
 def send(pids: Iterable[int], number: int) -> None:
-    """Only to processes that are below us now: a remembered pid may have been reused."""
+    """Send a signal to those of the pids that are our descendants now.
+
+    The others are skipped, because a pid that the caller has remembered may have been reused.
+    """
     ours = set(descendants(os.getpid()))
-    for pid in (pid for pid in pids if pid in ours):
-        if number != signal.SIGKILL:  # That is repeated until the process has gone; see kill_all.
+    for pid in pids:
+        if pid not in ours:
+            continue
+        if number != signal.SIGKILL:  # `kill_all` sends SIGKILL repeatedly, and logs it once.
             debug_log.log("sending %s to pid %d", words.signal_name(number), pid)
         with suppress(OSError):
             os.kill(pid, number)
 
 
 def send_to_main_thread(pid: int, number: int) -> None:
+    """Send a signal to a descendant's first thread, or to the whole process without `tgkill`."""
     if hasattr(_LIBC, "tgkill") and pid in descendants(os.getpid()):
-        _LIBC.tgkill(pid, pid, number)
+        _LIBC.tgkill(pid, pid, number)  # The first thread's id equals the pid.
     else:
         send([pid], number)
 
 
 def kill_all(spared: frozenset[int] = frozenset(), reaps: bool = True) -> None:
-    """This blocks. In a thread, it must leave the reaping to the loop."""
-    # Killed outright, srun would leave its step running on the other nodes.
-    sruns = [pid for pid in alive(spared) if procfs.stat(pid).name == "srun"]
-    # Each has a child of the same name, which cancels the step if its parent is killed.
-    send([pid for pid in sruns if procfs.stat(pid).parent not in sruns], signal.SIGTERM)
-    blocking.wait_for(lambda: not any(map(is_alive, sruns)), timings.SRUN_CANCELS)
+    """Kill all our descendants, apart from `spared` and theirs, and block until they have gone.
 
-    if doomed := alive(spared):
-        debug_log.log("sending SIGKILL to pids %s", doomed)
+    If some outlast the timeout, warn and return. A caller in a thread must pass `reaps=False`, and
+    so leave the reaping to the event loop.
+    """
+    _cancel_srun_steps(spared)
+    if targets := alive(spared):
+        debug_log.log("sending SIGKILL to pids %s", targets)
 
-    def all_dead() -> bool:
-        send(left := alive(spared), signal.SIGKILL)
+    def kill_and_check() -> bool:
+        """Send SIGKILL to whatever is left, and return whether nothing was."""
+        remaining = alive(spared)
+        send(remaining, signal.SIGKILL)
         if reaps:
             reap()
-        return not left and not alive(spared)
+        return not remaining and not alive(spared)
 
     if set(alive(spared)) <= _slow_to_exit:
-        all_dead()
-    elif not blocking.wait_for(all_dead, timings.KILLED_EXITS):
-        _slow_to_exit.update(left := alive(spared))
+        kill_and_check()  # Do not wait, or warn, a second time for the same processes.
+    elif not blocking.wait_for(kill_and_check, timings.KILLED_EXITS):
+        survivors = alive(spared)
+        _slow_to_exit.update(survivors)
+        names = words.some(map(procfs.name_of, survivors))
         say(
-            f"{words.some(map(procfs.name_of, left))} did not exit at SIGKILL. It may be releasing "
-            "much memory, or be stuck in a driver or a mount"
+            f"{names} did not exit at SIGKILL. It may still be freeing a lot of memory, or be "
+            "stuck in a device driver or on a hung file system"
         )
+
+
+def _cancel_srun_steps(spared: frozenset[int]) -> None:
+    """Send SIGTERM to each srun below us, and give it time to cancel its step.
+
+    If srun were killed outright, it would leave its step running on the other nodes.
+    """
+    sruns = [pid for pid in alive(spared) if procfs.stat(pid).name == "srun"]
+    # Each srun has a child of the same name, which cancels the step if its parent is killed. So
+    # only the parents get the signal.
+    send([pid for pid in sruns if procfs.stat(pid).parent not in sruns], signal.SIGTERM)
+    blocking.wait_for(lambda: not any(map(is_alive, sruns)), timings.SRUN_CANCELS)

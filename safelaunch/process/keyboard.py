@@ -1,4 +1,9 @@
-"""What is typed, for a launcher that may not read the terminal itself."""
+"""Forward what the user types to a launcher (srun or torchrun) that safelaunch has started.
+
+Such a launcher runs in a process group of its own. That is not the terminal's foreground group, so
+the kernel would stop the launcher if it read the terminal itself. starters/starter.py gives it a
+pipe from this module as its standard input instead.
+"""
 
 import os
 from contextlib import ExitStack
@@ -6,30 +11,38 @@ from contextlib import ExitStack
 from ..base import console, timings
 from ..base.loop import Loop
 
+_STDIN = 0
+_READ_SIZE = 4096
+
 
 def pump_terminal(loop: Loop, held: ExitStack) -> int:
-    """A pipe that brings what is typed. Outside the foreground, a reader would be stopped."""
+    """Start copying the terminal's input to a new pipe, and return the pipe's read end.
+
+    The copying ends when the input does, or when `held` is closed.
+    """
     read_end, write_end = os.pipe()
-    onward = console.Stream(write_end)
-    pipe = held.enter_context(open(write_end, "wb"))
+    to_launcher = console.Stream(write_end)
+    pipe_file = held.enter_context(open(write_end, "wb"))  # used only to close `write_end` once
 
-    def listen() -> None:
-        if not pipe.closed:
-            loop.watch(0, copy)
+    def watch_terminal() -> None:
+        if not pipe_file.closed:
+            loop.watch(_STDIN, copy_input)
 
-    def copy() -> None:
+    def copy_input() -> None:
         try:
-            if os.tcgetpgrp(0) != os.getpgrp():
-                loop.forget(0)
-                return loop.later(timings.TICK, listen)
-            data = os.read(0, 4096)
+            if os.tcgetpgrp(_STDIN) != os.getpgrp():
+                # safelaunch is in the background, where a read would stop it. Try again later.
+                loop.forget(_STDIN)
+                loop.later(timings.TICK, watch_terminal)
+                return
+            data = os.read(_STDIN, _READ_SIZE)
         except OSError:
             data = b""
-        onward.write(data)
+        to_launcher.write(data)
         if not data:
-            loop.forget(0)
-            pipe.close()
+            loop.forget(_STDIN)
+            pipe_file.close()
 
-    held.callback(loop.forget, 0)
-    listen()
+    held.callback(loop.forget, _STDIN)
+    watch_terminal()
     return read_end

@@ -1,4 +1,8 @@
-"""The ranks' log files, rankN.log. A thread writes them, since their mount may hang."""
+"""Write the ranks' log files, rankN.log, for logs.py.
+
+All file operations run in a worker thread. The files may be on a network mount that hangs, and that
+must not block the event loop of the supervisor (the safelaunch process that watches the ranks).
+"""
 
 from __future__ import annotations
 
@@ -15,21 +19,27 @@ from ..base.loop import Loop
 
 
 class LogFiles:
-    """The log files of one attempt. The public methods only queue work, and never block."""
+    """The log files of one attempt, which is one start of the ranks.
+
+    The public methods never block the event loop: they queue work for the thread.
+    """
 
     def __init__(self) -> None:
-        self.folder = ""
+        self.folder = ""  # where the files are; the starter sets it before it starts the ranks
         self.failed: set[int] = set()  # the ranks whose file cannot be written
-        self._files: dict[int, int] = {}
+        self._files: dict[int, int] = {}  # the open descriptors, by rank
         self._worker = Worker()
-        self._bytes_queued = 0  # Only the loop adds to this, and only the thread to the next.
-        self._bytes_written = 0
+        # Each of these two counters is changed by only one thread, so they need no lock.
+        self._bytes_queued = 0  # by the event loop
+        self._bytes_written = 0  # by the worker thread
 
     @property
     def backlog(self) -> int:
+        """The number of bytes that are queued and not yet written."""
         return self._bytes_queued - self._bytes_written
 
     def open(self, rank: int) -> None:
+        """Open a rank's file for appending, unless it is open already or has failed."""
         self._worker.submit(partial(self._open, rank))
 
     def write(self, rank: int, data: bytes, fallback: console.Stream | None) -> None:
@@ -45,23 +55,33 @@ class LogFiles:
         self._worker.submit(partial(self._keep_copying, rank, pipe))
 
     def close(self) -> None:
+        """Close the files and end the thread, once the work that is queued has been done."""
         if self._worker.calls_left or self._files:
             self._worker.submit(self._close)
         self._worker.close()
 
     async def flush(self, loop: Loop, is_stopping: bool) -> None:
-        """Wait for the thread to finish, for as long as it makes progress."""
-        patience = timings.FILE_ANSWERS if is_stopping else timings.REPORT_WRITTEN
+        """Wait for the thread to finish its work. If it stops making progress, warn and give up.
+
+        `is_stopping` means that a signal has asked the job to stop, and selects the timeout.
+        """
+        timeout = timings.FILE_ANSWERS if is_stopping else timings.REPORT_WRITTEN
         while calls_left := self._worker.calls_left:
-            if not await loop.poll(partial(self._has_fewer_calls_than, calls_left), patience):
-                say(f"{self.folder} does not answer, so the ranks' logs may lack their ends")
-                self._worker = Worker()
+            has_progressed = await loop.poll(
+                partial(self._has_fewer_calls_than, calls_left), timeout
+            )
+            if not has_progressed:
+                say(f"{self.folder} does not answer, so the ranks' logs may lack their last lines")
+                self._worker = Worker()  # Abandon the stuck thread, so that we wait only once.
                 return
 
     def _has_fewer_calls_than(self, count: int) -> bool:
         return self._worker.calls_left < count
 
+    # The methods below run in the worker thread.
+
     def _open(self, rank: int) -> None:
+        """Open a rank's file. If that fails, warn and mark the rank as failed."""
         if rank in self._files or rank in self.failed:
             return
         path = f"{self.folder}/rank{rank}.log"
@@ -72,18 +92,21 @@ class LogFiles:
             say(f"rank {rank}'s output is not kept in {path}: {error.strerror}")
 
     def _write(self, rank: int, data: bytes, fallback: console.Stream | None) -> None:
-        size = len(data)
+        """Write the data to a rank's file, and whatever could not be written to `fallback`."""
+        unwritten = data
         try:
-            while data and rank in self._files and rank not in self.failed:
-                data = data[os.write(self._files[rank], data) :]
+            while unwritten and rank in self._files and rank not in self.failed:
+                written = os.write(self._files[rank], unwritten)
+                unwritten = unwritten[written:]
         except OSError as error:
             self.failed.add(rank)
             say(f"rank {rank}'s log is no longer written: {error.strerror}")
-        if data and fallback:
-            fallback.write(data)
-        self._bytes_written += size
+        if unwritten and fallback:
+            fallback.write(unwritten)
+        self._bytes_written += len(data)
 
     def _keep_copying(self, rank: int, pipe: int) -> None:
+        """Start a detached `cat` from the pipe to the rank's file, or to /dev/null without one."""
         file = self._files.get(rank, subprocess.DEVNULL)
         with suppress(OSError):
             subprocess.Popen(
@@ -93,5 +116,6 @@ class LogFiles:
 
     def _close(self) -> None:
         while self._files:
+            _, fd = self._files.popitem()
             with suppress(OSError):
-                os.close(self._files.popitem()[1])
+                os.close(fd)
