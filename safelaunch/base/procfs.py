@@ -237,7 +237,7 @@ def environ(pid: int) -> dict[str, str]:
     return dict(re.findall("([^\0=]+)=([^\0]*)", os.fsdecode(_file(pid, "environ"))))
 
 
-def command_of(pid: int) -> str:
+def describe_command(pid: int) -> str:
     """Return the start of a process's command line and its pid, with secrets hidden.
 
     This says more than `name_of`, which often gives only `python` or `sh`.

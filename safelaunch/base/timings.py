@@ -15,7 +15,7 @@ TICK = 1.0
 # The time between samples once a rank has failed, so that the rest are ended promptly.
 FAILURE_TICK = 0.1
 # The time between samples once the job has shown no sign of life for EXPLAIN_A_CYCLE.
-DOZING_TICK = 2.0
+IDLE_TICK = 2.0
 # The least time between two samples. CPU time is counted too coarsely for a shorter one.
 SHORTEST_SAMPLE = 0.4
 # The longest gap that the loop's clock counts in full. After a longer one, the supervisor must have
@@ -47,7 +47,7 @@ CLOCKS_DIFFER = 2.0
 NVML_ANSWERS = 0.3
 NVML_KNOWN_FOR = 5.0
 # How long a rank must be idle before its probe starts to count the bytes on its sockets.
-STILL_FOR_WATCH = 2.0
+IDLE_BEFORE_COUNTING_BYTES = 2.0
 # How long a rank must stay at one line before its Flight Recorder is read. The second applies if
 # its GPU shows work. That work may be another job's, so it only delays the reading.
 STILL_FOR_DUMP = 1.2
@@ -61,12 +61,12 @@ POLL_INTERVAL = 0.02
 # ---- Deciding whether to end a job.
 
 # The least that `--stall-timeout auto` means.
-USUAL_STALL = 1800.0
+LEAST_AUTO_STALL_TIMEOUT = 1800.0
 # How long torch may take to act on its own timeout. The automatic stall timeout allows for this, so
 # that torch's error comes first: the script may catch that error and go on.
 TORCH_RAISES = 10.0
 # How long a job must show no sign of life before a proven deadlock ends it.
-STILL_FOR_CONTRADICTION = 4.0
+IDLE_BEFORE_PROVEN_DEADLOCK = 4.0
 # The window over which CPU time and I/O are averaged, so that work in bursts counts as work.
 BURSTS_AVERAGED = 30.0
 # The most CPU time for each poll of a torch Work in a loop that only waits. More means it computes.
@@ -123,7 +123,7 @@ LONG_PACE = 600.0
 # Shares of time are shown only once they cover this long, since a few samples would mean nothing.
 SHORTEST_PACE = 5.0
 # How often peers send their ranks' profiles, and the leader checks them for slow ranks.
-PACE_TOLD_EVERY = 60.0
+PACE_INTERVAL = 60.0
 # The time between NVML readings while the ranks train, when only the pace needs them.
 NVML_WHILE_TRAINING = 3.0
 # Not a duration: the fraction by which each TICK varies at random. Evenly spaced samples could all
@@ -134,9 +134,10 @@ TICKS_VARY_BY = 0.3
 
 # A signal to the whole process group reaches both the guard and the supervisor, and must be told
 # apart from one that is sent to only one of them. So when the guard passes a signal on, the
-# supervisor waits WITNESS_HEARS for its own copy. When its own comes first, it waits GUARD_TELLS.
-WITNESS_HEARS = 0.15
-GUARD_TELLS = 1.0
+# supervisor waits WAIT_FOR_DIRECT_SIGNAL for its own copy. When its own comes first, it
+# waits WAIT_FOR_GUARDS_SIGNAL.
+WAIT_FOR_DIRECT_SIGNAL = 0.15
+WAIT_FOR_GUARDS_SIGNAL = 1.0
 # Slurm signals every supervisor, and the leader also passes that signal on. Two such copies that
 # arrive this close together count as one signal.
 SIGNAL_ECHOES = 4.0
@@ -145,8 +146,8 @@ CTRL_C_IS_PASSED_ON = 0.5
 # How long the ranks get to act on a second Ctrl-C before they are killed.
 SECOND_CTRL_C_ACTS = 1.0
 # The time from SIGTERM to SIGKILL when we end the ranks. Stalled ranks would make no use of more.
-TERM_AFTER_FAILURE = 5.0
-TERM_AFTER_STALL = 1.0
+KILL_DELAY_AFTER_FAILURE = 5.0
+KILL_DELAY_AFTER_STALL = 1.0
 # An open checkpoint file that was modified this recently is taken to be still being saved.
 JUST_WRITTEN = 3.0
 # How long processes that outlive the ranks may stay idle, and how long they may compute without
@@ -172,11 +173,11 @@ ORPHANS_GATHER = 3.0
 # job that has lost a node.
 COMMENT_DELAYS_REQUEUE = 3.0
 # The timeout for each notification, and how long our exit waits for all that are still unsent.
-NOTICE_TAKES = 60.0
-NOTICES_AT_EXIT = 8.0
+NOTIFICATION_TIMEOUT = 60.0
+NOTIFICATIONS_AT_EXIT = 8.0
 # If the job still runs this long after a signal, its owner is notified then, since a SIGKILL may
 # leave no later chance.
-ENDS_AFTER_SIGNAL = 5.0
+NOTIFY_AFTER_SIGNAL = 5.0
 # How often Slurm is asked whether a node that has stopped answering is down.
 SLURM_ASKED_EVERY = 5.0
 # The timeout for the search for a new checkpoint, which shows whether a restart is worthwhile.
@@ -200,7 +201,7 @@ LONGEST_REDIAL = 3.0
 # How long a peer waits for each of the leader's replies while they authenticate each other.
 HANDSHAKE = 5.0
 # How long the leader keeps a connection that has not authenticated itself.
-STRANGER_MAY_STAY = 10.0
+UNAUTHENTICATED_TIMEOUT = 10.0
 # The timeout for writing the file that tells peers where to find the leader.
 INVITATION_WRITTEN = 5.0
 # How long supervisors usually get to link. Until then a peer does not judge its ranks alone, and a
@@ -248,12 +249,12 @@ NVIDIA_SMI_ANSWERS = 15.0
 PYTHON_ANSWERS = 20.0
 # Not a duration: `status --watch` pauses for a TICK plus this many times as long as its last query
 # took, so that a slow query, as through Slurm, is made seldom.
-WATCH_RESTS = 2
+WATCH_PAUSE_FACTOR = 2
 # How long `status` waits for a supervisor to name its job, and then to describe its ranks.
 JOB_IDENTIFIES = 0.6
 JOB_DESCRIBES = 3.0
 # The timeout for an scontrol command that changes the job, and for the srun step of `status`.
-STEP_ANSWERS = 30.0
+SLURM_COMMAND_TIMEOUT = 30.0
 # Timeouts for the doctor's trials, which are small test programs: for one to start, for the time
 # between two lines of its output, and for a whole trial job.
 TRIAL_STARTS = 90.0

@@ -83,6 +83,8 @@ def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Find
     try:
         request = resolve_request(words, arguments, dict(os.environ))
     except Refusal as refusal:
+        # A bad settings file is refused here too. That error then ends the command.
+        request = _request_for_this_host()
         yield Finding(
             "plan",
             FAILED,
@@ -90,7 +92,6 @@ def _examine_launch(words: Sequence[str], arguments: Arguments) -> Iterator[Find
             "safelaunch would refuse to start the job",
             "follow that message. The checks below cover only this host",
         )
-        request = _request_for_this_host()
     else:
         plan = "; ".join([announce(request), *request.plan.notes])
         yield Finding("site", OK, f"{request.site.name}, on {request.machine.host}")

@@ -113,7 +113,12 @@ def _of_the_first_sides_call(parting: Parting) -> CallFacts:
     if way is PartingKind.UNKNOWN:
         # Nothing shows which side is wrong, so suspect the smaller one, or both in a tie.
         fewest = min(len(first.ranks), len(second.ranks))
-        suspects = [side for side in (first, second) if len(side.ranks) == fewest]
+        suspects = [
+            each.first
+            for each in (parting, parting.with_sides_swapped)
+            if len(each.first.ranks) == fewest
+            and not parting_kinds.may_have_left_a_loop_early(each)
+        ]
     stacks = [side.site.stack for side in suspects]
     if way is not PartingKind.MAKES_EXTRA:
         stacks = [stack for stack in stacks if not _is_ddp_training_call(stack)]

@@ -16,7 +16,7 @@ from ..model import SPINNING, WORKING, DetailRequest, Evidence, Verdict
 from . import sides
 
 # Each of these is a number of ranks.
-MOST_COMPARED = 16  # whose full records of the lines that they have run are fetched
+MOST_LINE_RECORDS = 16  # whose full records of the lines that they have run are fetched
 _MOST_INSPECTED = 16  # that are inspected while they wait or are idle
 _MOST_HISTORIES = 4  # whose past calls are read, which holds a rank's GIL for seconds
 _MOST_BUSY = 4  # that are inspected while they compute
@@ -49,13 +49,13 @@ def to_compare(verdict: Verdict, evidence: Evidence) -> tuple[int, ...]:
     In a small job that is every rank. In a large job it is one rank for each digest, in this order:
     the commonest digest, those of the culprits, and then the rarest.
     """
-    if len(evidence.ranks) <= MOST_COMPARED:
+    if len(evidence.ranks) <= MOST_LINE_RECORDS:
         return tuple(rank.number for rank in evidence.ranks)
     known = (rank for rank in evidence.ranks if rank.details.lines_digest)
     groups = sorted(grouped(known, lambda rank: rank.details.lines_digest).values(), key=len)
     culprits = set(verdict.culprits)
     rest = sorted(groups[:-1], key=lambda group: group[0].number not in culprits)
-    return tuple(group[0].number for group in (*groups[-1:], *rest))[:MOST_COMPARED]
+    return tuple(group[0].number for group in (*groups[-1:], *rest))[:MOST_LINE_RECORDS]
 
 
 def busy_without_progress(evidence: Evidence) -> tuple[int, ...]:

@@ -69,7 +69,9 @@ def classify(
     if ours.site.stack and have_same_lines(ours.site.stack, theirs.site.stack):
         return parting._replace(way=PartingKind.SAME_LINE)
     # A side that has taken a path of its own is more likely to be at fault, so try it first.
-    orders = sorted((parting, parting.turned), key=lambda each: not is_on_own_path(each))
+    orders = sorted(
+        (parting, parting.with_sides_swapped), key=lambda each: not is_on_own_path(each)
+    )
     for each in orders:
         if loop := _loop_left(each):
             return _classify_left_loop(each._replace(loop=loop))
@@ -90,7 +92,7 @@ def _classify_left_loop(parting: Parting) -> Parting:
     have entered it again, as in the next epoch. Then the difference is the second side's call:
     either the first side skipped it this time, or it is an extra call.
     """
-    swapped = parting.turned._replace(loop=())
+    swapped = parting.with_sides_swapped._replace(loop=())
     both_made_it_before = parting.was_made(parting.second)
     has_reentered = _is_in_a_later_round(parting)
     if has_reentered is None and not both_made_it_before:
@@ -173,6 +175,17 @@ def _loop_left(parting: Parting) -> Stack:
     elif parting.was_made(parting.second) or their_loops.keys() - our_loops.keys():
         return ()  # The second side is repeating an earlier call, or is in a loop of its own.
     return (our_loops[left[-1]],) if left else ()
+
+
+def may_have_left_a_loop_early(parting: Parting) -> bool:
+    """Return whether the first side may be at its call just because its loop ended sooner.
+
+    That is possible if the second side is in a loop that the first is not in, and no test leads to
+    the first side's call. It matters only if there is no history of calls, which would settle it.
+    """
+    if parting.shared is not None or _is_behind_any_test(parting):
+        return False
+    return bool(loops(parting.second.site.stack).keys() - loops(parting.first.site.stack).keys())
 
 
 def _comes_before(ours: Stack, theirs: Stack) -> bool:

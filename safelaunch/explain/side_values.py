@@ -71,7 +71,7 @@ def _relevant_names(parting: Parting, verdict: Verdict) -> list[str]:
         return [name for name in differing if name.endswith((".shape", ")"))]
     headings = [
         *parting_kinds.own_tests(parting),
-        *parting_kinds.own_tests(parting.turned),
+        *parting_kinds.own_tests(parting.with_sides_swapped),
         *parting.loop,
     ]
     texts = [each.text for each in headings] + [branch.test for branch in verdict.branches]
@@ -103,7 +103,7 @@ def head_start(parting: Parting) -> str:
     # A range whose end differs too is just a rank's share of the work.
     ranges = re.findall(_RANGE, " ".join(loop.text for loop in loops))
     starts = [start for start, end in ranges if end not in differing]
-    for name in differing - restarted:
+    for name in sorted(differing - restarted):
         values = parting_kinds.counters(parting, [name])
         if not values:
             continue

@@ -74,7 +74,7 @@ class LongWaits:
         return self.described._replace(now=kept.now) if is_described_valid else kept
 
 
-def left_to_torch(evidence: Evidence) -> float:
+def seconds_until_torch_timeout(evidence: Evidence) -> float:
     """Return the seconds until torch's timeout ends some rank's wait, or inf if none is known."""
     waiting = filter(_timeout_of, evidence.waiting)
     return min((_timeout_of(r) - evidence.age(r.last_working_at) for r in waiting), default=inf)

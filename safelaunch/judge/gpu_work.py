@@ -67,7 +67,7 @@ def is_named(reading: GpuReading, names: Sequence[str]) -> bool:
     return any(name == str(reading.number) or reading.uuid.startswith(name) for name in names)
 
 
-def is_a_neighbours(
+def belongs_to_another_job(
     reading: GpuReading, at_launch: GpuReading | None, is_chosen: bool, can_match_pids: bool
 ) -> bool:
     """Return whether a GPU that lists none of our processes shows only another job's work.

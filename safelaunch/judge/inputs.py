@@ -26,7 +26,7 @@ def job_of(evidence: Evidence) -> rule.Job:
     is_suspended = all(each.state == STOPPED and not each.uninterruptible for each in live_or_lost)
     # Ranks that we have never heard from may be working, so they count as a sign of life. The
     # exception is when all our ranks are stuck in a rendezvous that cannot reach them.
-    cannot_meet = all(each.join and each.join.is_in_vain for each in live)
+    cannot_meet = all(each.join and each.join.cannot_meet_others for each in live)
     return rule.Job(
         now=evidence.now,
         ranks=tuple(_rank_of(rank, evidence.launch) for rank in reachable),
@@ -34,7 +34,7 @@ def job_of(evidence: Evidence) -> rule.Job:
         is_whole=not evidence.is_partial and len(reachable) == len(evidence.ranks),
         has_other_life=evidence.others_work or (evidence.is_partial and not cannot_meet),
         is_held=is_suspended or any(each.is_attended for each in live),
-        has_driver=evidence.has_driver or evidence.may_be_mended,
+        has_driver=evidence.has_driver or evidence.may_replace_failed_rank,
         lag=evidence.lag,
     )
 

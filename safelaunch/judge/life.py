@@ -93,7 +93,9 @@ class Signs(NamedTuple):
     """The signs of life that one sample has shown."""
 
     goes_on: bool = False  # Its main thread has finished a collective or reached a new line.
-    is_fed: bool = False  # That thread, or one that it waits for, has moved a byte or been woken.
+    has_io_or_wakeup: bool = (
+        False  # That thread, or one that it waits for, has moved a byte or been woken.
+    )
     is_helped: bool = False  # Other threads and processes work, or its GPU does.
     computes: bool = False  # Its process uses the CPU.
     is_hidden: bool = False  # /proc does not show what it is doing, so it may be working.
@@ -105,7 +107,7 @@ class Signs(NamedTuple):
         and the backend's threads may spin during that wait.
         """
         may_work = (self.computes or self.is_hidden) and not waits_for_peers
-        return self.goes_on or self.is_fed or self.is_helped or may_work
+        return self.goes_on or self.has_io_or_wakeup or self.is_helped or may_work
 
 
 class LifeDetector:
@@ -131,7 +133,7 @@ class LifeDetector:
         )
         return Signs(
             goes_on=sample.has_finished_collective or is_a_new_place,
-            is_fed=sample.moved != last.moved or was_woken,
+            has_io_or_wakeup=sample.moved != last.moved or was_woken,
             is_helped=self._helpers.works(sample.now, sample.helpers) or sample.gpu_works,
             computes=self._own.works(sample.now, sample.own),
             is_hidden=sample.is_hidden,

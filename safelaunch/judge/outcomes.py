@@ -54,7 +54,7 @@ def with_parents_code(verdict: Verdict, evidence: Evidence, code: int | None) ->
     return verdict
 
 
-def patience(verdict: Verdict) -> float:
+def seconds_until_sigkill(verdict: Verdict) -> float:
     """Return the seconds to wait between SIGTERM and SIGKILL when ending a job with this verdict.
 
     A stalled rank gets little time, since it will not use it. An interrupted rank gets none, since
@@ -62,7 +62,11 @@ def patience(verdict: Verdict) -> float:
     """
     if verdict.outcome == "interrupted":
         return 0
-    return timings.TERM_AFTER_FAILURE if verdict.outcome == "failed" else timings.TERM_AFTER_STALL
+    return (
+        timings.KILL_DELAY_AFTER_FAILURE
+        if verdict.outcome == "failed"
+        else timings.KILL_DELAY_AFTER_STALL
+    )
 
 
 class Interruption:
@@ -76,20 +80,22 @@ class Interruption:
         self.grace = grace
         self._worked_at = now
 
-    def consider(self, evidence: Evidence, busy: bool, over: bool, insists: bool) -> Verdict | None:
+    def consider(
+        self, evidence: Evidence, busy: bool, over: bool, has_second_ctrl_c: bool
+    ) -> Verdict | None:
         """Return the verdict if the job is to be ended now, or None to keep waiting.
 
         `busy` means that the job is still working, `over` that all its processes have exited, and
-        `insists` that the user has pressed Ctrl-C a second time. Without a second Ctrl-C, the ranks
+        `has_second_ctrl_c` that the user has pressed Ctrl-C a second time. Until then, the ranks
         may take as long as they keep working: only `grace` seconds of idleness end them.
         """
         if busy:
             self._worked_at = evidence.now
         is_grace_spent = evidence.now - self._worked_at >= self.grace
-        if not (over or insists or is_grace_spent):
+        if not (over or has_second_ctrl_c or is_grace_spent):
             return None
         verdict = finished(0, evidence, self.signal)
         if over or not evidence.live:
             return verdict
-        why = Detail.SECOND_CTRL_C if insists else Detail.GRACE_SPENT
+        why = Detail.SECOND_CTRL_C if has_second_ctrl_c else Detail.GRACE_SPENT
         return verdict._replace(detail=why, subjects=tuple(evidence.live))

@@ -49,7 +49,7 @@ def needs_peers(condition: Condition, local_ranks: int, starts_its_own: bool = F
     return bool(shape and shape.distributed and shape.devices * shape.nodes > local_ranks)
 
 
-def as_heard(state: NodeState, silence: float, is_degraded: bool) -> NodeState:
+def adjusted_for_silence(state: NodeState, silence: float, is_degraded: bool) -> NodeState:
     """Return a peer's last reported state, adjusted for `silence` seconds without news from it.
 
     After a short silence its ranks are marked as stale. After a long one they are lost, or unknown

@@ -133,7 +133,7 @@ class Rule:
         if self.limits.stall is not None:
             return self.limits.stall
         # Let torch's own timeout expire first, since the script may catch its error and continue.
-        return max(timings.USUAL_STALL, self._longest_timeout + timings.TORCH_RAISES)
+        return max(timings.LEAST_AUTO_STALL_TIMEOUT, self._longest_timeout + timings.TORCH_RAISES)
 
     def consider(self, job: Job) -> EndReason | None:
         """Update the timers from a new sample. Return why the job is to be ended, or None."""
@@ -141,7 +141,7 @@ class Rule:
         # Subtract the lag: a timeout counts only if it had expired when the oldest sample was
         # taken.
         quiet = self.quiet - job.lag
-        if quiet >= timings.STILL_FOR_CONTRADICTION and (found := contradiction(job)):
+        if quiet >= timings.IDLE_BEFORE_PROVEN_DEADLOCK and (found := contradiction(job)):
             return found
         if quiet >= self.stall_limit and not _may_be_backing_off(job):
             return EndReason.STALL_TIMEOUT

@@ -150,7 +150,7 @@ class Hub:
             )
             self._unverified[channel] = self.loop.now()
             channel.send(our_nonce + b"\n")
-            self.loop.later(timings.STRANGER_MAY_STAY, self._expire_unverified)
+            self.loop.later(timings.UNAUTHENTICATED_TIMEOUT, self._expire_unverified)
 
     def _expire_unverified(self) -> None:
         """Close the unverified connections that are too old or too many, oldest first.
@@ -159,13 +159,15 @@ class Hub:
         """
         limit = min(_MAX_UNVERIFIED, most_descriptors() * _UNVERIFIED_SHARE_OF_DESCRIPTORS)
         for channel, accepted_at in list(self._unverified.items()):
-            may_stay = channel.open and self.loop.now() - accepted_at < timings.STRANGER_MAY_STAY
+            may_stay = (
+                channel.open and self.loop.now() - accepted_at < timings.UNAUTHENTICATED_TIMEOUT
+            )
             if may_stay and len(self._unverified) < limit:
                 break
             del self._unverified[channel]
             channel.close()
         if self._unverified:
-            self.loop.later(timings.STRANGER_MAY_STAY, self._expire_unverified)
+            self.loop.later(timings.UNAUTHENTICATED_TIMEOUT, self._expire_unverified)
 
     def _on_proof(
         self, channel: Channel, invitation: Invitation, our_nonce: bytes, line: bytes

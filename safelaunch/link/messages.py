@@ -167,7 +167,7 @@ class End(NamedTuple):
     """An order to end the ranks."""
 
     code: int  # the job's exit code
-    patience: float  # seconds from SIGTERM to SIGKILL; 0 means SIGKILL at once
+    kill_delay: float  # seconds from SIGTERM to SIGKILL; 0 means SIGKILL at once
     again: bool = False  # A restart follows.
     headline: str = ""  # a summary of the verdict, for the peer to print
 

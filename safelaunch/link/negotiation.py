@@ -163,7 +163,7 @@ async def _take_part(
     route = Endpoint()
     if request.site.nodes > 1 and endpoint.address:
         master = start.ip or endpoint.address
-        route = await loop.in_thread(lambda: endpoints.toward(master, request))
+        route = await loop.in_thread(lambda: endpoints.gloo_interface_toward(master, request))
     return endpoint._replace(interface=route.interface, notes=(*notes, *route.notes)), start.run_id
 
 

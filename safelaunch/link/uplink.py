@@ -109,7 +109,7 @@ class Uplink:
         """Try every address of every invitation, until a handshake succeeds. This blocks."""
         for invitation in (*self._find_invitations(), *self.fallback_invitations):
             for host, port in product(invitation.hosts, invitation.ports):
-                if connection := introduce(invitation, host, port):
+                if connection := connect_to_leader(invitation, host, port):
                     return connection
         return None
 
@@ -208,7 +208,7 @@ class Uplink:
             self._channel.close()
 
 
-def introduce(invitation: Invitation, host: str, port: int) -> socket.socket | None:
+def connect_to_leader(invitation: Invitation, host: str, port: int) -> socket.socket | None:
     """Connect to a leader and do the handshake, in which each side proves that it has the token.
 
     Return None if nothing answers there, or if it is not this job's leader. This blocks.

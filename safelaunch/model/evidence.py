@@ -67,7 +67,7 @@ class Join(NamedTuple):
         return bool(self.obstacle and not self.obstacle.is_refusal)
 
     @property
-    def is_in_vain(self) -> bool:
+    def cannot_meet_others(self) -> bool:
         """Whether the rank cannot connect, or torchrun still waits for nodes that have not come."""
         is_torchruns_wait = not self.world
         return not self.done and (self.is_cut_off or is_torchruns_wait)
@@ -312,7 +312,7 @@ class Evidence(NamedTuple):
         return "\n".join({rank.error.label for rank in self.ranks if rank.error})
 
     @property
-    def may_be_mended(self) -> bool:
+    def may_replace_failed_rank(self) -> bool:
         """Whether a rank has failed below a script that may be about to replace it.
 
         A script that is itself a rank cannot do so while it waits in a collective.

@@ -50,7 +50,7 @@ class Parting(NamedTuple):
     loop: Stack = ()  # the heading of the loop that the second side has left, if there is one
 
     @property
-    def turned(self) -> Parting:
+    def with_sides_swapped(self) -> Parting:
         """The same parting with its sides swapped."""
         return self._replace(first=self.second, second=self.first)
 

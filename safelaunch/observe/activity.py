@@ -97,7 +97,7 @@ class Activity:
             return "none"
         if self.signs.goes_on:
             return "it has finished a collective or reached a new line"
-        if self.signs.is_fed:
+        if self.signs.has_io_or_wakeup:
             return "it has moved a byte or been woken"
         if self._last_sample.gpu_works:
             return "its GPU works"
@@ -155,7 +155,7 @@ class Activity:
             return STOPPED
         if self.is_attended or debugger:
             return DEBUGGER
-        if signs.goes_on or signs.is_fed or (signs.is_helped and not call):
+        if signs.goes_on or signs.has_io_or_wakeup or (signs.is_helped and not call):
             return WORKING
         if call:
             return WAITING

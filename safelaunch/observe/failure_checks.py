@@ -21,7 +21,7 @@ from ..base import procfs, timings, words
 from ..base.blocking import each_within
 from ..base.procfs import memory_limit
 from ..model import Error
-from ..process.children import of_the_job
+from ..process.children import job_pids
 from ..rendezvous import network
 from . import gpu_holders
 from .roster import LocalRank, Roster
@@ -114,7 +114,7 @@ def _check_the_host(
         endpoint = probe.join.endpoint if probe.join else ""
         if match := re.search(_PORT, f"{text} {endpoint}"):
             port = match[1]
-            yield f"port {port} is held by {network.holder(int(port))}"
+            yield f"port {port} is held by {network.describe_port_user(int(port))}"
 
     if error and probe.failed_read and os.path.isfile(probe.failed_read):
         length = os.path.getsize(probe.failed_read)
@@ -138,7 +138,7 @@ def _describe_memory(roster: Roster) -> str:
     """Return sentences on how much memory the job may use, and on its largest processes."""
     sizes = {f"rank {rank.number}": rank.resident for rank in roster.ranks}
     rank_pids = {rank.pid for rank in roster.ranks}
-    for pid in of_the_job():
+    for pid in job_pids():
         if pid not in rank_pids:
             sizes[procfs.name_of(pid)] = procfs.stat(pid).resident
     largest = sorted(sizes, key=lambda name: sizes[name], reverse=True)[:_LARGEST_PROCESSES_SHOWN]

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..base import procfs, words
-from ..base.procfs import command_of
+from ..base.procfs import describe_command
 from ..base.words import ranks_that
 from ..model import GpuReading
 
@@ -79,5 +79,5 @@ def _name_of_outsider(pid: int) -> str:
     except OSError:
         return f"pid {pid}, outside this container,"
     if owner == os.geteuid():
-        return f"{command_of(pid)}, yours but not part of this job,"
+        return f"{describe_command(pid)}, yours but not part of this job,"
     return f"{procfs.name_of(pid)}, owned by {words.user(owner)},"

@@ -26,7 +26,7 @@ from ..base.wire import Malformed
 from ..judge import gpu_work
 from ..model import Gpu, GpuFault, GpuReading, gpu_faults
 from ..process import children
-from ..process.children import of_the_job
+from ..process.children import job_pids
 from . import gpu_holders
 from .roster import LocalRank, Roster
 
@@ -92,7 +92,7 @@ class GpuSource:
         self._has_open_request = False
         if self._readings_at_launch is None:
             # If the job has begun to use CUDA, it is too late to tell its processes from others.
-            is_late = _may_have_a_context(of_the_job())
+            is_late = _may_have_a_context(job_pids())
             self._readings_at_launch = {} if is_late else {gpu.uuid: gpu for gpu in self._readings}
         for rank in self.roster.live:
             if used := gpu_work.used_by(self._readings, [rank.pid]):
@@ -153,7 +153,7 @@ class GpuSource:
         can_match_pids = procfs.has_the_hosts_pids() or any(rank.gpus for rank in self.roster.ranks)
         at_launch = (self._readings_at_launch or {}).get(reading.uuid)
         is_chosen = not self._chosen or gpu_work.is_named(reading, self._chosen)
-        return gpu_work.is_a_neighbours(reading, at_launch, is_chosen, can_match_pids)
+        return gpu_work.belongs_to_another_job(reading, at_launch, is_chosen, can_match_pids)
 
     def fault_of(self, rank: LocalRank) -> GpuFault | None:
         """Return a fault that came shortly before the rank last worked, or since then, if any.
@@ -173,7 +173,7 @@ class GpuSource:
 
     def _unclaimed(self, among: Sequence[str]) -> list[GpuReading]:
         """Return the readings of those of the named GPUs that list none of the job's processes."""
-        return gpu_work.unclaimed(self._readings, among, of_the_job())
+        return gpu_work.unclaimed(self._readings, among, job_pids())
 
     def close(self) -> None:
         """Cancel our tasks and close the channel, upon which the reader exits."""

@@ -10,7 +10,7 @@ import os
 
 from ..base import procfs, timings
 from ..base.console import say
-from ..process.children import of_the_job
+from ..process.children import job_pids
 from .roster import Roster
 
 _BOOT_FOLDER = "/safelaunch/probe/boot"  # how the probe's entry of PYTHONPATH ends
@@ -36,16 +36,16 @@ class LostProbes:
         if pid:
             self.is_lost = True
             say(
-                f"warning: PYTHONPATH was overwritten for {procfs.command_of(pid)}, so safelaunch "
-                "cannot see its lines or its collectives, or give a Lightning Trainer the launched "
-                "number of devices. In the script that sets it, keep the old "
+                f"warning: PYTHONPATH was overwritten for {procfs.describe_command(pid)}, so "
+                "safelaunch cannot see its lines or its collectives, or give a Lightning Trainer "
+                "the launched number of devices. In the script that sets it, keep the old "
                 "value: export PYTHONPATH=/your/folder:$PYTHONPATH"
             )
 
 
 def _find_torch_without_probe() -> int:
     """Return the pid of a process of the job that runs torch without the probe, or 0."""
-    for pid in of_the_job():
+    for pid in job_pids():
         folders = procfs.environ(pid).get("PYTHONPATH", "").split(os.pathsep)
         if not any(folder.endswith(_BOOT_FOLDER) for folder in folders) and _runs_torch(pid):
             return pid

@@ -27,7 +27,7 @@ async def poll(roster: Roster, ranks: Sequence[LocalRank]) -> None:
     idle = {
         probe
         for probe, rank in rank_by_probe.items()
-        if now - rank.activity.last_busy_at >= timings.STILL_FOR_WATCH
+        if now - rank.activity.last_busy_at >= timings.IDLE_BEFORE_COUNTING_BYTES
     }
     questions = {
         probe: ASK_PROGRESS_AND_SOCKETS if probe in idle else ASK_PROGRESS

@@ -473,7 +473,7 @@ class Probes:
         """Return the probes of that process's descendants, in the order of their greetings."""
         return [probe for probe in self.by_pid.values() if pid in probe.ancestors]
 
-    def forget_the_dead(self, except_for: Collection[int]) -> None:
+    def forget_disconnected(self, except_for: Collection[int]) -> None:
         """Drop the probes whose connections have closed, other than those with the given pids."""
         self._channels = [channel for channel in self._channels if channel.open]
         self.by_pid = {

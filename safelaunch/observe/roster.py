@@ -29,7 +29,7 @@ from ..base.procfs import descendants, is_alive, oom_kills
 from ..judge.outcomes import first_failure
 from ..model import Gpu, GpuReading, Join, Stack
 from ..model.torch_calls import is_launcher_stack
-from ..process.children import of_the_job
+from ..process.children import job_pids
 from .activity import Activity
 from .probes import Probe, Probes, ProbeState
 from .profile import Profile
@@ -167,7 +167,7 @@ class Roster:
         """Return whether the job has a process that is neither a rank nor a rank's ancestor."""
         ranks = {rank.pid for rank in self.ranks}
         wrappers = {pid for rank in self.ranks if rank.probe for pid in rank.probe.ancestors}
-        return bool(set(of_the_job()) - ranks - wrappers)
+        return bool(set(job_pids()) - ranks - wrappers)
 
     def family(self, rank: LocalRank) -> list[int]:
         """Return the pids of all of a rank's processes, without those of any rank below it."""
@@ -201,7 +201,7 @@ class Roster:
                 return True
         return False
 
-    def ended(self, pid: int, code: int | None, at: float) -> None:
+    def record_exit(self, pid: int, code: int | None, at: float) -> None:
         """Record that a rank's top process was seen to have ended at time `at`.
 
         If `code` is None, the exit code is not known yet, and a later call may still supply it.
@@ -236,7 +236,7 @@ class Roster:
             if rank.code is None and rank.probe:
                 self._check_for_exit(pid, rank.probe)
         self._poll_oom_kills()  # so that each kill is dated when it happens
-        self.probes.forget_the_dead(except_for={rank.pid for rank in self.known})
+        self.probes.forget_disconnected(except_for={rank.pid for rank in self.known})
         self._retired &= self.probes.by_pid.keys()
 
     def _check_for_exit(self, pid: int, probe: Probe) -> None:
@@ -247,11 +247,11 @@ class Roster:
         """
         if pid in self.probes.reaped:
             reported_code, reaped_at = self.probes.reaped[pid]
-            self.ended(pid, reported_code, reaped_at)
+            self.record_exit(pid, reported_code, reaped_at)
         elif not probe.is_connected and not is_alive(pid):
             stat = procfs.stat(pid)
             code = os.waitstatus_to_exitcode(stat.exit_status) if stat.status == "Z" else None
-            self.ended(pid, code, self.loop.now())
+            self.record_exit(pid, code, self.loop.now())
 
     def _follow_training_process(self, rank: LocalRank) -> None:
         """Have a started rank follow the process that trains, which may be below a wrapper."""
@@ -323,7 +323,7 @@ class Roster:
         # If this is the process that we started and it has exited already, copy that exit over.
         for rank in self.started:
             if rank.top == probe.pid and rank.ended_at is not None:
-                self.ended(rank.top, rank.code, rank.ended_at)
+                self.record_exit(rank.top, rank.code, rank.ended_at)
 
     def _retire(self, ranks: list[LocalRank]) -> None:
         """Take ranks out of `found` for good."""

@@ -44,7 +44,7 @@ def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ)
     if LEADER_VARIABLE in environ and not _is_under_our_srun(environ):
         environ = without(environ, LEADER_VARIABLE)
         notes.append(f"{LEADER_VARIABLE} is ignored: only safelaunch's own srun sets it")
-    site = as_the_user_means_it(sites.detect(environ, machine), settings, environ)
+    site = corrected_by_options(sites.detect(environ, machine), settings, environ)
     if settings.via == "local" and arguments.torchrun:
         environ = without(environ, "PET_.*")  # With these, torchrun would wait for other nodes.
 
@@ -65,7 +65,7 @@ def resolve_request(argv: Sequence[str], arguments: Arguments, environ: Environ)
     if indirect := _indirect_values(settings, command, site, environ):
         settings = load([*arguments.flags, *indirect], environ, arguments.script)
     unplanned = Request(tuple(argv), environ, arguments, settings, machine, site, command)
-    request = on_site(unplanned, site)
+    request = planned_for_site(unplanned, site)
     _check_master(request)
     _check_options_against_plan(request)
     try:
@@ -86,7 +86,7 @@ def _load_settings_and_learn_secrets(arguments: Arguments, environ: Environ) -> 
     return settings
 
 
-def on_site(request: Request, site: Site) -> Request:
+def planned_for_site(request: Request, site: Site) -> Request:
     """Return the request with this site, and with a new plan for it."""
     plan = decide(request.settings, request.arguments, request.command, site, request.machine)
     plan = plan.with_notes(*site.notes)._replace(started_by=_who_started_us(request.environ, site))
@@ -136,7 +136,7 @@ def _is_under_our_srun(environ: Environ) -> bool:
         return False
 
 
-def as_the_user_means_it(site: Site, settings: Settings, environ: Environ) -> Site:
+def corrected_by_options(site: Site, settings: Settings, environ: Environ) -> Site:
     """Return the detected site, corrected by the user's options.
 
     `--via local` discards the scheduler. --nodes and the master's address and port fill in what

@@ -10,10 +10,10 @@ from collections.abc import Collection
 from ..base.launch import Starts
 from ..sites.site import number
 from .request import Request
-from .resolve import on_site
+from .resolve import planned_for_site
 
 
-def without(request: Request, hosts: Collection[str]) -> Request | None:
+def replan_without(request: Request, hosts: Collection[str]) -> Request | None:
     """Return the request replanned without some hosts, or None if too few nodes would be left.
 
     The result is also None unless we start the tasks through srun, and so can choose their nodes.
@@ -29,7 +29,7 @@ def without(request: Request, hosts: Collection[str]) -> Request | None:
         tasks_per_node=tuple(site.tasks_per_node[index] for index in kept),
         gpus_per_node=tuple(site.gpus_per_node[index] for index in kept if site.gpus_per_node),
     )
-    replanned = on_site(request, site)
+    replanned = planned_for_site(request, site)
     chosen = site.hosts[: replanned.plan.launch.nodes]
     return replanned._replace(plan=replanned.plan._replace(hosts=chosen, attempt=plan.attempt))
 

@@ -102,7 +102,7 @@ def _wrap_call(original: Function) -> Function:
             record["name"] = name
         elif name in _MESSAGE_METHODS:
             messages += 1
-            nccl.notice_message()
+            nccl.record_send_or_receive()
             record.update(name=name, peer=_peer_of(args))
         if not is_main:
             side_calls += 1

@@ -7,7 +7,7 @@ observe/probes.py:
 - The supervisor sends single bytes. A byte is a request (see answers.py), or the `y` or `n` that
   replies to `ask_permission`.
 - The probe sends one line of JSON for each message. Its thread sends the answers to requests, and
-  the script's own threads report events with `tell`.
+  the script's own threads report events with `send_message`.
 - faulthandler writes stack dumps to the same socket, as plain text.
 
 A script may close every descriptor and then reuse the number of ours. So the socket has a high
@@ -160,9 +160,11 @@ def _open() -> _Socket | None:
         # After a crash the process is lost anyway, so all threads are dumped. If a native thread
         # has crashed, that is the only way to see the main thread's stack.
         faulthandler.enable(sock.fileno(), all_threads=True)
-    tell({"kind": "hello", "pid": getpid(), "parent": getppid(), "variables": launch_variables})
+    send_message(
+        {"kind": "hello", "pid": getpid(), "parent": getppid(), "variables": launch_variables}
+    )
     for message in list(_messages_to_resend.values()):
-        tell(message)
+        send_message(message)
     return sock
 
 
@@ -226,7 +228,7 @@ def _serve(sock: _Socket | None, answer: Function) -> None:
         sockets.set_counting(False)
 
 
-def tell(message: Json, resend: bool = False) -> None:
+def send_message(message: Json, resend: bool = False) -> None:
     """Send a message to the supervisor, without making the calling thread wait for long.
 
     Whatever cannot be sent at once is sent with the next message or answer. With `resend`, the
@@ -256,7 +258,7 @@ def ask_permission(request: Json) -> bool:
     If no reply comes within two seconds, or there is no thread to read one, the result is True.
     """
     _replies.clear()
-    tell(request)
+    send_message(request)
     for _ in range(_REPLY_POLLS):
         if _replies or not _has_a_thread:
             break

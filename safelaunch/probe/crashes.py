@@ -34,7 +34,7 @@ def _handle_uncaught_exception(original: Any, kind: Any, error: Any, traceback: 
     # compiled in the meantime, and the import of `traceback` could compile some.
     if is_fatal and not issubclass(kind, KeyboardInterrupt):
         if quietly(arguments.is_flag_in_traceback, traceback):
-            connection.tell({"kind": "failed_on_our_flag"})
+            connection.send_message({"kind": "failed_on_our_flag"})
         hooks.report_leaving("raise")
         if quietly(_is_printed_already, lambda: _format_traceback(kind, error, traceback)):
             return

@@ -36,7 +36,7 @@ def _interact(original: Any, debugger: Any, /, *args: Any, **kwargs: Any) -> Any
     """Wrap the debugger's prompt loop, to run it on the terminal while holding the lock."""
     global _holds_the_lock
     if not _has_a_terminal:
-        connection.tell({"kind": "has_no_prompt"})
+        connection.send_message({"kind": "has_no_prompt"})
     if not _has_a_terminal or streams.rank is None or _holds_the_lock:
         return original(debugger, *args, **kwargs)
     lock = _acquire_terminal_lock()

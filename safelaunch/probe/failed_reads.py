@@ -51,7 +51,7 @@ def report(error: Any) -> None:
     for frame in reversed(inner_frames):
         paths = {_path_in(name, value) for name, value in frame.f_locals.items()} - {""}
         if len(paths) == 1:  # A frame with several paths is skipped, since we could only guess.
-            connection.tell({"kind": "failed_read", "path": os.path.abspath(paths.pop())})
+            connection.send_message({"kind": "failed_read", "path": os.path.abspath(paths.pop())})
             return
 
 

@@ -83,7 +83,7 @@ def _send_leaving_message(how: str, code: object) -> None:
         message["message"] = usage_error[:_MAX_MESSAGE_LENGTH]
     if error is not None:
         quietly(failed_reads.report, error)
-    connection.tell(message)
+    connection.send_message(message)
 
 
 class Exit:
@@ -120,7 +120,10 @@ def report_exit_code(original: Any, child: Any, /, *args: Any, **kwargs: Any) ->
     result = original(child, *args, **kwargs)
     # Late in Python's shutdown, this module's globals, such as `connection`, are set to None.
     if was_running and child.returncode is not None and connection is not None:
-        quietly(connection.tell, {"kind": "reaped", "pid": child.pid, "status": child.returncode})
+        quietly(
+            connection.send_message,
+            {"kind": "reaped", "pid": child.pid, "status": child.returncode},
+        )
     return result
 
 
@@ -128,7 +131,7 @@ def run_spawned_child(
     original: Any, function: Any, index: int, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Wrap the entry point of a child of `torch.multiprocessing.spawn`, to set it up as a rank."""
-    quietly(connection.tell, {"kind": "spawned", "index": index}, resend=True)
+    quietly(connection.send_message, {"kind": "spawned", "index": index}, resend=True)
     quietly(streams.set_rank, index)
     local_rank.remove()
     return original(function, index, *args, **kwargs)
@@ -136,7 +139,7 @@ def run_spawned_child(
 
 def report_rpc(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wrap `init_rpc`, to report that this process uses torch's RPC."""
-    quietly(connection.tell, {"kind": "uses_rpc"}, resend=True)
+    quietly(connection.send_message, {"kind": "uses_rpc"}, resend=True)
     return original(*args, **kwargs)
 
 
@@ -178,7 +181,7 @@ def _init_process_group(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return result
     finally:
         if join:
-            quietly(connection.tell, {**join, outcome_key: True}, resend=True)
+            quietly(connection.send_message, {**join, outcome_key: True}, resend=True)
 
 
 def _begin_join(arguments: Json) -> Json | None:
@@ -194,7 +197,7 @@ def _begin_join(arguments: Json) -> Json | None:
     if connection.connect(answers.answer, is_a_rank=True):
         quietly(nccl.enable_flight_recorder)
     join = _join_message(arguments)
-    connection.tell(join, resend=True)
+    connection.send_message(join, resend=True)
     if join["world"] != 1:
         quietly(lines.share_with_supervisor)
         streams.set_rank(join["rank"])

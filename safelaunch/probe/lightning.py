@@ -149,7 +149,7 @@ def _record_shape(class_name: str, instance: Any, given: Json) -> None:
 def _report_shape(shape: Json) -> None:
     """Send a shape, unless it comes from a custom ClusterEnvironment, which has its own rules."""
     if shape["environment"] in (*_STANDARD_ENVIRONMENTS, "unknown"):
-        connection.tell(shape, resend=True)
+        connection.send_message(shape, resend=True)
 
 
 def _record_use(instance: Any, trains: bool) -> None:

@@ -46,7 +46,7 @@ def detect(world: Any) -> None:
     global in_use
     if not in_use and any("nccl" in backends for backends in world.pg_backend_config.values()):
         in_use = True
-        connection.tell({"kind": "uses_nccl"}, resend=True)
+        connection.send_message({"kind": "uses_nccl"}, resend=True)
         imports.patch("torch.cuda.graphs", "CUDAGraph.capture_begin", _begin_capture)
         imports.patch("torch.cuda.graphs", "CUDAGraph.capture_end", _end_capture)
         imports.patch("torch.serialization", "_save", _report_saving)
@@ -60,11 +60,11 @@ def _report_saving(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """
     if get_ident() != connection.main_thread:
         return original(*args, **kwargs)
-    connection.tell({"kind": "is_saving", "is_so": True})
+    connection.send_message({"kind": "is_saving", "is_so": True})
     try:
         return original(*args, **kwargs)
     finally:
-        connection.tell({"kind": "is_saving", "is_so": False})
+        connection.send_message({"kind": "is_saving", "is_so": False})
 
 
 def _begin_capture(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +83,7 @@ def _end_capture(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         _is_capturing = False
 
 
-def notice_message() -> None:
+def record_send_or_receive() -> None:
     """Record that a send or receive is being issued, in case a CUDA graph is capturing it."""
     global _has_captured_a_message
     if _is_capturing:

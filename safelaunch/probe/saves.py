@@ -30,7 +30,7 @@ def install(job_started_at: float) -> None:
 def _report_save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wrap a function that writes a checkpoint, to report that this attempt has saved."""
     result = original(*args, **kwargs)
-    connection.tell({"kind": "has_saved"}, resend=True)
+    connection.send_message({"kind": "has_saved"}, resend=True)
     return result
 
 
@@ -40,7 +40,7 @@ def _report_load(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_for_writing = len(args) > 1 and args[1] == "wb"
     file = args[0] if args else kwargs.get("filename")
     if not is_for_writing and quietly(_is_from_this_job, file):
-        connection.tell({"kind": "has_resumed"}, resend=True)
+        connection.send_message({"kind": "has_resumed"}, resend=True)
     return original(*args, **kwargs)
 
 
@@ -54,5 +54,5 @@ def _report_optimizer_load(original: Any, optimizer: Any, /, *args: Any, **kwarg
     """Wrap `Optimizer.load_state_dict`. To load a state that is not empty is to resume."""
     result = original(optimizer, *args, **kwargs)
     if getattr(optimizer, "state", None):
-        connection.tell({"kind": "has_resumed"}, resend=True)
+        connection.send_message({"kind": "has_resumed"}, resend=True)
     return result

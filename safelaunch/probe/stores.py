@@ -56,7 +56,7 @@ def share_a_secret(store: Any, host: str, readers: int, is_agents: bool = False)
         return
     secret = store.compare_set(_SECRET_KEY, "", os.urandom(_SECRET_BYTES).hex()).decode()
     message = {"kind": "secret", "text": secret, "host": host, "is_agents": is_agents}
-    connection.tell(message, resend=True)
+    connection.send_message(message, resend=True)
     readers_so_far = store.add(f"{_SECRET_KEY} readers", 1)
     if readers_so_far % readers == 0:
         store.delete_key(_SECRET_KEY)

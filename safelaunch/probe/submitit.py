@@ -29,7 +29,7 @@ def install(encoded_command: str) -> None:
             words = os.fsdecode(bytes.fromhex(encoded_command)).split("\0")
             executor.python = shlex.join([*words, sys.executable])
         # The script may now wait for its jobs for a long time, which must not count as a stall.
-        connection.tell({"kind": "submits_jobs"}, resend=True)
+        connection.send_message({"kind": "submits_jobs"}, resend=True)
 
     imports.patch("submitit.helpers", "TorchDistributedEnvironment.export", _export_with_overwrite)
     if encoded_command:

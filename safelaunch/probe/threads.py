@@ -113,7 +113,9 @@ def awaited_by_main(main_stack: Stack) -> list[int]:
     ]
     others = attributes_by_ident().values()
     if ("threading.py", "join") in innermost_calls:
-        variables = variables_of(frames.frames_of(connection.main_thread)[0]) or {}
+        variables = variables_of(frames.frames_of(connection.main_thread)[0])
+        if not variables:  # The frame is being traced, so any thread may be the one that is joined.
+            return [thread["_native_id"] for thread in others]
         return [variables["self"].native_id]
     if ("threading.py", "_shutdown") in innermost_calls:
         # Python is exiting, and waits for every thread that is not a daemon.

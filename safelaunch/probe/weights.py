@@ -220,7 +220,7 @@ def _check_for_nan(state: OptimizerState, job_step: int) -> None:
             "bad": len(bad_ids),
             "read": len(samples),
         }
-        connection.tell(message)
+        connection.send_message(message)
     state.finite_at = job_step
 
 
@@ -285,7 +285,7 @@ def _send_samples(state: OptimizerState, job_step: int) -> None:
             "last_pass_was_synced": replica.last_pass_was_synced,
             "rates": [rate for rate in rates if type(rate) is float][:_MAX_LEARNING_RATES],
         }
-        connection.tell(message)
+        connection.send_message(message)
 
 
 def _sample_replica(state: OptimizerState, replica: Replica) -> list[Json]:

@@ -93,7 +93,7 @@ def _signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
 
 
-def fork_a_sender(deliver: Callback) -> None:
+def fork_notification_sender(deliver: Callback) -> None:
     """Fork a helper process that calls `deliver` to send a notification, and then exits.
 
     It is a fork and not a new program, because safelaunch's files may have been deleted since the
@@ -207,7 +207,7 @@ def alive(spared: frozenset[int] = frozenset()) -> list[int]:
     return [pid for pid in descendants(os.getpid(), spared) if is_alive(pid)]
 
 
-def of_the_job() -> list[int]:
+def job_pids() -> list[int]:
     """Return the pids of the job's live processes: our descendants, apart from our helpers."""
     return alive(frozenset(helpers))
 

@@ -62,7 +62,7 @@ class Logs:
             return False
         return self._shown is not None and rank not in self._shown
 
-    def carries(self, rank: int) -> bool:
+    def is_piped(self, rank: int) -> bool:
         """Return whether we read a rank's output. Any other rank writes straight to the screen."""
         return self.prefixes or self.is_hidden(rank)
 

@@ -67,7 +67,9 @@ class _Pending(NamedTuple):
         if NO_COPY_FOLLOWS in self.sources:
             return True
         has_reached_guard = VIA_GUARD in self.sources or SENT_BY_THE_JOB in self.sources
-        wait = timings.WITNESS_HEARS if has_reached_guard else timings.GUARD_TELLS
+        wait = (
+            timings.WAIT_FOR_DIRECT_SIGNAL if has_reached_guard else timings.WAIT_FOR_GUARDS_SIGNAL
+        )
         return now - self.first_seen_at >= wait
 
     def as_arrival(self, number: int) -> Arrival:
@@ -131,7 +133,7 @@ class Signals:
         """
         self.stopping = 0  # the number of the first signal that asked the job to stop; 0 if none
         # Whether our own guard got that signal, rather than only another supervisor passing it on.
-        self.came_directly = False
+        self.stop_came_via_guard = False
         # The signals that every rank ignores. These do not stop the job.
         self.ignored: set[int] = set()
         self.on_child: Callback | None = None  # called after SIGCHLD
@@ -213,7 +215,7 @@ class Signals:
         if source in (VIA_GUARD, VIA_LEADER):
             self._stop_if_asked(number)
             if source == VIA_GUARD and number == self.stopping:
-                self.came_directly = True
+                self.stop_came_via_guard = True
         self._loop.hurry()
 
     def _stop_if_asked(self, number: int) -> None:
@@ -239,20 +241,20 @@ class Signals:
         return bool(self.stopping)
 
     @property
-    def insists(self) -> bool:
+    def has_second_ctrl_c(self) -> bool:
         """Whether there has been a second Ctrl-C, and the ranks have had a moment to act on it."""
         if len(self._ctrl_c_times) < 2:
             return False
         return self._loop.now() - self._ctrl_c_times[1] > timings.SECOND_CTRL_C_ACTS
 
-    def forgive_interrupt(self) -> None:
+    def cancel_ctrl_c(self) -> None:
         """Cancel a stop by Ctrl-C. When a rank is in a debugger, Ctrl-C is meant for that."""
         self._ctrl_c_times.clear()
         if self.stopping == signal.SIGINT:
             self.stopping = 0
 
     @property
-    def undecided(self) -> bool:
+    def has_pending_signal(self) -> bool:
         """Whether a signal has yet to be forwarded. Until then, its stop may still be cancelled."""
         return bool(self._to_forward or self._arrivals.pending)
 
@@ -262,7 +264,7 @@ class Signals:
         This runs as a task of its own, so that nothing else that the supervisor waits for can delay
         a signal.
         """
-        while await self._loop.wait_for(lambda: self.undecided):
+        while await self._loop.wait_for(lambda: self.has_pending_signal):
             self._to_forward += self._arrivals.take(self._loop.now())
             for arrival in self._to_forward:
                 name = words.signal_name(arrival.number)

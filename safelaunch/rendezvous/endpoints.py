@@ -120,7 +120,7 @@ def open_port(wanted: RequestedEndpoint, notes: list[Note]) -> ReservedPort:
             return reserved_port
         if wanted.port_is_firm:
             raise Refusal(
-                f"port {wanted.port} is taken by {network.holder(wanted.port)}",
+                f"port {wanted.port} is taken by {network.describe_port_user(wanted.port)}",
                 fix="choose another --master-port, or leave it out",
             )
     for _ in range(_PORT_TRIES):
@@ -230,7 +230,7 @@ def _local_gloo_interface(reserved_port: ReservedPort, notes: list[Note]) -> str
     return ""
 
 
-def toward(master: str, request: Request) -> Endpoint:
+def gloo_interface_toward(master: str, request: Request) -> Endpoint:
     """Return an endpoint that sets only gloo's interface, for a job of several nodes.
 
     The interface is the one through which this node reaches `master`. The endpoint is empty if gloo

@@ -168,7 +168,7 @@ def is_this_host(host: str) -> bool:
     return any(is_loopback(ip) or ip == source_address(ip) for ip in ips)
 
 
-def holder(port: int) -> str:
+def describe_port_user(port: int) -> str:
     """Describe the process that uses a TCP port, for a message."""
     import psutil
 

@@ -49,7 +49,7 @@ def send(notification: Notification, recipients: Sequence[str]) -> None:
     for recipient in recipients:
         addressed = notification._replace(recipient=recipient)
         try:
-            children.fork_a_sender(partial(_deliver, addressed))
+            children.fork_notification_sender(partial(_deliver, addressed))
         except OSError as error:
             _report_failure(addressed, error.strerror)
 
@@ -73,7 +73,7 @@ def _deliver(notification: Notification) -> None:
     # Adopt orphans, since a mail program may exit and leave a child behind to do the sending.
     children.prctl(children.SUBREAPER, 1)
     signal.signal(signal.SIGALRM, _give_up)
-    signal.setitimer(signal.ITIMER_REAL, timings.NOTICE_TAKES)
+    signal.setitimer(signal.ITIMER_REAL, timings.NOTIFICATION_TIMEOUT)
     try:
         if notification.recipient == _SLURM:
             _update_slurm_job(notification)
@@ -115,7 +115,9 @@ def _is_a_url(recipient: str) -> bool:
 
 def _update_slurm_job(notification: Notification) -> None:
     """Set the job's comment. If hosts are excluded, requeue the job, even if the comment failed."""
-    timeout = timings.COMMENT_DELAYS_REQUEUE if notification.excluded else timings.STEP_ANSWERS
+    timeout = (
+        timings.COMMENT_DELAYS_REQUEUE if notification.excluded else timings.SLURM_COMMAND_TIMEOUT
+    )
     try:
         controller.set_comment(notification.slurm_job, notification.comment, timeout)
     finally:

@@ -62,7 +62,7 @@ def parted(verdict: Verdict) -> list[str]:
         lines = [
             f"after {_call(parting.shared[-1])}" if parting.shared else "at their first call",
             _next_call(parting, with_count=parting.way is not PartingKind.UNKNOWN),
-            _next_call(parting.turned, with_count=False),
+            _next_call(parting.with_sides_swapped, with_count=False),
             *_loop_that_was_left(parting),
         ]
     if not verdict.branches:

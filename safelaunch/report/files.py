@@ -189,8 +189,9 @@ def write(folder: str, report: text.Report, environ: Environ, root: str = "") ->
             if not target:
                 os.makedirs(parent or tempfile.gettempdir(), 0o700, exist_ok=True)
                 target = tempfile.mkdtemp(prefix="safelaunch-report-", dir=parent)
-            requeues = environ.get("SLURM_RESTART_COUNT", "")
-            _move_reports_from_before_requeue(root or target, report.about, requeues)
+            else:  # A fallback must not touch the run folder, which may be on a hung mount.
+                requeues = environ.get("SLURM_RESTART_COUNT", "")
+                _move_reports_from_before_requeue(root or target, report.about, requeues)
             make_folder(target)
             blocking.replace(f"{target}/report.json", report_json)
             blocking.replace(f"{target}/report.txt", as_text(report, variables))
@@ -211,7 +212,7 @@ def write(folder: str, report: text.Report, environ: Environ, root: str = "") ->
     return ""
 
 
-def make_way(folder: str, since: float) -> bool:
+def prepare_for_final_report(folder: str, since: float) -> bool:
     """Prepare the folder for a final report, and return whether one should be written.
 
     `since` is the Unix time at which this run started. If the run has its final report already,

@@ -57,7 +57,7 @@ def with_warnings(reply: Json, warnings: Sequence[JobWarning]) -> Json:
     }
 
 
-def of_a_foreign_job(evidence: Evidence, with_stacks: bool) -> Json:
+def status_of_foreign_job(evidence: Evidence, with_stacks: bool) -> Json:
     """Return the status of a job that another launcher started.
 
     A single sample cannot show whether such a job hangs. So this says only where its ranks are, and

@@ -41,7 +41,7 @@ class Notifier:
         if action == SIGNALLED:
             # SIGKILL may follow another sender's signal, and then the END event would never come.
             if not event.is_our_signal:
-                self.loop.later(timings.ENDS_AFTER_SIGNAL, lambda: self._notify(ending, event))
+                self.loop.later(timings.NOTIFY_AFTER_SIGNAL, lambda: self._notify(ending, event))
         elif action == END:
             self._notify(ending, event)
         elif action == RECOVERED:
@@ -117,6 +117,6 @@ async def deliver(loop: Loop) -> None:
     def all_are_sent() -> bool:
         return not any(map(is_alive, children.notification_senders))
 
-    if not await loop.poll(all_are_sent, timings.NOTICES_AT_EXIT):
+    if not await loop.poll(all_are_sent, timings.NOTIFICATIONS_AT_EXIT):
         say("a notification has not been sent in time, and is given up")
     children.notification_senders.clear()

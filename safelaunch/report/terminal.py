@@ -130,10 +130,12 @@ def _what_next(event: Event, settings: Settings) -> str:
             unless = "A thread, a timer or a driver may yet free it. If not"
         else:
             unless = "Unless it recovers"
-        left_to_torch = timeouts.left_to_torch(event.evidence)
+        seconds_until_torch_timeout = timeouts.seconds_until_torch_timeout(event.evidence)
         # Name torch's timeout only if it comes clearly before ours.
-        if 0 < left_to_torch < seconds_left - 2 * timings.TORCH_RAISES:
-            return f"{unless}, torch's own timeout ends it in {duration(left_to_torch)}."
+        if 0 < seconds_until_torch_timeout < seconds_left - 2 * timings.TORCH_RAISES:
+            return (
+                f"{unless}, torch's own timeout ends it in {duration(seconds_until_torch_timeout)}."
+            )
         return f"{unless}, the job is ended in {duration(seconds_left)} (--stall-timeout)."
     if settings.no_probe or settings.on_stall == "warn":
         option = "--no-probe" if settings.no_probe else "--on-stall warn"

@@ -98,7 +98,7 @@ class ClusterView:
         now = self.loop.now()
         states = [own]
         for peer, state in peer_states:
-            states.append(roles.as_heard(state, peer.silence(now), peer.is_degraded))
+            states.append(roles.adjusted_for_silence(state, peer.silence(now), peer.is_degraded))
         launch = self.watcher.launch
         if not self.is_one_job:  # An independent run is judged as if it were a single process.
             launch = Launch(probed=launch.probed)
@@ -138,14 +138,14 @@ class ClusterView:
         evidence = self.evidence()
         if hub:  # A peer that still counts as independent obeys once its ranks begin a rendezvous.
             hub.broadcast(order)
-        await self.watcher.end(order.patience, grace)
+        await self.watcher.end(order.kill_delay, grace)
 
         def all_have_ended() -> bool:
             return all(peer.has_ended for peer in peers)
 
         if order.again:
             await self.watcher.await_killed_ranks(is_stopping)
-        seconds = order.patience + grace + timings.PEERS_END
+        seconds = order.kill_delay + grace + timings.PEERS_END
         have_ended = await self.loop.wait_for(all_have_ended, seconds)
         if not have_ended and order.again:
             limit = timings.MEMORY_IS_RELEASED

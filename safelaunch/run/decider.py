@@ -84,7 +84,7 @@ class Decider:
         `safelaunch status` uses this to report a stall.
         """
         quiet = self.quiet_seconds
-        is_overdue = self._schedule.said == WARN and quiet >= timings.STILL_FOR_CONTRADICTION
+        is_overdue = self._schedule.said == WARN and quiet >= timings.IDLE_BEFORE_PROVEN_DEADLOCK
         return self._explain_stall if is_overdue or quiet >= timings.EXPLAIN_AFTER else None
 
     def consider(self, evidence: Evidence) -> Decision | None:

@@ -101,7 +101,7 @@ class Explainer:
         # Each rank records which lines it has run. In a large job, digests of those records are
         # fetched first, so that only one record of each kind need be sent.
         with_digests = evidence
-        if len(evidence.ranks) > inquiries.MOST_COMPARED:
+        if len(evidence.ranks) > inquiries.MOST_LINE_RECORDS:
             with_digests = await self._view.describe(DetailRequest(with_digests=True))
         inquiry = inquiries.for_verdict(verdict, evidence, is_ending)
         inquiry = inquiry._replace(with_lines=inquiries.to_compare(verdict, with_digests))

@@ -34,9 +34,9 @@ from ..config.cli import Arguments
 from ..config.help import completion, help_text
 from ..doctor import preflight
 from ..plan import SOCKET_PREFIX, Endpoint, Request, Run, announce, spares
-from ..plan.resolve import on_site, resolve_request
+from ..plan.resolve import planned_for_site, resolve_request
 from ..process import children
-from ..process.children import kill_all, of_the_job
+from ..process.children import job_pids, kill_all
 from ..process.signals import Signals
 from ..starters import starter_for
 from .dry_run import describe
@@ -96,7 +96,7 @@ def run(words: list[str], start_info: StartInfo, from_guard: int) -> int:
             report_internal_error(error, "the job could not be started")
     has_succeeded = not code
     # The processes that a successful job has left behind keep running.
-    kill_all(spared=frozenset(of_the_job() if has_succeeded else ()))
+    kill_all(spared=frozenset(job_pids() if has_succeeded else ()))
     debug_log.log("exiting with code %d", code)
     debug_log.flush()
     loop.run(_flush_output(loop, signals, has_succeeded))
@@ -211,7 +211,7 @@ async def _with_node_layout(loop: Loop, request: Request, is_stopping: Callback)
     from ..link import node_layout
 
     site = await node_layout.discover(loop, request, is_stopping)
-    return request if site == request.site else on_site(request, site)
+    return request if site == request.site else planned_for_site(request, site)
 
 
 async def _preflight(
@@ -226,7 +226,7 @@ async def _preflight(
         return request, await loop.in_thread(lambda: preflight.run(request, is_stopping))
     except Refusal as refusal:
         may_go_on = request.settings.restarts and set(refusal.hosts) & set(request.site.hosts)
-        on_other_nodes = spares.without(request, refusal.hosts) if may_go_on else None
+        on_other_nodes = spares.replan_without(request, refusal.hosts) if may_go_on else None
         if not on_other_nodes:
             raise
         say(f"{refusal.problem}; going on without {', '.join(refusal.hosts)}")

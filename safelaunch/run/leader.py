@@ -228,7 +228,7 @@ class Leader:
 
     async def _check_pace(self, evidence: Evidence) -> None:
         """Check once a minute for ranks that slow the job. If a note is due, wait for details."""
-        is_too_soon = evidence.now - self._pace_checked_at < timings.PACE_TOLD_EVERY
+        is_too_soon = evidence.now - self._pace_checked_at < timings.PACE_INTERVAL
         if is_too_soon or len(evidence.live) < 2:
             return
         self._pace_checked_at = evidence.now
@@ -268,7 +268,7 @@ class Leader:
         request = self.request
         if not request.slurm_job or len(request.site.hosts) < 2 or self.link.uplink:
             return set()
-        ask = partial(controller.down, request.slurm_job, request.site.hosts)
+        ask = partial(controller.lost_hosts, request.slurm_job, request.site.hosts)
         return await self.loop.in_thread(ask)
 
     async def _wind_down(self, evidence: Evidence) -> AttemptResult | None:
@@ -277,10 +277,10 @@ class Leader:
         `WindDown` describes the states. Return None while the ranks may keep running.
         """
         signals = self.signals
-        if not signals.undecided and not self.view.own.ranks and evidence.having(DEBUGGER):
+        if not signals.has_pending_signal and not self.view.own.ranks and evidence.having(DEBUGGER):
             # A Ctrl-C was for the debugger. That rank's own supervisor has found that out while
             # passing it on, which we cannot do, since we have no ranks.
-            signals.forgive_interrupt()
+            signals.cancel_ctrl_c()
         has_stopped = self._wind_down_state() in (WindDown.PASSING_ON, WindDown.GRACE)
         if has_stopped and not self._interruption:
             self._interruption = Interruption(signals.stopping, self.grace, evidence.now)
@@ -290,7 +290,9 @@ class Leader:
             return None
         is_busy = any(state.busy for state in self.view.states)
         have_exited = self._all_have_exited_after_signal(evidence)
-        verdict = self._interruption.consider(evidence, is_busy, have_exited, signals.insists)
+        verdict = self._interruption.consider(
+            evidence, is_busy, have_exited, signals.has_second_ctrl_c
+        )
         if not verdict:
             return None
         verdict = verdict._replace(is_at_time_limit=self.time_limit.is_reached)
@@ -299,7 +301,7 @@ class Leader:
     def _wind_down_state(self) -> WindDown:
         return WindDown.state(
             is_stopping=self.signals.is_stopping(),
-            is_passed_on=not self.signals.undecided,
+            is_passed_on=not self.signals.has_pending_signal,
             has_a_debugger=bool(self._before_signal.having(DEBUGGER)),
         )
 
@@ -355,7 +357,7 @@ class Leader:
         next_attempt = await self.recovery.decide_after(self.request, attempt, faulty, down)
         restarts = bool(next_attempt.request)
         headline = explain_or(partial(self.reporter.headline_for_peers, verdict), evidence, "")
-        order = End(verdict.exit_code, outcomes.patience(verdict), restarts, headline)
+        order = End(verdict.exit_code, outcomes.seconds_until_sigkill(verdict), restarts, headline)
         debug_log.log(
             "decision: end the attempt; %s, cause %s, culprits %s, exit code %d, restart: %s",
             verdict.outcome,

@@ -103,7 +103,7 @@ class Recovery:
         """
         self._faulty.update(faulty)
         if restarts:
-            on_other_nodes = spares.without(request, {*self._faulty, *down})
+            on_other_nodes = spares.replan_without(request, {*self._faulty, *down})
             if on_other_nodes:
                 return NextAttempt(on_other_nodes)
         if not faulty or not request.settings.requeue or not request.slurm_job:

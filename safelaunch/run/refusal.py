@@ -52,7 +52,9 @@ async def refuse(
 
     if run:
         folder = (folder or run.folder) if is_first else None
-        if folder and not await loop.in_thread(partial(files.make_way, folder, run.started)):
+        if folder and not await loop.in_thread(
+            partial(files.prepare_for_final_report, folder, run.started)
+        ):
             return refusal.code  # The run has written its final report already.
     report = files.report_of_refusal(refusal, request.job_id if request else "")
     if folder:

@@ -90,12 +90,14 @@ def status(words: Sequence[str]) -> int:
         if code or not watches or console.stdout.has_lost_its_reader:
             return code
         # A slow query, as through Slurm, is followed by a longer pause, so it is made seldom.
-        time.sleep(timings.TICK + timings.WATCH_RESTS * (time.monotonic() - started_at))
+        time.sleep(timings.TICK + timings.WATCH_PAUSE_FACTOR * (time.monotonic() - started_at))
 
 
 def _query(name: str, flags: Sequence[str]) -> tuple[str, int]:
     """Look the job up once. Return the text to show and the exit code. An empty name means any."""
-    data, lines = _without_supervisor(name, flags) if name == _LAST else _here(name, flags)
+    data, lines = (
+        _without_supervisor(name, flags) if name == _LAST else _running_on_this_host(name, flags)
+    )
     if name not in ("", _LAST) and not data["jobs"]:
         if answer := _through_slurm(name, flags):
             return answer
@@ -115,7 +117,7 @@ def _query(name: str, flags: Sequence[str]) -> tuple[str, int]:
     return safe_lines("\n".join(lines)), code
 
 
-def _here(name: str, flags: Sequence[str]) -> tuple[Json, list[str]]:
+def _running_on_this_host(name: str, flags: Sequence[str]) -> tuple[Json, list[str]]:
     """List this user's running jobs on this host that match `name`. If one does, show its ranks."""
     sockets = abstract_sockets(f"{SOCKET_PREFIX}{os.getuid()}-")
     replies = _ask_each(sockets, "identify", timings.JOB_IDENTIFIES)
@@ -208,7 +210,7 @@ def _through_slurm(job: str, flags: Sequence[str]) -> tuple[str, int] | None:
         srun.append(f"--nodelist={host}")
     env = without(os.environ, "SLURM_(?!CONF$).*")  # all of Slurm's variables but SLURM_CONF
     argv = [*srun, sys.executable, ENTRY, "status", *flags, job]
-    result = blocking.run(argv, timings.STEP_ANSWERS, env=env)
+    result = blocking.run(argv, timings.SLURM_COMMAND_TIMEOUT, env=env)
     if result.code not in (0, 1) or not result.output:  # --check exits with 1 for a stalled job.
         return None
     return result.output.rstrip("\n"), result.code
@@ -274,7 +276,9 @@ def _describe_foreign_job(pid: str, with_stacks: bool) -> tuple[Json, list[str]]
     if not evidence:
         return None
     source = Source(source_files.read(enrich.files_needed(evidence), time.time()))
-    reply = live.of_a_foreign_job(enrich.with_source(evidence, source), with_stacks=with_stacks)
+    reply = live.status_of_foreign_job(
+        enrich.with_source(evidence, source), with_stacks=with_stacks
+    )
     lines = [f"No safelaunch answers for pid {pid}. At this moment:", "", reply.pop("text")]
     return {"jobs": [], **reply}, lines
 

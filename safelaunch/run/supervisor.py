@@ -69,7 +69,7 @@ class Supervisor:
         self._sampled_at = self.loop.now()
         # The values of `minute` and `ending` when `_send_profiles_if_due` last sent any.
         self._profiles_sent_in_minute: float | None = None
-        self._profiles_sent_for_ending = 0
+        self._profiles_sent_for_ending = (False, False)
         self._has_replaced_leader = False  # A stop signal has killed the leader, so we report.
         self.view = ClusterView(watcher)
         self.leader = Leader(self.view, signals, self.reporter, recovery)
@@ -189,7 +189,7 @@ class Supervisor:
         if not signals.stopping:
             self._before_signal = self.view.own
         elif (
-            signals.came_directly
+            signals.stop_came_via_guard
             and self.request.plan.started_by is StartedBy.OUR_SRUN
             and self._before_signal.ranks
         ):
@@ -204,7 +204,7 @@ class Supervisor:
         if self.decider.failed_at is not None:
             return timings.FAILURE_TICK
         if self.decider.quiet_seconds > timings.EXPLAIN_A_CYCLE and not self.signals.stopping:
-            return timings.DOZING_TICK
+            return timings.IDLE_TICK
         # Evenly spaced samples could fall on the same part of every training step.
         return timings.TICK * (1 + random.uniform(-1, 1) * timings.TICKS_VARY_BY)
 
@@ -244,7 +244,7 @@ class Supervisor:
         view.own = state._replace(
             stopping=signals.stopping, has_heard_user_signal=signals.has_heard_user_signal
         )
-        if not signals.stopping and not signals.undecided:
+        if not signals.stopping and not signals.has_pending_signal:
             # This must be known before a signal comes, since a handler may begin by ignoring it.
             signals.ignored = view.ignored_signals()
         if uplink := self.link.uplink:  # Sampling may just have opened it.
@@ -266,13 +266,12 @@ class Supervisor:
         They include source lines only while the job is ending, for its report.
         """
         has_a_rank_exited = any(rank.state == GONE for rank in own.ranks)
-        # This keeps the signal's number, so that a signal after an exit also counts as a change.
-        ending = self.signals.stopping or has_a_rank_exited
-        minute = self.loop.now() // timings.PACE_TOLD_EVERY
+        ending = (bool(self.signals.stopping), has_a_rank_exited)
+        minute = self.loop.now() // timings.PACE_INTERVAL
         if minute != self._profiles_sent_in_minute or ending != self._profiles_sent_for_ending:
             self._profiles_sent_in_minute = minute
             self._profiles_sent_for_ending = ending
-            uplink.send_to_leader(Profiles(self.watcher.profiles(with_lines=bool(ending))))
+            uplink.send_to_leader(Profiles(self.watcher.profiles(with_lines=any(ending))))
 
     async def _follow(self) -> AttemptResult | None:
         """Take one step as a follower. Return the attempt's result if it is over for us.
@@ -285,7 +284,7 @@ class Supervisor:
         self._relay_status_requests(uplink)
         if order := uplink.end:
             debug_log.log("the leader ends the job with code %d: %s", order.code, order.headline)
-            await self.watcher.end(order.patience, settings.grace)
+            await self.watcher.end(order.kill_delay, settings.grace)
             if order.again:
                 await self.watcher.await_killed_ranks(self.signals.is_stopping)
             if order.headline and self._prints_leaders_headline():
@@ -351,7 +350,7 @@ class Supervisor:
         """Pass a signal on, in the relay's task. A Ctrl-C that a debugger takes stops nothing."""
         is_taken_by_debugger = await self.watcher.forward(arrival)
         if is_taken_by_debugger:
-            self.signals.forgive_interrupt()
+            self.signals.cancel_ctrl_c()
 
     async def _forward_with_fallback(self, arrival: Arrival) -> None:
         """Pass a signal on after an internal error. If that fails too, signal our own children."""
@@ -384,7 +383,9 @@ class Supervisor:
         verdict = outcomes.finished(roster.code, Evidence(), self.signals.stopping)
         if verdict.outcome == "failed":
             with suppress(Exception):  # Whatever survives this is killed when the watcher closes.
-                await self.watcher.end(timings.TERM_AFTER_FAILURE, self.request.settings.grace)
+                await self.watcher.end(
+                    timings.KILL_DELAY_AFTER_FAILURE, self.request.settings.grace
+                )
         return AttemptResult(EndedBy.EXIT_AFTER_OUR_FAULT, verdict.exit_code, verdict)
 
     def _has_running_processes(self) -> bool:

@@ -28,7 +28,7 @@ def field(job: str, name: str) -> str:
     return "" if text == "(null)" else text
 
 
-def down(job: str, hosts: Collection[str]) -> set[str]:
+def lost_hosts(job: str, hosts: Collection[str]) -> set[str]:
     """Return those of the hosts that are down, or that Slurm has taken away from the job.
 
     A node that went down and has come back is no longer the job's, so it counts too.
@@ -41,7 +41,7 @@ def down(job: str, hosts: Collection[str]) -> set[str]:
     return taken_away | (set(down_now) & set(hosts))
 
 
-def _scontrol(*words: str, within: float = timings.STEP_ANSWERS) -> None:
+def _scontrol(*words: str, within: float = timings.SLURM_COMMAND_TIMEOUT) -> None:
     """Run scontrol, and raise `Refusal` if it fails. `within` is a time limit in seconds."""
     deadline = time.monotonic() + within
     run = partial(blocking.run, ["scontrol", *words], within, with_errors=True)

@@ -25,7 +25,11 @@ class Local(Starter):
         if request.site.owns_rendezvous:
             # The launcher above us has set MASTER_ADDR, so only gloo's interface is ours to choose.
             master = request.variable("MASTER_ADDR")
-            return endpoints.toward(master, request) if request.site.nodes > 1 else Endpoint()
+            return (
+                endpoints.gloo_interface_toward(master, request)
+                if request.site.nodes > 1
+                else Endpoint()
+            )
         if request.runs_launcher_on_each_node:
             return endpoints.without_negotiation(request)
         if request.plan.starts is Starts.USERS_LAUNCHER:
@@ -93,7 +97,11 @@ def _endpoint_for_one_process(request: Request) -> Endpoint:
     is_not_first = any(request.variable(name) not in ("", "0") for name in rank_variables)
     if is_not_first or _is_another_host(wanted):
         # Rank 0 is not ours, so the address and the port must stay as they were given.
-        route = endpoints.toward(wanted.address, request) if wanted.address else Endpoint()
+        route = (
+            endpoints.gloo_interface_toward(wanted.address, request)
+            if wanted.address
+            else Endpoint()
+        )
         return route._replace(address=wanted.address, port=wanted.port or 0)
     found = endpoints.on_this_machine(request, default=_DEFAULT_ADDRESS)
     # An empty field leaves its variable unset, as it would be under plain `python`.

@@ -110,7 +110,7 @@ class Starter:
         is_launcher = starts.is_our_launcher or (
             self.launch.probed and starts is Starts.USERS_LAUNCHER
         )
-        return self.logs.carries(rank) and not is_launcher
+        return self.logs.is_piped(rank) and not is_launcher
 
     def close(self) -> None:
         """Close the logs and the attempt's other descriptors. This may be called more than once."""

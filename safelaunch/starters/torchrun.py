@@ -27,7 +27,7 @@ class Torchrun(Local):
             host, port = clean(rdzv_endpoint)
             if has_several_nodes:
                 _check_node_rank(request, host, port)
-                return endpoints.toward(host, request)
+                return endpoints.gloo_interface_toward(host, request)
             return _endpoint_for_one_node(request, host, port)
         if has_several_nodes:
             return _endpoint_for_several_nodes(request)
@@ -99,5 +99,5 @@ def _endpoint_for_several_nodes(request: Request) -> Endpoint:
         if obstacle and not obstacle.is_refusal:  # A refusal only means that nothing listens yet.
             host = request.machine.host
             notes.append(Note(f"{host} cannot reach {address}:{port} yet: {obstacle.text}"))
-    route = endpoints.toward(address, request)
+    route = endpoints.gloo_interface_toward(address, request)
     return Endpoint(address, port, route.interface, (*notes, *route.notes))

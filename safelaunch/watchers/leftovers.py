@@ -11,7 +11,7 @@ from functools import partial
 
 from ..base import procfs, timings
 from ..base.console import say
-from ..base.procfs import command_of
+from ..base.procfs import describe_command
 from ..base.words import some
 from ..judge.leftover_timer import LeftoverTimer
 from ..judge.life import Usage
@@ -19,7 +19,7 @@ from ..observe import sockets, syscalls
 from ..observe.probes import ASK_PROGRESS_AND_SOCKETS, Probes
 from ..observe.usage import UsageCounter
 from ..plan import Request
-from ..process.children import of_the_job
+from ..process.children import job_pids
 from .termination import has_just_written
 
 _MAX_NAMED = 5  # processes in one message
@@ -46,13 +46,13 @@ class Leftovers:
         The main task calls this at each sample. It waits only for the probes and for /proc.
         """
         now = self.loop.now()
-        pids = of_the_job()
+        pids = job_pids()
         if self._has_stopped_waiting or now - self._measured_at < timings.SHORTEST_SAMPLE:
             return self._has_stopped_waiting
         self._measured_at = now
         await self.probes.ask(dict.fromkeys(self.probes.by_pid.values(), ASK_PROGRESS_AND_SOCKETS))
         measurement = await self.loop.within(timings.SOURCE_ANSWERS, partial(self._measure, pids))
-        names = some(map(command_of, pids), _MAX_NAMED)
+        names = some(map(describe_command, pids), _MAX_NAMED)
         if measurement:
             usage, is_saving = measurement
             self._has_stopped_waiting = self._timer.is_spent(now, usage, is_saving)

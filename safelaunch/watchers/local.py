@@ -20,7 +20,7 @@ from ..observe.gpu_source import GpuSource
 from ..observe.observer import Observer
 from ..observe.roster import LocalRank
 from ..process import children
-from ..process.children import STOPPING, of_the_job
+from ..process.children import STOPPING, job_pids
 from ..process.signals import EVERYBODY, OUR_GROUP, Arrival
 from ..starters.starter import Starter
 from .leftovers import Leftovers
@@ -75,7 +75,7 @@ class LocalWatcher(Watcher):
             await self.link.open_to_other_nodes(endpoint, restarts, first_rank)
         if secret := self.probes.secret:
             self.link.use_secret(secret, missing_ranks=self._count_missing_ranks(state))
-        if state.code == 0 and of_the_job():
+        if state.code == 0 and job_pids():
             self._leftovers = self._leftovers or Leftovers(self.probes, self.request)
             if not await self._leftovers.are_done():
                 return state._replace(code=None)
@@ -167,14 +167,16 @@ class LocalWatcher(Watcher):
             return False
         return all(peer.is_done and not peer.may_reconnect(self.loop.now()) for peer in peers)
 
-    async def end(self, patience: float, grace: float) -> None:
+    async def end(self, kill_delay: float, grace: float) -> None:
         """Send the ranks SIGTERM, wait for them as `end_ranks` does, and kill all that is left."""
         self._is_ending = True
         self.roster.follow_unprobed_pythons()
         awaited = self.roster.ranks + self._parents
         # If the ranks have all exited, SIGTERM would only make our torchrun print a traceback.
         if any(rank.is_alive for rank in awaited):
-            await end_ranks(self.roster, self.addressees(signal.SIGTERM), awaited, patience, grace)
+            await end_ranks(
+                self.roster, self.addressees(signal.SIGTERM), awaited, kill_delay, grace
+            )
         await self.kill()
 
     async def close(self, has_succeeded: bool) -> None:

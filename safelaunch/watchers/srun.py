@@ -50,7 +50,7 @@ class SrunWatcher(Watcher):
 
     async def sample(self) -> NodeState:
         """Update `launch` from the link, and return srun's state. This does not wait."""
-        self.probes.forget_the_dead(except_for=())
+        self.probes.forget_disconnected(except_for=())
         if peer := first(self._hub.peers.values()):
             # --srun-args can change the numbers of ranks and nodes from those that we planned.
             actual = peer.hello.launch

@@ -24,18 +24,18 @@ _LAST_STANDARD_FD = 2
 
 
 async def end_ranks(
-    roster: Roster, targets: list[int], awaited: list[LocalRank], patience: float, grace: float
+    roster: Roster, targets: list[int], awaited: list[LocalRank], kill_delay: float, grace: float
 ) -> None:
     """Send SIGTERM to `targets`, and wait for `awaited` to exit. The caller then sends SIGKILL.
 
-    The wait is `patience` seconds, or up to `grace` seconds while any rank goes on writing. A rank
-    that SIGTERM would kill in the middle of a checkpoint does not get it. The ranks are first
-    asked to flush their output, and if `patience` is 0, that is all.
+    The wait is `kill_delay` seconds, or up to `grace` seconds while any rank goes on writing. A
+    rank that SIGTERM would kill in the middle of a checkpoint does not get it. The ranks are first
+    asked to flush their output, and if `kill_delay` is 0, that is all.
     """
     loop = roster.loop
     live = roster.live
     await roster.probes.ask({rank.probe: ASK_TO_FLUSH for rank in live if rank.probe})
-    if not patience:
+    if not kill_delay:
         return
 
     def all_have_exited() -> bool:
@@ -51,8 +51,8 @@ async def end_ranks(
     children.send(targets, signal.SIGTERM)
     children.send([rank.pid for rank in live], signal.SIGCONT)  # A stopped rank cannot act on it.
     deadline = loop.now() + grace
-    # The last tick of `patience` is spent in the loop below, which measures what is written.
-    await loop.wait_for(all_have_exited, max(0, patience - timings.TICK))
+    # The last tick of `kill_delay` is spent in the loop below, which measures what is written.
+    await loop.wait_for(all_have_exited, max(0, kill_delay - timings.TICK))
     while not all_have_exited():
         pids = [pid for rank in live if rank.is_alive for pid in roster.family(rank)]
         written_before = _bytes_written(pids)

@@ -73,10 +73,10 @@ class Watcher:
         """Return whether no more is to come from any peer. Ask once our processes have ended."""
         raise NotImplementedError
 
-    async def end(self, patience: float, grace: float) -> None:
+    async def end(self, kill_delay: float, grace: float) -> None:
         """End our own ranks, and wait for them. Each peer ends its own.
 
-        `patience` is the seconds from SIGTERM to SIGKILL, and `grace` the limit for a rank that
+        `kill_delay` is the seconds from SIGTERM to SIGKILL, and `grace` the limit for a rank that
         is still writing.
         """
 
@@ -111,7 +111,7 @@ class Watcher:
         """Record the exit of each child that has ended. The loop calls this on SIGCHLD."""
         roster = self.roster
         for pid, code in children.reap().items():
-            roster.ended(pid, code, self.loop.now())
+            roster.record_exit(pid, code, self.loop.now())
             # A rank's exit needs attention at once. So does any exit after the job has succeeded,
             # since we are then waiting only for the processes that it has left behind.
             if any(rank.top == pid for rank in roster.known) or self.code == 0:
@@ -128,7 +128,7 @@ class Watcher:
         """Before a restart, wait for killed processes to exit. They may still hold GPU memory."""
 
         def all_have_exited() -> bool:
-            return not children.of_the_job()
+            return not children.job_pids()
 
         if self.starts is not Starts.SRUN and not all_have_exited():
             limit = timings.MEMORY_IS_RELEASED

@@ -48,7 +48,7 @@ dist.barrier()
 # What `likely:` may say of each kind of fault, where {rank} is the rank that has it.
 SKIPPED = r"rank {rank} (skipped one|ran as many steps)"
 TRUE_GUESSES = {
-    "skipped batch": rf"rank {{rank}} skipped a round|{SKIPPED}",
+    "skipped batch": rf"rank {{rank}} skipped a loop iteration|{SKIPPED}",
     "early return": rf"rank {{rank}} left that function|{SKIPPED}",
     "swallowed exception": rf"rank {{rank}} caught|{SKIPPED}",
     "shorter loop": r"rank {rank} has fewer|more batches than rank {rank}\.|" + SKIPPED,

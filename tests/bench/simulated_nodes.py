@@ -9,19 +9,22 @@ from support.histories import crowd, rank
 
 from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation
-from safelaunch.link.uplink import introduce
+from safelaunch.link.uplink import connect_to_leader
 from safelaunch.model import Launch, NodeState
 
 NODES, EACH = 1024, 16
 NOTICED_AFTER = 2  # seconds: two samples, as a real supervisor needs
 
 
-def snapshots(ranks, still_for=1, answers=0):
+def snapshots(ranks, still_for=1, serial=0):
+    """Each node's message. With a serial number, it is the reply to that request for details."""
     states = (
         NodeState(tuple(ranks[n * EACH : (n + 1) * EACH]), needs_peers=True) for n in range(NODES)
     )
-    folded = (messages.fold(state, f"n{n}", answers) for n, state in enumerate(states))
-    return [messages.encode(snapshot._replace(now=still_for)) for snapshot in folded]
+    folded = [messages.fold(each, f"n{n}")._replace(now=still_for) for n, each in enumerate(states)]
+    if serial:
+        folded = [messages.Description(serial, snapshot) for snapshot in folded]
+    return list(map(messages.encode, folded))
 
 
 def send(lines, texts):
@@ -40,7 +43,7 @@ answers[b'"End"'] = [messages.encode(messages.Ended())] * NODES
 beats = [messages.encode(messages.Beat())] * NODES
 
 invitation = Invitation(*json.loads(os.environ["SAFELAUNCH_LEADER"]))
-lines = [introduce(invitation, "localhost", invitation.ports[0]) for _ in range(NODES)]
+lines = [connect_to_leader(invitation, "localhost", invitation.ports[0]) for _ in range(NODES)]
 launch = Launch(len(stuck), EACH, NODES)
 send(
     lines,

@@ -13,7 +13,7 @@ from support.harness import wait_for
 from safelaunch.base import procfs
 from safelaunch.link import messages
 from safelaunch.link.invitation import Invitation
-from safelaunch.link.uplink import introduce
+from safelaunch.link.uplink import connect_to_leader
 from safelaunch.run import status
 
 WAITS = (
@@ -85,7 +85,9 @@ def test_the_report_of_independent_copies_covers_them_all(copies, tmp_path, fate
     text = WAITS.replace("while", "if os.environ['RANK'] == '0': exit(print('done'))\nwhile")
     first, second = copies("a", text + "\nexit(5)", "--run-dir", "run", devices=())
     first.prints("done")
-    wait_for(lambda: '"working"' in json.dumps(status._here(str(second.pid), ())[0]))
+    wait_for(
+        lambda: '"working"' in json.dumps(status._running_on_this_host(str(second.pid), ())[0])
+    )
     os.kill(second.supervisor, signal.SIGKILL) if fate == "is killed" else (
         tmp_path / "stop"
     ).touch()
@@ -124,8 +126,8 @@ def test_strangers_learn_nothing_end_nothing_and_hold_up_nothing(copies, launch,
                     line.sendall(data)
                     assert line.recv(999) == b""
         for wrong in ({"token": "guess"}, {"job": "another with the same token"}):
-            assert introduce(invitation._replace(**wrong), *address) is None
-        introduce(invitation, *address).close()
+            assert connect_to_leader(invitation._replace(**wrong), *address) is None
+        connect_to_leader(invitation, *address).close()
         wait_for(
             lambda: (
                 len(
@@ -149,7 +151,7 @@ def test_a_member_does_not_follow_a_leader_without_the_token():
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=impostor, args=(listener,)).start()
-        assert introduce(Invitation((), (), "token"), *listener.getsockname()) is None
+        assert connect_to_leader(Invitation((), (), "token"), *listener.getsockname()) is None
 
 
 def test_a_second_job_on_the_same_hosts_is_left_alone(copies, tmp_path):
@@ -183,7 +185,7 @@ def test_one_status_after_another_does_not_freeze_the_states_of_other_nodes(copi
 
     def their_ranks_are(state):
         # On a busy machine, starting the command each time would leave gaps for samples.
-        ranks = status._here(str(leader.pid), ())[0].get("ranks", [])
+        ranks = status._running_on_this_host(str(leader.pid), ())[0].get("ranks", [])
         return [rank["state"] for rank in ranks][2:] == [state] * 2
 
     wait_for(lambda: their_ranks_are("idle"))
@@ -196,7 +198,7 @@ def test_one_slow_supervisor_does_not_discard_the_answers_of_the_others(copies):
     leader, _, slow = (job.prints("up") for job in copies("a", WAITS, nodes=3))
 
     def ranks_with_a_line():
-        reply = status._here(str(leader.pid), ())[0]
+        reply = status._running_on_this_host(str(leader.pid), ())[0]
         return [rank["rank"] for rank in reply.get("ranks", []) if rank["where"]]
 
     wait_for(lambda: len(ranks_with_a_line()) == 6)

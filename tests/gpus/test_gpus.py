@@ -152,7 +152,7 @@ def test_amds_are_picked_in_the_users_own_variable(launch, script, given, wanted
     job = launch("--devices", "0,2", "train.py", before=before).ends_with(0)
     assert set(job.out.split()) == {f"{name}={value}" for name, value in variables(wanted).items()}
     job = launch("--devices", 4, "train.py", before=before).ends_with(125)
-    assert f"widen {next(iter(variables(given)))}" in job.err
+    assert f"list more GPUs in {next(iter(variables(given)))}" in job.err
 
 
 def test_the_older_name_for_error_handling_is_not_overridden():
@@ -193,7 +193,7 @@ nccl = sys.modules["_safelaunch_probe.nccl"]
 for sends in (False, True):
     nccl._begin_capture(bool)
     print(nccl.may_be_dumped())
-    sends and nccl.notice_message()
+    sends and nccl.record_send_or_receive()
     nccl._end_capture(bool)
     print(nccl.may_be_dumped())
 """

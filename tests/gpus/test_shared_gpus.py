@@ -39,9 +39,12 @@ def test_light_use_at_idle_clocks_is_a_desktops(busy, is_idling, state):
         "no pids, and chosen",
     ],
 )
-def test_whose_work_a_gpu_shows(pids, at_launch, is_chosen, can_match_pids, is_a_neighbours):
+def test_whose_work_a_gpu_shows(pids, at_launch, is_chosen, can_match_pids, belongs_to_another_job):
     now, then = GpuReading(2, pids=pids, **BUSY), GpuReading(2, **at_launch)
-    assert gpu_work.is_a_neighbours(now, then, is_chosen, can_match_pids) is is_a_neighbours
+    assert (
+        gpu_work.belongs_to_another_job(now, then, is_chosen, can_match_pids)
+        is belongs_to_another_job
+    )
 
 
 @pytest.fixture

@@ -92,8 +92,8 @@ def test_cleaning(text, host, port):
     ("given", "used", "says"),
     [
         ("127.0.0.1", "127.0.0.1", None),
-        (" tcp://127.0.0.1 ", "127.0.0.1", "is no plain host name"),
-        ("0.0.0.0", "localhost", "is no plain host name"),
+        (" tcp://127.0.0.1 ", "127.0.0.1", "is not a plain host name"),
+        ("0.0.0.0", "localhost", "is not a plain host name"),
         ("no such host", "localhost", "does not connect"),
     ],
 )

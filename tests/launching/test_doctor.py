@@ -288,3 +288,9 @@ def test_a_failure_fails_doctor_and_a_full_preflight(launch, script):
     assert "\n2 failed" in launch("doctor", env=env).ends_with(1).out
     job = launch("--preflight", "full", script("print('ran')"), env=env).ends_with(125)
     assert "the preflight failed (gloo interface, gloo all-reduce)" in job.err and not job.out
+
+
+def test_a_bad_settings_file_is_an_error_and_no_checks_are_promised(launch, script):
+    script("zebra = 1", "safelaunch.toml")
+    job = launch("doctor").ends_with(125)
+    assert "zebra" in job.err and "checks below" not in job.out

@@ -38,8 +38,8 @@ def planned(variables, words="", command=COMMAND, **machine):
     environ, line = dict(item.split("=", 1) for item in variables.split()), Arguments()
     line.parse([*words.split(), "train.py"])
     machine, settings = Machine(srun="srun", **machine), merge(line.flags)
-    site = resolve.as_the_user_means_it(sites.detect(environ, machine), settings, environ)
-    return resolve.on_site(
+    site = resolve.corrected_by_options(sites.detect(environ, machine), settings, environ)
+    return resolve.planned_for_site(
         Request(("inner",), environ, line, settings, machine, site, command), site
     )
 
@@ -187,7 +187,7 @@ def test_a_launch_is_never_named_by_what_two_can_share():
 
 
 def test_a_rank_with_no_size_is_refused_unless_it_is_to_run_alone():
-    with pytest.raises(Refusal, match=r"PALS_RANKID shows.*export WORLD_SIZE"):
+    with pytest.raises(Refusal, match=r"PALS_RANKID is set.*export WORLD_SIZE"):
         planned(PALS)
     assert planned(PALS, "--via local").plan.starts == "one process"
 
@@ -197,7 +197,7 @@ def test_nodes_in_a_lone_task_are_obeyed_and_among_several_are_checked():
     plan = planned(lone, "--nnodes 4 --node_rank 2 --nproc_per_node 2").plan
     assert (plan.starts, plan.launch.world, plan.first_rank) == ("torchrun", 8, 4)
     for nodes in (1, 4):
-        with pytest.raises(Refusal, match=r"4 copies on 2 nodes(.|\n)*  safelaunch train.py"):
+        with pytest.raises(Refusal, match=r"4 tasks on 2 nodes(.|\n)*  safelaunch train.py"):
             planned(STEP, f"--nodes {nodes}")
     assert planned(STEP, "--nodes 2").plan.notes == ()
     assert "--node-rank is not used" in planned(STEP, "--nodes 2 --node-rank 0").plan.notes[0]

@@ -132,7 +132,8 @@ def test_only_the_job_runs_the_loop_and_no_coroutine_blocks():
     runs = {at.partition(":")[0] for at, call in nodes(ast.Call) if called(call) == "loop.run"}
     assert runs == {"run/job.py"}
     blocking = r"time\.sleep|open|(each_)?within|blocking\.(ask|run)|(network\.)?(reach|obstacle)"
-    blocking += r"|endpoints\.(open_port|toward|on_this_machine)|children\.kill_all|write|publish"
+    blocking += r"|endpoints\.(open_port|gloo_interface_toward|on_this_machine)"
+    blocking += r"|children\.kill_all|write|publish"
 
     def calls_in(node):
         """Not those in a lambda or an inner function, which are handed to a thread."""

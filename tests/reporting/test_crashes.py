@@ -137,7 +137,7 @@ def test_the_last_screen_has_the_error_and_its_line(crash, text, code, shown):
 
 @pytest.mark.torch
 @pytest.mark.parametrize(
-    ("number", "seen"), [(9, "of memory, the"), only_in_full(7, "/dev/shm has")]
+    ("number", "seen"), [(9, "memory may have run out: the"), only_in_full(7, "/dev/shm has")]
 )
 def test_a_killed_loader_worker_has_its_signal(crash, number, seen):
     job = crash(

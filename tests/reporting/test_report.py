@@ -96,3 +96,19 @@ def test_an_errors_colours_are_dropped_and_several_ranks_take_the_plural():
     seen = evidence([gone(0, 1, error="ValueError: \x1b[1mbad\x1b[0m"), gone(1, -9), gone(2, -9)])
     shown = screen(failures.explain(seen), seen)
     assert "raised ValueError: bad\n" in shown and "were killed by SIGKILL" in shown
+
+
+def test_a_requeued_job_whose_run_folder_is_broken_still_gets_a_report(tmp_path):
+    seen = evidence([gone(0, 1)])
+    environ = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "SLURM_RESTART_COUNT": "1"}
+    run = str(tmp_path / "run")
+
+    def write(started):
+        about = {"job_id": "7", "started": started}
+        report = account(failures.explain(seen), seen)._replace(about=about)
+        return files.write(run, report, environ, root=run)
+
+    assert write("yesterday") == run
+    Path(run, "before-requeue-1").write_text("a file, where a folder is needed")
+    assert json.loads(Path(write("today"), "report.json").read_text())["started"] == "today"
+    assert json.loads(Path(run, "report.json").read_text())["started"] == "yesterday"

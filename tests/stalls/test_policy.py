@@ -128,13 +128,13 @@ def test_a_fate_is_shared_from_the_first_sign_of_a_group_that_spans_copies(facts
 )
 def test_a_peers_word_fades(code, silence, is_degraded, state, fresh):
     told = NodeState((rank(0, WORKING), gone(1)), code)
-    live, dead = roles.as_heard(told, silence, is_degraded).ranks
+    live, dead = roles.adjusted_for_silence(told, silence, is_degraded).ranks
     assert (live.state, live.condition.fresh, dead.state) == (state, fresh, GONE)
 
 
 @pytest.mark.parametrize(("silence", "lag"), [(1, 2), (4, 6), (7, 0)])
 def test_evidence_lags_by_the_slowest_sample_and_the_silence_since(silence, lag):
-    theirs = roles.as_heard(NodeState((idle(1),), lag=2), silence, False)
+    theirs = roles.adjusted_for_silence(NodeState((idle(1),), lag=2), silence, False)
     assert roles.combine(0, [NodeState((idle(0),)), theirs], Launch(), Role.LEADER).lag == lag
 
 

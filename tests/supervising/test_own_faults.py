@@ -102,8 +102,8 @@ def test_what_a_probe_cannot_send_at_once_is_sent_later(launch, script):
         import sys
         connection = sys.modules["_safelaunch_probe.connection"]
         with connection._current.sending:
-            connection.tell({"kind": "saved"})
-        connection.tell({"kind": "padding", "text": "x" * 2_000_000})
+            connection.send_message({"kind": "saved"})
+        connection.send_message({"kind": "padding", "text": "x" * 2_000_000})
         assert connection._current.unsent
         while connection._current.unsent:
             pass

@@ -86,6 +86,20 @@ def test_it_gives_the_main_stack_and_none_of_its_own_frames(pestered):
     assert [("train.py", 3, "nap"), ("train.py", 4, "<module>")] in stacks
 
 
+def test_it_answers_while_a_traced_main_thread_joins_another(pestered):
+    pester = pestered("""
+        import sys, threading, time
+        def trace(*_):
+            return trace
+        sleeper = threading.Thread(target=time.sleep, args=(1,))
+        sleeper.start()
+        print(sleeper.native_id)
+        sys.settrace(trace)
+        sleeper.join()
+    """)
+    assert [int(pester.out)] in [answer.get("awaited_threads") for answer in pester.answers()]
+
+
 def test_collections_while_threads_come_and_go(pestered):
     pester = pestered("""
         import gc, sys, threading, time

@@ -54,7 +54,7 @@ if __name__ == "__main__":
     if change == "explains sooner":
         timings.EXPLAIN_AFTER = 1
     elif change == "minds the pace sooner":
-        timings.RECENT_PACE, timings.LONG_PACE, timings.PACE_TOLD_EVERY = 10, 30, 3
+        timings.RECENT_PACE, timings.LONG_PACE, timings.PACE_INTERVAL = 10, 30, 3
     elif change == "a read comes late":
         ProcSource._read = read_late_once
     elif change == "pretend NVML":
