@@ -13,6 +13,9 @@ logging on rank 0. A branch explains a hang in two cases:
 
 The ranks that took such a branch are to blame, wherever the others are waiting by now. If they are
 the majority, the ranks that did not take it are blamed. find_parting.py calls `refine`.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations

@@ -7,6 +7,9 @@ has ever run. The source code is used only to group those lines into branches.
 A branch counts only if other ranks have run its heading and never its body. So a rank that simply
 has not got that far yet is not taken to differ. enrich.py calls `find`, and branch_blame.py then
 picks the branches that matter.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations

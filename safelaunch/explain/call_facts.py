@@ -3,6 +3,9 @@
 facts.py merges these records with its own. A side is a group of ranks that wait at the same place,
 and a parting (see find_parting.py) is the point at which two sides stopped making the same calls.
 The first side is the one that makes the call in question. A fact that is unknown is empty.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 Sampling reads no source, so its frames have only a file, a line and a function. Before a report,
 run/explainer.py and run/status.py read the files that `files_needed` names, and pass them to
 `with_source`. That adds each line's text and the loops and tests around it.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations

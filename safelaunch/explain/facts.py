@@ -6,6 +6,10 @@ name must be unique among all the records, including those of call_facts.py.
 
 Ranks and places are given in words ("ranks 1-3", "train.py:40"), and stacks as the text of
 `stack_as_text`. A fact that is unknown is empty, 0 or False.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report. A parting is the point at which two groups of ranks stopped making the same
+collectives.
 """
 
 from __future__ import annotations

@@ -9,6 +9,9 @@ histories of two sides, taken from the Flight Recorder, first differ. For exampl
 Here the first two calls are shared, and each side's third call is its "site". The ranks may be
 waiting far beyond that point by now. parting_kinds.py then classifies the parting, for instance as
 an extra call on rank 0. verdicts.py calls `refined`.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations

@@ -4,6 +4,9 @@ A side is a group of ranks that wait at the same place, and a parting is the poi
 sides stopped making the same collectives (see find_parting.py). The values come from inspecting a
 few ranks on each side. Many of them differ in any job, or only because one side is stuck, so these
 functions pick out the rest for call_facts.py and for the report.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations

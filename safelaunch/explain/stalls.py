@@ -6,6 +6,9 @@ rank with a problem of its own is blamed before the ranks that only wait for it.
 
 A rank is WAITING if it is in a distributed call, and IDLE if it is blocked in anything else. Its
 helpers are its other threads and its child processes. verdicts.py is the main caller.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 judge/ decides that a job has stalled, has failed, or does not fit its launch; or a signal arrives.
 These functions then turn the `Evidence` (a snapshot of all ranks) into a `Verdict`, which has the
 cause, the ranks to blame and a line of code. run/decider.py and run/leader.py choose which to call.
+
+A parting is the point at which two groups of ranks stopped making the same collectives.
 """
 
 from __future__ import annotations

@@ -5,6 +5,9 @@ connection is "unverified" until it has proved that it holds the job's token (se
 
 link/link.py creates and closes the hub. The hub has no coroutines: the loop calls it as lines
 arrive, and the code in run/ and in link/negotiation.py reads its attributes.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
+An uplink is a peer's connection to the leader.
 """
 
 from __future__ import annotations

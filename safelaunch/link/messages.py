@@ -2,6 +2,8 @@
 
 The leader is the supervisor that decides for the job, and a peer is any other. hub.py and uplink.py
 send and receive these. Each message is one line of JSON: the name of its class, and its fields.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
 """
 
 from collections import defaultdict

@@ -10,6 +10,8 @@ A MASTER_ADDR that some node cannot reach would hang the job in its rendezvous, 
 
 If the supervisors do not all link in time, each uses an untested address that all can work out
 alike. run/job.py calls `open_and_negotiate` before each attempt.
+
+An uplink is a peer's connection to the leader.
 """
 
 from __future__ import annotations

@@ -6,6 +6,8 @@ numbers the hosts and sends the result back. run/job.py calls `discover` once, b
 attempt, and all of the coroutines here run in its main task.
 
 `Site` calls the supervisors "tasks", as launchers do.
+
+An uplink is a peer's connection to the leader.
 """
 
 from __future__ import annotations

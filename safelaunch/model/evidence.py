@@ -11,6 +11,10 @@ Most of the facts come from the probe, which is safelaunch's code inside each ra
 from /proc and NVML. A rank's "main thread" is the one that trains.
 
 Unless a field says otherwise, a time is in seconds on the watching supervisor's clock (`Loop.now`).
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from collections.abc import Callable, Iterable

@@ -3,6 +3,9 @@
 Ranks that are out of step often hang well after the call at which they diverged, so a report points
 at the parting. Each of the two sets is a "side". explain/find_parting.py finds the parting from the
 ranks' past calls, and explain/parting_kinds.py classifies it.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations
@@ -51,7 +54,10 @@ class Parting(NamedTuple):
 
     @property
     def with_sides_swapped(self) -> Parting:
-        """The same parting with its sides swapped."""
+        """Return a copy with the two sides exchanged, and all other fields unchanged.
+
+        The tests in explain/ ask about the first side, so this lets them ask about the second.
+        """
         return self._replace(first=self.second, second=self.first)
 
     def was_made(self, side: PartedSide) -> bool:

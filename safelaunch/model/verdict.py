@@ -2,6 +2,8 @@
 
 A verdict is only data. explain/ and judge/outcomes.py make it, and report/summary.py puts it into
 words.
+
+A parting is the point at which two groups of ranks stopped making the same collectives.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 The rank's error decides which checks run: GPU memory, host memory, /dev/shm, disk space or a port.
 Each finding is a sentence for a "seen" line of the report. The checks may block, so the observer
 runs them in a thread.
+
+The roster lists which of this supervisor's processes are ranks.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 None of safelaunch's code runs inside such a job. So its ranks are found through /proc, their stacks
 are read by py-spy, and only the ranks on this host are seen.
+
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations

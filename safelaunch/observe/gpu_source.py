@@ -6,6 +6,9 @@ collective, and only now and then while the job trains. judge/gpu_work.py interp
 
 NVML lists processes by the host's pids. Inside a container those are not the pids that we see, so
 much of this file deals with ranks that cannot be matched to a GPU.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
+The roster lists which of this supervisor's processes are ranks.
 """
 
 from __future__ import annotations
@@ -83,7 +86,7 @@ class GpuSource:
         return channel
 
     def _receive_readings(self, line: bytes) -> None:
-        """Store an answer of the reader, and note which GPUs each rank uses."""
+        """Store an answer of the reader, note which GPUs each rank uses, and update its profile."""
         try:
             self._readings = wire.decode(tuple[GpuReading, ...], wire.parse(line))
         except Malformed:

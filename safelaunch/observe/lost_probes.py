@@ -2,6 +2,8 @@
 
 The probe is safelaunch's code inside each rank. Python loads it through an entry of PYTHONPATH, and
 without it we see neither a rank's stack nor its collectives.
+
+The roster lists which of this supervisor's processes are ranks.
 """
 
 from __future__ import annotations

@@ -7,6 +7,10 @@ A supervisor is one safelaunch process that watches ranks. At each tick, its wat
 A sample has three sources: the probe (safelaunch's code inside each rank), /proc and NVML. What has
 been learnt about a rank so far is kept in its `LocalRank` (roster.py). This module condenses that
 into a `model.Rank`, which is immutable and can be sent to the supervisor that decides for the job.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
+An inspection is the detailed reading of a rank (its variables, threads and past calls) that is made
+only for a report.
 """
 
 from __future__ import annotations

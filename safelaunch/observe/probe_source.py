@@ -3,6 +3,8 @@
 A probe is safelaunch's code inside one of the job's Python processes. This module decides which
 probes are asked what at each sample, and probes.py does the asking and stores the answers. Every
 answer holds the process's GIL for a moment, so the costly questions go only to ranks that are idle.
+
+The roster lists which of this supervisor's processes are ranks.
 """
 
 from __future__ import annotations

@@ -9,6 +9,8 @@ rendezvous. faulthandler writes its stack dumps to the same connection, as plain
 
 `Probes` owns the socket, and has a `Probe` for each process. probe_source.py and
 inspection_source.py decide what to ask, and when.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
 """
 
 from __future__ import annotations

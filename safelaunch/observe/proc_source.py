@@ -9,6 +9,8 @@ judge/life.py looks for signs of life. Two kinds of activity are kept apart:
 
 Some facts come from the probes (safelaunch's code inside each Python process), since /proc lacks
 them. A rank's "family" is all of its processes.
+
+The roster lists which of this supervisor's processes are ranks.
 """
 
 from __future__ import annotations

@@ -10,6 +10,8 @@ A supervisor (one safelaunch process that watches ranks) comes by its ranks in t
   probe is safelaunch's code inside each of the job's Python processes.
 
 The watcher calls `Roster.refresh` before each sample.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
 """
 
 from __future__ import annotations

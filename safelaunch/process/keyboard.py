@@ -29,6 +29,7 @@ def pump_terminal(loop: Loop, held: ExitStack) -> int:
             loop.watch(_STDIN, copy_input)
 
     def copy_input() -> None:
+        """Pass on what has been typed, and close the pipe at the end of the input."""
         try:
             if os.tcgetpgrp(_STDIN) != os.getpgrp():
                 # safelaunch is in the background, where a read would stop it. Try again later.

@@ -2,6 +2,8 @@
 
 The functions that touch files can block, so the supervisor calls them in a thread. The keys of
 report.json are a public interface. `safelaunch status` shares some of them (live.py).
+
+The index is the list of recent reports in which `safelaunch status` looks.
 """
 
 from __future__ import annotations
@@ -256,7 +258,10 @@ def report_of_refusal(refusal: Refusal, job_id: str) -> text.Report:
 
 
 def remove(folder: str, environ: Environ) -> None:
-    """Delete a report and its entry in the index, and the folder too if it is then empty."""
+    """Delete a report and its entry in the index, and the folder too if it is then empty.
+
+    This is for a job that was reported as stalled, and has then succeeded after all.
+    """
     with suppress(OSError):
         for name in _FILES:
             os.unlink(os.path.join(folder, name))

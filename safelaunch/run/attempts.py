@@ -2,6 +2,9 @@
 
 Importing this module loads all the code that is needed only once the ranks are running, so
 run/job.py imports it after it has started them. `refuse` is exported from here for the same reason.
+
+The starter spawns the processes of an attempt. The watcher samples, signals and ends the processes
+that this supervisor has started.
 """
 
 from __future__ import annotations

@@ -6,6 +6,10 @@ those of another (judge/roles.py). Evidence is the state of all the job's ranks 
 
 run/supervisor.py keeps the view up to date, and run/leader.py and run/explainer.py read it. The
 coroutines run in the supervisor's main task.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
+An uplink is a peer's connection to the leader. The watcher samples, signals and ends the processes
+that this supervisor has started.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The output of --dry-run: what was detected, and what would be started. run/job.py prints it."""
+"""The output of --dry-run: what was detected, and what would be started. run/job.py prints it.
+
+The starter spawns the processes of an attempt.
+"""
 
 import shlex
 

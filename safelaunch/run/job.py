@@ -6,6 +6,8 @@ of the ranks; --restarts allows more than one. The preflight is a quick check of
 
 This is the only module that runs the event loop, and `_run_attempts` is the loop's main task. Some
 imports are inside functions, so that the ranks can start before those modules are loaded.
+
+The starter spawns the processes of an attempt.
 """
 
 from __future__ import annotations

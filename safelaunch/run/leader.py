@@ -7,6 +7,9 @@ this code, for its own ranks, while it is an independent run or is cut off from 
 At each tick run/supervisor.py calls `Leader.step`, which gathers the evidence (the state of all the
 ranks), has run/decider.py decide, and has run/explainer.py turn the decision into a verdict (the
 cause, and the ranks to blame). All the coroutines here run in the supervisor's main task.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
+The watcher samples, signals and ends the processes that this supervisor has started.
 """
 
 from __future__ import annotations
@@ -111,7 +114,11 @@ class Leader:
         return await self._result_if_all_have_exited(evidence)
 
     def _print_notes_on_options(self, evidence: Evidence) -> None:
-        """Print any note that is due on --devices after the script, or on --step-timeout."""
+        """Warn, once each, if an option turns out not to do what the user meant.
+
+        A --devices after the script may also be read by the script, which then starts its own ranks
+        in every process. --step-timeout has no effect on a backend that does not count its calls.
+        """
         if devices_flag := " ".join(self.request.command.devices_words):
             note_on_devices_flag(evidence, devices_flag)
         if self.decider.has_step_timeout:
@@ -321,6 +328,10 @@ class Leader:
         await guarded(self._report_signal(before), None)
 
     async def _report_signal(self, before: Evidence) -> None:
+        """Report where the job stood when a stop signal came. `before` is the last evidence.
+
+        This is done at once, since Slurm follows its SIGTERM with a SIGKILL that ends us too.
+        """
         number = self.signals.stopping
         if verdicts.at_signal(before, number).cause in ("no-progress", None):
             # The job was working, so fetch its stacks. The peers reply late, because they first

@@ -3,6 +3,8 @@
 The leader is the supervisor that decides for the job. If it has run srun, it lives in the batch
 step, and Slurm kills it along with the batch shell. The supervisors under srun then send the state
 of their ranks from before the signal to supervisor 0, which writes the report instead.
+
+An uplink is a peer's connection to the leader.
 """
 
 from __future__ import annotations

@@ -10,6 +10,8 @@ the job in this order:
 4. as the pid of a job that safelaunch did not start.
 
 Most functions return the same result twice: as data for --json, and as lines of text.
+
+The index is the list of recent reports in which `safelaunch status` looks.
 """
 
 from __future__ import annotations

@@ -8,6 +8,10 @@ the supervisor.
 
 `Supervisor.run` and the coroutines that it awaits run in the main task. `_supervise` owns two more
 tasks: one passes signals on to the ranks, and one watches Slurm's time limit.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
+The roster lists which of this supervisor's processes are ranks. The watcher samples, signals and
+ends the processes that this supervisor has started.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 Before a process prints an uncaught exception, its probe (the code inside it that answers the
 supervisor) sends the text and waits for a yes or a no. report.txt keeps every rank's error either
 way. Under our own srun, the leader (the supervisor that decides for the job) chooses for all nodes.
+
+The roster lists which of this supervisor's processes are ranks. An uplink is a peer's connection to
+the leader. The watcher samples, signals and ends the processes that this supervisor has started.
 """
 
 import hashlib

@@ -22,6 +22,7 @@ class Local(Starter):
 
     @staticmethod
     def find_endpoint(request: Request) -> Endpoint:
+        """Return where the ranks are to meet. It is empty if another launcher chooses that."""
         if request.site.owns_rendezvous:
             # The launcher above us has set MASTER_ADDR, so only gloo's interface is ours to choose.
             master = request.variable("MASTER_ADDR")
@@ -42,6 +43,7 @@ class Local(Starter):
 
     @staticmethod
     def invocation(request: Request, run: Run) -> Invocation:
+        """Return the command to run, and an environment for each process that is to run it."""
         argv = list(request.command.argv)
         if request.runs_launcher_on_each_node:
             launcher_line = line_of(request.command)
@@ -53,6 +55,7 @@ class Local(Starter):
         return Invocation(argv, envs, notes)
 
     async def start(self, run: Run) -> None:
+        """Print the notes on this launch, and spawn this supervisor's processes."""
         request = self.request
         invocation = self.invocation(request, run)
         self._print_notes(invocation, run)

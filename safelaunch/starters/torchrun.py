@@ -21,6 +21,7 @@ class Torchrun(Local):
 
     @staticmethod
     def find_endpoint(request: Request) -> Endpoint:
+        """Return where torchrun is to meet. On several nodes, the user's address must be kept."""
         has_several_nodes = request.plan.launch.nodes > 1
         rdzv_endpoint = request.torchrun_value("rdzv_endpoint")
         if rdzv_endpoint:

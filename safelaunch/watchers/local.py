@@ -3,6 +3,9 @@
 A rank's `top` is the process that was started as that rank, which may be a wrapper script, and its
 `pid` is the process that trains. The probe is the code inside a rank that answers the supervisor.
 A peer is another supervisor that has linked to this one. `Watcher` documents the shared methods.
+
+The roster lists which of this supervisor's processes are ranks. The starter spawns the processes of
+an attempt.
 """
 
 from __future__ import annotations

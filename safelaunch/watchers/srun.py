@@ -3,6 +3,9 @@
 This supervisor has no ranks. The supervisors under srun are its peers: they watch the ranks and
 report over the link, and this one, the leader, decides for the job. So signals go to the peers,
 and not to srun. `Watcher` documents the shared methods.
+
+The roster lists which of this supervisor's processes are ranks. The starter spawns the processes of
+an attempt.
 """
 
 from __future__ import annotations
@@ -125,8 +128,9 @@ class SrunWatcher(Watcher):
         # After a restart, the other step may be our own last one, which is still freeing its GPUs.
         if not plan.attempt and await self.loop.in_thread(self._has_other_steps):
             raise self._refusal_with_sbatch_lines(
-                "another step holds this job's resources",
-                'Let it end, share them with --srun-args "--overlap", or ask for more than',
+                "another srun step holds this job's resources",
+                'Wait for it to end, or share the resources with --srun-args "--overlap". '
+                "To run both side by side, ask Slurm for more than this launch needs",
             )
         return self._retry_while_slurm_is_slow(ran_for)
 

@@ -1,6 +1,8 @@
 """Ends ranks without cutting a checkpoint short, and detects that a checkpoint is being written.
 
 watchers/local.py and watchers/leftovers.py use this. The coroutines run in their caller's task.
+
+The roster lists which of this supervisor's processes are ranks.
 """
 
 import os

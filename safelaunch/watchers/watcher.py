@@ -5,6 +5,9 @@ task of process/signals.py calls `forward`. The other coroutines run in the supe
 
 The probe is the code inside each rank that answers the supervisor. A peer is another supervisor of
 the job, which has linked to this one. The roster lists which of our processes are ranks.
+
+A rank's profile is the record of how it spends its time, from which the job's pace is worked out.
+The starter spawns the processes of an attempt.
 """
 
 from __future__ import annotations

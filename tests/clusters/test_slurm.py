@@ -251,7 +251,7 @@ def test_a_trainer_that_does_not_fit_is_refused_with_the_header(
             "-N2",
             "srun sh -c 'touch held; sleep 999' & until [ -e held ]; do sleep 0.1; done; "
             "safelaunch train.py",
-            "another step holds",
+            "another srun step holds",
         ),
     ],
 )
