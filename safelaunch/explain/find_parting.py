@@ -269,7 +269,9 @@ def _pointing_at_the_parting(verdict: Verdict, evidence: Evidence) -> Verdict:
 def _side_at_fault(parting: Parting) -> PartedSide | None:
     """Return the side that departed from the usual calls, if the kind of parting shows which."""
     if parting.way is PartingKind.MAKES_EXTRA:
-        return parting.first
+        # A call that only one side makes may just as well have been skipped by the other. Only a
+        # test of the rank, or a branch that this side alone ran, shows that it is an extra one.
+        return parting.first if parting_kinds.is_on_own_path(parting) else None
     if parting.way is PartingKind.WAS_SKIPPED:
         return parting.second
     if parting.way is PartingKind.GOES_ON:

@@ -21,7 +21,7 @@ def test_light_use_at_idle_clocks_is_a_desktops(busy, is_idling, state):
 
 
 @pytest.mark.parametrize(
-    ("pids", "at_launch", "is_chosen", "can_match_pids", "is_a_neighbours"),
+    ("pids", "at_launch", "is_chosen", "can_match_pids", "belongs_to_another_job"),
     [
         ((7,), {"pids": (7,)}, True, False, True),
         ((7, 8), {"pids": (7,)}, True, False, False),

@@ -276,7 +276,7 @@ def test_doctor_runs_a_real_all_reduce_and_tells_no_secret(launch):
     job = launch("doctor", "--json", env=env).ends_with(0)
     checks = {check["check"]: check for check in json.loads(job.out)["checks"]}
     assert checks["gloo all-reduce"]["saw"].startswith("the sum is right on 2 ranks")
-    assert checks["variables"]["fix"] == "set TORCH_NCCL_BLOCKING_WAIT"
+    assert checks["variables"]["fix"] == "set TORCH_NCCL_BLOCKING_WAIT instead"
     assert checks["nccl all-reduce"]["status"] == "not applicable"
     assert "hunter2" not in job.out + job.err and "testing an all-reduce" in job.err
 

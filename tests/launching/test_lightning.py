@@ -88,7 +88,7 @@ print("world", LightningCLI(Model).trainer.world_size)
             "    import time; time.sleep(99)\n"
             "torch.multiprocessing.start_processes(run, nprocs=2, start_method='fork')",
             "wrong-shape",
-            "supervise them: safelaunch train.py",
+            "supervise those ranks: safelaunch train.py",
         ),
     ],
     ids=["other devices", "groups of their own"],

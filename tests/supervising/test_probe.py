@@ -1,5 +1,6 @@
 """Each harm that a careless probe does to a healthy job, provoked by polling without pause."""
 
+import contextlib
 import json
 import os
 import socket
@@ -38,7 +39,9 @@ class Pester:
         with line, line.makefile("rb") as replies:
             try:
                 wait_for(self.may_ask)
-                line.sendall(self.questions)
+                # A process that has already exited has still said hello.
+                with contextlib.suppress(BrokenPipeError):
+                    line.sendall(self.questions)
                 for text in replies:
                     self.heard.append(message := json.loads(text))
                     if "thread" in message:
@@ -290,7 +293,7 @@ def test_patched_threading_and_then_a_fork(pestered):
         print(child.exitcode)
     """)
     assert pester.out == "0\n"
-    assert sum(message["kind"] == "hello" for message in pester.heard) == 2
+    wait_for(lambda: sum(message["kind"] == "hello" for message in pester.heard) == 2)
 
 
 def test_an_exceptions_own_code_is_never_run(pestered):
