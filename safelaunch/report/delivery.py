@@ -64,8 +64,8 @@ def _report_failure(notification: Notification, why: object) -> None:
     elif _is_a_url(notification.recipient):
         name = "the --notify URL"
     else:
-        name = f"--notify {shlex.split(notification.recipient)[0]}"
-    say(f"{name} was not told: {why}")
+        name = f"the --notify command {shlex.split(notification.recipient)[0]}"
+    say(f"could not send to {name}: {why}")
 
 
 def _deliver(notification: Notification) -> None:

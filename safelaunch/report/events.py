@@ -18,7 +18,7 @@ from ..config.command import Command
 from ..explain import facts, slowness
 from ..explain.facts import CommandFacts
 from ..model import END, SIGNALLED, Evidence, JobWarning, Verdict
-from ..plan import Plan, Request, Run
+from ..plan import Plan, Request, Run, resume_args
 from .advice import AdviceLine, advise
 from .files import timestamp
 from .summary import summarise
@@ -124,7 +124,7 @@ class Context(NamedTuple):
         """Return the keys of report.json that identify the run."""
         command = self.request.command
         return {
-            "command": redact.words(command.argv),
+            "command": redact.words([*command.argv, *resume_args(self.request, self.run)]),
             "python": command.python,
             "job_id": self.request.job_id or None,
             "log_file": None,  # The report writer asks Slurm for this.

@@ -495,7 +495,7 @@ def _stacks(rank: Rank) -> list[tuple[str, Stack]]:
         ("main thread, most recent call last:", rank.stack),
         ("its pending collective was issued at:", rank.details.issued_at),
         ("its DataLoader worker:", rank.details.worker),
-        ("it began to leave at:", () if error else rank.condition.left_from),
+        ("where it exited or left its process group:", () if error else rank.condition.left_from),
         *((f"{_helper_name(helper)}:", helper.stack) for helper in helpers_of(rank)),
     ]
     return [(title, stack) for title, stack in titled if stack]

@@ -27,6 +27,16 @@ from ..model import END, NOTE, RECOVERED, WARN, Evidence, Verdict
 Explanation = Callable[[Evidence], Verdict]
 
 
+_END_REASONS = {
+    EndReason.CLASH: "ranks wait in collectives that do not match",
+    EndReason.DEPARTURE: "a collective needs a rank that has exited or left its group",
+    EndReason.RENDEZVOUS: "init_process_group can never complete",
+    EndReason.STALL_TIMEOUT: "--stall-timeout has passed",
+    EndReason.PROGRESS_TIMEOUT: "--progress-timeout has passed",
+    EndReason.STEP_TIMEOUT: "--step-timeout has passed",
+}
+
+
 class Decision(NamedTuple):
     """What is to be done about the job, and how to explain it."""
 
@@ -156,7 +166,7 @@ class Decider:
         """Write the rule's view of the job to the debug log, whenever that changes."""
         rule = self.rule
         if end_reason:
-            state = f"the rule would end the job: {end_reason.name.lower().replace('_', ' ')}"
+            state = f"the rule would end the job: {_END_REASONS[end_reason]}"
             if not self.may_end:
                 state += ", but --on-stall is warn"
         elif not job.live:

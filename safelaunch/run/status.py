@@ -50,13 +50,13 @@ usage: safelaunch status [--stacks] [--watch] [--json] [--all] [--check] [JOB]
 
 Shows what each rank of a running job does, or the report of a job that has ended. It only reads.
 
-  JOB       a Slurm job's id, from the login node too; a run's id; or the pid of any job here,
-            also of one that safelaunch did not start (that needs py-spy); or `last`, for the
+  JOB       a Slurm job's id, from the login node too; a run's id; the pid of a job that is running
+            here, even if safelaunch did not start it (that needs py-spy); or `last`, for the
             newest report
   --stacks  also show every thread's whole stack
   --watch   redraw until Ctrl-C
   --all     also list the recent runs that left a report
-  --check   exit 1 only if the job has shown no sign of life for 30 s
+  --check   exit 1 only if the job has shown no sign of life for 30 s, or was ended as hung
   --json    print JSON
 
 examples:
@@ -225,7 +225,8 @@ def _without_supervisor(name: str, flags: Sequence[str]) -> tuple[Json, list[str
     """
     slurm_state = controller.field(name, "State").lower() if _is_a_job_id(name) else ""
     for folder, report in index.recent(os.environ).items():
-        if name in (report["job_id"], os.path.basename(folder), _LAST):
+        run_id = report.get("variables", {}).get("SAFELAUNCH_RUN_ID")
+        if name in (report["job_id"], run_id, os.path.basename(folder), _LAST):
             return _show_report(name, slurm_state, folder, report)
     if name == _LAST:
         raise Refusal("no run has left a report", fix="use --run-dir to get one from every run")

@@ -108,7 +108,7 @@ def test_a_url_gets_json_and_stays_secret(launch, script, server, tmp_path):
     assert posts[0]["report"] == f"{tmp_path}/run/report.txt" and posts[0]["run"]
     text = posts[0]["text"]
     assert "&lt;!channel&gt;" in text and "@all" not in text and text.count("```") == 2
-    assert "the --notify URL was not told: 500" in job.err
+    assert "could not send to the --notify URL: 500" in job.err
     shown = launch("--dry-run", *words, "train.py").ends_with(0).out
     refused = launch("--notify", url.replace("http", "ftp"), "train.py").ends_with(125).err
     files = "".join(path.read_text() for path in tmp_path.glob("run/*"))
@@ -119,13 +119,15 @@ def test_a_url_gets_json_and_stays_secret(launch, script, server, tmp_path):
 def test_a_message_is_sent_again_where_and_when_the_server_says(launch, server, code):
     url, posts = server
     job = launch("--notify", f"{url.replace('//', '//me:a%40b@')}/{code}", "-c", "exit(3)")
-    assert "not told" not in job.ends_with(3).err and len(posts) == 2 and posts[0] == posts[1]
+    assert (
+        "could not send to" not in job.ends_with(3).err and len(posts) == 2 and posts[0] == posts[1]
+    )
     assert posts[0]["Authorization"] == "Basic " + base64.b64encode(b"me:a@b").decode()
 
 
 def test_a_redirect_to_another_host_is_refused_aloud(launch, server):
     job = launch("--notify", f"{server[0]}/away/302", "-c", "exit(3)").ends_with(3)
-    assert "was not told: it redirects to another host" in job.err
+    assert "URL: it redirects to another host" in job.err
 
 
 def test_discord_gets_what_it_needs_and_no_service_gets_too_much(server):
@@ -166,7 +168,7 @@ def test_recipients_that_hang_fail_or_flood_change_nothing(launch, script):
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/"
         bad = ["sleep 9999", "sh -c 'setsid sleep 9999 &'", "yes", "false", "no-such-program", url]
         job = launch(*(f"--notify={each}" for each in bad), script("exit(3)")).ends_with(3)
-    assert "--notify false was not told: it exited with code 1" in job.err
+    assert "could not send to the --notify command false: it exited with code 1" in job.err
     assert "given up" in job.err and len(job.err) < 1000 and job.out == ""
 
 

@@ -167,6 +167,12 @@ def test_last_and_all_show_each_runs_command_and_end(launch, script):
     assert "second.py" in last and "with code 4" in last and "first.py" not in last
 
 
+def test_a_runs_id_finds_its_report_in_a_folder_of_another_name(launch, script):
+    script("import os\nprint(os.environ['SAFELAUNCH_RUN_ID'])\nexit(3)")
+    run_id = launch("--devices", 1, "--run-dir", "mine", "train.py").ends_with(3).out.strip()
+    assert "mine/report.txt" in launch("status", run_id).ends_with(0).out
+
+
 @pytest.mark.slow
 def test_a_short_sleep_is_neither_called_a_hang_nor_reported(launch, script, tmp_path):
     job = launch(script("import time\nprint('up', flush=True)\ntime.sleep(9999)")).prints("up")

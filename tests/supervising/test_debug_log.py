@@ -22,7 +22,7 @@ def test_it_has_what_was_started_each_state_and_the_decision(launch, script, tmp
         r"started pid \d+ as rank 1: \S+ train.py --token '?\(hidden\)",
         "rank 1: working; sign of life: it has",
         r"rank 1: idle; sign of life: none, at \S+train.py:3",
-        "decision: the rule would end the job: stall timeout",
+        "decision: the rule would end the job: --stall-timeout has passed",
         "decision: end the attempt; stalled, cause rank-blocked",
         "sending SIGTERM to pid",
         "exiting with code 124",

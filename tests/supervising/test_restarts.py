@@ -126,8 +126,10 @@ def test_resume_args_are_added_on_each_restart_only(launch, script):
     script(
         "import os, sys\nprint(sys.argv[1:])\nexit(2 - int(os.environ['SAFELAUNCH_RESTART_COUNT']))"
     )
-    job = launch("--restarts", 2, "--resume-args", "--from 'last one'", "train.py", "-x")
+    words = ["--restarts", 2, "--run-dir", "run", "--resume-args", "--from 'last one'"]
+    job = launch(*words, "train.py", "-x")
     assert job.ends_with(0).out == "['-x']\n" + "['-x', '--from', 'last one']\n" * 2
+    assert job.report["command"][-4:] == ["train.py", "-x", "--from", "last one"]
 
 
 def test_resume_args_are_refused_where_torchrun_would_leave_them_out(launch, script):
