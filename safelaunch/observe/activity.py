@@ -69,7 +69,11 @@ class Activity:
 
     @property
     def is_uninterruptible(self) -> bool:
-        """Whether the rank is STOPPED inside the kernel, and not by a signal."""
+        """Whether the rank is STOPPED inside the kernel, and not by a signal.
+
+        A job whose ranks were all suspended by a signal is not timed out. A rank that is stuck in
+        the kernel must not get that allowance.
+        """
         return self.state == STOPPED and self.status != _STOPPED_BY_A_SIGNAL
 
     @property

@@ -123,7 +123,10 @@ class GpuSource:
             )
 
     async def poll(self, ranks: Sequence[LocalRank]) -> None:
-        """Set each rank's `gpu` for this sample. It is UNSEEN while all ranks are training."""
+        """Set each rank's `gpu` for this sample. It is UNSEEN while all ranks are training.
+
+        A rank whose GPU computes counts as alive, even though its main thread may stand still.
+        """
         if not self._channel:  # No GPU was visible at launch, but a rank uses NCCL.
             self._channel = self._start_reader()
         is_training = all(rank.probe_state.has_finished_collective for rank in ranks)

@@ -22,6 +22,7 @@ class _PlainDataUnpickler(pickle.Unpickler):
     """An unpickler that loads no class or function, so that a dump cannot run code here."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
+        """Refuse every class and function. `pickle` calls this for each that a dump names."""
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 

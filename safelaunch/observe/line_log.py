@@ -63,5 +63,8 @@ def parse(log: bytes) -> LinesRun | None:
 
 
 def digest_of(lines: LinesRun) -> int:
-    """Return a number above 0 that is equal for ranks that have run the same lines."""
+    """Return a number above 0 that is equal for ranks that have run the same lines.
+
+    In a large job, a report fetches the full record from only one rank for each digest.
+    """
     return zlib.crc32(ascii(lines.files).encode()) + 1

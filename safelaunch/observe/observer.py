@@ -143,8 +143,10 @@ class Observer:
             ),
             has_saved=self.probes.has_saved,
             has_resumed=self.probes.has_resumed,
+            # The script's own launcher may outlive or replace a failed rank.
             script_decides=may_survive_a_failure and roster.has_ranks_below_top and not code,
             others_work=self._proc.others_work,
+            # A driver is a process above the ranks that may replace them, as a sweep does.
             has_driver=not all_work and roster.has_driver(),
             world=world,
             lag=sample_seconds if sample_seconds > timings.TICK else 0.0,
@@ -159,7 +161,10 @@ class Observer:
         return most
 
     def never_started(self, number: int, fault: Refusal) -> NodeState:
-        """Return the state of a node that could not start its ranks, as one failed rank."""
+        """Return the state of a node that could not start its ranks, as one failed rank.
+
+        The refusal then reaches whoever decides for the job in the same way as any other failure.
+        """
         condition = Condition(GONE, code=fault.code, error=Error(type="", text=str(fault)))
         return NodeState(ranks=(Rank(number, condition, self.host, left_at=0),), code=fault.code)
 
@@ -306,7 +311,10 @@ class Observer:
         self.gpus.close()
 
     async def is_being_debugged(self) -> bool:
-        """Return whether any rank is in a debugger or the REPL, by asking the probes now."""
+        """Return whether any rank is in a debugger or the REPL, by asking the probes now.
+
+        If one is, a Ctrl-C is meant for its prompt and must not stop the job.
+        """
         old_answers = {rank.probe: rank.probe.answer for rank in self.roster.live if rank.probe}
         for probe in old_answers:
             probe.ask(ASK_PROGRESS)
@@ -363,11 +371,11 @@ def _with_latest_sample(condition: Condition, rank: LocalRank) -> Condition:
     return condition._replace(
         stack=probe.stack or join_stack,
         fresh=probe.stack is not None or bool(join_stack),
-        inside=activity.inside,
+        inside=activity.inside,  # the distributed call that it waits in, if any
         wait=activity.shown_wait,
-        helped=activity.signs.is_helped,
+        helped=activity.signs.is_helped,  # Its other threads or processes work, or its GPU does.
         uninterruptible=activity.is_uninterruptible,
-        is_attended=activity.is_attended,
+        is_attended=activity.is_attended,  # A person or a debugger can make it continue.
         gpu=rank.gpu,
         details=Details(
             handling=probe.answer.handling if probe.stack else None,

@@ -77,7 +77,10 @@ def after_leaving(record: PhaseRecord, latest: Leaving, at: float) -> PhaseRecor
 
 
 def fatal_error(record: PhaseRecord, answer: Answer) -> Error | None:
-    """Return the error with which the process has begun to exit, if there is one."""
+    """Return the error with which the process has begun to exit, if there is one.
+
+    It becomes the rank's error in the evidence, even while the process has yet to finish exiting.
+    """
     leaving = record.leaving
     if leaving and leaving.error:
         return leaving.error

@@ -132,7 +132,10 @@ class ProbeState:
 
     @property
     def counts_calls(self) -> bool:
-        """Whether its collectives can be counted. Groups on MPI and on torchcomms keep no count."""
+        """Whether its collectives can be counted. Groups on MPI and on torchcomms keep no count.
+
+        Without a count, --step-timeout cannot work, and the user is warned of that.
+        """
         return bool(self.answer.sequences) or not self.answer.has_groups
 
     @property
@@ -143,7 +146,10 @@ class ProbeState:
 
     @property
     def total_socket_bytes(self) -> int:
-        """The bytes that the probe has counted on Python's sockets, in all threads."""
+        """The bytes that the probe has counted on Python's sockets, in all threads.
+
+        They are added to the I/O that /proc shows, so that network traffic is a sign of life too.
+        """
         return sum(self.socket_bytes.values())
 
     @property
@@ -459,7 +465,11 @@ class Probes:
         )
 
     def take_weight_checks(self) -> WeightChecks:
-        """Return the results of the weight checks that have come since the last call."""
+        """Return the results of the weight checks that have come since the last call.
+
+        The supervisor that decides for the job collects them, to warn of weights that are not
+        finite or that differ between ranks.
+        """
         checks = WeightChecks(tuple(self._weight_samples), tuple(self._not_finite))
         self._weight_samples.clear()
         self._not_finite.clear()
@@ -476,7 +486,11 @@ class Probes:
         return [probe for probe in self.by_pid.values() if pid in probe.ancestors]
 
     def forget_disconnected(self, except_for: Collection[int]) -> None:
-        """Drop the probes whose connections have closed, other than those with the given pids."""
+        """Drop the probes whose connections have closed, other than those with the given pids.
+
+        This keeps short-lived processes from piling up. The caller names the ranks' pids, because
+        what a rank has reported is still needed after it has exited.
+        """
         self._channels = [channel for channel in self._channels if channel.open]
         self.by_pid = {
             pid: probe

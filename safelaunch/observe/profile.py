@@ -123,7 +123,10 @@ class Profile:
             self._unconfirmed.clear()
 
     def add_step(self, now: float, step: int | None) -> None:
-        """Note the rank's count of optimizer steps, if it has changed."""
+        """Note the rank's count of optimizer steps, if it has changed.
+
+        `steps_per_second` is worked out from these counts.
+        """
         if not step or (self._steps and step == self._steps[-1].total):
             return
         self._steps.append(_CountAt(now, step))
@@ -141,7 +144,10 @@ class Profile:
         return max(0, newest.total - oldest.total) / (newest.at - oldest.at)
 
     def add_reading(self, now: float, reading: GpuReading) -> None:
-        """Add a reading of the rank's GPU. Those before its first collective are dropped."""
+        """Add a reading of the rank's GPU. Those before its first collective are dropped.
+
+        The readings are compared between ranks, to find a GPU that holds the job back.
+        """
         if self._confirmed and reading.busy is not None:
             load = GpuLoad(
                 busy=reading.busy / 100,

@@ -37,7 +37,10 @@ def threads(pid: int, with_native: bool = False) -> list[Helper]:
 
 
 def reason_for_failure(pid: int) -> str:
-    """Run py-spy on a process that it could not read, and return its message."""
+    """Run py-spy on a process that it could not read, and return its message.
+
+    The message tells the user why there are no stacks, and shows whether tracing is forbidden.
+    """
     argv = ["py-spy", "dump", "--nonblocking", "--pid", str(pid)]
     result = blocking.run(argv, timings.STACKS_ARRIVE, with_errors=True)
     return shorten(" ".join(result.output.split()), _LONGEST_REASON) or "it gave no answer in time"

@@ -75,11 +75,12 @@ class LocalRank:
 
     @property
     def probe_state(self) -> ProbeState:
-        """What its probe has reported, which is nothing if it has no probe."""
+        """What its probe has reported. With no probe it is empty, so callers need not check."""
         return self.probe or ProbeState()
 
     @property
     def gpu_works(self) -> bool:
+        """Whether its GPU was computing in the latest sample, which counts as a sign of life."""
         return self.gpu is Gpu.WORKS
 
     @property
@@ -153,26 +154,41 @@ class Roster:
 
     @property
     def has_ranks_below_top(self) -> bool:
-        """Whether the process that we started has started ranks of its own."""
+        """Whether the process that we started has started ranks of its own.
+
+        If so, that process may outlive or replace a failed rank, and its exit code matters too.
+        """
         return any(pid != self.started[0].top for pid in self.found)
 
     def numbers_by_pid(self) -> dict[int, int]:
-        """Return the number of each of `ranks`, by the pid of its process that trains."""
+        """Return the number of each of `ranks`, by the pid of its process that trains.
+
+        NVML lists pids, so this is needed to say which ranks hold a GPU's memory.
+        """
         return {rank.pid: rank.number for rank in self.ranks}
 
     def is_scripts_child(self, rank: LocalRank) -> bool:
-        """Return whether the script, which is itself a rank, has started this other rank."""
+        """Return whether the script, which is itself a rank, has started this other rank.
+
+        The script then decides what that rank's exit means.
+        """
         script = self.started[0].top
         return script in self.found and rank.top != script
 
     def has_spare_process(self) -> bool:
-        """Return whether the job has a process that is neither a rank nor a rank's ancestor."""
+        """Return whether the job has a process that is neither a rank nor a rank's ancestor.
+
+        Such a process may yet join a rendezvous that waits for more ranks than were launched.
+        """
         ranks = {rank.pid for rank in self.ranks}
         wrappers = {pid for rank in self.ranks if rank.probe for pid in rank.probe.ancestors}
         return bool(set(job_pids()) - ranks - wrappers)
 
     def family(self, rank: LocalRank) -> list[int]:
-        """Return the pids of all of a rank's processes, without those of any rank below it."""
+        """Return the pids of all of a rank's processes, without those of any rank below it.
+
+        Their work counts as the rank's own: on the CPU, on a GPU, or in writing a checkpoint.
+        """
         other_ranks = frozenset(other.top for other in self.ranks if other is not rank)
         return [rank.root, *descendants(rank.root, other_ranks)]
 

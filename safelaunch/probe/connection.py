@@ -267,7 +267,10 @@ def ask_permission(request: Json) -> bool:
 
 
 def send_descriptor(message: Json, fd: int) -> bool:
-    """Send a message with a descriptor attached. Return whether it was sent."""
+    """Send a message with a descriptor attached. Return whether it was sent.
+
+    This is how the supervisor gets a pipe with a rank's output, or its log of the lines it has run.
+    """
     sock = _current
     if not sock or not sock.is_ours():
         return False

@@ -124,29 +124,44 @@ def _as_stack(locations: list[Location]) -> Stack:
 
 
 def stack_of(thread: int) -> Stack:
-    """Return a thread's stack without the probe's frames. It is empty if the thread has ended."""
+    """Return a thread's stack without the probe's frames. It is empty if the thread has ended.
+
+    This is how the probe's thread sees where one of the script's threads is.
+    """
     return _as_stack(_walk(_lazy_lookup(thread, sys._current_frames)))
 
 
 def stack_here() -> Stack:
-    """Return the calling thread's stack without the probe's frames."""
+    """Return the calling thread's stack without the probe's frames.
+
+    The probe's wrappers use it to tell from where the script has called them.
+    """
     return _as_stack(_walk([sys._getframe()]))
 
 
 def locations_in_all_threads() -> list[Location]:
-    """Return the code and line of every frame of every thread, not grouped by thread."""
+    """Return the code and line of every frame of every thread, not grouped by thread.
+
+    This is for checks of whether any thread is inside certain code, such as a debugger or DDP.
+    """
     # This is a lazy form of `sys._current_frames().values()`.
     innermost_frames = map(methodcaller("values"), map(_call, [sys._current_frames]))
     return _walk(chain.from_iterable(innermost_frames))
 
 
 def thread_idents() -> list[int]:
-    """Return the ident of every thread that has a Python frame, even if native code started it."""
+    """Return the ident of every thread that has a Python frame, even if native code started it.
+
+    A report describes the threads other than the main one from this list.
+    """
     return _list_without_gc(chain.from_iterable(map(_call, [sys._current_frames])))
 
 
 def frames_of(thread: int) -> list[Any]:
-    """Return a thread's frame objects, innermost first, without the probe's own."""
+    """Return a thread's frame objects, innermost first, without the probe's own.
+
+    Unlike a `Stack`, these give access to the thread's variables.
+    """
     frames: list[Any] = []
     _run_without_gc(*_steps_to_collect(frames, _lazy_lookup(thread, sys._current_frames)))
     script_frames = [frame for frame in frames if _PROBE_FOLDER not in frame.f_code.co_filename]

@@ -54,7 +54,11 @@ def begin_creating(members: list[int], name: str, timeout: Any) -> None:
 
 
 def creation_history() -> list[Any]:
-    """Return the calls that created groups, as the first fields of `History` in model/."""
+    """Return the calls that created groups, as the first fields of `History` in model/.
+
+    When a rank waits in `new_group`, a report compares these between ranks to show where they
+    differ.
+    """
     sites = list(_creations)
     # Each call is [group, sequence number, index of its site], and has a site of its own.
     calls_made = [["", index, index] for index in range(len(_creations))]

@@ -138,7 +138,11 @@ def run_spawned_child(
 
 
 def report_rpc(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Wrap `init_rpc`, to report that this process uses torch's RPC."""
+    """Wrap `init_rpc`, to report that this process uses torch's RPC.
+
+    Such a process works with others even without a process group, so it must not be taken for one
+    that runs alone.
+    """
     quietly(connection.send_message, {"kind": "uses_rpc"}, resend=True)
     return original(*args, **kwargs)
 

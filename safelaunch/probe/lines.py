@@ -60,7 +60,10 @@ def start() -> None:
 
 
 def share_with_supervisor() -> None:
-    """Copy the record to an in-memory file, and send that file's descriptor to the supervisor."""
+    """Copy the record to an in-memory file, and send that file's descriptor to the supervisor.
+
+    This is done when the process joins a group, so that the record outlasts a rank that is killed.
+    """
     global _shared_file
     if not is_recording or _shared_file:
         return

@@ -17,7 +17,10 @@ _ddp_wrappers: list[Any] = []  # weak references to the live DistributedDataPara
 
 
 def register_ddp_wrapper(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Wrap `DistributedDataParallel._ddp_init_helper`, to remember the new wrapper."""
+    """Wrap `DistributedDataParallel._ddp_init_helper`, to remember the new wrapper.
+
+    `parameters_without_gradient` later asks each wrapper which gradients it is waiting for.
+    """
     # DDP issues its collectives from native code, so the wrappers in calls.py never see which
     # thread uses it.
     threads.consider_as_main()
@@ -26,7 +29,10 @@ def register_ddp_wrapper(original: Any, wrapper: Any, /, *args: Any, **kwargs: A
 
 
 def parameters_without_gradient() -> list[str]:
-    """Return the names of the parameters that DDP still waits for after the backward pass."""
+    """Return the names of the parameters that DDP still waits for after the backward pass.
+
+    A report names them, since a parameter that one rank has not used can be why the job hangs.
+    """
     # DDP's reducer holds its lock while it waits for the other ranks. If any thread may be inside
     # the reducer, the check below could block on that lock.
     files = (code.co_filename for code, _ in frames.locations_in_all_threads())

@@ -84,7 +84,10 @@ def _end_capture(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def record_send_or_receive() -> None:
-    """Record that a send or receive is being issued, in case a CUDA graph is capturing it."""
+    """Record that a send or receive is being issued, in case a CUDA graph is capturing it.
+
+    Once one has been captured, the Flight Recorder is no longer treated as safe to dump.
+    """
     global _has_captured_a_message
     if _is_capturing:
         _has_captured_a_message = True

@@ -42,7 +42,7 @@ def _class_attribute(cls: type, name: str) -> Any:
 
 
 def class_name(value: object) -> str:
-    """Return `type(value).__name__`."""
+    """Return `type(value).__name__`, without running any code of the class or its metaclass."""
     return str(_class_attribute(type(value), "__name__"))
 
 

@@ -128,6 +128,7 @@ class _ForkWarningMatcher:
 
     def match(self, text: str) -> bool:
         """Return whether this is the fork warning, and only the probe's thread has caused it."""
+        # Python's warnings filter calls this, as it would a compiled pattern's `match`.
         # If the script has threads of its own, the warning is right: a worker may get stuck.
         return self.pattern in text and not threads.attributes_by_ident()
 

@@ -64,7 +64,10 @@ def _write_whole_lines() -> None:
 
 
 def prints_errors_to_the_job() -> bool:
-    """Return whether `sys.stderr` leads to the job's standard error, and nowhere else."""
+    """Return whether `sys.stderr` leads to the job's standard error, and nowhere else.
+
+    Only then may a traceback be left out because another rank has printed the same one.
+    """
     stderr = sys.stderr
     # torch's excepthook replaces `sys.stderr` by a buffer for a moment, to put `[rank1]:` before
     # each line. If it is our caller, look at the stream that it has saved.

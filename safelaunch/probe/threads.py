@@ -50,7 +50,10 @@ def _cpu_seconds_of(native_id: int) -> float:
 
 
 def main_cpu_seconds() -> float:
-    """Return the main thread's CPU time. If it has ended, make the first thread the main one."""
+    """Return the main thread's CPU time. If it has ended, make the first thread the main one.
+
+    The supervisor compares it between samples, to tell whether the thread is computing.
+    """
     try:
         return _cpu_seconds_of(connection.main_native_id)
     except OSError:
@@ -107,7 +110,10 @@ def other_threads_cpu_seconds() -> float:
 
 
 def awaited_by_main(main_stack: Stack) -> list[int]:
-    """Return the native ids of the threads that the main thread is waiting for, given its stack."""
+    """Return the native ids of the threads that the main thread is waiting for, given its stack.
+
+    While the main thread only waits, those threads show whether the rank is getting anywhere.
+    """
     innermost_calls = [
         (path.rpartition("/")[2], function) for path, _, function in main_stack[:_JOIN_SEARCH_DEPTH]
     ]
@@ -132,7 +138,10 @@ def _is_pool_target(target: object) -> bool:
 
 
 def is_in_a_debugger() -> bool:
-    """Return whether any thread is paused by debugpy, or by pdb or a debugger built on it."""
+    """Return whether any thread is paused by debugpy, or by pdb or a debugger built on it.
+
+    A rank that somebody has paused must not be taken for one that hangs.
+    """
     for code, _ in frames.locations_in_all_threads():
         is_debugpy = code.co_name == "do_wait_suspend"
         is_pdb = code.co_name == "interaction" and code.co_filename.endswith("/pdb.py")

@@ -79,7 +79,10 @@ class Replica:
 def register_replica(
     original: Any, wrapper: Any, parameters: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Wrap `DistributedDataParallel._ddp_init_helper`, to start tracking the wrapped module."""
+    """Wrap `DistributedDataParallel._ddp_init_helper`, to start tracking the wrapped module.
+
+    Only the weights of tracked modules are compared between ranks.
+    """
     run_check(_add_replica, wrapper, parameters)
     return original(wrapper, parameters, *args, **kwargs)
 
@@ -89,7 +92,10 @@ def _add_replica(wrapper: Any, parameters: Any) -> None:
 
 
 def count_pass(wrapper: Any) -> None:
-    """Count a forward pass through a DDP wrapper as synced or unsynced, if it needs gradients."""
+    """Count a forward pass through a DDP wrapper as synced or unsynced, if it needs gradients.
+
+    The counts show whether the script lets the replicas differ on purpose, as local SGD does.
+    """
     replica = _replicas.get(id(wrapper._modules.get("module")))
     if replica is None or not sys.modules["torch"].is_grad_enabled():
         return

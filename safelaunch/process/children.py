@@ -208,7 +208,10 @@ def alive(spared: frozenset[int] = frozenset()) -> list[int]:
 
 
 def job_pids() -> list[int]:
-    """Return the pids of the job's live processes: our descendants, apart from our helpers."""
+    """Return the pids of the job's live processes: our descendants, apart from our helpers.
+
+    These are the processes that must be gone before the job has ended.
+    """
     return alive(frozenset(helpers))
 
 
@@ -228,7 +231,10 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def send_to_main_thread(pid: int, number: int) -> None:
-    """Send a signal to a descendant's first thread, or to the whole process without `tgkill`."""
+    """Send a signal to a descendant's first thread, or to the whole process without `tgkill`.
+
+    It is used for the signal on which faulthandler dumps the stack of a rank that does not answer.
+    """
     if hasattr(_LIBC, "tgkill") and pid in descendants(os.getpid()):
         _LIBC.tgkill(pid, pid, number)  # The first thread's id equals the pid.
     else:

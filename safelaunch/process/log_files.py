@@ -35,7 +35,10 @@ class LogFiles:
 
     @property
     def backlog(self) -> int:
-        """The number of bytes that are queued and not yet written."""
+        """The number of bytes that are queued and not yet written.
+
+        logs.py stops reading the ranks' output while this is too large.
+        """
         return self._bytes_queued - self._bytes_written
 
     def open(self, rank: int) -> None:

@@ -180,13 +180,19 @@ class Signals:
                 self._record(number, SENT_BY_SLURM)
 
     def stop_after_saving(self, number: int) -> None:
-        """Act as if the user had sent that signal, but let a rank finish its checkpoint first."""
+        """Act as if the user had sent that signal, but let a rank finish its checkpoint first.
+
+        This is how the job is stopped shortly before Slurm's time limit.
+        """
         for source in (VIA_GUARD, TIME_LIMIT, NO_COPY_FOLLOWS):
             self._record(number, source)
 
     @property
     def has_heard_user_signal(self) -> bool:
-        """Whether SIGUSR1 or SIGUSR2 came recently, so that the script may be saving by itself."""
+        """Whether SIGUSR1 or SIGUSR2 came recently, so that the script may be saving by itself.
+
+        Such a script is not sent our SIGTERM when Slurm's time limit is near.
+        """
         return self._loop.now() - self._user_signal_at < timings.USER_SIGNAL_HOLDS
 
     def from_leader(
@@ -242,7 +248,10 @@ class Signals:
 
     @property
     def has_second_ctrl_c(self) -> bool:
-        """Whether there has been a second Ctrl-C, and the ranks have had a moment to act on it."""
+        """Whether there has been a second Ctrl-C, and the ranks have had a moment to act on it.
+
+        After the first, ranks that keep working may take their time. The second ends the job.
+        """
         if len(self._ctrl_c_times) < 2:
             return False
         return self._loop.now() - self._ctrl_c_times[1] > timings.SECOND_CTRL_C_ACTS

@@ -62,14 +62,20 @@ class ClusterView:
         return {hello.host: hello.slurm_name or hello.host for hello in hellos}
 
     def ignored_signals(self) -> set[int]:
-        """Return the stop signals that every live rank of the job ignores."""
+        """Return the stop signals that every live rank of the job ignores.
+
+        Such a signal does not stop the job when it arrives.
+        """
         live = [state for state in self.states if state.ranks and state.code is None]
         if not live:
             return set()
         return set.intersection(*(set(state.ignored) for state in live))
 
     def hosts_named(self, slurm_names: Collection[str]) -> list[str]:
-        """Return the own names of the hosts that have ranks and go by these names in Slurm."""
+        """Return the own names of the hosts that have ranks and go by these names in Slurm.
+
+        This shows whether the nodes that Slurm has marked as down include any of the job's.
+        """
         return [host for host, name in self.slurm_names.items() if name in slurm_names]
 
     def responsive_peers(self) -> list[Peer]:
@@ -78,7 +84,10 @@ class ClusterView:
         return [peer for peer in self.peers if peer.silence(now) < timings.PEER_LOST]
 
     def update_role(self, seconds_watched: float) -> Role:
-        """Update `is_one_job` and `role` from the latest states and the link. Return the role."""
+        """Update `is_one_job` and `role` from the latest states and the link. Return the role.
+
+        The role says whether this supervisor decides in this tick, obeys a leader, or does neither.
+        """
         if self.own.needs_peers or any(peer.node.needs_peers for peer in self.link.peers):
             self.is_one_job = True
         link_state = LinkState.NO_LEADER

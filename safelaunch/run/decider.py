@@ -85,6 +85,7 @@ class Decider:
 
     @property
     def has_step_timeout(self) -> bool:
+        """Whether --step-timeout is in force. If so, the user is warned where it cannot work."""
         return self.rule.limits.step < inf
 
     @property

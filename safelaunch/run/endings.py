@@ -35,7 +35,10 @@ class EndedBy(Enum):
 
     @staticmethod
     def for_verdict(verdict: Verdict) -> EndedBy:
-        """Return the way of ending that fits the verdict on a `Decider`'s decision to end a job."""
+        """Return the way of ending that fits the verdict on a `Decider`'s decision to end a job.
+
+        The attempt's result carries it, so that the debug log can say why the attempt ended.
+        """
         if verdict.outcome == "failed":
             return EndedBy.FAILURE
         if verdict.outcome == "refused":

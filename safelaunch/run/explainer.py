@@ -54,7 +54,11 @@ class Explainer:
     async def explain_without_inspection(
         self, explanation: Explanation, evidence: Evidence, fallback: Verdict
     ) -> tuple[Verdict, Evidence]:
-        """Return a verdict and its evidence when the ranks have exited, and cannot be asked."""
+        """Return a verdict and its evidence when the ranks have exited, and cannot be asked.
+
+        It is for the report on independent runs of which some have failed. If explaining fails,
+        `fallback` is the verdict.
+        """
 
         async def explain() -> tuple[Verdict, Evidence]:
             enriched = await self._with_source(evidence)
