@@ -50,18 +50,27 @@ def tests_the_rank(block: Block) -> bool:
 
 
 def is_guarded(stack: Stack) -> bool:
-    """Return whether some line of the stack is inside a rank test or under `rank_zero_only`."""
+    """Return whether some line of the stack is inside a rank test or under `rank_zero_only`.
+
+    A collective in such a place is probably made by only some ranks, which would explain a hang.
+    """
     is_decorated = has_frame_matching(stack, "/rank_zero.py:")
     return is_decorated or any(tests_the_rank(block) for frame in stack for block in frame.blocks)
 
 
 def is_over_data(loop: Frame) -> bool:
-    """Return whether a loop's heading suggests that it goes over batches of data."""
+    """Return whether a loop's heading suggests that it goes over batches of data.
+
+    A report advises differently on uneven numbers of batches than on other loops that differ.
+    """
     return bool(re.search(_DATA, loop.text))
 
 
 def variables_of(loop: Frame) -> list[str]:
-    """Return the names that a `for` loop sets: `i` and `x` for `for i, x in enumerate(xs):`."""
+    """Return the names that a `for` loop sets: `i` and `x` for `for i, x in enumerate(xs):`.
+
+    Their values show which round of the loop a rank is in, so a report compares and prints them.
+    """
     return re.findall(r"\w+", "".join(re.findall(r"^for (.*?) in ", loop.text)))
 
 
@@ -113,7 +122,11 @@ def own_statements(node: ast.AST, *kinds: type[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def calls_of(tree: ast.AST, name: str, line: int = 0) -> list[int]:
-    """Return the lines that call `name` in the function around `line`, or anywhere if it is 0."""
+    """Return the lines that call `name` in the function around `line`, or anywhere if it is 0.
+
+    This finds where the script started work that another thread now does, since that thread's stack
+    does not show it.
+    """
     nodes = ast.walk(in_its_function(tree, line)[0])
     return [
         node.lineno for node in nodes if isinstance(node, ast.Call) and called_name(node) == name
@@ -128,7 +141,10 @@ def called_name(node: ast.AST) -> str:
 
 
 def function_at(tree: ast.AST, line: int) -> str:
-    """Return the name of the function that contains a line, or "<module>"."""
+    """Return the name of the function that contains a line, or "<module>".
+
+    This completes a `Frame` for a line that was found in the source, and not on a stack.
+    """
     return getattr(in_its_function(tree, line)[0], "name", "<module>")
 
 

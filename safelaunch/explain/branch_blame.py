@@ -56,7 +56,11 @@ def refine(verdict: Verdict, evidence: Evidence) -> Verdict:
 
 
 def is_on_own_branch(stack: Stack, rank: int, other_rank: int, evidence: Evidence) -> bool:
-    """Return whether a rank's stack is inside a branch that the other rank reached but skipped."""
+    """Return whether a rank's stack is inside a branch that the other rank reached but skipped.
+
+    If so, a collective on that stack is probably one that the other rank does not make. This helps
+    to tell which of two groups of ranks has diverged.
+    """
     return any(other_rank in branch.others for branch in _leading_to(stack, rank, evidence))
 
 
@@ -98,6 +102,7 @@ def _lines_that_communicate(evidence: Evidence) -> Iterator[tuple[str, int]]:
     # Ranks that do the same share one condition object, so visit each only once.
     conditions = {id(rank.condition): rank.condition for rank in evidence.ranks}
     for condition in conditions.values():
+        # `issued_at` is where the rank issued its pending collective, if its stack lacks that.
         stacks = [condition.details.issued_at]
         if condition.inside:
             stacks.append(condition.stack)

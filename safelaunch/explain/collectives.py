@@ -91,6 +91,7 @@ def _out_of_step_in_new_group(waiting: Sequence[Rank]) -> list[Rank]:
 
     The result is empty if no rank is creating a group, or if no rank is behind.
     """
+    # `made` counts a rank's calls to make a group, and `making` is the one that it is creating.
     most = max((rank.record.made for rank in waiting if rank.record.making), default=0)
     skipped_it = [rank for rank in waiting if rank.record.made < most]
     made_it = [rank for rank in waiting if rank.record.made >= most]
@@ -103,6 +104,7 @@ def _seem_to_be_in_one_call(waiting: Sequence[Rank]) -> bool:
     This is for when no call is on record, as while a communicator is being set up.
     """
     calls = {rank.inside for rank in waiting}
+    # A record `is_whole` if the Flight Recorder is on, so that no pending collective is left out.
     lines = {innermost_user_frame(stable_stack(r)) for r in waiting if not r.record.is_whole}
     counts = {(group_id(group), group.calls) for rank in waiting for group in rank.record.groups}
     counts_agree = len(counts) == len({group for group, _ in counts})
@@ -128,6 +130,7 @@ def _at_the_end_of_the_waits(pending: PendingCalls, waiting: Sequence[Rank]) -> 
 
 def ranks_left(left: Sequence[Rank], waiting: Sequence[Rank]) -> Verdict:
     """Return the verdict that blames the ranks in `left` for leaving while others need them."""
+    # `left_from` is where a rank began to exit, or was last seen before it was killed.
     return blame(
         "rank-left", left, left[0].condition.left_from, waiting[0].stack, waiting=numbers(waiting)
     )

@@ -240,6 +240,7 @@ def _of_the_culprit(rank: Rank) -> CulpritFacts:
         retried=retried.type if retried else "",
         out_of_memory=rank.failure.out_of_memory,
         failed_on_our_flag=rank.failure.failed_on_our_flag,
+        # A rank is not `fresh` if its probe, or its supervisor, has not answered lately.
         holds_the_gil=rank.condition.uses_nccl and not rank.condition.fresh,
     )
 

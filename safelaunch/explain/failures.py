@@ -41,7 +41,11 @@ def _is_failing(rank: Rank) -> bool:
 
 
 def has_lost_its_peer(error: Error | None) -> bool:
-    """Return whether an error says only that a connection to another rank has closed."""
+    """Return whether an error says only that a connection to another rank has closed.
+
+    Such an error is usually a consequence of another rank's failure. So its traceback can be kept
+    off the terminal, and the report can cover all such ranks in one line.
+    """
     return bool(error and re.search(_CONNECTION_LOST, error.label))
 
 
@@ -147,6 +151,7 @@ def _crashed(ranks: list[Rank]) -> Verdict:
     first = ranks[0].condition
     alike = [rank for rank in ranks if _failure_signature(rank) == _failure_signature(ranks[0])]
     raised_at = (first.error.worker, first.error.stack) if first.error else ()
+    # `left_from` is where the rank began to exit, or was last seen before it was killed.
     return blame("rank-crashed", alike, *raised_at, first.left_from)
 
 

@@ -21,7 +21,10 @@ _HARDWARE_ERROR = (
 
 
 def with_hosts(verdict: Verdict, evidence: Evidence) -> Verdict:
-    """Return the verdict with the names of the hosts that are at fault."""
+    """Return the verdict with the names of the hosts that are at fault.
+
+    The report lists them, so that the user can tell a bad machine from a bug in the script.
+    """
     hosts = {rank.host for rank in verdict.subjects if _is_host_fault(rank, verdict.cause)}
     if hosts and verdict.cause != "node-lost":
         # Ranks outside the verdict may have hit the same hardware fault at another line.

@@ -59,7 +59,10 @@ def to_compare(verdict: Verdict, evidence: Evidence) -> tuple[int, ...]:
 
 
 def busy_without_progress(evidence: Evidence) -> tuple[int, ...]:
-    """Return a few ranks that are computing, but have made no progress for some time."""
+    """Return a few ranks that are computing, but have made no progress for some time.
+
+    `safelaunch status` inspects these, since they may be stuck in a loop although they look busy.
+    """
     busy = [rank for rank in evidence.having(WORKING, SPINNING) if not rank.details.main_is_idle]
     stuck = [
         rank.number for rank in busy if evidence.age(rank.last_progress_at) >= timings.NO_PROGRESS

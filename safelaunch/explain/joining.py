@@ -42,6 +42,7 @@ def _minority(joins: _Joined, setting: Callable[[Join], object], expected: objec
 
 def _with_a_taken_number(joins: _Joined) -> _Joined:
     """Return the ranks that changed their rank number to one that another rank also passes."""
+    # `offset` is the rank number that a rank claims, minus the one that it was launched as.
     claims = Counter(rank.number + join.offset for rank, join in joins)
     return [
         (rank, join)

@@ -274,7 +274,11 @@ def tests_at_the_fork(parting: Parting) -> list[Frame]:
 
 
 def rank_test(parting: Parting) -> Frame | None:
-    """Return the outermost of `tests_at_the_fork` that tests the rank, if any does."""
+    """Return the outermost of `tests_at_the_fork` that tests the rank, if any does.
+
+    A test such as `if rank == 0:` is the likely reason why the sides diverged, so the report points
+    at it.
+    """
     return next((test for test in tests_at_the_fork(parting) if is_guarded((test,))), None)
 
 
@@ -342,6 +346,7 @@ def loops_still_open(verdict: Verdict, evidence: Evidence) -> list[tuple[Frame, 
     """
     if verdict.cause != "rank-left" or not verdict.subjects:
         return []
+    # `left_from` is where the rank began to exit, or was last seen before it was killed.
     leavers_loops = loops(verdict.subjects[0].condition.left_from)
     waiting = set(verdict.waiting)
     ranks_in: dict[Frame, list[int]] = {}

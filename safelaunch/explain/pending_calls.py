@@ -28,7 +28,10 @@ class PendingCalls:
         self._queued_behind = cache(self._find_queued_behind)
 
     def clash(self) -> dict[int, Call]:
-        """Return each rank's call in the first group whose calls cannot pair up, or {}."""
+        """Return each rank's call in the first group whose calls cannot pair up, or {}.
+
+        Such calls, as of different kinds or sizes, show that the hang is a collective mismatch.
+        """
         for backend, group in self.pending:
             pending = self._from_the_oldest((backend, group))
             if found := rule.find_clash(backend, group, pending):
@@ -55,6 +58,7 @@ class PendingCalls:
             return []
         # On NCCL, a root may send and then continue or exit before the others have received.
         needs_all = backend != "nccl" or oldest.needs_every_member
+        # Only a record that `is_whole` (the Flight Recorder is on) shows that a call is missing.
         absent = []
         for number in group.members():
             rank = self.ranks.get(number)

@@ -33,7 +33,10 @@ _STRING_PREFIX = "text "  # A rank reports a string only as this prefix and a di
 
 
 def shown_values(inspection: Inspection, stack: Stack, verdict: Verdict) -> str:
-    """Return one rank's loop counters and other relevant values, such as "epoch=2 step=40"."""
+    """Return one rank's loop counters and other relevant values, such as "epoch=2 step=40".
+
+    The report prints these for each side, so that the user can see how the sides differ.
+    """
     names = ["epoch", "step"]
     for loop in parting_kinds.loop_headings(stack):
         names += variables_of(loop)
@@ -141,13 +144,21 @@ def compare_items(parting: Parting) -> str:
 
 
 def other_modules(parting: Parting) -> tuple[str, ...]:
-    """Return the first pair of FSDP modules that differ between the sides in this step, or ()."""
+    """Return the first pair of FSDP modules that differ between the sides in this step, or ().
+
+    Under FSDP each wrapped module makes a collective, so ranks that run different modules fall out
+    of step.
+    """
     pairs = zip(parting.first.inspection.modules, parting.second.inspection.modules)
     return next(((ours, theirs) for ours, theirs in pairs if ours != theirs), ())
 
 
 def caught_on_one_side(parting: Parting) -> tuple[PartedSide, Error] | None:
-    """Return the side that has caught an exception, and that exception, if only one side has."""
+    """Return the side that has caught an exception, and that exception, if only one side has.
+
+    The exception may have made that side skip a collective, so the report points at where it was
+    raised.
+    """
     held = ((side, side.inspection.caught) for side in (parting.first, parting.second))
     found = [(side, error) for side, error in held if error and error.is_a_failure]
     return found[0] if len(found) == 1 else None

@@ -25,7 +25,7 @@ def idle_sides(verdict: Verdict, evidence: Evidence) -> list[list[Rank]]:
             rank.number in members,
             stack_key(rank),
             (call.operation, call.size, call.sequence) if call else None,
-            rank.record.making,
+            rank.record.making,  # the process group that it is creating, if any
         )
 
     sides = grouped(evidence.having(WAITING, IDLE), side_of)

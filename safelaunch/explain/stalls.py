@@ -189,6 +189,7 @@ def finished_and_stuck(evidence: Evidence) -> Verdict | None:
         return None
     condition = ranks[0].condition
     awaited = (helper.stack for helper in relevant_helpers(ranks[0]))
+    # `left_from` is where the rank began to exit.
     places = condition.stack, *awaited, condition.left_from
     return _holding_up(evidence, "stuck-exiting", ranks, *places)
 
@@ -231,6 +232,7 @@ def no_progress(evidence: Evidence) -> Verdict:
         all_idle = all(r.state == IDLE or r.details.main_is_idle for r in evidence.live)
         detail = Detail.MAIN_THREAD_IDLE if all_idle else Detail.NONE_ADVANCES
         return blame("no-progress", evidence.live, detail=detail)
+    # A rank is `helped` if its other threads or processes are working, or its GPU is.
     helped = [rank for rank in evidence.ranks if rank.condition.helped]
     busy = (
         evidence.having(WORKING, SPINNING, UNKNOWN)

@@ -66,7 +66,11 @@ class LongWaits:
             self._evidence = evidence
 
     def just_before(self, time: float) -> Evidence | None:
-        """Return the snapshot of a long wait that lasted until shortly before `time`, if any."""
+        """Return the snapshot of a long wait that lasted until shortly before `time`, if any.
+
+        `time` is when a rank failed. If torch's timeout killed it, this snapshot still shows which
+        ranks it was waiting for.
+        """
         if time - self._seen_at > timings.DEATH_FOLLOWS_TIMEOUT:
             return None
         kept = self._evidence
@@ -75,7 +79,10 @@ class LongWaits:
 
 
 def seconds_until_torch_timeout(evidence: Evidence) -> float:
-    """Return the seconds until torch's timeout ends some rank's wait, or inf if none is known."""
+    """Return the seconds until torch's timeout ends some rank's wait, or inf if none is known.
+
+    A warning about a stall uses this to tell the user when torch will end the job before we would.
+    """
     waiting = filter(_timeout_of, evidence.waiting)
     return min((_timeout_of(r) - evidence.age(r.last_working_at) for r in waiting), default=inf)
 

@@ -61,6 +61,7 @@ def at_signal(evidence: Evidence, number: int) -> Verdict:
 
     The verdict has a cause only if some rank had been waiting, idle or stopped for a while.
     """
+    # A rank is `helped` if its other threads or processes are working, or its GPU is.
     inactive = (
         rank for rank in evidence.having(WAITING, IDLE, STOPPED) if not rank.condition.helped
     )
@@ -91,6 +92,7 @@ def with_working_stacks(before: Evidence, described: Evidence) -> Evidence:
         if rank.state != WORKING or not later:
             return rank
         rank = rank._replace(step=later.step, steps_per_second=later.steps_per_second)
+        # `left_from` is where a rank began to exit, or was last seen before it was killed.
         return rank.with_condition(stack=later.stack or later.condition.left_from)
 
     return before._replace(ranks=tuple(map(with_details, before.ranks)))

@@ -73,6 +73,7 @@ class WarningSchedule:
         if self._is_a_mismatch_beside_gpu_work(evidence):
             is_new = self.said != EXPLAIN and self._is_due(EXPLAIN, self.rule.waited, 0)
             return EXPLAIN if is_new else None
+        # `others_work` means that processes of the job that are not below any rank are working.
         is_busy = not self._seconds_idle or (evidence.others_work and self.said == RECOVERED)
         if (self.said in (RECOVERED, EXPLAIN) or self._has_moved_on) and is_busy:
             limit = min(timings.NOTE_AFTER, self.rule.stall_limit)

@@ -43,6 +43,7 @@ def _rank_of(rank: Rank, launch: Launch) -> rule.JudgedRank:
     """Return the rule's view of one rank."""
     condition = rank.condition
     is_gone = rank.state == GONE
+    # `counts_calls` is false if the rank's backend has no counter, so that no collective shows.
     is_in_a_group = condition.phase is Phase.JOINED and condition.counts_calls
     return rule.JudgedRank(
         number=rank.number,
@@ -65,7 +66,7 @@ def _rendezvous_of(join: Join, number: int, launch: Launch) -> rule.Rendezvous:
     is_open_to_others = others_may_come and join.world > launch.world
     is_ours = bool(launch.endpoint) and meeting(join.endpoint) == meeting(launch.endpoint)
     return rule.Rendezvous(
-        number=number + join.offset,
+        number=number + join.offset,  # the rank number that it claims
         world=join.world,
         meeting=meeting(join.endpoint),
         is_ours=is_ours and not is_open_to_others,

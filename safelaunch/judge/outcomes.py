@@ -20,7 +20,10 @@ def failed(evidence: Evidence) -> list[Rank]:
 
 
 def first_failure(exits: Iterable[tuple[float, int]]) -> int:
-    """Return the exit code of the earliest failure among (time, status) pairs, or 0 if none."""
+    """Return the exit code of the earliest failure among (time, status) pairs, or 0 if none.
+
+    The job exits with this code, since later failures are often only consequences of the first.
+    """
     statuses = (status for _, status in sorted(exits, key=itemgetter(0)))
     return errors.exit_code(first(statuses) or 0)
 

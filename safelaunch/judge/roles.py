@@ -20,7 +20,11 @@ UNSEEN_HOSTS = "the rest of the job"
 
 
 def role_of(link: LinkState, is_one_job: bool, seconds_watched: float) -> Role:
-    """Return a supervisor's role, given the state of its link to the leader."""
+    """Return a supervisor's role, given the state of its link to the leader.
+
+    The role determines whether the supervisor judges the ranks itself, or leaves that to the
+    leader.
+    """
     if link is LinkState.NO_LEADER:
         return Role.LEADER
     if link is LinkState.LEADER_DEGRADED:

@@ -39,6 +39,7 @@ def may_be_refused(evidence: Evidence, seconds_watched: float) -> bool:
     It can if the script has only imported and set things up, or if a rank has already failed.
     """
     conditions = [rank.condition for rank in evidence.ranks]
+    # `prepared_for` is the seconds from the import of Lightning to the use of a Trainer or Fabric.
     prepared_for = max(
         (each.setup.shape.prepared_for for each in conditions if each.setup.shape), default=0
     )
@@ -91,6 +92,7 @@ def _ranks_alone(evidence: Evidence) -> Misfit | None:
 
 def _groups_of_their_own(evidence: Evidence) -> Misfit | None:
     """Return a misfit if our ranks each start ranks of their own, and those collide."""
+    # `own_group` is where several processes below a rank have joined a group, as after mp.spawn.
     starters = [rank for rank in evidence.ranks if rank.setup.own_group]
     if not starters or not _all_ours(evidence):
         return None

@@ -78,16 +78,27 @@ class Peer:
 
     @property
     def is_done(self) -> bool:
-        """Return whether its processes have all exited, or its connection has closed."""
+        """Return whether its processes have all exited, or its connection has closed.
+
+        The leader waits for this before it exits, since until then the peer may have more to
+        report.
+        """
         return self.node.code is not None or not self.channel.open
 
     @property
     def has_ended(self) -> bool:
-        """Return whether it has confirmed the order to end, or its connection has closed."""
+        """Return whether it has confirmed the order to end, or its connection has closed.
+
+        The leader waits for this after it has ordered an end, before it restarts the job or exits.
+        """
         return self.state is PeerState.ENDED or not self.channel.open
 
     @property
     def is_degraded(self) -> bool:
+        """Return whether safelaunch's own code has failed there.
+
+        Its silence then does not mean that its node is lost, so its ranks only count as unknown.
+        """
         return self.state is PeerState.DEGRADED
 
     def may_reconnect(self, now: float) -> bool:
@@ -100,7 +111,11 @@ class Peer:
         return self.node.code is None and now - self.channel.closed_at < seconds
 
     def silence(self, now: float) -> float:
-        """Return the seconds since its latest line, or infinity if its connection has closed."""
+        """Return the seconds since its latest line, or infinity if its connection has closed.
+
+        After a short silence the leader treats the peer's ranks as stale, and after a long one it
+        gives the peer up as unresponsive.
+        """
         return now - self.heard_at if self.channel.open else inf
 
 
@@ -266,13 +281,21 @@ class Hub:
             peer.channel.send(line)
 
     def answer_status_requests(self, status: Json) -> None:
-        """Send the job's status to each peer that has asked for it."""
+        """Send the job's status to each peer that has asked for it.
+
+        A peer asks when `safelaunch status` is run on its node, since only the leader sees all
+        ranks.
+        """
         while self.status_requests:
             channel, _ = self.status_requests.popitem()
             channel.send(messages.encode(Status(status)))
 
     def request_descriptions(self, peers: list[Peer], inquiry: DetailRequest) -> list[Peer]:
-        """Ask the peers for details of their ranks. Return those of `peers` that should reply."""
+        """Ask the peers for details of their ranks. Return those of `peers` that should reply.
+
+        The details, such as stacks, are for a report or for `safelaunch status`. Each reply arrives
+        later in `Peer.description`.
+        """
         self._describe_serial += 1
         for peer in self.peers.values():
             peer.description = None

@@ -73,7 +73,10 @@ def parse(text: bytes) -> Invitation:
 
 
 def publish(environ: Environ, invitation: Invitation) -> None:
-    """Write the invitation to a file that only this user can read. This blocks."""
+    """Write the invitation to a file that only this user can read. This blocks.
+
+    Peers that share the user's cache folder read it to find the leader and to learn the token.
+    """
     path = _path(environ, invitation.job)
     with suppress(OSError):  # Peers that have SAFELAUNCH_TOKEN do not need the file.
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
@@ -81,7 +84,10 @@ def publish(environ: Environ, invitation: Invitation) -> None:
 
 
 def withdraw(environ: Environ, job: str) -> None:
-    """Delete the job's invitation file, if there is one. This blocks."""
+    """Delete the job's invitation file, if there is one. This blocks.
+
+    The leader does this as it closes the link, after which the invitation is of no use.
+    """
     with suppress(OSError):
         os.unlink(_path(environ, job))
 

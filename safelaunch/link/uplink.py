@@ -147,19 +147,30 @@ class Uplink:
             self._channel.send(messages.encode(message))
 
     def send_description(self, serial: int, state: NodeState) -> None:
-        """Reply to the leader's `Describe` of that serial number."""
+        """Reply to the leader's `Describe` of that serial number.
+
+        `state` has the details that routine samples omit, such as stacks, which the leader needs
+        for a report or for `safelaunch status`.
+        """
         snapshot = messages.fold(state, self._host)._replace(now=self.loop.now())
         self.send_to_leader(Description(serial, snapshot))
 
     def send_state(self, state: NodeState) -> None:
-        """Send the state of our ranks, or only a heartbeat if it has not changed."""
+        """Send the state of our ranks, or only a heartbeat if it has not changed.
+
+        The leader judges the job from these states, and takes a long silence for a lost node.
+        """
         snapshot = messages.fold(state, self._host)
         has_changed = snapshot != self._last_snapshot
         self._last_snapshot = snapshot
         self.send_to_leader(snapshot._replace(now=self.loop.now()) if has_changed else Beat())
 
     def poll_for_status(self, with_stacks: bool) -> Json | None:
-        """Return the job's status if the leader has sent it. If not, ask once and return None."""
+        """Return the job's status if the leader has sent it. If not, ask once and return None.
+
+        This serves a `safelaunch status` that was run on this node, since only the leader sees all
+        ranks. Call it repeatedly until the reply has come.
+        """
         if status := self._status:
             self._status = None
             self._has_asked_for_status = False

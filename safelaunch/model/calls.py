@@ -69,7 +69,10 @@ class Call(NamedTuple):
 
     @property
     def terms(self) -> tuple[str, int]:
-        """The kind and size on which the members' calls must agree. A size of 0 agrees with any."""
+        """The kind and size on which the members' calls must agree. A size of 0 agrees with any.
+
+        Ranks whose pending calls have conflicting terms are in a collective mismatch.
+        """
         same_size = _SAME_SIZE_ON_NCCL if self.backend == "nccl" else _SAME_SIZE_ON_ALL_BACKENDS
         size = self.size if self.family in same_size else 0
         return self.family or self.operation, size
@@ -117,7 +120,11 @@ class Record(NamedTuple):
     last_finished: Optional[Call] = None  # the newest call that has finished, if one is recorded
 
     def group_of(self, call: Call) -> Group:
-        """Return the group on which a call was made, or a group with no members if not known."""
+        """Return the group on which a call was made, or a group with no members if not known.
+
+        A call holds only its group's name. The group says which ranks must take part in the call,
+        and when torch gives up on it.
+        """
         for group in self.groups:
             if group.name == call.group:
                 return group

@@ -72,7 +72,11 @@ class Join(NamedTuple):
 
     @property
     def cannot_meet_others(self) -> bool:
-        """Whether the rank cannot connect, or torchrun still waits for nodes that have not come."""
+        """Whether the rank cannot connect, or torchrun still waits for nodes that have not come.
+
+        Ranks that we cannot see normally count as working, which keeps a job from being ended as
+        hung. They do not if this is true of all our live ranks.
+        """
         is_torchruns_wait = not self.world
         return not self.done and (self.is_cut_off or is_torchruns_wait)
 
@@ -312,7 +316,10 @@ class Evidence(NamedTuple):
 
     @property
     def errors(self) -> str:
-        """The type and text of each different error of the ranks, joined by newlines."""
+        """The type and text of each different error of the ranks, joined by newlines.
+
+        Notes and advice in a report are chosen by searching this text for known messages.
+        """
         return "\n".join({rank.error.label for rank in self.ranks if rank.error})
 
     @property
@@ -327,7 +334,10 @@ class Evidence(NamedTuple):
 
     @property
     def is_partial(self) -> bool:
-        """Whether the job has ranks that no supervisor reports to us. Those may be working."""
+        """Whether the job has ranks that no supervisor reports to us. Those may be working.
+
+        The ranks that we see may then only be waiting for those, so their waits prove no deadlock.
+        """
         known = len(self.ranks)
         if known < self.launch.world:
             return True

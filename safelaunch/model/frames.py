@@ -65,5 +65,9 @@ class Error(NamedTuple):
 
     @property
     def is_a_failure(self) -> bool:
-        """Whether this is a real error, and not an exception that Python uses for control flow."""
+        """Whether this is a real error, and not an exception that Python uses for control flow.
+
+        An exception that a rank is handling, or has caught, can explain a hang only if this is
+        true.
+        """
         return self.type not in ("SystemExit", "GeneratorExit", "StopIteration")

@@ -61,5 +61,9 @@ class Parting(NamedTuple):
         return self._replace(first=self.second, second=self.first)
 
     def was_made(self, side: PartedSide) -> bool:
-        """Return whether both sides have made this side's next call before."""
+        """Return whether both sides have made this side's next call before.
+
+        This helps to tell a usual call that the other side has skipped from an extra one that only
+        this side makes.
+        """
         return side.site in (self.shared or ())

@@ -84,13 +84,19 @@ def own_frames(stack: Stack) -> Stack:
 
 
 def user_frame_as_stack(stack: Stack) -> Stack:
-    """Return a stack of only the `innermost_user_frame`, or an empty one if there is none."""
+    """Return a stack of only the `innermost_user_frame`, or an empty one if there is none.
+
+    This is for code that needs a `Stack`, but in which only the user's own line matters.
+    """
     frame = innermost_user_frame(stack)
     return (frame,) if frame else ()
 
 
 def frames_below_user_code(stack: Stack) -> Stack:
-    """Return the library frames that the innermost frame of user code has called."""
+    """Return the library frames that the innermost frame of user code has called.
+
+    They show what the user's line is doing at present, such as loading data inside a `fit()`.
+    """
     return tuple(takewhile(lambda frame: not is_user_frame(frame), stack))
 
 
@@ -108,7 +114,11 @@ def name_of(frame: Frame) -> str:
 
 
 def have_same_lines(*stacks: Stack) -> bool:
-    """Return whether the stacks have the same lines, apart from those in torch.distributed."""
+    """Return whether the stacks have the same lines, apart from those in torch.distributed.
+
+    This tells whether calls come from the same place in the script, even if the threads were seen
+    at different points inside torch.distributed.
+    """
     paths = {
         tuple(frame.file_and_line for frame in stack if "/torch/distributed/" not in frame.file)
         for stack in stacks
@@ -117,7 +127,10 @@ def have_same_lines(*stacks: Stack) -> bool:
 
 
 def is_at_backward(stack: Stack) -> bool:
-    """Return whether the user's line mentions `backward`. The frames need their source text."""
+    """Return whether the user's line mentions `backward`. The frames need their source text.
+
+    A collective at such a line is taken for DDP's reduction of gradients when advice is chosen.
+    """
     frame = innermost_user_frame(stack)
     return frame is not None and "backward" in frame.text
 
@@ -131,7 +144,11 @@ def frames_after_fork(stack: Stack) -> Stack:
 
 
 def is_in_threading(stack: Stack) -> bool:
-    """Return whether the innermost frame is in the `threading` module, as in a join or a wait."""
+    """Return whether the innermost frame is in the `threading` module, as in a join or a wait.
+
+    If another thread of the rank is in a distributed call, such a main thread is taken to be
+    waiting for other ranks through that thread.
+    """
     return has_frame_matching(stack[:1], "/threading.py:")
 
 
@@ -147,7 +164,11 @@ def debugger_of(stack: Stack) -> str:
 
 
 def is_shutting_down(stack: Stack) -> bool:
-    """Return whether the script has ended, and Python is joining threads or in exit handlers."""
+    """Return whether the script has ended, and Python is joining threads or in exit handlers.
+
+    This tells a rank that is really exiting from one that has caught an exception or a SystemExit
+    and gone on.
+    """
     if stack and stack[-1].function not in _ENTRY_FUNCTIONS:
         return True
     return has_frame_matching(stack, _WAITS_AT_EXIT)

@@ -30,7 +30,11 @@ class Phase(str, Enum):
 
     @property
     def is_leaving(self) -> bool:
-        """Whether the rank has left its group or is exiting."""
+        """Whether the rank has left its group or is exiting.
+
+        Such a rank is not expected to recover from an error, and its peers may fail because it has
+        left. Both matter in finding the rank that a failure began with.
+        """
         return self in (Phase.LEFT_GROUP, Phase.EXITING)
 
 

@@ -116,22 +116,35 @@ def possible_wait(stack: Stack) -> str:
 
 
 def is_launcher_stack(stack: Stack) -> bool:
-    """Return whether the thread is in a known launcher, which only waits for its ranks."""
+    """Return whether the thread is in a known launcher, which only waits for its ranks.
+
+    Any other process above the ranks may replace them, as a sweep does, so a deadlock among the
+    present ranks need not be the end of the job.
+    """
     return has_frame_matching(stack, _LAUNCHERS)
 
 
 def waits_for_loader(stack: Stack) -> bool:
-    """Return whether the thread waits for a batch from a DataLoader's workers."""
+    """Return whether the thread waits for a batch from a DataLoader's workers.
+
+    The cause of such a wait lies in the workers, so they are then asked for their stacks too.
+    """
     return has_frame_matching(stack, ":_try_get_data$")
 
 
 def is_loader_worker(stack: Stack) -> bool:
-    """Return whether this is the stack of a DataLoader worker."""
+    """Return whether this is the stack of a DataLoader worker.
+
+    This picks out the workers among the processes below a rank that waits for a batch.
+    """
     return has_frame_matching(stack, ":_worker_loop$")
 
 
 def awaits_an_index(stack: Stack) -> bool:
-    """Return whether a DataLoader worker has nothing to do, and waits on its queue of indices."""
+    """Return whether a DataLoader worker has nothing to do, and waits on its queue of indices.
+
+    Such a worker is not holding its rank up, so a report shows the stack of another.
+    """
     return any(
         callee.file.endswith("/queues.py") and caller.function == "_worker_loop"
         for callee, caller in zip(stack, stack[1:])

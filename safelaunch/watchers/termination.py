@@ -49,6 +49,7 @@ async def end_ranks(
         is_busy = activity.state == WORKING or activity.signs.is_helped
         would_die = not procfs.handles(rank.pid, signal.SIGTERM)
         if is_busy and would_die and await is_saving(loop, roster.family(rank)):
+            # `top` is the process that was started as the rank, which may be a wrapper script.
             targets = [pid for pid in targets if pid not in (rank.pid, rank.top)]
     children.send(targets, signal.SIGTERM)
     children.send([rank.pid for rank in live], signal.SIGCONT)  # A stopped rank cannot act on it.
@@ -70,7 +71,10 @@ async def is_saving(loop: Loop, pids: list[int]) -> bool:
 
 
 async def until_saved(loop: Loop, pids: list[int], seconds: float) -> None:
-    """Wait up to `seconds` for these processes and their children to close their checkpoints."""
+    """Wait up to `seconds` for these processes and their children to close their checkpoints.
+
+    A signal is held back from them during this wait, so that it cannot cut a checkpoint short.
+    """
     deadline = loop.now() + seconds
     last_saving_at = loop.now()
     while loop.now() < min(deadline, last_saving_at + timings.SAVE_PAUSES):

@@ -64,7 +64,10 @@ class Watcher:
         return state
 
     def profiles(self, with_lines: bool = True) -> tuple[ProfileSummary, ...]:
-        """Return where each of our ranks spends its time, for those that have recent samples."""
+        """Return where each of our ranks spends its time, for those that have recent samples.
+
+        The leader compares the profiles of all ranks to find those that slow the job down.
+        """
         summaries = (rank.profile.summary(rank.number, with_lines) for rank in self.roster.ranks)
         return tuple(summary for summary in summaries if any(summary.recent.counts))
 
@@ -73,7 +76,10 @@ class Watcher:
         raise NotImplementedError
 
     def peers_are_done(self) -> bool:
-        """Return whether no more is to come from any peer. Ask once our processes have ended."""
+        """Return whether no more is to come from any peer. Ask once our processes have ended.
+
+        The leader waits for this before it concludes an attempt, since a peer's rank may yet fail.
+        """
         raise NotImplementedError
 
     async def end(self, kill_delay: float, grace: float) -> None:
@@ -84,7 +90,11 @@ class Watcher:
         """
 
     async def after_peers_have_ended(self, evidence: Evidence) -> None:
-        """End whatever had to keep running until the peers had ended their ranks."""
+        """End whatever had to keep running until the peers had ended their ranks.
+
+        That is our own srun, if we have one, since the peers run under it. By default this does
+        nothing.
+        """
 
     async def retry(self, code: int) -> Request | None:
         """If this exit code means that no rank could be started, return a request to try again.
@@ -106,7 +116,11 @@ class Watcher:
 
     @property
     def parents_code(self) -> int | None:
-        """Return the exit code of a script that has started the ranks, once it has ended."""
+        """Return the exit code of a script that has started the ranks, once it has ended.
+
+        Such a script may choose its own exit code when a rank fails, and the job then exits with
+        that.
+        """
         is_a_parent = self.roster.has_ranks_below_top and not self.starts.is_any_launcher
         return self.code if is_a_parent else None
 
@@ -117,6 +131,7 @@ class Watcher:
             roster.record_exit(pid, code, self.loop.now())
             # A rank's exit needs attention at once. So does any exit after the job has succeeded,
             # since we are then waiting only for the processes that it has left behind.
+            # `top` is the process that was started as the rank, which may be a wrapper script.
             if any(rank.top == pid for rank in roster.known) or self.code == 0:
                 self.loop.post(self.probes.catch_up)
 
