@@ -36,7 +36,10 @@ def _split_host_and_port(text: str) -> tuple[str, str | None]:
 
 
 def is_loopback(host: str) -> bool:
-    """Return whether the text is a loopback address or `localhost`. Names are not resolved."""
+    """Return whether the text is a loopback address or `localhost`. Names are not resolved.
+
+    Other hosts cannot reach us at such an address, so a job on several nodes cannot meet there.
+    """
     return bool(re.fullmatch(r"localhost(\.localdomain)?|(::ffff:)?127(\.[0-9]+){3}|::1", host))
 
 

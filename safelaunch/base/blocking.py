@@ -100,7 +100,7 @@ class Result(NamedTuple):
 
     @property
     def last_line(self) -> str:
-        """The last line of output that is not blank, or "" if there is none."""
+        """The last line of output that is not blank, or "". It often says why a program failed."""
         lines = self.output.strip().splitlines()
         return lines[-1] if lines else ""
 

@@ -12,5 +12,9 @@ _ROUTINE_FILES = (
 
 
 def may_be_a_checkpoint(path: str) -> bool:
-    """Return whether the path has a checkpoint's suffix, or at least is not a routine file."""
+    """Return whether the path has a checkpoint's suffix, or at least is not a routine file.
+
+    This is for noticing that a rank is saving, so that it is not killed meanwhile, and that a job
+    has saved since a given time.
+    """
     return path.endswith((".pt", ".pth", ".ckpt")) or not re.search(_ROUTINE_FILES, path)

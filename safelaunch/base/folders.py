@@ -17,7 +17,10 @@ def make_folder(folder: str) -> None:
 
 
 def remove_if_empty(folder: str) -> None:
-    """Remove a run folder if it is empty, and then `RUNS` too if no other run is left in it."""
+    """Remove a run folder if it is empty, and then `RUNS` too if no other run is left in it.
+
+    This way, a run whose report has been deleted leaves no empty folders behind.
+    """
     with suppress(OSError):
         os.rmdir(folder)
         if folder.startswith(f"{RUNS}/") and os.listdir(RUNS) == [".gitignore"]:

@@ -23,7 +23,10 @@ class Launch(NamedTuple):
 
     @property
     def is_even(self) -> bool:
-        """Whether every node has the same number of ranks."""
+        """Whether every node has the same number of ranks.
+
+        Only then do `devices` and `nodes` describe the job, so that a report can suggest them.
+        """
         return self.devices * self.nodes == self.world
 
 
@@ -65,12 +68,18 @@ class Starts(str, Enum):
 
     @property
     def is_any_launcher(self) -> bool:
-        """Whether it is a launcher, chosen either by safelaunch or by the user."""
+        """Whether it is a launcher, chosen either by safelaunch or by the user.
+
+        If so, the process that we start is not a rank, and the ranks must be found below it.
+        """
         return self.is_our_launcher or self is Starts.USERS_LAUNCHER
 
     @property
     def is_the_users_command(self) -> bool:
-        """Whether the user's command runs once, just as it was typed."""
+        """Whether the user's command runs once, just as it was typed.
+
+        If so, a RANK and WORLD_SIZE that we have both inherited are taken as meant, and are kept.
+        """
         return self in (Starts.ONE_PROCESS, Starts.USERS_LAUNCHER)
 
     @property

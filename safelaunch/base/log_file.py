@@ -29,6 +29,7 @@ class _FileHandler(RotatingFileHandler):
     """Opens the file with `open_to_append`, which is safe in a shared folder."""
 
     def _open(self) -> TextIOWrapper:
+        """Override the method that `logging` calls to open the file, also after a rotation."""
         return open(open_to_append(self.baseFilename), "a", encoding="utf-8")
 
     def handleError(self, record: logging.LogRecord) -> None:
@@ -57,5 +58,8 @@ class LogFile:
         self.logger.addHandler(_DroppingQueueHandler(self._queue))
 
     def is_written(self) -> bool:
-        """Return whether the thread has handled every queued record."""
+        """Return whether the thread has handled every queued record.
+
+        Flushing the log polls this, so that it can give up if the file's mount hangs.
+        """
         return not self._queue.unfinished_tasks

@@ -375,7 +375,10 @@ class Channel:
 
     @property
     def has_delivered(self) -> bool:
-        """Whether all data has been sent and, on Linux, acknowledged by the other host."""
+        """Whether all data has been sent and, on Linux, acknowledged by the other host.
+
+        A supervisor waits for this before it closes its link, so that its last messages arrive.
+        """
         if not self.open or self._outbox:
             return False
         if sys.platform == "linux":

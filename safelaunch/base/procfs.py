@@ -189,7 +189,10 @@ def ancestors(pid: int) -> list[int]:
 
 
 def abstract_sockets(prefix: str) -> list[str]:
-    """Return the names of the abstract Unix sockets that start with the prefix."""
+    """Return the names of the abstract Unix sockets that start with the prefix.
+
+    Running safelaunch processes bind such sockets, so this is how they are found on a host.
+    """
     table = os.fsdecode(read("/proc/net/unix"))
     return sorted(set(re.findall(rf" @({re.escape(prefix)}\S*)", table)))
 
@@ -210,13 +213,19 @@ def is_alive(pid: int) -> bool:
 
 
 def handles(pid: int, signal: int) -> bool:
-    """Return whether a process catches, blocks or ignores a signal, and so will not die of it."""
+    """Return whether a process catches, blocks or ignores a signal, and so will not die of it.
+
+    This is checked before sending a signal that could kill a rank, as while it is saving.
+    """
     masks = re.findall(rb"Sig(?:Cgt|Ign|Blk):\s*(\w+)", _file(pid, "status"))
     return any(int(mask, 16) & (1 << (signal - 1)) for mask in masks)
 
 
 def is_python(pid: int) -> bool:
-    """Return whether the name of a process's executable starts with `python`."""
+    """Return whether the name of a process's executable starts with `python`.
+
+    This tells the Python that runs a script from a wrapper, such as a shell, without a probe.
+    """
     try:
         return os.path.basename(os.readlink(f"{_folder(pid)}/exe")).startswith("python")
     except OSError:
@@ -261,7 +270,10 @@ def descriptors(pid: int) -> dict[int, str]:
 
 
 def lock_holder(pid: int) -> int:
-    """Return the pid that holds the file lock for which `pid` waits, or 0 if it is not shown."""
+    """Return the pid that holds the file lock for which `pid` waits, or 0 if it is not shown.
+
+    A report on a rank that is stuck at a lock can then name the process that blocks it.
+    """
     # /proc/locks has a numbered line for each held lock. Each waiter follows on a line with the
     # same number and `->`.
     waits = rb"(?ms)^(\d+): \w+ +\w+ +\w+ +(\d+) .*?^\1: +-> \w+ +\w+ +\w+ +%d " % pid
@@ -283,7 +295,10 @@ def _cgroups(controller: str) -> list[str]:
 
 
 def cpu_quota() -> int:
-    """Return the nearest CPU quota on our cgroup or above it, in whole CPUs, or 0 for none."""
+    """Return the nearest CPU quota on our cgroup or above it, in whole CPUs, or 0 for none.
+
+    A container may see more CPUs than it can use, so this caps the count that its ranks share.
+    """
     for folder in _cgroups("cpu"):
         # cgroup v2 has the quota and its period in the first file, and v1 in the other two.
         names = ("max", "cfs_quota_us", "cfs_period_us")
@@ -301,12 +316,18 @@ def _lowest_limit(controller: str, *names: str) -> int:
 
 
 def most_tasks() -> int:
-    """Return our cgroup's limit on processes and threads, or 0 if there is none."""
+    """Return our cgroup's limit on processes and threads, or 0 if there is none.
+
+    Under a low limit, a thread of ours in each worker process might use up what the job needs.
+    """
     return _lowest_limit("pids", "pids.max")
 
 
 def memory_limit() -> int:
-    """Return our cgroup's limit on memory in bytes, or 0 if there is none."""
+    """Return our cgroup's limit on memory in bytes, or 0 if there is none.
+
+    A report gives it when the job may have run out of memory.
+    """
     return _lowest_limit("memory", "memory.max", "memory.limit_in_bytes")
 
 
@@ -319,12 +340,18 @@ def _oom_counter() -> str:
 
 
 def oom_kills() -> int:
-    """Return how many processes in our cgroup the kernel has killed for lack of memory."""
+    """Return how many processes in our cgroup the kernel has killed for lack of memory.
+
+    A rise just before a rank dies suggests that it was killed for that reason.
+    """
     return _number_after(b"oom_kill ", read(_oom_counter()))
 
 
 def has_the_hosts_pids() -> bool:
-    """Return whether we are in the host's pid namespace, and not in a container's."""
+    """Return whether we are in the host's pid namespace, and not in a container's.
+
+    In a container, the pids that the GPU driver lists may be the host's, and not match ours.
+    """
     try:
         return os.readlink("/proc/self/ns/pid") == _HOSTS_PID_NAMESPACE
     except OSError:

@@ -134,7 +134,10 @@ def from_variables(environ: Environ) -> Iterator[Given]:
 
 
 def misspelt_variables(environ: Environ) -> Iterator[str]:
-    """Yield a note for each SAFELAUNCH_* variable that safelaunch does not know."""
+    """Yield a note for each SAFELAUNCH_* variable that safelaunch does not know.
+
+    Without the note at launch, a misspelt setting would be ignored silently.
+    """
     known = [option.upper().replace("-", "_") for option in OPTIONS]
     for variable in environ:
         name = variable.removeprefix("SAFELAUNCH_")

@@ -62,7 +62,10 @@ def links(topology: str) -> dict[tuple[int, int], str]:
 
 
 def some_lack_nvlink(visible: Sequence[str]) -> bool:
-    """Return whether some pair of these GPUs has no NVLink, or nvidia-smi does not say."""
+    """Return whether some pair of these GPUs has no NVLink, or nvidia-smi does not say.
+
+    Such a pair copies over PCIe, so only then do the IOMMU and ACS put its copies at risk.
+    """
     if len(visible) < 2:
         return False
     all_links = links(_nvidia_smi("topo", "-m"))
@@ -74,7 +77,10 @@ def some_lack_nvlink(visible: Sequence[str]) -> bool:
 
 
 def gpus_in_use() -> list[list[str]]:
-    """Return the index and the UUID of each GPU on which a process is running."""
+    """Return the index and the UUID of each GPU on which a process is running.
+
+    The checks that move data leave these GPUs out if the script is to choose its own.
+    """
     busy_uuids = {row[-1] for row in _query("--query-compute-apps=pid,gpu_uuid")}
     if not busy_uuids:
         return []

@@ -135,7 +135,10 @@ def _plan_users_launcher(
 
 
 def place_launcher_on_node(plan: Plan, site: Site) -> Plan:
-    """Add this node's place to the plan, where our srun runs the user's launcher on each node."""
+    """Add this node's place to the plan, where our srun runs the user's launcher on each node.
+
+    Each Slurm task is then one node, so the task's number becomes the launcher's node number.
+    """
     return plan._replace(
         launch=Launch(nodes=site.nodes),
         node=site.task,
@@ -357,6 +360,7 @@ def check_gpus(
     settings: Settings, plan: Plan, site: Site, machine: Machine, environ: Environ
 ) -> None:
     """Refuse a --devices that needs more GPUs than a node has, if that option sets the ranks."""
+    # `ours` means that safelaunch, and not another launcher, chose the number of ranks.
     if not settings.devices or not plan.launch.ours:
         return
     needed = max([plan.launch.devices, *(pick + 1 for pick in settings.devices.picks)])

@@ -51,7 +51,10 @@ class Request(NamedTuple):
 
     @property
     def ranks_environ(self) -> dict[str, str]:
-        """A new copy of our environment, with the values of --env applied."""
+        """A new copy of our environment, with the values of --env applied.
+
+        Decisions about the ranks read this and not `environ`, so that they take --env into account.
+        """
         return {**self.environ, **self.settings.env}
 
     def variable(self, name: str) -> str:
@@ -65,7 +68,10 @@ class Request(NamedTuple):
 
     @property
     def has_peers(self) -> bool:
-        """Whether other supervisors are started together with this one, or by it."""
+        """Whether other supervisors are started together with this one, or by it.
+
+        If so, they must connect and agree on the run, such as its folder, before the ranks start.
+        """
         return (
             self.plan.started_by is StartedBy.OUR_SRUN
             or self.plan.supervisors > 1
@@ -140,7 +146,10 @@ class Request(NamedTuple):
         return [sys.executable, ENTRY, *flags, "--python"]
 
     def torchrun_value(self, option: str) -> str:
-        """Return a torchrun option's value, from its last flag or else its PET_* variable."""
+        """Return a torchrun option's value, from its last flag or else its PET_* variable.
+
+        This shows what the user has chosen, such as the rendezvous, so that our plan can follow it.
+        """
         for word in reversed(self.arguments.torchrun):
             flag, _, value = word.partition("=")
             if flag == f"--{option}":

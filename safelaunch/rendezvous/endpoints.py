@@ -65,7 +65,10 @@ def requested(request: Request) -> RequestedEndpoint:
 
 
 def without_negotiation(request: Request) -> Endpoint:
-    """Return an untested endpoint that all supervisors compute alike, without communicating."""
+    """Return an untested endpoint that all supervisors compute alike, without communicating.
+
+    This is the fallback for a job with several supervisors that have not agreed on an endpoint.
+    """
     wanted = requested(request)
     site = request.site
     address = wanted.address

@@ -143,7 +143,10 @@ def interfaces() -> dict[str, list[str]]:
 
 
 def own_addresses() -> list[str]:
-    """Return this host's first few addresses, apart from loopback."""
+    """Return this host's first few addresses, apart from loopback.
+
+    They are the candidates for an address at which other nodes can reach this one.
+    """
     addresses = [ip for ips in interfaces().values() for ip in ips if not is_loopback(ip)]
     return addresses[:_MOST_OWN_ADDRESSES]
 
@@ -163,7 +166,10 @@ def source_address(ip: str) -> str:
 
 
 def is_this_host(host: str) -> bool:
-    """Return whether a name or address belongs to one of this host's own interfaces."""
+    """Return whether a name or address belongs to one of this host's own interfaces.
+
+    This tells whether a rendezvous at that address would be served here, or by another host.
+    """
     ips = within(timings.CONNECT, partial(resolve, host)) or []
     return any(is_loopback(ip) or ip == source_address(ip) for ip in ips)
 

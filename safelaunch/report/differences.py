@@ -172,7 +172,10 @@ def as_json(branch: Branch) -> Json:
 
 
 def phase_of(stack: Stack) -> str:
-    """Return what Lightning or a Hugging Face Trainer is doing, or "" if it is not known."""
+    """Return what Lightning or a Hugging Face Trainer is doing, or "" if it is not known.
+
+    A report prints this below a rank's line of code, to say which stage of the run it is in.
+    """
     for pattern, phase in _PHASES.items():
         if has_frame_matching(stack, pattern):
             return phase

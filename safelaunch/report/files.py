@@ -98,6 +98,7 @@ def _rank_as_json(rank: Rank) -> Json:
         worker_stack = rank.details.worker or error.worker
         error_json = {"type": error.type, "text": error.text, "stack": _stack_as_json(error.stack)}
     else:
+        # `left_from` is where the rank began to exit, or was last seen before it was killed.
         stack = condition.stack or condition.left_from
         worker_stack = rank.details.worker
         error_json = None
@@ -250,7 +251,10 @@ def _move_reports_from_before_requeue(
 
 
 def report_of_refusal(refusal: Refusal, job_id: str) -> text.Report:
-    """Return the report of a run that ended in a `Refusal`. It has a message, but no ranks."""
+    """Return the report of a run that ended in a `Refusal`. It has a message, but no ranks.
+
+    This lets a refused run leave report files and send a notification, as a failed one does.
+    """
     verdict = Verdict(outcome=refusal.outcome, exit_code=refusal.code, hosts=refusal.hosts)
     about = {"job_id": job_id or None, "ended": timestamp()}
     summary = " ".join(str(refusal).split())

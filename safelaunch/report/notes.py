@@ -33,6 +33,7 @@ def note_on_launch(evidence: Evidence, seconds: float, has_succeeded: bool = Fal
 
 def note_on_devices_flag(evidence: Evidence, flag: str) -> None:
     """Warn if the script has used the `--devices` after its name to start ranks of its own."""
+    # `own_group` is set if several processes below a rank have joined a group, as after mp.spawn.
     if len(evidence.ranks) > 1 and all(rank.setup.own_group for rank in evidence.ranks):
         _once(
             "flag",

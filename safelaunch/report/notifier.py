@@ -35,8 +35,10 @@ class Notifier:
         self._report_path = event.report or self._report_path
         action = event.action
         is_quiet_end = event.is_final and event.verdict.exit_code in (0, _EXIT_CODE_OF_CTRL_C)
+        # `leads` is true only in the supervisor that reports for the whole job.
         if action == RESTART or is_quiet_end or not event.leads:
             return event
+        # `next_plan` means a restart here; `excluded` (hosts) and `requeues` mean a Slurm requeue.
         ending = "restarted" if event.next_plan or event.excluded or event.requeues else "ended"
         if action == SIGNALLED:
             # SIGKILL may follow another sender's signal, and then the END event would never come.

@@ -14,7 +14,11 @@ _MOST_ROWS = 8  # With more ranks than this, the table averages the slow ones an
 
 
 def holder(pace: Pace) -> str:
-    """Return a sentence on the ranks, DataLoaders or GPUs that slow the job, or "" if none do."""
+    """Return a sentence on the ranks, DataLoaders or GPUs that slow the job, or "" if none do.
+
+    It explains a slow job in `safelaunch status`, in reports, and in a note while the job runs.
+    """
+    # `held_by` is "rank" (a rank's own code), "loader" or "gpu", or None if nothing stands out.
     if not pace.held_by:
         return ""
     who = words.ranks(pace.ranks)

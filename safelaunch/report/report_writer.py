@@ -35,6 +35,7 @@ class ReportWriter:
         action = event.action
         if action == RECOVERED:
             self._has_recovered = True
+        # `leads` is true only in the supervisor that reports for the whole job.
         if action in (RECOVERED, RESTART) or not event.leads:
             return event
         if not event.is_final or (action == SIGNALLED and self._is_a_new_stall(event)):

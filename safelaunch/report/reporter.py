@@ -37,7 +37,10 @@ class Reporter:
             self._notifier.warn(warning)
 
     def headline_for_peers(self, verdict: Verdict, evidence: Evidence) -> str:
-        """Return the line that the job's other supervisors print, or "" if there is no cause."""
+        """Return the line that the job's other supervisors print, or "" if there is no cause.
+
+        Only the leading supervisor writes the report, so this tells the others' logs where it is.
+        """
         headline = text.headline(text.Report(verdict, evidence, summarise(verdict, evidence)))
         return safe(f"{headline} (the report is on {self.host})") if verdict.cause else ""
 

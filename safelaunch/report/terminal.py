@@ -59,6 +59,7 @@ class Terminal:
     def _print_signal(self, event: Event) -> None:
         """Say what state the job was in when a signal asked it to stop."""
         verdict = event.verdict
+        # `earlier` is the stall that was reported before the signal came, if there was one.
         if event.earlier and event.report:
             say(f"the report of the stall is kept: {event.report}")
         elif verdict.cause:

@@ -350,6 +350,7 @@ def _where_it_ended(rank: Rank) -> list[str]:
     if lines:
         return lines
     was_killed = (rank.code or 0) < 0 and rank.condition.phase is not Phase.EXITING
+    # `left_from` is the stack where it exited or left its group, or was last seen before a kill.
     return _source_line(rank.condition.left_from, "last seen at " if was_killed else "")
 
 

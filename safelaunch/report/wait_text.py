@@ -37,7 +37,10 @@ _WITH_A_TARGET = {
 
 
 def describe(condition: Condition) -> list[str]:
-    """Return a list of one phrase, or an empty list if the rank works or waits for other ranks."""
+    """Return a list of one phrase, or an empty list if the rank works or waits for other ranks.
+
+    The phrase, such as `waits on a queue`, goes into the rank's entry in a report.
+    """
     wait = condition.wait
     if wait.kind is Awaited.NOTHING:
         return []

@@ -171,7 +171,10 @@ def details(job: str) -> dict[str, str]:
 
 
 def log_file(job: str) -> str:
-    """Return the path of the file that gets the job's output, or an empty string."""
+    """Return the path of the file that gets the job's output, or an empty string.
+
+    A report records it, so that the job's output can be found from the report.
+    """
     with suppress(OSError):
         if stat.S_ISREG(os.fstat(1).st_mode):
             return os.readlink("/proc/self/fd/1")

@@ -64,7 +64,11 @@ def survey(environ: Environ) -> Machine:
 
 
 def cache_folder(environ: Environ) -> str:
-    """Return the path of safelaunch's folder in the user's cache. It may not exist yet."""
+    """Return the path of safelaunch's folder in the user's cache. It may not exist yet.
+
+    It holds what other safelaunch processes must find, such as the index of recent reports and the
+    result of the GPU check.
+    """
     root = environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(root, "safelaunch")
 

@@ -71,7 +71,10 @@ def _count_amd_gpus(root: str) -> int:
 
 
 def choose(names: Sequence[str], variable: str, environ: Environ) -> dict[str, str]:
-    """Return the variables to set so that a process sees only the named GPUs."""
+    """Return the variables to set so that a process sees only the named GPUs.
+
+    This confines the ranks, or a check of the GPUs, to those that the job is to use.
+    """
     chosen = {variable: ",".join(names)}
     if variable != CUDA and CUDA in environ:
         # HIP reads CUDA's variable too, and applies it to the GPUs that ROCR has left visible.
