@@ -16,7 +16,7 @@ from ..base import timings
 from ..base.addresses import clean, is_loopback
 from ..base.launch import StartedBy
 from ..base.loop import Loop
-from ..model import Secret
+from ..model import LinkState, Secret
 from ..plan import LEADER_VARIABLE, TOKEN, Request
 from .hub import Hub, Peer
 from .invitation import Invitation, known_ports, look_up, parse, publish, withdraw
@@ -96,6 +96,16 @@ class Link:
         self._opened_for = job, first_rank
         master, _ = clean(endpoint)
         await self._lead_or_follow(job, first_rank, master, named_by_master=True)
+
+    async def stop_looking_for_other_nodes(self) -> None:
+        """Give up an uplink from `open_to_other_nodes` that has never connected.
+
+        If rank 0 is slow to start, it seems to be on another node. Once it turns up here, we must
+        lead again, or the job's report would be left to a leader that does not exist.
+        """
+        if self._opened_for and self.uplink and self.uplink.state is LinkState.DIALLING:
+            await self.close()
+            self._opened_for = None
 
     def use_secret(self, secret: Secret, missing_ranks: int) -> None:
         """Also link by a secret from torch's store, which nodes can read without sharing files.

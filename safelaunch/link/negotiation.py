@@ -173,8 +173,8 @@ def _note_on_failed_negotiation(request: Request, fallback: Endpoint) -> Note:
     """Return the note that tells the user that MASTER_ADDR is untested, or not set at all."""
     if fallback.address:
         return Note(
-            "the job's supervisors could not all connect to each other, so MASTER_ADDR is "
-            f"untested; {HOW_TO_LINK}"
+            "safelaunch could not reach all nodes of the job, so the ranks start although "
+            f"MASTER_ADDR is untested. To fix that, {HOW_TO_LINK}"
         )
     return Note(
         f"{request.site.name} does not name rank 0's host, so MASTER_ADDR is not set; "

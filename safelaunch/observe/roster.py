@@ -411,8 +411,18 @@ class Roster:
         if probe.join and probe.join.world > len(self.found):
             _, port = clean(probe.join.endpoint)
             if port:
-                return probe.join.endpoint, "", min(found.number for found in self.found.values())
+                # mp.spawn's first child may not have been found yet, but its rank can be inferred.
+                first_rank = min(found.number for found in self.found.values())
+                if probe.spawned_as is not None:
+                    first_rank = min(first_rank, max(0, probe.join.rank - probe.spawned_as))
+                return probe.join.endpoint, "", first_rank
         return None
+
+    def has_found_a_whole_group(self) -> bool:
+        """Return whether every member of the found ranks' group is here, and none is elsewhere."""
+        ranks = self.found.values()
+        worlds = [rank.probe.join.world for rank in ranks if rank.probe and rank.probe.join]
+        return bool(worlds) and all(0 < world <= len(ranks) for world in worlds)
 
 
 def _choose_training_process(

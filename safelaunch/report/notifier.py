@@ -120,5 +120,5 @@ async def deliver(loop: Loop) -> None:
         return not any(map(is_alive, children.notification_senders))
 
     if not await loop.poll(all_are_sent, timings.NOTIFICATIONS_AT_EXIT):
-        say("a notification has not been sent in time, and is given up")
+        say("a notification took too long to send, so it was dropped")
     children.notification_senders.clear()

@@ -128,7 +128,7 @@ def _what_next(event: Event, settings: Settings) -> str:
     seconds_left = event.seconds
     if seconds_left < inf:
         if event.verdict.is_a_cycle:
-            unless = "A thread, a timer or a driver may yet free it. If not"
+            unless = "Another thread or process may yet free it. If not"
         else:
             unless = "Unless it recovers"
         seconds_until_torch_timeout = timeouts.seconds_until_torch_timeout(event.evidence)
@@ -143,7 +143,7 @@ def _what_next(event: Event, settings: Settings) -> str:
         return f"The job is left running ({option})."
     if event.evidence.is_partial:
         return (
-            "The job is left running: some ranks' supervisors never linked with this one. "
+            "The job is left running: safelaunch cannot see all of its ranks. "
             f"To fix that, {HOW_TO_LINK}."
         )
     if any(rank.condition.gpu is Gpu.WORKS for rank in event.evidence.live):

@@ -176,7 +176,7 @@ class Decider:
             state = "the stall timeout is paused, since the job is suspended or at a prompt"
         elif rule.quiet:
             state = (
-                "no rank shows a sign of life, and the job is ended after "
+                "no rank shows a sign of life, and the job will be ended after "
                 f"{rule.stall_limit:.0f} s of that"
             )
         elif job.has_other_life:

@@ -76,6 +76,8 @@ class LocalWatcher(Watcher):
         if other_nodes:
             endpoint, restarts, first_rank = other_nodes
             await self.link.open_to_other_nodes(endpoint, restarts, first_rank)
+        elif self.roster.has_found_a_whole_group():
+            await self.link.stop_looking_for_other_nodes()
         if secret := self.probes.secret:
             self.link.use_secret(secret, missing_ranks=self._count_missing_ranks(state))
         if state.code == 0 and job_pids():

@@ -122,7 +122,7 @@ class SrunWatcher(Watcher):
 
         has_competitor = self._had_another_launch_at_start or self._has_another_launch()
         if has_competitor and not request.site.overlap:
-            say("another safelaunch in this job holds its CPUs and GPUs; sharing them (--overlap)")
+            say("another safelaunch is using this job's CPUs and GPUs, so the two will share them")
             return request._replace(site=request.site._replace(overlap=True))
 
         # After a restart, the other step may be our own last one, which is still freeing its GPUs.

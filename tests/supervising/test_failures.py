@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 
 import pytest
 
@@ -154,3 +155,25 @@ def test_a_child_is_not_taken_for_a_rank_that_fails_before_it_joins(launch, scri
     """)
     report = launch("--devices", 2, "--run-dir", "run", *command).ends_with(1).report
     assert "KeyError: 'label'" in report["summary"] and report["where"]["line"] == 4
+
+
+@pytest.mark.torch
+def test_a_script_whose_own_rank_0_starts_last_still_gets_its_report(launch, script):
+    script("""
+        import multiprocessing, os, pathlib, re, sys, time
+        def train(rank):
+            log = pathlib.Path("run/safelaunch.log")
+            while rank == 0 and not re.search("now: (dialling|independent)", log.read_text()):
+                time.sleep(0.1)
+            import torch.distributed as dist
+            dist.init_process_group("gloo", "tcp://127.0.0.1:" + os.environ["PORT"], None, 2, rank)
+            dist.barrier() if rank else 1 / 0
+        if __name__ == "__main__":
+            ranks = [multiprocessing.Process(target=train, args=(n,)) for n in range(2)]
+            [each.start() for each in ranks], [each.join() for each in ranks]
+            sys.exit(ranks[0].exitcode)
+    """)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = {"PORT": free.getsockname()[1]}
+    job = launch("--debug", "--run-dir", "run", "train.py", env=env).ends_with(1)
+    assert job.report["cause"] == "rank-crashed" and 0 in job.report["culprits"]
