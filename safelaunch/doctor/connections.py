@@ -1,4 +1,7 @@
-"""doctor's network checks: the rendezvous, the host's name, proxies, and network interfaces."""
+"""Checks the network: the rendezvous, the host's name, proxies, and network interfaces.
+
+These are part of `safelaunch doctor`, the command that looks for problems that make jobs hang.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""doctor's checks of the GPUs, the IOMMU, ACS, the CPU and resource limits.
+"""`safelaunch doctor`'s checks of the GPUs, the IOMMU, ACS, the CPU and resource limits.
 
 Copies between GPUs over PCIe may hang or corrupt data if an IOMMU translates their addresses, or if
 a bridge has ACS (Access Control Services) on, which redirects them through the CPU.

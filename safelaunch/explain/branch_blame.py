@@ -215,7 +215,11 @@ def _is_finished_side_task(branch: Branch, evidence: Evidence) -> bool:
 
 
 def _only_writes_output(branch: Branch) -> bool:
-    """Return whether a branch only prints or logs, or is just `if rank != 0: return`."""
+    """Return whether a branch only prints or logs, or is just `if rank != 0: return`.
+
+    Such a branch is not worth showing. An `except` block always is, even if it only logs, because
+    the exception has skipped the rest of its `try` block.
+    """
     texts = [line.text for line in branch.lines]
     if texts == ["return"] and is_a_rank_test(branch.test):
         return True

@@ -70,7 +70,7 @@ def _late_debug_note(evidence: Evidence) -> str:
     setting = f"TORCH_DISTRIBUTED_DEBUG={join.late_debug}"
     late = f"the script set {setting} after importing torch"
     if join.debug == join.late_debug:
-        return f"{late}; all ranks use {join.debug}, since those that it started inherit it"
+        return f"{late}; safelaunch has applied it, so all ranks use {join.debug}"
     return f"{late}, which is too late; all ranks stay at {join.debug}. Use --env {setting}"
 
 

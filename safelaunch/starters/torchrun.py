@@ -61,7 +61,7 @@ def _endpoint_for_one_node(request: Request, host: str, port: int | None) -> End
     reserved_port.close()
     if reserved_port.port == port:
         return Endpoint()
-    note = Note(f"port {port} is taken, so this job's one node meets on port {reserved_port.port}")
+    note = Note(f"port {port} is taken, so this job's rendezvous uses port {reserved_port.port}")
     return Endpoint(host, reserved_port.port, notes=(note,))
 
 

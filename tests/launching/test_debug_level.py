@@ -33,7 +33,7 @@ def test_it_hangs_under_python_and_not_under_safelaunch(launch, script):
     plain = launch("train.py", program=[sys.executable]).prints(last_words)
     job = launch("train.py").ends_with(0)
     assert job.out == "level DETAIL\n" * 2
-    assert job.err.count("all ranks use DETAIL, since those that it started inherit it") == 1
+    assert job.err.count("safelaunch has applied it, so all ranks use DETAIL") == 1
     assert plain.is_running and not plain.out
 
 

@@ -167,7 +167,7 @@ def test_two_jobs_on_one_c10d_endpoint_both_finish(launch, script, tmp_path):
     for name, job in jobs.items():
         (tmp_path / name).touch()
         job.ends_with(0)
-    assert "is taken, so this job's one node meets on port" in jobs["second"].err
+    assert "is taken, so this job's rendezvous uses port" in jobs["second"].err
 
 
 def test_standalone_ignores_what_kubeflow_has_told_torchrun(launch, script):
