@@ -213,7 +213,8 @@ def _check_options_against_plan(request: Request) -> None:
     if settings.resume_args and plan.starts is Starts.TORCHRUN and request.is_elastic:
         raise Refusal(
             "--resume-args does not work with a range of nodes, where torchrun makes the restarts",
-            fix="give one number of nodes, or let the script resume whenever it has a checkpoint",
+            fix="give --nodes a fixed number; or leave --resume-args out, and let the script "
+            "resume whenever it has a checkpoint",
         )
     world = plan.launch.world
     if settings.show_ranks and world > 0 and min(settings.show_ranks) >= world:

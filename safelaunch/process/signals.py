@@ -36,7 +36,7 @@ EVERYBODY = "every process"
 
 # The "sources" of a signal: the routes by which it has come, and what else is known about it.
 VIA_GUARD = "it was sent to safelaunch"
-DIRECTLY = "it was sent to the supervisor, as a signal to the whole process group is"
+DIRECTLY = "it came straight to the supervisor, probably sent to the whole Unix process group"
 VIA_LEADER = "another supervisor of the job has passed it on"
 SENT_BY_SLURM = "Slurm has sent it"
 SENT_BY_THE_JOB = "one of the job's own processes has sent it"
