@@ -174,6 +174,19 @@ def is_shutting_down(stack: Stack) -> bool:
     return has_frame_matching(stack, _WAITS_AT_EXIT)
 
 
+def has_left_its_target(stack: Stack) -> bool:
+    """Return whether a multiprocessing child has left `Process.run`, and so is about to exit.
+
+    multiprocessing catches the child's SystemExit, cleans up, and then exits. That must not be
+    taken for a script that has caught its own exit and runs on.
+    """
+    labels = [frame.label for frame in stack]
+    for depth, label in enumerate(labels):
+        if label.endswith("/multiprocessing/process.py:_bootstrap"):
+            return depth == 0 or stack[depth - 1].function != "run"
+    return bool(labels) and "/multiprocessing/spawn.py:" in labels[0]
+
+
 def will_reraise(stack: Stack) -> bool:
     """Return whether the exception that a thread is handling will propagate, and not be swallowed.
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..model import NOW, Error, Join, Phase
-from ..model.stacks import is_shutting_down
+from ..model.stacks import has_left_its_target, is_shutting_down
 from ..model.torch_calls import BACKWARD, possible_wait
 from .messages import Answer, Leaving
 
@@ -45,7 +45,8 @@ def after_answer(record: PhaseRecord, answer: Answer) -> PhaseRecord:
     if not leaving or answer.at <= leaving.at:
         return record
     has_made_more_calls = answer.sequences > leaving.sequences
-    is_back_in_script = not answer.handling and not is_shutting_down(answer.stack)
+    is_exiting = is_shutting_down(answer.stack) or has_left_its_target(answer.stack)
+    is_back_in_script = not answer.handling and not is_exiting
     if has_made_more_calls or (leaving.how == "exit" and is_back_in_script):
         return after_join(record.join)
     return record

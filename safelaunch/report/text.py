@@ -496,7 +496,7 @@ def _stacks(rank: Rank) -> list[tuple[str, Stack]]:
         ("main thread, most recent call last:", rank.stack),
         ("its pending collective was issued at:", rank.details.issued_at),
         ("its DataLoader worker:", rank.details.worker),
-        ("where it exited or left its process group:", () if error else rank.condition.left_from),
+        ("its last known stack:", () if error else rank.condition.left_from),
         *((f"{_helper_name(helper)}:", helper.stack) for helper in helpers_of(rank)),
     ]
     return [(title, stack) for title, stack in titled if stack]

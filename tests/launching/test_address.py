@@ -11,6 +11,7 @@ from support.harness import wait_for
 from support.programs import ALL_REDUCE, PLACE, lightning, places, trained_on
 
 from safelaunch.base.addresses import clean
+from safelaunch.rendezvous import network
 
 # A host whose proxy rule swallows TCP to 127.0.0.1. Its name is that of another interface.
 SWALLOWED = """#!/bin/sh
@@ -127,3 +128,10 @@ def test_the_jobs_hosts_are_added_to_no_proxy(launch, script):
         launch("--devices", 1, "train.py", env=env).ends_with(0).out.split()
         == [".corp,localhost,127.0.0.1,::1"] * 2
     )
+
+
+def test_trying_an_address_tells_an_open_port_from_a_closed_one():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        assert network.obstacle("127.0.0.1", port) is None
+    assert network.obstacle("127.0.0.1", port) == ("connection refused", True)

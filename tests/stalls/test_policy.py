@@ -206,6 +206,26 @@ def test_a_rank_that_is_back_in_its_script_has_caught_its_exit():
 
 
 @pytest.mark.parametrize(
+    ("functions", "phase"),
+    [
+        ("spawn_main", Phase.EXITING),
+        ("_bootstrap _main spawn_main", Phase.EXITING),
+        ("_flush_std_streams _bootstrap _main spawn_main", Phase.EXITING),
+        ("train run _bootstrap _main spawn_main", Phase.STARTED),
+    ],
+)
+def test_a_spawned_rank_keeps_its_error_while_multiprocessing_cleans_up(functions, phase):
+    files = {"spawn_main": "spawn", "_main": "spawn", "_flush_std_streams": "util"}
+    stack = [
+        Frame(f"/usr/lib/python3.12/multiprocessing/{files.get(name, 'process')}.py", 1, name)
+        for name in functions.split()
+    ]
+    life = phases.after_leaving(PhaseRecord(), leaves("exit", 7, 1), 1)
+    answer = Answer(1, (*stack, Frame("<string>", 1, "<module>")), (5,))
+    assert phases.after_answer(life, answer).phase is phase
+
+
+@pytest.mark.parametrize(
     ("issued", "counts", "has_finished"),
     [
         (1, {}, True),
