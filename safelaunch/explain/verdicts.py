@@ -56,17 +56,18 @@ def _on_contradiction(evidence: Evidence, ending: EndReason) -> Verdict:
     return find_parting.refined(verdict, evidence)._replace(proven=True, is_a_cycle=False)
 
 
-def at_signal(evidence: Evidence, number: int) -> Verdict:
+def at_signal(evidence: Evidence, number: int, is_scheduled: bool) -> Verdict:
     """Explain what a job was doing when signal `number` asked it to stop.
 
     The verdict has a cause only if some rank had been waiting, idle or stopped for a while.
+    `is_scheduled` means that the job runs under a scheduler, which has probably sent the signal.
     """
     # A rank is `helped` if its other threads or processes are working, or its GPU is.
     inactive = (
         rank for rank in evidence.having(WAITING, IDLE, STOPPED) if not rank.condition.helped
     )
     # Somebody who stops a script by hand needs no report on a short sleep.
-    may_be_hung = evidence.launch.slurm or evidence.waiting
+    may_be_hung = is_scheduled or evidence.waiting
     limit = timings.STILL_AT_SIGNAL if may_be_hung else timings.NO_PROGRESS
     if not any(evidence.age(rank.last_working_at) >= limit for rank in inactive):
         verdict = Verdict()

@@ -173,7 +173,7 @@ def _note_on_failed_negotiation(request: Request, fallback: Endpoint) -> Note:
     """Return the note that tells the user that MASTER_ADDR is untested, or not set at all."""
     if fallback.address:
         return Note(
-            "safelaunch could not reach all nodes of the job, so the ranks start although "
+            "some nodes of the job could not be reached, so the ranks start although "
             f"MASTER_ADDR is untested. To fix that, {HOW_TO_LINK}"
         )
     return Note(

@@ -333,14 +333,15 @@ class Leader:
         This is done at once, since Slurm follows its SIGTERM with a SIGKILL that ends us too.
         """
         number = self.signals.stopping
-        if verdicts.at_signal(before, number).cause in ("no-progress", None):
+        is_scheduled = bool(self.request.job_id)
+        if verdicts.at_signal(before, number, is_scheduled).cause in ("no-progress", None):
             # The job was working, so fetch its stacks. The peers reply late, because they first
             # wait to see whether the signal kills us (run/lost_leader.py).
             described = await self.view.describe(is_patient=True)
             before = verdicts.with_working_stacks(before, described)
         before = await self.explainer.with_source(self.view.with_profiles(before))
         await self.time_limit.check_reason_for_sigterm()
-        verdict = verdicts.at_signal(before, number)
+        verdict = verdicts.at_signal(before, number, is_scheduled)
         verdict = verdict._replace(is_at_time_limit=self.time_limit.is_reached)
         event = Event(
             SIGNALLED,

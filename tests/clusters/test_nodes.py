@@ -92,11 +92,12 @@ def test_a_link_that_drops_reconnects_and_ends_nothing(lab, launch, script, tmp_
     environ = Path(f"/proc/{supervisor}/environ").read_bytes().split(b"\0")
     leader = next(item for item in environ if item.startswith(b"SAFELAUNCH_LEADER="))
     _, (port,), token, _ = json.loads(leader.partition(b"=")[2])
+    job_id = lab.run("squeue", "-h", "-o%i")
 
     def states():  # as the docs show it, from inside the job
         line = [
             "srun",
-            "--jobid=1",
+            f"--jobid={job_id}",
             "--overlap",
             "-N1",
             "-n1",
@@ -134,7 +135,7 @@ OWN_HOME = (
 @pytest.mark.full
 def test_supervisors_that_never_linked_explain_and_do_not_end(lab, sbatch, script):
     lab.firewall("n2", "tcp dport 30000-32701 reject")
-    job = sbatch("-N2", f"{OWN_HOME} {script(BLOCKED)}").prints("never linked", 2)
+    job = sbatch("-N2", f"{OWN_HOME} {script(BLOCKED)}").prints("cannot see all of its ranks", 2)
     assert "SAFELAUNCH_TOKEN" in job.out
     assert lab.pids("n1", "python") and lab.pids("n2", "python")
 

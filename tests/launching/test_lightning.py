@@ -16,6 +16,9 @@ FABRIC = """
     fabric.setup(torch.nn.Linear(2, 2))
     print("sum", int(fabric.all_reduce(torch.ones(1), reduce_op="sum")))
 """
+TRAINS_WITH_FABRIC = """
+    fabric.setup_optimizers(torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=0.1))
+"""
 
 
 @pytest.mark.full
@@ -39,7 +42,8 @@ def test_the_other_examples(launch):
     )
     job = launch("--stall-timeout", 9, ROOT / "examples/hang.py", "--devices", 3).ends_with(124)
     assert re.search("rank 0 waits in (all_reduce|backward), ranks 1-2 in barrier", job.err)
-    assert "rank 0 has more batches" in job.err
+    assert "ranks 1-2 have left `for batch in batches`" in job.err
+    assert "give every rank the same number of batches" in job.err
 
 
 @pytest.mark.parametrize(
@@ -107,7 +111,9 @@ def test_a_job_that_cannot_work_is_refused_and_not_retried(launch, script, text,
     ("text", "says"),
     [
         (lightning("devices=1, accelerator='cpu'"), "set devices=2"),
-        only_in_full(FABRIC.format("devices=1"), "a Fabric that trains by itself"),
+        only_in_full(
+            FABRIC.format("devices=1") + TRAINS_WITH_FABRIC, "a Fabric that trains by itself"
+        ),
     ],
     ids=["Trainer", "Fabric"],
 )

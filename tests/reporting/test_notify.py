@@ -169,7 +169,7 @@ def test_recipients_that_hang_fail_or_flood_change_nothing(launch, script):
         bad = ["sleep 9999", "sh -c 'setsid sleep 9999 &'", "yes", "false", "no-such-program", url]
         job = launch(*(f"--notify={each}" for each in bad), script("exit(3)")).ends_with(3)
     assert "could not send to the --notify command false: it exited with code 1" in job.err
-    assert "given up" in job.err and len(job.err) < 1000 and job.out == ""
+    assert "so it was dropped" in job.err and len(job.err) < 1000 and job.out == ""
 
 
 def test_a_users_own_defaults_give_way_to_the_projects(launch, script, told):
