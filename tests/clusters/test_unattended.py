@@ -128,6 +128,9 @@ def test_and_so_does_a_signal_that_kills_the_leader(lab, launch, script, tmp_pat
             ),
             every=0.3,
         )
+    else:  # Every node must have been sampled once, or it has nothing to report.
+        asks = ["safelaunch", "status", "--json"]
+        wait_for(lambda: lab.run(*asks).count('"state": "working"') == 3, every=0.3)
     doomed = [pid for name in ("srun", "s") for pid in lab.pids("login", name)]
     doomed = [pid for pid in doomed if Path(f"/proc/{pid}/comm").read_text()[:3] in "sru saf sup"]
     assert "touch" not in Path(f"/proc/{doomed[0]}/cmdline").read_text()
